@@ -1,0 +1,1 @@
+//! The shardwright compiler: a checked model in, Rust out.

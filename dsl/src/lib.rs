@@ -1,0 +1,1 @@
+//! The shardwright model language: text in, a checked model out.
