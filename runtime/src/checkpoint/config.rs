@@ -1,0 +1,309 @@
+//! Typed access to the JSON files that Python writes.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Result};
+
+/// A JSON file of settings, such as `config.json`. A key that holds `null` counts as absent.
+#[derive(Clone, Debug)]
+pub struct ConfigFile {
+    path: PathBuf,
+    /// The keys that lead to `entries`, each followed by a dot. Only messages use it.
+    prefix: String,
+    entries: Map<String, Value>,
+}
+
+impl ConfigFile {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        Self::parse(path, &read_text(path)?)
+    }
+
+    pub(crate) fn open_if_present(path: &Path) -> Result<Option<Self>> {
+        is_present(path).then(|| Self::open(path)).transpose()
+    }
+
+    pub(crate) fn parse(path: &Path, text: &str) -> Result<Self> {
+        match serde_json::from_str(&wrap_non_finite_numbers(text)) {
+            Ok(Value::Object(entries)) => Ok(Self {
+                path: path.to_owned(),
+                prefix: String::new(),
+                entries,
+            }),
+            Ok(other) => Err(Error::file(
+                path,
+                format!("the file holds {}, expected an object", describe(&other)),
+            )),
+            Err(cause) => Err(Error::file(path, format!("invalid JSON: {cause}"))),
+        }
+    }
+
+    /// Where the file lies.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The value of `key`, if there is one. A value of another type is an error.
+    pub fn get<T: ConfigValue>(&self, key: &str) -> Result<Option<T>> {
+        T::read(self, key)
+    }
+
+    /// The value of `key`, which must be there.
+    pub fn require<T: ConfigValue>(&self, key: &str) -> Result<T> {
+        self.get(key)?
+            .ok_or_else(|| self.error_at(key, "is missing"))
+    }
+
+    /// Refuses a `value` of `key` that the model does not implement.
+    #[doc(hidden)]
+    pub fn one_of(&self, key: &str, value: &str, allowed: &[&str]) -> Result<()> {
+        if allowed.contains(&value) {
+            return Ok(());
+        }
+        let allowed: Vec<_> = allowed.iter().map(|name| format!("{name:?}")).collect();
+        let allowed = allowed.join(" or ");
+        Err(self.error_at(
+            key,
+            &format!("is {value:?}, which is not implemented; expected {allowed}"),
+        ))
+    }
+
+    /// Refuses a config that breaks one of the model's requirements.
+    #[doc(hidden)]
+    pub fn ensure(&self, holds: bool, requirement: &str) -> Result<()> {
+        if holds {
+            return Ok(());
+        }
+        Err(Error::file(
+            &self.path,
+            format!("the model requires `{requirement}`"),
+        ))
+    }
+
+    /// The object under `key`.
+    pub(crate) fn section(&self, key: &str) -> Result<Option<Self>> {
+        match self.json(key) {
+            None => Ok(None),
+            Some(Value::Object(entries)) => Ok(Some(Self {
+                path: self.path.clone(),
+                prefix: format!("{}{key}.", self.prefix),
+                entries: entries.clone(),
+            })),
+            Some(_) => Err(self.mismatch(key, "an object")),
+        }
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    pub(crate) fn json(&self, key: &str) -> Option<&Value> {
+        self.entries.get(key).filter(|value| !value.is_null())
+    }
+
+    /// The error for a `key` that holds something other than what is `wanted`.
+    pub(crate) fn mismatch(&self, key: &str, wanted: &str) -> Error {
+        let found = describe(self.json(key).unwrap_or(&Value::Null));
+        self.error_at(key, &format!("is {found}, expected {wanted}"))
+    }
+
+    pub(crate) fn error_at(&self, key: &str, complaint: &str) -> Error {
+        Error::file(&self.path, format!("`{}{key}` {complaint}", self.prefix))
+    }
+}
+
+/// What a config can hold: `i64`, `f64`, `bool`, `String`, lists of those, and [`crate::Rope`].
+pub trait ConfigValue: Sized {
+    #[doc(hidden)]
+    fn read(config: &ConfigFile, key: &str) -> Result<Option<Self>>;
+}
+
+/// A [`ConfigValue`] that lies under a single key.
+pub trait FromJson: Sized {
+    fn wanted() -> String;
+    fn from_json(value: &Value) -> Option<Self>;
+}
+
+impl<T: FromJson> ConfigValue for T {
+    fn read(config: &ConfigFile, key: &str) -> Result<Option<Self>> {
+        let convert = |value| T::from_json(value).ok_or_else(|| config.mismatch(key, &T::wanted()));
+        config.json(key).map(convert).transpose()
+    }
+}
+
+impl FromJson for i64 {
+    fn wanted() -> String {
+        "an integer of at most 32 bits".into()
+    }
+
+    // No real size needs more, and the product of two sizes then cannot overflow.
+    fn from_json(value: &Value) -> Option<Self> {
+        value.as_i64().filter(|&n| i32::try_from(n).is_ok())
+    }
+}
+
+impl FromJson for f64 {
+    fn wanted() -> String {
+        "a number".into()
+    }
+
+    fn from_json(value: &Value) -> Option<Self> {
+        value
+            .as_f64()
+            .or_else(|| value.get(FLOAT_TAG)?.as_str()?.parse().ok())
+    }
+}
+
+impl FromJson for bool {
+    fn wanted() -> String {
+        "true or false".into()
+    }
+
+    fn from_json(value: &Value) -> Option<Self> {
+        value.as_bool()
+    }
+}
+
+impl FromJson for String {
+    fn wanted() -> String {
+        "a string".into()
+    }
+
+    fn from_json(value: &Value) -> Option<Self> {
+        value.as_str().map(str::to_owned)
+    }
+}
+
+impl<T: FromJson> FromJson for Vec<T> {
+    fn wanted() -> String {
+        format!("a list, each item {}", T::wanted())
+    }
+
+    fn from_json(value: &Value) -> Option<Self> {
+        value.as_array()?.iter().map(T::from_json).collect()
+    }
+}
+
+/// A dangling link counts, so that reading it fails and a setting is not silently lost.
+pub(crate) fn is_present(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// A UTF-8 file, without its byte order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).map_err(|cause| Error::file(path, cause))?;
+    super::refuse_lfs_pointer(path, text.as_bytes())?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// transformers 5 writes a number that JSON lacks as `{"__float__": "Infinity"}`.
+const FLOAT_TAG: &str = "__float__";
+
+/// Gives Python's bare `Infinity` and `NaN` their tagged spelling. Line numbers stay as they were.
+fn wrap_non_finite_numbers(text: &str) -> String {
+    let mut json = String::with_capacity(text.len());
+    let (mut in_string, mut escaped) = (false, false);
+    let mut rest = text;
+    while let Some(next) = rest.chars().next() {
+        let mut words = ["Infinity", "-Infinity", "NaN"].into_iter();
+        if !in_string && let Some(word) = words.find(|word| rest.starts_with(word)) {
+            json += &format!(r#"{{"{FLOAT_TAG}":"{word}"}}"#);
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= next == '"' && !escaped;
+        escaped = next == '\\' && !escaped;
+        json.push(next);
+        rest = &rest[next.len_utf8()..];
+    }
+    json
+}
+
+/// A value as a message shows it, cut short if it is long.
+fn describe(value: &Value) -> String {
+    let text = value.get(FLOAT_TAG).and_then(Value::as_str);
+    let text = text.map_or_else(|| value.to_string(), str::to_owned);
+    match text.char_indices().nth(60) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<ConfigFile> {
+        ConfigFile::parse(Path::new("config.json"), text)
+    }
+
+    fn complaint<T: ConfigValue>(value: &str) -> String {
+        let config = parse(&format!(r#"{{"key": {value}}}"#)).unwrap();
+        config.require::<T>("key").err().unwrap().to_string()
+    }
+
+    #[test]
+    fn reads_each_type() {
+        let config = parse(r#"{"n": 3, "x": 1e-5, "b": true, "s": "a", "l": [1, 2], "z": null}"#);
+        let config = config.unwrap();
+        assert_eq!(config.require::<i64>("n").unwrap(), 3);
+        assert_eq!(config.require::<f64>("n").unwrap(), 3.0);
+        assert_eq!(config.require::<f64>("x").unwrap(), 1e-5);
+        assert!(config.require::<bool>("b").unwrap());
+        assert_eq!(config.require::<String>("s").unwrap(), "a");
+        assert_eq!(config.require::<Vec<i64>>("l").unwrap(), [1, 2]);
+        assert_eq!(config.get::<i64>("z").unwrap(), None);
+        assert_eq!(config.get::<i64>("absent").unwrap(), None);
+    }
+
+    #[test]
+    fn both_spellings_of_infinity_load() {
+        let text = r#"{"s": "\\\" Infinity \\", "nan": NaN,
+            "limits": [-Infinity, Infinity, {"__float__": "Infinity"}]}"#;
+        let config = parse(text).unwrap();
+        let limits: Vec<f64> = config.require("limits").unwrap();
+        assert_eq!(limits, [f64::NEG_INFINITY, f64::INFINITY, f64::INFINITY]);
+        assert!(config.require::<f64>("nan").unwrap().is_nan());
+        assert_eq!(config.require::<String>("s").unwrap(), r#"\" Infinity \"#);
+    }
+
+    #[test]
+    fn a_syntax_error_names_file_and_line() {
+        let error = parse("{\n\"a\": Infinity,\n\"b\" 1}").unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "config.json: invalid JSON: expected `:` at line 3 column 5"
+        );
+        let error = parse("[1]").unwrap_err().to_string();
+        assert!(error.contains("holds [1], expected an object"), "{error}");
+    }
+
+    #[test]
+    fn a_wrong_value_names_key_found_and_wanted() {
+        assert_eq!(
+            complaint::<bool>(r#""yes""#),
+            r#"config.json: `key` is "yes", expected true or false"#
+        );
+        assert_eq!(complaint::<f64>("null"), "config.json: `key` is missing");
+        for value in ["1.5", "4294967296", "Infinity"] {
+            let expected = format!("is {value}, expected an integer");
+            assert!(complaint::<i64>(value).contains(&expected));
+        }
+        assert!(complaint::<Vec<f64>>("[1, true]").ends_with("each item a number"));
+    }
+
+    #[test]
+    fn refuses_what_a_model_does_not_implement() {
+        let config = parse("{}").unwrap();
+        config.one_of("act", "silu", &["silu"]).unwrap();
+        config.ensure(true, "a > b").unwrap();
+        let error = config.one_of("act", "relu", &["silu", "gelu"]).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            r#"config.json: `act` is "relu", which is not implemented; expected "silu" or "gelu""#
+        );
+        let error = config.ensure(false, "a > b").unwrap_err();
+        assert_eq!(error.to_string(), "config.json: the model requires `a > b`");
+    }
+}

@@ -1,0 +1,162 @@
+//! Checkpoints as they are published: a config and safetensors files, in a folder or on the hub.
+
+mod config;
+mod hub;
+mod tensors;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+
+pub use config::{ConfigFile, ConfigValue};
+pub(crate) use config::{is_present, read_text};
+pub(crate) use tensors::StoredTensor;
+use tensors::Tensors;
+
+use crate::{Error, Result, Rope};
+
+const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const QUANTIZATION_CONFIG: &str = "hf_quant_config.json";
+
+/// A model's config and its weights, which are mapped and not yet read.
+#[derive(Debug)]
+pub struct Checkpoint {
+    folder: PathBuf,
+    config: ConfigFile,
+    /// `None` for a bare config.
+    tensors: Option<Tensors>,
+}
+
+impl Checkpoint {
+    /// Opens a folder, a Hugging Face id (`owner/name`), or a bare config file, which has no
+    /// tensors. What exists on disk comes first; an id is downloaded unless it is in the cache.
+    pub fn open(source: &str) -> Result<Self> {
+        let path = Path::new(source);
+        let is_json = source.ends_with(".json");
+        if path.is_dir() {
+            Self::open_folder(path)
+        } else if path.is_file() && is_json {
+            Ok(Self {
+                folder: path.parent().unwrap_or(path).to_owned(),
+                config: open_config(path)?,
+                tensors: None,
+            })
+        } else if path.exists() {
+            let cause = "expected a checkpoint's folder, or a config whose name ends in .json";
+            Err(Error::file(path, cause))
+        } else if hub::is_id(source) && !is_json {
+            Self::open_folder(&hub::Hub::from_env()?.fetch(source)?)
+        } else {
+            let cause = "no such folder or file, and not a Hugging Face id (owner/name)";
+            Err(Error::file(path, cause))
+        }
+    }
+
+    fn open_folder(folder: &Path) -> Result<Self> {
+        if !is_present(&folder.join(CONFIG)) {
+            let cause = "not a checkpoint: expected config.json and safetensors weights";
+            return Err(Error::file(folder, cause));
+        }
+        Ok(Self {
+            folder: folder.to_owned(),
+            config: open_folder_config(folder)?,
+            tensors: Some(Tensors::open(folder)?),
+        })
+    }
+
+    /// The model's `config.json`.
+    pub fn config(&self) -> &ConfigFile {
+        &self.config
+    }
+
+    /// The folder that holds the files.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Whether this is a config alone, without weights.
+    pub fn is_bare_config(&self) -> bool {
+        self.tensors.is_none()
+    }
+
+    /// The tokens that end a generation: those of `config.json` and of `generation_config.json`.
+    pub fn stop_tokens(&self) -> Result<Vec<u32>> {
+        let mut tokens = eos_tokens(&self.config)?;
+        if !self.is_bare_config()
+            && let Some(config) = ConfigFile::open_if_present(&self.folder.join(GENERATION_CONFIG))?
+        {
+            tokens.extend(eos_tokens(&config)?);
+        }
+        tokens.sort_unstable();
+        tokens.dedup();
+        Ok(tokens)
+    }
+
+    /// The longest sequence that the model is made for, if its config says.
+    pub(crate) fn context_limit(&self) -> Result<Option<usize>> {
+        let key = "max_position_embeddings";
+        match self.config.get::<i64>(key)? {
+            None => Ok(None),
+            Some(..=0) => Err(self.config.mismatch(key, "a positive integer")),
+            Some(stated) => {
+                let rope: Rope = self.config.require("rope")?;
+                Ok(Some(rope.extend_context(stated as usize)))
+            }
+        }
+    }
+
+    pub(crate) fn tensor(&self, name: &str) -> Option<StoredTensor<'_>> {
+        self.tensors.as_ref()?.get(name)
+    }
+
+    pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.iter().flat_map(Tensors::names)
+    }
+}
+
+fn open_folder_config(folder: &Path) -> Result<ConfigFile> {
+    let quantization = folder.join(QUANTIZATION_CONFIG);
+    if let Some(config) = ConfigFile::open_if_present(&quantization)? {
+        return Err(quantized(&config, "quantization", "quant_algo"));
+    }
+    open_config(&folder.join(CONFIG))
+}
+
+fn open_config(path: &Path) -> Result<ConfigFile> {
+    let config = ConfigFile::open(path)?;
+    match config.json("quantization_config") {
+        Some(_) => Err(quantized(&config, "quantization_config", "quant_method")),
+        None => Ok(config),
+    }
+}
+
+fn quantized(config: &ConfigFile, section: &str, key: &str) -> Error {
+    let scheme = config
+        .json(section)
+        .and_then(|json| json.get(key)?.as_str());
+    let scheme = scheme.unwrap_or("an unnamed scheme");
+    let complaint = format!("says the weights are quantised ({scheme}), which is not implemented");
+    config.error_at(section, &complaint)
+}
+
+fn eos_tokens(config: &ConfigFile) -> Result<Vec<u32>> {
+    let key = "eos_token_id";
+    let values = match config.json(key) {
+        None => &[],
+        Some(serde_json::Value::Array(values)) => values.as_slice(),
+        Some(value) => std::slice::from_ref(value),
+    };
+    let token = |value: &serde_json::Value| u32::try_from(value.as_u64()?).ok();
+    let tokens: Option<_> = values.iter().map(token).collect();
+    tokens.ok_or_else(|| config.mismatch(key, "a token id or a list of them"))
+}
+
+/// A clone made without Git LFS holds a few lines of text in place of each large file.
+fn refuse_lfs_pointer(path: &Path, contents: &[u8]) -> Result<()> {
+    if contents.starts_with(b"version https://git-lfs") {
+        let cause = "this is a Git LFS pointer, not the file itself; run `git lfs pull`";
+        return Err(Error::file(path, cause));
+    }
+    Ok(())
+}

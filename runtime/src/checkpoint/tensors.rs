@@ -1,0 +1,205 @@
+//! Finds a folder's safetensors files and maps them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Component, Path, PathBuf};
+
+use memmap2::Mmap;
+use safetensors::tensor::Metadata;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use super::ConfigFile;
+use crate::{Error, Result};
+
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+const SINGLE_FILE: &str = "model.safetensors";
+
+/// A tensor as it lies in its file.
+#[derive(Clone, Copy)]
+pub(crate) struct StoredTensor<'a> {
+    pub dtype: Dtype,
+    pub shape: &'a [usize],
+    /// Little-endian and row-major, at any alignment.
+    pub bytes: &'a [u8],
+    pub file: &'a Path,
+}
+
+#[derive(Debug)]
+pub(super) struct Tensors {
+    files: Vec<MappedFile>,
+    file_of_tensor: BTreeMap<String, usize>,
+}
+
+impl Tensors {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let layout = Layout::find(folder, &list_folder(folder)?)?;
+        let files = layout.files.iter().map(|name| folder.join(name));
+        let files: Vec<_> = files.map(MappedFile::open).collect::<Result<_>>()?;
+
+        let mut file_of_tensor = BTreeMap::new();
+        for (number, (file, file_name)) in files.iter().zip(&layout.files).enumerate() {
+            for tensor in layout.tensors_in(file_name, file) {
+                if file.header.info(&tensor).is_none() {
+                    let cause = format!("`{tensor}` is missing, though {INDEX} places it here");
+                    return Err(Error::file(&file.path, cause));
+                }
+                if let Some(first) = file_of_tensor.insert(tensor.clone(), number) {
+                    let cause = format!("`{tensor}` is also in {}", files[first].path.display());
+                    return Err(Error::file(&file.path, cause));
+                }
+            }
+        }
+        Ok(Self {
+            files,
+            file_of_tensor,
+        })
+    }
+
+    pub fn get(&self, name: &str) -> Option<StoredTensor<'_>> {
+        let file = &self.files[*self.file_of_tensor.get(name)?];
+        let info = file.header.info(name)?;
+        let (start, end) = info.data_offsets;
+        Some(StoredTensor {
+            dtype: info.dtype,
+            shape: &info.shape,
+            bytes: &file.map[file.data_start..][start..end],
+            file: &file.path,
+        })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.file_of_tensor.keys().map(String::as_str)
+    }
+}
+
+/// Which of a checkpoint's files hold its weights. Others, such as a consolidated copy, are ignored.
+pub(super) struct Layout {
+    pub files: BTreeSet<String>,
+    /// The file of each tensor, where an index gives it.
+    index: Option<BTreeMap<String, String>>,
+}
+
+impl Layout {
+    /// Chooses among the `names` of a checkpoint's files. Only the index need be in `folder` yet.
+    pub fn find(folder: &Path, names: &BTreeSet<String>) -> Result<Self> {
+        if names.contains(INDEX) {
+            let index = read_index(&folder.join(INDEX))?;
+            return Ok(Self {
+                files: index.values().cloned().collect(),
+                index: Some(index),
+            });
+        }
+        let files = if names.contains(SINGLE_FILE) {
+            BTreeSet::from([SINGLE_FILE.to_owned()])
+        } else {
+            numbered_shards(names).map_err(|cause| Error::file(folder, cause))?
+        };
+        Ok(Self { files, index: None })
+    }
+
+    fn tensors_in(&self, file_name: &str, file: &MappedFile) -> Vec<String> {
+        let Some(index) = &self.index else {
+            return file.header.offset_keys();
+        };
+        let here = index.iter().filter(|(_, name)| *name == file_name);
+        here.map(|(tensor, _)| tensor.clone()).collect()
+    }
+}
+
+pub(super) fn list_folder(folder: &Path) -> Result<BTreeSet<String>> {
+    let list = || -> std::io::Result<_> {
+        let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        folder.read_dir()?.map(|entry| entry.map(name)).collect()
+    };
+    list().map_err(|cause| Error::file(folder, cause))
+}
+
+fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
+    let index = ConfigFile::open(path)?;
+    let Some(map) = index.section("weight_map")? else {
+        return Err(index.error_at("weight_map", "is missing"));
+    };
+    let entry = |tensor: &str| {
+        let file: String = map.require(tensor)?;
+        // Checked as text: in the hub's cache every file is a link that leads out of the folder.
+        let mut parts = Path::new(&file).components();
+        match (parts.next(), parts.next()) {
+            (Some(Component::Normal(_)), None) => Ok((tensor.to_owned(), file)),
+            _ => Err(map.mismatch(tensor, "the name of a file in the same folder")),
+        }
+    };
+    map.keys().map(entry).collect()
+}
+
+/// The whole set of `model-00001-of-00003.safetensors` and its like, or why there is none.
+fn numbered_shards(names: &BTreeSet<String>) -> Result<BTreeSet<String>, String> {
+    let shard_count = |name: &String| -> Option<usize> {
+        let numbers = name.strip_prefix("model-")?.strip_suffix(".safetensors")?;
+        numbers.split_once("-of-")?.1.parse().ok()
+    };
+    let counts: BTreeSet<_> = names.iter().filter_map(shard_count).collect();
+    let count = match Vec::from_iter(counts)[..] {
+        [] => return Err(why_no_weights(names)),
+        [count] => count,
+        _ => return Err(format!("several sets of shards, and no {INDEX} to choose")),
+    };
+    let shard = |number| {
+        let name = format!("model-{number:05}-of-{count:05}.safetensors");
+        names
+            .get(&name)
+            .cloned()
+            .ok_or(format!("{name} is missing"))
+    };
+    (1..=count).map(shard).collect()
+}
+
+fn why_no_weights(names: &BTreeSet<String>) -> String {
+    let formats = [".bin", ".gguf", ".pt", ".pth", ".safetensors"];
+    let is_weights = |name: &&String| formats.iter().any(|format| name.ends_with(format));
+    let expected = format!("no weights: expected {SINGLE_FILE} or {INDEX}");
+    match names.iter().find(is_weights) {
+        Some(name) => format!("{expected}; {name} is not read"),
+        None => expected,
+    }
+}
+
+#[derive(Debug)]
+struct MappedFile {
+    path: PathBuf,
+    map: Mmap,
+    header: Metadata,
+    data_start: usize,
+}
+
+impl MappedFile {
+    fn open(path: PathBuf) -> Result<Self> {
+        let map = map_file(&path).map_err(|cause| Error::file(&path, cause))?;
+        super::refuse_lfs_pointer(&path, &map)?;
+        // This also checks that every tensor's bytes fit its shape and lie within the file.
+        let (header_len, header) = SafeTensors::read_metadata(&map).map_err(|cause| {
+            let verdict = match cause {
+                SafeTensorError::HeaderTooSmall
+                | SafeTensorError::InvalidHeaderLength
+                | SafeTensorError::MetadataIncompleteBuffer => "truncated or damaged",
+                _ => "not a valid safetensors file",
+            };
+            Error::file(&path, format!("{verdict} ({} bytes): {cause}", map.len()))
+        })?;
+        Ok(Self {
+            path,
+            map,
+            header,
+            data_start: size_of::<u64>() + header_len,
+        })
+    }
+}
+
+#[expect(unsafe_code)]
+fn map_file(path: &Path) -> std::io::Result<Mmap> {
+    if !path.metadata()?.is_file() {
+        return Err(std::io::Error::other("not a regular file"));
+    }
+    // SAFETY: the map is read-only. As with any loader that maps weights, the file must not be
+    // rewritten while it is open; the hub's cache only ever adds files.
+    unsafe { Mmap::map(&File::open(path)?) }
+}

@@ -1,0 +1,161 @@
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use tempfile::TempDir;
+
+use super::tensors::INDEX;
+use super::*;
+
+const FIRST: &str = "model-00001-of-00002.safetensors";
+const SECOND: &str = "model-00002-of-00002.safetensors";
+
+/// A safetensors file of tensors with two bytes each.
+fn weights(tensors: &[(&str, [u8; 2])]) -> Vec<u8> {
+    let views = tensors
+        .iter()
+        .map(|(name, bytes)| (*name, TensorView::new(Dtype::U8, vec![2], bytes).unwrap()));
+    safetensors::serialize(views, None).unwrap()
+}
+
+/// A folder with these files, and an empty config unless they include one.
+fn folder(files: &[(&str, &[u8])]) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for (name, contents) in [(CONFIG, b"{}".as_slice())].iter().chain(files) {
+        std::fs::write(folder.path().join(name), contents).unwrap();
+    }
+    folder
+}
+
+fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
+    Checkpoint::open(path.as_ref().to_str().unwrap())
+}
+
+#[track_caller]
+fn assert_refused(files: &[(&str, &[u8])], expected: &str) {
+    let error = open(folder(files)).unwrap_err().to_string();
+    assert!(error.contains(expected), "{error}");
+}
+
+#[test]
+fn the_index_decides_what_is_read() {
+    let folder = folder(&[
+        (INDEX, br#"{"weight_map": {"a": "one", "b": "two"}}"#),
+        ("one", &weights(&[("a", [1, 2]), ("b", [0, 0])])),
+        ("two", &weights(&[("b", [3, 4]), ("c", [0, 0])])),
+        ("consolidated.safetensors", b"never opened"),
+    ]);
+    let checkpoint = open(&folder).unwrap();
+    assert_eq!(Vec::from_iter(checkpoint.tensor_names()), ["a", "b"]);
+    let b = checkpoint.tensor("b").unwrap();
+    assert_eq!(
+        (b.dtype, b.shape, b.bytes),
+        (Dtype::U8, &[2][..], &[3, 4][..])
+    );
+    assert_eq!(b.file, folder.path().join("two"));
+    assert!(checkpoint.tensor("c").is_none());
+}
+
+#[test]
+fn without_an_index_the_numbered_shards_are_read() {
+    let (a, b) = (weights(&[("a", [1, 2])]), weights(&[("b", [3, 4])]));
+    let folder = folder(&[(FIRST, &a), (SECOND, &b), ("consolidated.safetensors", &a)]);
+    let checkpoint = open(&folder).unwrap();
+    assert_eq!(Vec::from_iter(checkpoint.tensor_names()), ["a", "b"]);
+
+    assert_refused(&[(FIRST, &a)], &format!("{SECOND} is missing"));
+    assert_refused(&[(FIRST, &a), (SECOND, &a)], "`a` is also in");
+}
+
+#[test]
+#[cfg(unix)]
+fn links_to_blobs_load() {
+    let blobs = folder(&[
+        (INDEX, br#"{"weight_map": {"a": "one"}}"#),
+        ("one", &weights(&[("a", [1, 2])])),
+    ]);
+    let snapshot = blobs.path().join("snapshots/main");
+    std::fs::create_dir_all(&snapshot).unwrap();
+    for name in [CONFIG, INDEX, "one"] {
+        std::os::unix::fs::symlink(format!("../../{name}"), snapshot.join(name)).unwrap();
+    }
+    assert_eq!(open(snapshot).unwrap().tensor("a").unwrap().bytes, [1, 2]);
+}
+
+#[test]
+fn a_wrong_index_is_refused() {
+    let one = weights(&[("a", [1, 2])]);
+    for (map, expected) in [
+        (r#"{"a": "../one"}"#, "a file in the same folder"),
+        (r#"{"a": "/one"}"#, "a file in the same folder"),
+        (r#"{"a": 1}"#, "`weight_map.a` is 1, expected a string"),
+        (r#"{"a": "two"}"#, "two: "),
+        (r#"{"b": "one"}"#, "one: `b` is missing"),
+        ("null", "`weight_map` is missing"),
+    ] {
+        let index = format!(r#"{{"weight_map": {map}}}"#);
+        assert_refused(&[(INDEX, index.as_bytes()), ("one", &one)], expected);
+    }
+}
+
+#[test]
+fn unusable_weights_are_explained() {
+    let name = "model.safetensors";
+    let whole = weights(&[("a", [1, 2])]);
+    for length in [0, 20, whole.len() - 1] {
+        assert_refused(&[(name, &whole[..length])], "model.safetensors: truncated");
+    }
+    let pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n";
+    assert_refused(&[(name, pointer)], "git lfs pull");
+    assert_refused(&[(name, b"<html>Not found</html>")], "not a valid");
+    assert_refused(&[("pytorch_model.bin", b"")], "pytorch_model.bin is not");
+    assert_refused(&[("q4.gguf", b"")], "q4.gguf is not read");
+    assert_refused(&[], "no weights");
+}
+
+#[test]
+fn quantised_checkpoints_are_refused_by_name() {
+    let config = br#"{"quantization_config": {"quant_method": "gptq"}}"#;
+    assert_refused(&[(CONFIG, config)], "quantised (gptq)");
+    let modelopt = br#"{"quantization": {"quant_algo": "NVFP4"}}"#;
+    assert_refused(&[(QUANTIZATION_CONFIG, modelopt)], "quantised (NVFP4)");
+}
+
+#[test]
+fn stop_tokens_come_from_both_files_in_both_forms() {
+    let stop_tokens = |config: &str, generation: &str| {
+        let entry = |value| format!(r#"{{"eos_token_id": {value}}}"#).into_bytes();
+        let folder = folder(&[
+            (CONFIG, &entry(config)),
+            (GENERATION_CONFIG, &entry(generation)),
+            ("model.safetensors", &weights(&[])),
+        ]);
+        open(&folder).unwrap().stop_tokens()
+    };
+    assert_eq!(stop_tokens("2", "[2, 7]").unwrap(), [2, 7]);
+    assert_eq!(stop_tokens("[9, 2]", "7").unwrap(), [2, 7, 9]);
+    assert!(stop_tokens("null", "[]").unwrap().is_empty());
+    let error = stop_tokens("2", "-1").unwrap_err().to_string();
+    assert!(error.contains("generation_config.json: `eos_token_id` is -1"));
+}
+
+#[test]
+fn a_bare_config_from_a_windows_editor_loads() {
+    let text = "\u{feff}{\r\n\"max_position_embeddings\": 64\r\n}\r\n";
+    let folder = folder(&[("small.json", text.as_bytes())]);
+    let checkpoint = open(folder.path().join("small.json")).unwrap();
+    assert!(checkpoint.is_bare_config());
+    assert_eq!(checkpoint.folder(), folder.path());
+    assert_eq!(checkpoint.context_limit().unwrap(), Some(64));
+    assert_eq!(checkpoint.tensor_names().count(), 0);
+}
+
+#[test]
+fn what_cannot_be_an_id_is_reported_as_a_path() {
+    for source in [
+        "", "lama", "./lama", "../lama", "/lama", "a/b/c", "a/b.json",
+    ] {
+        let error = open(source).unwrap_err().to_string();
+        assert!(error.contains("no such folder or file"), "{error}");
+    }
+    let error = open(TempDir::new().unwrap()).unwrap_err().to_string();
+    assert!(error.contains("expected config.json"), "{error}");
+}

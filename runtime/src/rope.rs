@@ -1,0 +1,342 @@
+//! Rotary position embeddings: their settings in a config, and the frequencies that follow.
+
+use std::f64::consts::TAU;
+
+use crate::Result;
+use crate::checkpoint::{ConfigFile, ConfigValue};
+
+const CONTEXT: &str = "max_position_embeddings";
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+
+/// The rotary settings of a config, in either spelling.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    theta: f64,
+    scaling: Scaling,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Scaling {
+    None,
+    Linear { factor: f64 },
+    Llama3(Llama3),
+    Yarn(Yarn),
+}
+
+impl Rope {
+    /// The angle per position of each pair in a head of this width.
+    ///
+    /// Every step rounds to f32 where transformers does, since far positions magnify the last bit.
+    pub(crate) fn frequencies(&self, width: usize) -> Vec<f32> {
+        let frequency = |pair: usize| {
+            let period = (self.theta as f32).powf((2 * pair) as f32 / width as f32);
+            match &self.scaling {
+                Scaling::None => period.recip(),
+                Scaling::Linear { factor } => period.recip() / *factor as f32,
+                Scaling::Llama3(llama3) => llama3.scale(period.recip()),
+                Scaling::Yarn(yarn) => {
+                    let kept = 1.0 - yarn.ramp(pair, width, self.theta);
+                    (yarn.factor as f32 * period).recip() * (1.0 - kept) + period.recip() * kept
+                }
+            }
+        };
+        (0..width / 2).map(frequency).collect()
+    }
+
+    /// What multiplies cos and sin.
+    pub(crate) fn magnitude(&self) -> f32 {
+        match &self.scaling {
+            Scaling::Yarn(yarn) => yarn.magnitude as f32,
+            _ => 1.0,
+        }
+    }
+
+    /// How many positions the scaling makes of a config's `max_position_embeddings`.
+    pub(crate) fn extend_context(&self, stated: usize) -> usize {
+        let stretched = match &self.scaling {
+            // Llama 3's factor says nothing of the context, which its configs state in full.
+            Scaling::None | Scaling::Llama3(_) => return stated,
+            Scaling::Linear { factor } => stated as f64 * factor,
+            Scaling::Yarn(yarn) => yarn.original_context * yarn.factor,
+        };
+        stated.max(stretched as usize)
+    }
+}
+
+impl ConfigValue for Rope {
+    fn read(config: &ConfigFile, _key: &str) -> Result<Option<Self>> {
+        let older = config.section("rope_scaling")?;
+        let older = older.filter(|section| section.keys().next().is_some());
+        let section = older.or(config.section("rope_parameters")?);
+
+        let mut theta = 10_000.0;
+        for settings in [config].into_iter().chain(&section) {
+            theta = positive(settings, "rope_theta")?.unwrap_or(theta);
+            let key = "partial_rotary_factor";
+            if settings.get::<f64>(key)?.is_some_and(|part| part != 1.0) {
+                return Err(settings.mismatch(key, "1: partial rotation is not implemented"));
+            }
+        }
+        let scaling = match &section {
+            Some(section) => Scaling::read(config, section)?,
+            None => Scaling::None,
+        };
+        Ok(Some(Self { theta, scaling }))
+    }
+}
+
+impl Scaling {
+    fn read(config: &ConfigFile, section: &ConfigFile) -> Result<Self> {
+        let is_nested = |key: &&str| section.json(key).is_some_and(|value| value.is_object());
+        if let Some(key) = section.keys().find(is_nested) {
+            let wanted = "a plain value: settings for each type of layer are not implemented";
+            return Err(section.mismatch(key, wanted));
+        }
+        let key = match section.json("rope_type") {
+            Some(_) => "rope_type",
+            None => "type",
+        };
+        let kind = match section.get::<String>(key)? {
+            Some(kind) => kind,
+            None if section.json("factor").is_none() => return Ok(Self::None),
+            None => return Err(section.error_at("rope_type", "is missing")),
+        };
+        section.one_of(key, &kind, &["default", "linear", "llama3", "yarn"])?;
+        Ok(match kind.as_str() {
+            "linear" => Self::Linear {
+                factor: require_positive(section, "factor")?,
+            },
+            "llama3" => Self::Llama3(Llama3::read(config, section)?),
+            "yarn" => Self::Yarn(Yarn::read(config, section)?),
+            _ => Self::None,
+        })
+    }
+}
+
+/// Slows the long waves, keeps the short ones, and blends those between.
+#[derive(Clone, Debug, PartialEq)]
+struct Llama3 {
+    factor: f64,
+    low_freq_factor: f64,
+    high_freq_factor: f64,
+    original_context: f64,
+}
+
+impl Llama3 {
+    fn read(config: &ConfigFile, section: &ConfigFile) -> Result<Self> {
+        let settings = Self {
+            factor: require_positive(section, "factor")?,
+            low_freq_factor: require_positive(section, "low_freq_factor")?,
+            high_freq_factor: require_positive(section, "high_freq_factor")?,
+            original_context: original_context(config, section)?,
+        };
+        if settings.high_freq_factor < settings.low_freq_factor {
+            return Err(section.mismatch("high_freq_factor", "at least `low_freq_factor`"));
+        }
+        Ok(settings)
+    }
+
+    fn scale(&self, frequency: f32) -> f32 {
+        let (low, high) = (self.low_freq_factor, self.high_freq_factor);
+        // PyTorch divides a scalar by a tensor through the reciprocal.
+        let wavelength = frequency.recip() * TAU as f32;
+        if wavelength >= (self.original_context / low) as f32 {
+            frequency / self.factor as f32
+        } else if wavelength < (self.original_context / high) as f32 {
+            frequency
+        } else {
+            let turns = wavelength.recip() * self.original_context as f32;
+            let kept = (turns - low as f32) / (high - low) as f32;
+            (1.0 - kept) * frequency / self.factor as f32 + kept * frequency
+        }
+    }
+}
+
+/// Slows the pairs that turn fewer than `beta_slow` times in the original context, keeps those
+/// that turn more than `beta_fast` times, and blends those between.
+#[derive(Clone, Debug, PartialEq)]
+struct Yarn {
+    factor: f64,
+    original_context: f64,
+    beta_fast: f64,
+    beta_slow: f64,
+    truncate: bool,
+    magnitude: f64,
+}
+
+impl Yarn {
+    fn read(config: &ConfigFile, section: &ConfigFile) -> Result<Self> {
+        let original_context = original_context(config, section)?;
+        let factor = match positive(section, "factor")? {
+            Some(factor) => factor,
+            None => require_positive(config, CONTEXT)? / original_context,
+        };
+        // For these keys transformers takes zero to mean absent.
+        let nonzero = |key| match section.get::<f64>(key)? {
+            Some(0.0) => Ok(None),
+            _ => positive(section, key),
+        };
+        let growth = |mscale: f64| 0.1 * mscale * factor.max(1.0).ln() + 1.0;
+        let usual_magnitude = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
+            (Some(mscale), Some(all_dim)) => growth(mscale) / growth(all_dim),
+            _ => growth(1.0),
+        };
+        Ok(Self {
+            factor,
+            original_context,
+            beta_fast: nonzero("beta_fast")?.unwrap_or(32.0),
+            beta_slow: nonzero("beta_slow")?.unwrap_or(1.0),
+            truncate: section.get("truncate")?.unwrap_or(true),
+            magnitude: positive(section, "attention_factor")?.unwrap_or(usual_magnitude),
+        })
+    }
+
+    /// From 0 for a pair that is kept to 1 for one that is slowed in full.
+    fn ramp(&self, pair: usize, width: usize, theta: f64) -> f32 {
+        let width = width as f64;
+        let pair_turning =
+            |turns: f64| width * (self.original_context / (turns * TAU)).ln() / (2.0 * theta.ln());
+        let (mut low, mut high) = (pair_turning(self.beta_fast), pair_turning(self.beta_slow));
+        if self.truncate {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0), high.min(width - 1.0));
+        let length = if low == high { 0.001 } else { high - low };
+        ((pair as f32 - low as f32) / length as f32).clamp(0.0, 1.0)
+    }
+}
+
+fn original_context(config: &ConfigFile, section: &ConfigFile) -> Result<f64> {
+    match positive(config, ORIGINAL_CONTEXT)?.or(positive(section, ORIGINAL_CONTEXT)?) {
+        Some(context) => Ok(context),
+        None => require_positive(config, CONTEXT),
+    }
+}
+
+fn positive(settings: &ConfigFile, key: &str) -> Result<Option<f64>> {
+    match settings.get::<f64>(key)? {
+        Some(number) if number <= 0.0 || !(number as f32).is_normal() => {
+            Err(settings.mismatch(key, "a positive, finite number"))
+        }
+        number => Ok(number),
+    }
+}
+
+fn require_positive(settings: &ConfigFile, key: &str) -> Result<f64> {
+    positive(settings, key)?.ok_or_else(|| settings.error_at(key, "is missing"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(entries: &str) -> Result<Rope> {
+        ConfigFile::parse("config.json".as_ref(), &format!("{{{entries}}}"))?.require("rope")
+    }
+
+    /// The expected values are those of `LlamaRotaryEmbedding` in transformers 5.27.
+    #[track_caller]
+    fn check(parameters: &str, frequencies: [f32; 12], magnitude: f32) {
+        let rope = read(&format!(r#""rope_parameters": {{{parameters}}}"#)).unwrap();
+        let actual = rope.frequencies(24);
+        // `powf` may differ in the last bit between maths libraries.
+        let close = |(a, b): (&f32, f32)| a.to_bits().abs_diff(b.to_bits()) <= 1;
+        assert_eq!(actual.len(), 12);
+        assert!(actual.iter().zip(frequencies).all(close), "{actual:?}");
+        assert_eq!(rope.magnitude(), magnitude);
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn every_kind_matches_transformers() {
+        check(
+            r#""rope_type": "default", "rope_theta": 5000"#,
+            [1.0, 0.49175918, 0.2418271, 0.11892071, 0.058480352, 0.028758254, 0.014142136,
+             0.0069545265, 0.0034199513, 0.0016817928, 0.00082703726, 0.00040670307],
+            1.0,
+        );
+        check(
+            r#""rope_type": "linear", "rope_theta": 5000, "factor": 3"#,
+            [0.33333334, 0.16391973, 0.08060903, 0.039640237, 0.019493451, 0.009586085,
+             0.004714045, 0.0023181755, 0.0011399838, 0.0005605976, 0.00027567908, 0.0001355677],
+            1.0,
+        );
+        check(
+            r#""rope_type": "llama3", "rope_theta": 500000, "factor": 8, "low_freq_factor": 1,
+               "high_freq_factor": 4, "original_max_position_embeddings": 8192"#,
+            [1.0, 0.33503163, 0.11224619, 0.03760603, 0.012599208, 0.004221135, 0.000524846,
+             5.92258e-05, 1.9842508e-05, 6.6478697e-06, 2.2272475e-06, 7.4619794e-07],
+            1.0,
+        );
+        check(
+            r#""rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 4096"#,
+            [1.0, 0.4641589, 0.21544345, 0.1, 0.0388733, 0.014542434, 0.0051249997,
+             0.0016245564, 0.00040395648, 2.5e-05, 1.1603974e-05, 5.3860854e-06],
+            1.3688879,
+        );
+        check(
+            r#""rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+               "mscale": 1, "mscale_all_dim": 0.5, "beta_fast": 16, "beta_slow": 2,
+               "truncate": false"#,
+            [1.0, 0.4641589, 0.21544345, 0.1, 0.046415884, 0.020227687, 0.005790104,
+             0.0010171343, 5.3860855e-05, 2.5e-05, 1.1603974e-05, 5.3860854e-06],
+            1.155722,
+        );
+    }
+
+    #[test]
+    fn all_spellings_agree() {
+        let expected = Rope {
+            theta: 500.0,
+            scaling: Scaling::Linear { factor: 2.0 },
+        };
+        for entries in [
+            r#""rope_parameters": {"rope_theta": 500, "rope_type": "linear", "factor": 2}"#,
+            r#""rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 2}"#,
+            r#""rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}"#,
+        ] {
+            assert_eq!(read(entries).unwrap(), expected);
+        }
+        let plain = read(r#""rope_theta": 10000, "rope_scaling": null"#).unwrap();
+        assert_eq!(read("").unwrap(), plain);
+    }
+
+    #[test]
+    fn refuses_what_is_not_implemented() {
+        for (entries, expected) in [
+            (
+                r#""rope_scaling": {"type": "dynamic", "factor": 2}"#,
+                r#"`rope_scaling.type` is "dynamic", which is not implemented"#,
+            ),
+            (
+                r#""rope_scaling": {"factor": 2}"#,
+                "`rope_scaling.rope_type` is missing",
+            ),
+            (
+                r#""rope_scaling": {"type": "linear"}"#,
+                "`rope_scaling.factor` is missing",
+            ),
+            (r#""rope_scaling": "yarn""#, "expected an object"),
+            (r#""rope_theta": 0"#, "is 0, expected a positive"),
+            (r#""partial_rotary_factor": 0.5"#, "partial rotation"),
+            (
+                r#""rope_parameters": {"full_attention": {"rope_theta": 1e6}}"#,
+                "each type of layer",
+            ),
+        ] {
+            let error = read(entries).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn scaling_extends_the_context_once() {
+        let yarn = r#""rope_scaling":
+            {"type": "yarn", "factor": 4, "original_max_position_embeddings": 100}"#;
+        assert_eq!(read(yarn).unwrap().extend_context(100), 400);
+        assert_eq!(read(yarn).unwrap().extend_context(400), 400);
+        let linear = r#""rope_scaling": {"type": "linear", "factor": 2}"#;
+        assert_eq!(read(linear).unwrap().extend_context(100), 200);
+        assert_eq!(read("").unwrap().extend_context(100), 100);
+    }
+}
