@@ -1,9 +1,24 @@
 //! What shardwright's generated code runs on: checkpoints, back ends and the engine.
 
+mod backend;
 mod checkpoint;
+mod dtype;
+mod engine;
 mod error;
+#[doc(hidden)]
+pub mod generated;
+mod mapping;
+mod model;
+mod record;
 mod rope;
+mod sampling;
+mod weights;
 
 pub use checkpoint::{Checkpoint, ConfigFile, ConfigValue};
+pub use dtype::Dtype;
+pub use engine::{Device, Engine, Event, Finish, Options, Request, SequenceId, Summary};
 pub use error::{Error, Result};
+pub use mapping::Mapping;
+pub use model::Architecture;
 pub use rope::Rope;
+pub use sampling::Sampling;

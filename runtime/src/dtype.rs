@@ -1,0 +1,64 @@
+use std::fmt;
+use std::str::FromStr;
+
+use half::{bf16, f16};
+
+/// The element type of weights, activations and the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Dtype {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl Dtype {
+    /// Bytes in one element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::Bf16 | Self::F16 => 2,
+        }
+    }
+
+    /// Reads one little-endian element.
+    pub(crate) fn decode(self, bytes: &[u8]) -> f32 {
+        match self {
+            Self::F32 => bytemuck::pod_read_unaligned(bytes),
+            Self::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f32(),
+            Self::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).to_f32(),
+        }
+    }
+
+    /// Writes `value`, rounded to the nearest element.
+    pub(crate) fn encode(self, value: f32, bytes: &mut [u8]) {
+        match self {
+            Self::F32 => bytes.copy_from_slice(&value.to_le_bytes()),
+            Self::Bf16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+            Self::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+        }
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+        })
+    }
+}
+
+impl FromStr for Dtype {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "f32" | "float32" => Ok(Self::F32),
+            "bf16" | "bfloat16" => Ok(Self::Bf16),
+            "f16" | "float16" => Ok(Self::F16),
+            _ => Err("expected f32, bf16 or f16".into()),
+        }
+    }
+}

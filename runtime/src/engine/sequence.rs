@@ -1,0 +1,170 @@
+//! One sequence: what was asked, how far it has come, and what each step tells the caller.
+
+use crate::backend::{Answer, Span};
+use crate::{Error, Result, Sampling};
+
+/// A prompt to continue.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// The most tokens to add.
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    /// Tokens that end the sequence, such as [`crate::Checkpoint::stop_tokens`].
+    pub stop: Vec<u32>,
+    /// Whether events carry the logits of the prompt's tokens.
+    pub logits: bool,
+}
+
+impl Request {
+    /// A greedy continuation that only its length ends.
+    pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
+        Self {
+            prompt,
+            max_tokens,
+            sampling: Sampling::default(),
+            stop: Vec::new(),
+            logits: false,
+        }
+    }
+}
+
+/// Names a sequence within its engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId(pub(super) u64);
+
+/// What one step did for one sequence.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Event {
+    pub sequence: SequenceId,
+    /// The next rows of `[prompt, vocabulary]`, if the request asked for them.
+    pub logits: Vec<f32>,
+    /// The next token, once the whole prompt has been read.
+    pub token: Option<u32>,
+    /// Set in a sequence's last event.
+    pub finish: Option<Finish>,
+}
+
+/// Why a sequence ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The event's token is a stop token.
+    Stop,
+    /// It has `max_tokens` new tokens.
+    MaxTokens,
+    /// It fills the model's context, or the whole cache.
+    Full,
+    /// The logits were not finite, which in f16 means that an activation overflowed.
+    Overflow,
+}
+
+pub(super) struct Sequence {
+    pub id: SequenceId,
+    pub pages: Vec<u32>,
+    /// The prompt, then what was generated.
+    tokens: Vec<u32>,
+    /// How many of `tokens` are in the cache: never all of them.
+    cached: usize,
+    /// The positions whose logits the caller still waits for.
+    owed: std::ops::Range<usize>,
+    /// The length at which `max_tokens` is reached.
+    end: usize,
+    /// The most positions that can be run.
+    room: usize,
+    sampling: Sampling,
+    stop: Vec<u32>,
+}
+
+impl Sequence {
+    pub fn new(id: SequenceId, request: Request, room: usize) -> Self {
+        let Request {
+            prompt,
+            max_tokens,
+            sampling,
+            stop,
+            logits,
+        } = request;
+        Self {
+            id,
+            pages: Vec::new(),
+            cached: 0,
+            owed: 0..if logits { prompt.len() } else { 0 },
+            end: prompt.len().saturating_add(max_tokens),
+            tokens: prompt,
+            room,
+            sampling,
+            stop,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// The length of the next span, given the step's spare tokens and rows of logits. A span
+    /// returns the logits of all its tokens or of none.
+    pub fn next_len(&self, tokens: usize, rows: usize) -> usize {
+        if self.owed.contains(&self.cached) {
+            (self.owed.end - self.cached).min(tokens).min(rows)
+        } else if self.owed.is_empty() {
+            (self.len() - self.cached).min(tokens)
+        } else {
+            (self.owed.start - self.cached).min(tokens)
+        }
+    }
+
+    pub fn span(&self, len: usize) -> Span<'_> {
+        let end = self.cached + len;
+        Span {
+            tokens: &self.tokens[self.cached..end],
+            start: self.cached,
+            pages: &self.pages[..end.div_ceil(crate::backend::PAGE_TOKENS)],
+            logits: self.owed.contains(&self.cached),
+            draw: (end == self.len() && end < self.end).then(|| self.sampling.at(end)),
+        }
+    }
+
+    pub fn advance(&mut self, len: usize, Answer { logits, token }: Answer) -> Event {
+        let overflowed = (self.span(len).draw.is_some() && token.is_none())
+            || !logits.iter().all(|&logit| logit < f32::INFINITY);
+        self.cached += len;
+        self.owed.start = self.owed.start.max(self.cached);
+        let read_all = self.cached == self.len();
+        self.tokens.extend(token);
+        let finish = if overflowed {
+            Some(Finish::Overflow)
+        } else if token.is_some_and(|token| self.stop.contains(&token)) {
+            Some(Finish::Stop)
+        } else if read_all && self.len() >= self.end {
+            Some(Finish::MaxTokens)
+        } else {
+            (self.len() > self.room).then_some(Finish::Full)
+        };
+        Event {
+            sequence: self.id,
+            logits,
+            token,
+            finish,
+        }
+    }
+
+    pub fn truncate(&mut self, keep: usize) -> Result<()> {
+        if !(1..=self.len()).contains(&keep) {
+            let len = self.len();
+            return Err(Error::Request(format!(
+                "cannot keep {keep} of a sequence's {len} tokens"
+            )));
+        }
+        self.tokens.truncate(keep);
+        self.cached = self.cached.min(keep - 1);
+        self.owed.end = self.owed.end.min(keep);
+        Ok(())
+    }
+
+    pub fn forget_cache(&mut self) {
+        self.cached = 0;
+    }
+}

@@ -1,0 +1,198 @@
+//! The scheduler, against a back end whose answers depend on every cached position.
+
+use std::collections::HashMap;
+
+use super::*;
+use crate::Dtype;
+use crate::backend::{Answer, Span};
+use crate::sampling::uniform;
+
+struct Digest {
+    pages: usize,
+    slots: HashMap<(u32, usize), u32>,
+}
+
+fn digest(tokens: impl Iterator<Item = u32>) -> u32 {
+    tokens.fold(7, |sum, token| (sum * 31 + token) % 997)
+}
+
+impl Backend for Digest {
+    fn pages(&self) -> usize {
+        self.pages
+    }
+
+    fn step(&mut self, spans: &[Span]) -> Result<Vec<Answer>> {
+        let slot = |span: &Span, at: usize| (span.pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
+        for span in spans {
+            assert!(span.pages.iter().all(|&page| (page as usize) < self.pages));
+            for (&token, at) in span.tokens.iter().zip(span.start..) {
+                self.slots.insert(slot(span, at), token);
+            }
+        }
+        let answer = |span: &Span| {
+            let after = |last| digest((0..=last).map(|at| self.slots[&slot(span, at)]));
+            let end = span.start + span.tokens.len();
+            Answer {
+                logits: (span.start..end)
+                    .filter(|_| span.logits)
+                    .map(|at| after(at) as f32)
+                    .collect(),
+                token: span.draw.map(|_| after(end - 1)),
+            }
+        };
+        Ok(spans.iter().map(answer).collect())
+    }
+}
+
+fn engine(pages: usize, chunk: usize) -> Engine {
+    let summary = Summary {
+        device: Device::Cpu,
+        dtype: Dtype::F32,
+        vocabulary: 1000,
+        context: 400,
+        weight_bytes: 0,
+        position_bytes: 0,
+        body_weights: 0,
+        head_weights: 0,
+        query_width: 0,
+    };
+    let options = Options {
+        chunk,
+        max_batch: 5,
+        ..Options::default()
+    };
+    Engine::new(
+        Box::new(Digest {
+            pages,
+            slots: HashMap::new(),
+        }),
+        summary,
+        &options,
+    )
+}
+
+fn continued(mut tokens: Vec<u32>, more: usize) -> Vec<u32> {
+    for _ in 0..more {
+        tokens.push(digest(tokens.iter().copied()));
+    }
+    tokens
+}
+
+fn drain(engine: &mut Engine) -> Vec<Event> {
+    let mut events = Vec::new();
+    while !engine.is_idle() {
+        let step = engine.step().unwrap();
+        assert!((1..=5).contains(&step.len()));
+        events.extend(step);
+    }
+    events
+}
+
+#[test]
+fn sequences_that_crowd_the_cache_give_what_they_give_alone() {
+    for (pages, chunk) in [(5, 7), (6, 1), (7, 2048), (100, 50)] {
+        let mut engine = engine(pages, chunk);
+        let (mut events, mut asked) = (Vec::new(), Vec::new());
+        for seed in 0..30 {
+            let below = |index, limit: f32| (uniform(seed, index) * limit) as usize;
+            let prompt = (0..=below(0, 150.0)).map(|at| below(2 + at as u64, 1000.0) as u32);
+            let request = Request {
+                logits: seed % 2 == 0,
+                ..Request::new(prompt.collect(), below(1, 150.0))
+            };
+            asked.push((engine.add(request.clone()).unwrap(), request));
+            events.extend(engine.step().unwrap());
+        }
+        events.extend(drain(&mut engine));
+
+        for (
+            id,
+            Request {
+                prompt,
+                max_tokens,
+                logits,
+                ..
+            },
+        ) in asked
+        {
+            let own = || events.iter().filter(|event| event.sequence == id);
+            let expected = (1..=prompt.len()).filter(|_| logits);
+            let expected = expected.map(|len| digest(prompt[..len].iter().copied()) as f32);
+            assert!(own().flat_map(|event| event.logits.clone()).eq(expected));
+            let tokens: Vec<u32> = own().filter_map(|event| event.token).collect();
+            assert_eq!(
+                tokens,
+                continued(prompt.clone(), max_tokens)[prompt.len()..]
+            );
+            assert!(
+                own()
+                    .filter_map(|event| event.finish)
+                    .eq([Finish::MaxTokens])
+            );
+        }
+    }
+}
+
+#[test]
+fn a_rolled_back_sequence_goes_on_from_what_it_kept() {
+    let mut engine = engine(2, 2048);
+    let id = engine.add(Request::new(vec![1, 2, 3], 100)).unwrap();
+    for _ in 0..80 {
+        engine.step().unwrap();
+    }
+    engine.roll_back(id, 10).unwrap();
+    assert!(engine.roll_back(id, 11).is_err());
+    let tokens: Vec<u32> = drain(&mut engine)
+        .iter()
+        .filter_map(|event| event.token)
+        .collect();
+    assert_eq!(tokens, continued(vec![1, 2, 3], 100)[10..]);
+}
+
+#[test]
+fn cancelling_frees_the_pages() {
+    let mut engine = engine(1, 2048);
+    let [first, second] = [1, 2].map(|token| engine.add(Request::new(vec![token], 9)).unwrap());
+    assert_eq!(engine.step().unwrap().len(), 1);
+    engine.cancel(first).unwrap();
+    assert_eq!(engine.step().unwrap()[0].sequence, second);
+    assert!(engine.cancel(first).is_err());
+}
+
+#[test]
+fn a_sequence_ends_at_a_stop_token_or_a_full_context() {
+    let mut engine = engine(100, 2048);
+    let stop = vec![continued(vec![5], 3)[3]];
+    engine
+        .add(Request {
+            stop,
+            ..Request::new(vec![5], 50)
+        })
+        .unwrap();
+    let events = drain(&mut engine);
+    assert_eq!((events.len(), events[2].finish), (3, Some(Finish::Stop)));
+
+    engine.add(Request::new(vec![5; 399], 50)).unwrap();
+    let events = drain(&mut engine);
+    assert_eq!((events.len(), events[1].finish), (2, Some(Finish::Full)));
+}
+
+#[test]
+fn a_prompt_that_cannot_run_is_refused_with_the_cause() {
+    let cases = [
+        (vec![], "no tokens"),
+        (
+            vec![0; 401],
+            "401 tokens, but the model's context holds 400",
+        ),
+        (vec![0; 65], "the cache has room for 64"),
+        (vec![1000], "token 1000 is outside"),
+    ];
+    for (prompt, cause) in cases {
+        let error = engine(1, 1)
+            .add(Request::new(prompt, 1))
+            .unwrap_err()
+            .to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}

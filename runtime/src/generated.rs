@@ -1,0 +1,11 @@
+//! Everything that generated code names. None of it is a stable interface.
+
+pub use libm::erff as erf;
+
+pub use crate::checkpoint::ConfigFile;
+pub use crate::error::{Error, Result};
+pub use crate::model::{
+    Architecture, Axis, Embedding, Linear, Loader, Model, Weight, checked, indices, missing,
+};
+pub use crate::record::{Attention, Cache, Kernel, Output, Recorder, Row, Stage, Tensor};
+pub use crate::rope::Rope;

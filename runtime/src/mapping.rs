@@ -1,0 +1,110 @@
+//! How ranks are arranged, and how whole units are dealt out to them.
+
+use std::ops::Range;
+
+use crate::{Error, Result};
+
+const MAX_RANKS: usize = 1024;
+
+/// The degrees of parallelism.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mapping {
+    /// Ranks that share each layer.
+    pub tp: usize,
+    /// Pipeline stages.
+    pub pp: usize,
+}
+
+impl Default for Mapping {
+    fn default() -> Self {
+        Self { tp: 1, pp: 1 }
+    }
+}
+
+impl Mapping {
+    /// Every rank, stage by stage.
+    pub(crate) fn ranks(self) -> Result<Vec<Rank>> {
+        let Self { tp, pp } = self;
+        let world = tp.saturating_mul(pp);
+        if !(1..=MAX_RANKS).contains(&world) {
+            return Err(Error::Request(format!(
+                "tp={tp} with pp={pp} is not between 1 and {MAX_RANKS} ranks"
+            )));
+        }
+        let rank = |index| Rank {
+            mapping: self,
+            stage: index / tp,
+            share: index % tp,
+        };
+        Ok((0..world).map(rank).collect())
+    }
+}
+
+/// One place in a mapping.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rank {
+    pub mapping: Mapping,
+    pub stage: usize,
+    /// The index within the stage's tensor-parallel group.
+    pub share: usize,
+}
+
+/// Part `index` of `units` cut into `parts`. The lowest parts take the remainder.
+pub(crate) fn part(units: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| index * (units / parts) + index.min(units % parts);
+    start(index)..start(index + 1)
+}
+
+/// The range of each nested axis that rank `index` of `ranks` holds.
+///
+/// Whole outer units are dealt out while there are enough. Beyond that, ranks are dealt to the
+/// units, and those that share one split the next axis.
+pub(crate) fn nested_parts(
+    sizes: &[usize],
+    mut ranks: usize,
+    mut index: usize,
+) -> Vec<Range<usize>> {
+    let mut deal = |&units: &usize| {
+        if ranks <= units {
+            let range = part(units, ranks, index);
+            (ranks, index) = (1, 0);
+            return range;
+        }
+        let unit = (0..units)
+            .take_while(|&unit| part(ranks, units, unit).end <= index)
+            .count();
+        let sharers = part(ranks, units, unit);
+        (ranks, index) = (sharers.len(), index - sharers.start);
+        unit..unit + 1
+    };
+    sizes.iter().map(&mut deal).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_ranks_take_the_remainder() {
+        let lengths: Vec<_> = (0..4).map(|stage| part(61, 4, stage).len()).collect();
+        assert_eq!(lengths, [16, 15, 15, 15]);
+    }
+
+    #[test]
+    fn every_head_has_exactly_one_rank() {
+        for (kv, group) in [(3, 3), (4, 2), (1, 5), (7, 1)] {
+            for ranks in 1..=kv * group {
+                let mut heads = Vec::new();
+                for index in 0..ranks {
+                    let parts = nested_parts(&[kv, group], ranks, index);
+                    assert!(parts.iter().all(|part| !part.is_empty()));
+                    for outer in parts[0].clone() {
+                        heads.extend(parts[1].clone().map(|inner| outer * group + inner));
+                    }
+                }
+                assert_eq!(heads, Vec::from_iter(0..kv * group));
+            }
+        }
+    }
+}

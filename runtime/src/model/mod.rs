@@ -1,0 +1,56 @@
+//! What a generated model is made of. Loading one reads no tensor: it only names them.
+
+mod axis;
+mod layers;
+mod loader;
+
+use std::ops::Range;
+
+pub use axis::Axis;
+pub use layers::{Embedding, Linear, Weight};
+pub use loader::Loader;
+
+use crate::checkpoint::ConfigFile;
+use crate::record::{Kernel, Recorder};
+use crate::{Error, Result};
+
+const MAX_LAYERS: i64 = 4096;
+
+/// A compiled `.model` file.
+pub struct Architecture {
+    /// The name after `model`.
+    pub name: &'static str,
+    /// The `model_type` in the `config.json` of its checkpoints.
+    pub model_type: &'static str,
+    #[doc(hidden)]
+    pub kernels: &'static [&'static Kernel],
+    #[doc(hidden)]
+    pub load: fn(&ConfigFile, &Loader) -> Result<Box<dyn Model>>,
+}
+
+/// One rank's model, at one config's sizes.
+pub trait Model: Send + Sync {
+    fn record(&self, entry: &str, cx: &Recorder) -> Result<()>;
+}
+
+/// The result of config arithmetic, which must not panic whatever the config says.
+pub fn checked(value: Option<i64>, expression: &str) -> Result<i64> {
+    value.ok_or_else(|| Error::Model(format!("`{expression}` overflows or divides by zero")))
+}
+
+/// The indices of a list of layers.
+pub fn indices(start: i64, end: i64) -> Result<Range<i64>> {
+    match end.checked_sub(start) {
+        Some(0..=MAX_LAYERS) => Ok(start..end),
+        _ => Err(Error::Model(format!(
+            "{start}..{end} is not a list of 0 to {MAX_LAYERS} layers"
+        ))),
+    }
+}
+
+/// The error for using something that this config leaves out.
+pub fn missing(what: &str) -> Error {
+    Error::Model(format!(
+        "the model uses `{what}`, which this config leaves out"
+    ))
+}

@@ -1,0 +1,287 @@
+//! The recorder's state: tensors as views of buffers, and the entry's inputs and outputs.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+
+use super::kernel::{COPY, WIDE_COPY};
+use super::{Bucket, Buffer, Matrix, Op, Product, Record, SlabId, Storage};
+use crate::mapping::Rank;
+use crate::model::{Axis, Weight, missing};
+use crate::weights::Slab;
+use crate::{Dtype, Error, Result};
+
+const TOKENS: &str = "tokens";
+
+/// A value in a record. It holds no data.
+#[derive(Clone, Copy, Debug)]
+pub struct Tensor(usize);
+
+/// Where a tensor's elements lie.
+#[derive(Clone, Debug)]
+pub(super) struct View {
+    pub storage: Storage,
+    pub offset: usize,
+    pub axes: Vec<Axis>,
+    pub strides: Vec<usize>,
+}
+
+impl View {
+    pub fn dense(storage: Storage, axes: &[Axis]) -> Self {
+        let strides = (1..=axes.len())
+            .map(|after| Axis::held(&axes[after..]))
+            .collect();
+        Self {
+            storage,
+            offset: 0,
+            axes: axes.to_vec(),
+            strides,
+        }
+    }
+
+    /// The view as rows along its first axis, if each row is contiguous.
+    fn as_matrix(&self) -> Option<Matrix> {
+        let Storage::Buffer(buffer) = self.storage else {
+            return None;
+        };
+        let (rows, rest) = self.axes.split_first()?;
+        (self.strides[1..] == Self::dense(self.storage, rest).strides).then(|| Matrix {
+            buffer,
+            offset: self.offset,
+            rows: rows.len,
+            width: Axis::held(rest),
+            pitch: self.strides[0],
+        })
+    }
+}
+
+/// What a generated `forward` calls. It notes each call, and computes nothing.
+pub struct Recorder {
+    pub(super) rank: Rank,
+    pub(super) dtype: Dtype,
+    pub(super) bucket: Bucket,
+    pub(super) record: RefCell<Record>,
+    pub(super) has_stages: Cell<bool>,
+    views: RefCell<Vec<View>>,
+    slab_ids: RefCell<HashMap<Slab, SlabId>>,
+}
+
+impl Recorder {
+    pub(crate) fn new(rank: Rank, dtype: Dtype, bucket: Bucket) -> Self {
+        Self {
+            rank,
+            dtype,
+            bucket,
+            record: RefCell::default(),
+            has_stages: Cell::new(false),
+            views: RefCell::default(),
+            slab_ids: RefCell::default(),
+        }
+    }
+
+    pub(crate) fn finish(self) -> Result<Record> {
+        if self.rank.mapping.pp > 1 && !self.has_stages.get() {
+            return Err(Error::Request(
+                "pp must be 1: the model has no `@pipeline` loop".into(),
+            ));
+        }
+        Ok(self.record.into_inner())
+    }
+
+    /// The packed tokens of this step's sequences.
+    pub fn tokens(&self) -> Axis {
+        Axis::unsplit(TOKENS, self.bucket.tokens)
+    }
+
+    pub fn input(&self, name: &str) -> Result<Tensor> {
+        match name {
+            "ids" => Ok(self.tensor(View::dense(Storage::Ids, &[self.tokens()]))),
+            _ => Err(missing(name)),
+        }
+    }
+
+    pub fn output(&self, name: &str, tensor: Tensor) -> Result<()> {
+        if name != "logits" {
+            return Err(missing(name));
+        }
+        let logits = match self
+            .view(tensor)
+            .as_matrix()
+            .filter(|&logits| self.widen(logits))
+        {
+            Some(logits) => logits,
+            None => self.copy(tensor, Dtype::F32)?,
+        };
+        self.record.borrow_mut().logits = Some(logits);
+        Ok(())
+    }
+
+    pub fn weight(&self, weight: &Weight) -> Tensor {
+        let dtype = if weight.wide { Dtype::F32 } else { self.dtype };
+        let slab = self.slab(Slab::dense(weight, dtype));
+        self.tensor(View::dense(Storage::Slab(slab), &weight.shape.concat()))
+    }
+
+    /// Zeros that take no memory and no launch.
+    pub fn zeros_like(&self, tensor: Tensor) -> Tensor {
+        let axes = self.view(tensor).axes;
+        self.tensor(View {
+            storage: Storage::Zeros,
+            offset: 0,
+            strides: vec![0; axes.len()],
+            axes,
+        })
+    }
+
+    /// The same values under other names for the axes after `tokens`.
+    pub fn relabel(&self, tensor: Tensor, axes: &[Axis]) -> Result<Tensor> {
+        let mut view = self.view(tensor);
+        let kept = usize::from(view.axes.first().is_some_and(|axis| axis.name == TOKENS));
+        let old = view.axes.split_off(kept);
+        if !old
+            .iter()
+            .map(|axis| axis.len)
+            .eq(axes.iter().map(|axis| axis.len))
+        {
+            return Err(mismatch("renaming", &old, axes));
+        }
+        view.axes.extend(axes);
+        Ok(self.tensor(view))
+    }
+
+    /// The rows whose logits the engine asked for.
+    pub fn wanted(&self, tensor: Tensor) -> Result<Tensor> {
+        let Some(rows) = self.bucket.wanted else {
+            return Ok(tensor);
+        };
+        let x = self.matrix(tensor)?;
+        let mut axes = self.view(tensor).axes;
+        axes[0] = Axis::unsplit(TOKENS, rows);
+        let (selected, out) = self.allocate(&axes, self.dtype_of(x));
+        self.push(Op::Select { x, out });
+        Ok(selected)
+    }
+
+    pub(super) fn view(&self, tensor: Tensor) -> View {
+        self.views.borrow()[tensor.0].clone()
+    }
+
+    pub(super) fn tensor(&self, view: View) -> Tensor {
+        let mut views = self.views.borrow_mut();
+        views.push(view);
+        Tensor(views.len() - 1)
+    }
+
+    pub(super) fn slab(&self, slab: Slab) -> SlabId {
+        *self
+            .slab_ids
+            .borrow_mut()
+            .entry(slab)
+            .or_insert_with_key(|slab| {
+                let slabs = &mut self.record.borrow_mut().slabs;
+                slabs.push(slab.clone());
+                slabs.len() - 1
+            })
+    }
+
+    /// A new dense buffer, as a tensor and as rows along its first axis.
+    pub(super) fn allocate(&self, axes: &[Axis], dtype: Dtype) -> (Tensor, Matrix) {
+        let buffers = &mut self.record.borrow_mut().buffers;
+        let buffer = buffers.len();
+        buffers.push(Buffer {
+            len: Axis::held(axes),
+            dtype,
+        });
+        let (rows, rest) = axes.split_at(axes.len().min(1));
+        let (rows, width) = (Axis::held(rows), Axis::held(rest));
+        let tensor = self.tensor(View::dense(Storage::Buffer(buffer), axes));
+        (
+            tensor,
+            Matrix {
+                buffer,
+                offset: 0,
+                rows,
+                width,
+                pitch: width,
+            },
+        )
+    }
+
+    pub(super) fn push(&self, op: Op) {
+        let record = &mut *self.record.borrow_mut();
+        if op
+            .writes()
+            .iter()
+            .all(|&buffer| record.buffers[buffer].len > 0)
+        {
+            record.ops.push(op);
+        }
+    }
+
+    pub(super) fn dtype_of(&self, matrix: Matrix) -> Dtype {
+        self.record.borrow().buffers[matrix.buffer].dtype
+    }
+
+    /// The tensor as rows, copied if it does not lie that way.
+    pub(super) fn matrix(&self, tensor: Tensor) -> Result<Matrix> {
+        self.view(tensor)
+            .as_matrix()
+            .map_or_else(|| self.copy(tensor, self.dtype), Ok)
+    }
+
+    /// The tensor as rows of the run's type.
+    pub(super) fn narrow_matrix(&self, tensor: Tensor) -> Result<Matrix> {
+        match self.matrix(tensor)? {
+            matrix if self.dtype_of(matrix) == self.dtype => Ok(matrix),
+            _ => self.copy(tensor, self.dtype),
+        }
+    }
+
+    fn copy(&self, tensor: Tensor, dtype: Dtype) -> Result<Matrix> {
+        let kernel = if dtype == self.dtype {
+            &COPY
+        } else {
+            &WIDE_COPY
+        };
+        let [copy] = self.fused(kernel, &[], &[tensor], &[])?;
+        let matrix = self.view(copy).as_matrix();
+        matrix.ok_or_else(|| Error::Model("a scalar is used where rows are needed".into()))
+    }
+
+    /// Has the last operations write `result` in f32, which spares a rounding and a copy.
+    fn widen(&self, result: Matrix) -> bool {
+        let Record { ops, buffers, .. } = &mut *self.record.borrow_mut();
+        // A bias has the run's type, and cuBLASLt adds it only to a result of the same.
+        let widened = match &ops[..] {
+            [
+                ..,
+                Op::Product(Product {
+                    out, bias: None, ..
+                }),
+            ] if *out == result => vec![result],
+            [
+                ..,
+                Op::Product(Product {
+                    out, bias: None, ..
+                }),
+                Op::AllGather { x, out: whole },
+            ] if out == x && *whole == result => vec![*x, result],
+            _ => vec![],
+        };
+        for matrix in &widened {
+            buffers[matrix.buffer].dtype = Dtype::F32;
+        }
+        !widened.is_empty()
+    }
+}
+
+/// Sizes that the compiler could not compare, since they come from the config.
+pub(super) fn mismatch(what: &str, left: &[Axis], right: &[Axis]) -> Error {
+    let [left, right] = [left, right].map(|axes| {
+        Vec::from_iter(
+            axes.iter()
+                .map(|axis| format!("{}: {}", axis.name, axis.len)),
+        )
+        .join(", ")
+    });
+    Error::Model(format!("{what} needs [{left}] to match [{right}]"))
+}

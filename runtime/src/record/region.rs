@@ -1,0 +1,155 @@
+//! Recording fused regions: broadcasting by axis name becomes strides.
+
+use super::recorder::{View, mismatch};
+use super::{BufferId, Kernel, Op, Output, Recorder, SlabId, Tensor};
+use crate::model::Axis;
+use crate::{Dtype, Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Storage {
+    Buffer(BufferId),
+    Slab(SlabId),
+    Zeros,
+    /// The token ids, which only an embedding reads. Never in a [`Region`].
+    Ids,
+}
+
+/// A kernel, run on each row of a space of `outer` by `inner` dimensions.
+#[derive(Clone, Debug)]
+pub(crate) struct Region {
+    pub kernel: &'static Kernel,
+    /// The sizes that number the rows.
+    pub outer: Vec<usize>,
+    /// The sizes that number a row's elements. Reductions run over all of them.
+    pub inner: Vec<usize>,
+    /// Whether the kernel has reductions. If not, a row can be cut anywhere.
+    pub reduces: bool,
+    pub inputs: Vec<Operand>,
+    pub scalars: Vec<f32>,
+    /// Each is a whole buffer.
+    pub outputs: Vec<Operand>,
+}
+
+/// A tensor in a region's space. A stride of 0 broadcasts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Operand {
+    pub storage: Storage,
+    pub offset: usize,
+    pub outer_strides: Vec<usize>,
+    pub inner_strides: Vec<usize>,
+}
+
+impl Region {
+    pub fn rows(&self) -> usize {
+        self.outer.iter().product()
+    }
+
+    pub fn width(&self) -> usize {
+        self.inner.iter().product()
+    }
+
+    /// Whether the elements of each of the operand's rows lie next to each other, in order.
+    pub fn is_contiguous(&self, operand: &Operand) -> bool {
+        let mut dimensions = operand.inner_strides.iter().zip(&self.inner).enumerate();
+        dimensions.all(|(index, (&stride, &size))| {
+            size == 1 || stride == self.inner[index + 1..].iter().product::<usize>()
+        })
+    }
+}
+
+impl Operand {
+    pub fn buffer(&self) -> Option<BufferId> {
+        match self.storage {
+            Storage::Buffer(buffer) => Some(buffer),
+            _ => None,
+        }
+    }
+
+    fn new(view: &View, outer: &[Axis], inner: &[Axis]) -> Self {
+        let stride =
+            |axis: &Axis| position(&view.axes, axis).map_or(0, |index| view.strides[index]);
+        Self {
+            storage: view.storage,
+            offset: view.offset,
+            outer_strides: outer.iter().map(stride).collect(),
+            inner_strides: inner.iter().map(stride).collect(),
+        }
+    }
+}
+
+impl Recorder {
+    /// Runs a generated kernel whose reductions, if it has any, are `over` these axes.
+    pub fn fused<const N: usize>(
+        &self,
+        kernel: &'static Kernel,
+        over: &[Axis],
+        inputs: &[Tensor],
+        scalars: &[f32],
+    ) -> Result<[Tensor; N]> {
+        let inputs: Vec<View> = inputs.iter().map(|&input| self.view(input)).collect();
+        if inputs.iter().any(|input| input.storage == Storage::Ids) {
+            return Err(Error::Model(format!(
+                "{}: token ids are not numbers",
+                kernel.origin
+            )));
+        }
+        let space = self.space(kernel, &inputs)?;
+        let (inner, outer): (Vec<Axis>, Vec<Axis>) = space.iter().partition(|axis| match over {
+            [] => axis.name != self.tokens().name,
+            _ => position(over, axis).is_some(),
+        });
+        let outputs: [Tensor; N] = std::array::from_fn(|index| match kernel.outputs[index] {
+            Output::Element => self.allocate(&space, self.dtype).0,
+            Output::WideElement => self.allocate(&space, Dtype::F32).0,
+            Output::PerRow => self.allocate(&outer, Dtype::F32).0,
+        });
+        let operand = |view: &View| Operand::new(view, &outer, &inner);
+        self.push(Op::Fused(Region {
+            kernel,
+            outer: outer.iter().map(|axis| axis.len).collect(),
+            inner: inner.iter().map(|axis| axis.len).collect(),
+            reduces: !over.is_empty(),
+            inputs: inputs.iter().map(operand).collect(),
+            scalars: scalars.to_vec(),
+            outputs: outputs
+                .iter()
+                .map(|&output| operand(&self.view(output)))
+                .collect(),
+        }));
+        Ok(outputs)
+    }
+
+    /// [`Self::fused`], with a first input that is a partial sum.
+    pub fn reduce_fused<const N: usize>(
+        &self,
+        kernel: &'static Kernel,
+        over: &[Axis],
+        inputs: &[Tensor],
+        scalars: &[f32],
+    ) -> Result<[Tensor; N]> {
+        let mut inputs = inputs.to_vec();
+        inputs[0] = self.all_reduce(inputs[0])?;
+        self.fused(kernel, over, &inputs, scalars)
+    }
+
+    /// The axes of the first input with the most, then the others as they appear; `tokens` first.
+    fn space(&self, kernel: &Kernel, inputs: &[View]) -> Result<Vec<Axis>> {
+        let widest = inputs.iter().rev().max_by_key(|input| input.axes.len());
+        let mut space = Vec::new();
+        for input in widest.into_iter().chain(inputs) {
+            for axis in &input.axes {
+                match position(&space, axis) {
+                    None => space.push(*axis),
+                    Some(index) if space[index].len == axis.len => {}
+                    Some(_) => return Err(mismatch(kernel.origin, &input.axes, &space)),
+                }
+            }
+        }
+        space.sort_by_key(|axis| axis.name != self.tokens().name);
+        Ok(space)
+    }
+}
+
+fn position(axes: &[Axis], wanted: &Axis) -> Option<usize> {
+    axes.iter().position(|axis| axis.name == wanted.name)
+}

@@ -1,0 +1,248 @@
+//! From a checkpoint's tensors to the memory that a back end multiplies by.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use rayon::prelude::*;
+
+use crate::checkpoint::Checkpoint;
+use crate::model::{Axis, Weight};
+use crate::sampling::uniform;
+use crate::{Dtype, Error, Result};
+
+/// Rows of a matrix start at multiples of this many elements, so that they load 16 bytes at a time.
+const ROW_ALIGNMENT: usize = 8;
+/// What one thread copies at a time.
+const TASK_BYTES: usize = 1 << 18;
+
+/// A rank's slices of one or more tensors, one below the other.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slab {
+    pub parts: Vec<Part>,
+    pub dtype: Dtype,
+    pub width: usize,
+    /// Elements from one row to the next. The gap holds zeros.
+    pub pitch: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Part {
+    Stored(Weight),
+    /// This many rows of zeros.
+    Zeros(usize),
+}
+
+impl Part {
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Stored(weight) => Axis::held(&weight.rows_and_columns().0),
+            Self::Zeros(rows) => *rows,
+        }
+    }
+}
+
+impl Slab {
+    pub fn dense(weight: &Weight, dtype: Dtype) -> Self {
+        let width = Axis::held(&weight.rows_and_columns().1);
+        Self {
+            parts: vec![Part::Stored(weight.clone())],
+            dtype,
+            width,
+            pitch: width,
+        }
+    }
+
+    pub fn vector(parts: Vec<Part>, dtype: Dtype) -> Self {
+        Self {
+            parts,
+            dtype,
+            width: 1,
+            pitch: 1,
+        }
+    }
+
+    pub fn matrix<const N: usize>(weights: [&Weight; N], dtype: Dtype) -> Self {
+        let width = Self::dense(weights[0], dtype).width;
+        let parts = weights.map(|weight| Part::Stored(weight.clone())).to_vec();
+        Self {
+            parts,
+            dtype,
+            width,
+            pitch: width.next_multiple_of(ROW_ALIGNMENT),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.parts.iter().map(Part::rows).sum()
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.pitch * self.dtype.size()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows() * self.row_bytes()
+    }
+}
+
+/// Reads slabs from a checkpoint. A bare config gets random values, which depend only on a
+/// tensor's name and on the place in it, so every mapping and back end sees the same model.
+pub(crate) struct WeightSource<'a> {
+    checkpoint: &'a Checkpoint,
+    progress: ProgressBar,
+}
+
+/// The values of one whole tensor.
+enum Values<'a> {
+    Stored { dtype: Dtype, bytes: &'a [u8] },
+    Random { seed: u64, mean: f32, spread: f32 },
+}
+
+impl<'a> WeightSource<'a> {
+    /// Checks every tensor that `slabs` need, before any is read.
+    pub fn new(checkpoint: &'a Checkpoint, slabs: &[&Slab], show_progress: bool) -> Result<Self> {
+        let mut source = Self {
+            checkpoint,
+            progress: ProgressBar::hidden(),
+        };
+        for part in slabs.iter().flat_map(|slab| &slab.parts) {
+            if let Part::Stored(weight) = part {
+                source.values(weight)?;
+            }
+        }
+        if show_progress {
+            let template = "loading weights {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
+            let style = ProgressStyle::with_template(template).expect("the template is valid");
+            let total = slabs.iter().map(|slab| slab.bytes() as u64).sum();
+            source.progress = ProgressBar::new(total).with_style(style);
+        }
+        Ok(source)
+    }
+
+    /// Fills `out` with whole rows of the slab, from row `first` on.
+    pub fn read(&self, slab: &Slab, mut first: usize, mut out: &mut [u8]) -> Result<()> {
+        let total = out.len();
+        for part in &slab.parts {
+            let rows = part.rows().saturating_sub(first);
+            let (filled, rest) = out.split_at_mut(out.len().min(rows * slab.row_bytes()));
+            match part {
+                Part::Stored(weight) => self.read_part(slab, weight, first, filled)?,
+                Part::Zeros(_) => filled.fill(0),
+            }
+            (first, out) = (first.saturating_sub(part.rows()), rest);
+        }
+        self.progress.inc(total as u64);
+        Ok(())
+    }
+
+    fn read_part(&self, slab: &Slab, weight: &Weight, first: usize, out: &mut [u8]) -> Result<()> {
+        let values = self.values(weight)?;
+        let (row_axes, column_axes) = weight.rows_and_columns();
+        let rows: Vec<usize> = Axis::runs(&row_axes)
+            .into_iter()
+            .flatten()
+            .skip(first)
+            .collect();
+        let columns = Axis::runs(&column_axes);
+        let stored_width: usize = column_axes.iter().map(|axis| axis.whole).product();
+        let tasks = out.par_chunks_mut(slab.row_bytes()).zip(rows);
+        tasks
+            .with_min_len(TASK_BYTES.div_ceil(slab.row_bytes()))
+            .for_each(|(mut out, row)| {
+                for run in &columns {
+                    let (filled, rest) = out.split_at_mut(run.len() * slab.dtype.size());
+                    let start = row * stored_width;
+                    values.copy(start + run.start..start + run.end, slab.dtype, filled);
+                    out = rest;
+                }
+                out.fill(0);
+            });
+        Ok(())
+    }
+
+    fn values(&self, weight: &Weight) -> Result<Values<'a>> {
+        let (name, shape) = (&weight.name, weight.stored_shape());
+        if self.checkpoint.is_bare_config() {
+            return Ok(Values::random(name, &shape));
+        }
+        let Some(tensor) = self.checkpoint.tensor(name) else {
+            let names = self.checkpoint.tensor_names();
+            let nearest = names.min_by_key(|stored| (strsim::levenshtein(stored, name), *stored));
+            let hint = nearest.map(|nearest| format!("; the nearest name is `{nearest}`"));
+            let cause = format!("the tensor `{name}` is missing{}", hint.unwrap_or_default());
+            return Err(Error::file(self.checkpoint.folder(), cause));
+        };
+        let refuse = |cause| {
+            Err(Error::file(
+                tensor.file,
+                format!("the tensor `{name}` {cause}"),
+            ))
+        };
+        let dtype = match tensor.dtype {
+            safetensors::Dtype::F32 => Dtype::F32,
+            safetensors::Dtype::BF16 => Dtype::Bf16,
+            safetensors::Dtype::F16 => Dtype::F16,
+            other => {
+                return refuse(format!(
+                    "is {other:?}; only BF16, F16 and F32 are implemented"
+                ));
+            }
+        };
+        if tensor.shape != shape {
+            return refuse(format!(
+                "has shape {:?}, but the config needs {shape:?}",
+                tensor.shape
+            ));
+        }
+        Ok(Values::Stored {
+            dtype,
+            bytes: tensor.bytes,
+        })
+    }
+}
+
+impl Drop for WeightSource<'_> {
+    fn drop(&mut self) {
+        self.progress.finish_and_clear();
+    }
+}
+
+impl Values<'_> {
+    /// Matrices keep the size of their inputs, and vectors vary around 1.
+    fn random(name: &str, shape: &[usize]) -> Self {
+        let mut hasher = DefaultHasher::new();
+        name.hash(&mut hasher);
+        let (mean, spread) = match shape {
+            [_, .., fan_in] => (0.0, (12.0 / *fan_in as f32).sqrt()),
+            _ => (1.0, 1.0),
+        };
+        Self::Random {
+            seed: hasher.finish(),
+            mean,
+            spread,
+        }
+    }
+
+    fn copy(&self, elements: Range<usize>, to: Dtype, out: &mut [u8]) {
+        match *self {
+            Self::Stored { dtype, bytes } => {
+                let bytes = &bytes[elements.start * dtype.size()..elements.end * dtype.size()];
+                if dtype == to {
+                    return out.copy_from_slice(bytes);
+                }
+                for (stored, out) in bytes
+                    .chunks_exact(dtype.size())
+                    .zip(out.chunks_exact_mut(to.size()))
+                {
+                    to.encode(dtype.decode(stored), out);
+                }
+            }
+            Self::Random { seed, mean, spread } => {
+                for (index, out) in elements.zip(out.chunks_exact_mut(to.size())) {
+                    to.encode(mean + spread * (uniform(seed, index as u64) - 0.5), out);
+                }
+            }
+        }
+    }
+}
