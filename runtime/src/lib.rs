@@ -12,6 +12,7 @@ mod model;
 mod record;
 mod rope;
 mod sampling;
+mod text;
 mod weights;
 
 pub use checkpoint::{Checkpoint, ConfigFile, ConfigValue};
@@ -22,3 +23,4 @@ pub use mapping::Mapping;
 pub use model::Architecture;
 pub use rope::Rope;
 pub use sampling::Sampling;
+pub use text::{Message, TextStream, Tokenizer};
