@@ -1,0 +1,120 @@
+#!/usr/bin/env python3
+"""Writes tiny random checkpoints, with the outputs that transformers computes for them."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from cases import CASES, Case
+from checkpoints import load, seeded, write_checkpoint, write_json
+from safetensors.torch import save_file
+
+BATCH = 2
+NEW_TOKENS = 16
+MIN_LOGIT_MARGIN = 5e-3
+MIN_TENSOR_EFFECT = 2e-3
+
+
+def forward(model: Any, input_ids: torch.Tensor) -> torch.Tensor:
+    logits: torch.Tensor = model(input_ids, use_cache=False).logits
+    return logits.float()
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def find_prompt(model: Any, name: str, tokens: int) -> tuple[torch.Tensor, torch.Tensor, float]:
+    """Draws prompts until one has a varied continuation, without EOS and without a near tie."""
+    model.generation_config.eos_token_id = None
+    for attempt in range(300):
+        prompt = torch.randint(
+            model.config.vocab_size, (BATCH, tokens), generator=seeded(name, attempt)
+        )
+        text = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=NEW_TOKENS,
+            do_sample=False,
+        )
+        generated = text[:, tokens:].contiguous()
+        best = forward(model, text)[:, tokens - 1 : -1].topk(2)
+        margin = (best.values[..., 0] - best.values[..., 1]).min().item()
+        varied = all(
+            len(set(row)) >= NEW_TOKENS // 2 and model.config.eos_token_id not in row
+            for row in generated.tolist()
+        )
+        if varied and margin > MIN_LOGIT_MARGIN:
+            assert torch.equal(best.indices[..., 0], generated), "the cache changes the tokens"
+            return prompt, generated, margin
+    raise RuntimeError(f"{name}: no prompt is free of near ties")
+
+
+def weakest_tensor_effect(model: Any, prompt: torch.Tensor) -> float:
+    """The smallest change of the logits when one tensor is flattened to its mean."""
+    logits, effects = forward(model, prompt), []
+    for name, tensor in model.state_dict().items():
+        original = tensor.clone()
+        tensor.fill_(original.mean())
+        effects.append((relative_error(forward(model, prompt), logits), name))
+        tensor.copy_(original)
+    effect, name = min(effects)
+    assert effect > MIN_TENSOR_EFFECT, f"{name} hardly matters: {effect:.1e}"
+    return effect
+
+
+def make_case(case: Case, folder: Path) -> dict[str, Any]:
+    """Writes the folder, and returns the case's entry in cases.json."""
+    shutil.rmtree(folder, ignore_errors=True)
+    write_checkpoint(case, folder)
+    model = load(folder, torch.float32)
+    prompt, generated, margin = find_prompt(model, folder.name, case.tokens)
+    logits = forward(model, prompt)
+    save_file(dict(input_ids=prompt), folder / "inputs.safetensors")
+    save_file(dict(logits=logits, generated=generated), folder / "expected.safetensors")
+    measured = dict(
+        logit_margin=margin,
+        bf16_error=relative_error(forward(load(folder, torch.bfloat16), prompt), logits),
+        weakest_tensor_effect=weakest_tensor_effect(model, prompt),
+    )
+    return dict(
+        {key: float(f"{value:.3g}") for key, value in measured.items()},
+        family=case.family,
+        model=case.model,
+        kind="causal_lm",
+        exercises=case.exercises,
+        layers=model.config.num_hidden_layers,
+        heads=model.config.num_attention_heads,
+        kv_heads=model.config.num_key_value_heads,
+        experts=0,
+        unused_tensors=[],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out_dir", type=Path)
+    parser.add_argument("names", nargs="*", metavar="case", help="default: " + ", ".join(CASES))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(CASES):
+        parser.error("unknown case: " + ", ".join(sorted(unknown)))
+
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    index_file = arguments.out_dir / "cases.json"
+    index = json.loads(index_file.read_text()) if index_file.exists() else {}
+    for name in arguments.names or CASES:
+        index[name] = make_case(CASES[name], arguments.out_dir / name)
+        write_json(index_file, index)
+        print(name, flush=True)
+
+
+if __name__ == "__main__":
+    main()
