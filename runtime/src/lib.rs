@@ -2,6 +2,7 @@
 
 mod backend;
 mod checkpoint;
+mod cpu;
 mod dtype;
 mod engine;
 mod error;

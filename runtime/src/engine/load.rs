@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::Engine;
 use crate::backend::{Backend, Capacity, MAX_STEP_TOKENS, PAGE_TOKENS, Program};
 use crate::checkpoint::{Checkpoint, ConfigFile};
+use crate::cpu::Cpu;
 use crate::model::{Architecture, Loader};
 use crate::record::{Op, Record};
 use crate::weights::{Slab, WeightSource};
@@ -115,7 +116,7 @@ impl Engine {
             most: asked.unwrap_or(usable),
         };
         let backend: Box<dyn Backend> = match device {
-            Device::Cpu => todo!("Box::new(Cpu::new(programs, &weights, capacity)?)"),
+            Device::Cpu => Box::new(Cpu::new(programs, &weights, capacity)?),
             Device::Cuda => todo!(),
         };
         Ok(Self::new(backend, summary, options))

@@ -1,0 +1,243 @@
+//! The paged cache, and causal attention over it.
+
+use std::ops::Range;
+
+use faer::linalg::matmul::matmul;
+use faer::{Accum, MatMut, MatRef, Par};
+use rayon::prelude::*;
+
+use super::buffers::{Rows, zeros};
+use super::lanes::{exp_of_negative, round, vectorized};
+use super::rotary::Turns;
+use super::tiles::{self, Tile};
+use crate::backend::{PAGE_TOKENS, Span};
+use crate::record::{Attend, CacheShape};
+use crate::{Dtype, Result};
+
+/// About how many queries, over tokens and the heads that share a key head, make one task.
+const QUERIES: usize = 96;
+/// A task's queries are padded to whole vectors.
+const LANES: usize = 16;
+
+/// The keys and values of one attention.
+pub(super) struct Cache {
+    shape: CacheShape,
+    /// `[head, key or value, position, width]`, or empty until first written.
+    pages: Vec<Vec<f32>>,
+}
+
+impl Cache {
+    pub fn new(shape: CacheShape) -> Self {
+        Self {
+            shape,
+            pages: Vec::new(),
+        }
+    }
+
+    pub fn store(
+        &mut self,
+        spans: &[Span],
+        k: Rows,
+        v: Rows,
+        turns: Option<&Turns>,
+        dtype: Dtype,
+    ) -> Result<()> {
+        let width = self.shape.head_width;
+        let places = spans.iter().flat_map(|span| {
+            let positions = span.start..span.start + span.tokens.len();
+            positions.map(|at| (span.pages[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS))
+        });
+        for (token, (page, slot)) in places.enumerate() {
+            let heads = self.page_mut(page)?.chunks_mut(2 * PAGE_TOKENS * width);
+            for ((head, k), v) in heads
+                .zip(k.row(token).chunks(width))
+                .zip(v.row(token).chunks(width))
+            {
+                let key = &mut head[slot * width..][..width];
+                match turns {
+                    Some(turns) => turns.rotate(token, k, dtype, key),
+                    None => key.copy_from_slice(k),
+                }
+                head[(PAGE_TOKENS + slot) * width..][..width].copy_from_slice(v);
+            }
+        }
+        Ok(())
+    }
+
+    fn page_mut(&mut self, page: usize) -> Result<&mut [f32]> {
+        if self.pages.len() <= page {
+            self.pages.resize(page + 1, Vec::new());
+        }
+        if self.pages[page].is_empty() {
+            self.pages[page] = zeros(self.shape.heads * 2 * PAGE_TOKENS * self.shape.head_width)?;
+        }
+        Ok(&mut self.pages[page])
+    }
+
+    /// One head's keys and values in some slots of a page, a row for each position.
+    fn read(&self, page: u32, head: usize, slots: Range<usize>) -> [MatRef<'_, f32>; 2] {
+        let width = self.shape.head_width;
+        [0, 1].map(|part| {
+            let first = (2 * head + part) * PAGE_TOKENS + slots.start;
+            let values = &self.pages[page as usize][first * width..][..slots.len() * width];
+            MatRef::from_row_major_slice(values, slots.len(), width)
+        })
+    }
+
+    pub fn attend(&self, op: &Attend, spans: &[Span], q: Rows, dtype: Dtype, mut out: &mut [f32]) {
+        let group_width = q.width / self.shape.heads;
+        let height = (QUERIES / (group_width / self.shape.head_width)).max(1);
+        let (mut tasks, mut first_row) = (Vec::new(), 0);
+        for span in spans {
+            let rows;
+            (rows, out) = out.split_at_mut(span.tokens.len() * q.width);
+            let q = Rows {
+                values: &q.values[first_row * q.pitch..],
+                rows: span.tokens.len(),
+                ..q
+            };
+            let tiles = tiles::cut(rows, q.width, height, group_width);
+            tasks.extend(tiles.into_iter().map(|tile| (span, q, tile)));
+            first_row += span.tokens.len();
+        }
+        // Late tokens cost far more than early ones, so each task can be stolen alone.
+        tasks
+            .into_par_iter()
+            .with_max_len(1)
+            .for_each(|(span, q, mut tile)| {
+                self.attend_tile(op, span, q, &mut tile);
+                tile.rows.into_iter().for_each(|row| round(row, dtype));
+            });
+    }
+
+    /// Attends some tokens' queries for one key head, a page at a time.
+    ///
+    /// Every matrix here has the queries along its contiguous axis. The products then need no
+    /// packing, and the softmax no sums across a vector's lanes.
+    fn attend_tile(&self, op: &Attend, span: &Span, q: Rows, tile: &mut Tile) {
+        let width = self.shape.head_width;
+        let (head, group) = (tile.first_column / tile.width(), tile.width() / width);
+        let count = (tile.rows.len() * group).next_multiple_of(LANES);
+        let mut queries = vec![0.0; width * count];
+        for query in 0..tile.rows.len() * group {
+            let values = &q.row(tile.first_row + query / group)[tile.first_column..];
+            for (index, &value) in values[query % group * width..][..width].iter().enumerate() {
+                queries[index * count + query] = value;
+            }
+        }
+        let queries = MatRef::from_column_major_slice(&queries, count, width);
+
+        let own = span.start + tile.first_row;
+        let window = op.window.unwrap_or(usize::MAX);
+        let seen = (own + 1).saturating_sub(window)..own + tile.rows.len();
+        let mut softmax = RunningSoftmax::new(count);
+        let mut scores = vec![0.0; PAGE_TOKENS * count];
+        let mut mixed = vec![0.0; width * count];
+        for page in seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS) {
+            let base = page * PAGE_TOKENS;
+            let slots = seen.start.saturating_sub(base)..PAGE_TOKENS.min(seen.end - base);
+            let [keys, values] = self.read(span.pages[page], head, slots.clone());
+            let scores = &mut scores[..slots.len() * count];
+
+            let product = MatMut::from_column_major_slice_mut(scores, count, slots.len());
+            matmul(
+                product,
+                Accum::Replace,
+                queries,
+                keys.transpose(),
+                op.scale,
+                Par::Seq,
+            );
+            if let Some(cap) = op.soft_cap {
+                scores
+                    .iter_mut()
+                    .for_each(|score| *score = cap * (*score / cap).tanh());
+            }
+            for (scores, position) in scores.chunks_mut(count).zip(base + slots.start..) {
+                // The first query of the first token at or after a position.
+                let query_at = |at: usize| at.saturating_sub(own).saturating_mul(group).min(count);
+                scores[..query_at(position)].fill(f32::NEG_INFINITY);
+                scores[query_at(position.saturating_add(window))..].fill(f32::NEG_INFINITY);
+            }
+            softmax.absorb(scores, &mut mixed);
+            let shares = MatRef::from_column_major_slice(scores, count, slots.len());
+            let sum = MatMut::from_column_major_slice_mut(&mut mixed, count, width);
+            matmul(sum, Accum::Add, shares, values, 1.0, Par::Seq);
+        }
+
+        for (query, out) in tile
+            .rows
+            .iter_mut()
+            .flat_map(|row| row.chunks_mut(width))
+            .enumerate()
+        {
+            let share = softmax.total(query).recip();
+            for (index, out) in out.iter_mut().enumerate() {
+                *out = mixed[index * count + query] * share;
+            }
+        }
+    }
+}
+
+/// For each query, the largest score so far and the sum of the exponentials relative to it.
+struct RunningSoftmax {
+    largest: Vec<[f32; LANES]>,
+    totals: Vec<[f32; LANES]>,
+}
+
+impl RunningSoftmax {
+    fn new(queries: usize) -> Self {
+        // Finite, so that a query which sees nothing of a page subtracts no infinity.
+        Self {
+            largest: vec![[f32::MIN; LANES]; queries / LANES],
+            totals: vec![[0.0; LANES]; queries / LANES],
+        }
+    }
+
+    fn total(&self, query: usize) -> f32 {
+        self.totals.as_flattened()[query]
+    }
+
+    /// Turns `scores` into exponentials, and rescales what is `mixed` so far to match them.
+    fn absorb(&mut self, scores: &mut [f32], mixed: &mut [f32]) {
+        let (scores, mixed) = (
+            scores.as_chunks_mut::<LANES>().0,
+            mixed.as_chunks_mut::<LANES>().0,
+        );
+        let vectors = self.largest.len();
+        vectorized(
+            #[inline(always)]
+            || {
+                for vector in 0..vectors {
+                    let mut largest = self.largest[vector];
+                    for scores in scores[vector..].iter().step_by(vectors) {
+                        update(
+                            &mut largest,
+                            scores,
+                            |top, score| if score > top { score } else { top },
+                        );
+                    }
+                    let mut fade = std::mem::replace(&mut self.largest[vector], largest);
+                    update(&mut fade, &largest, |old, new| exp_of_negative(old - new));
+                    for mixed in mixed[vector..].iter_mut().step_by(vectors) {
+                        update(mixed, &fade, |mixed, fade| mixed * fade);
+                    }
+                    let mut totals = self.totals[vector];
+                    update(&mut totals, &fade, |total, fade| total * fade);
+                    for scores in scores[vector..].iter_mut().step_by(vectors) {
+                        update(scores, &largest, |score, top| exp_of_negative(score - top));
+                        update(&mut totals, scores, |total, share| total + share);
+                    }
+                    self.totals[vector] = totals;
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn update(lanes: &mut [f32; LANES], others: &[f32; LANES], combine: impl Fn(f32, f32) -> f32) {
+    for (lane, &other) in lanes.iter_mut().zip(others) {
+        *lane = combine(*lane, other);
+    }
+}

@@ -1,0 +1,128 @@
+//! The memory of a record's buffers.
+
+use std::collections::HashMap;
+
+use faer::MatRef;
+
+use crate::Result;
+use crate::record::{BufferId, Matrix, Record};
+
+/// Rows of values.
+#[derive(Clone, Copy)]
+pub(super) struct Rows<'a> {
+    pub values: &'a [f32],
+    pub rows: usize,
+    pub width: usize,
+    pub pitch: usize,
+}
+
+impl<'a> Rows<'a> {
+    pub fn row(self, index: usize) -> &'a [f32] {
+        &self.values[index * self.pitch..][..self.width]
+    }
+
+    pub fn to_vec(self) -> Vec<f32> {
+        Vec::from_iter((0..self.rows).map(|index| self.row(index))).concat()
+    }
+
+    pub fn as_faer(self) -> MatRef<'a, f32> {
+        MatRef::from_row_major_slice_with_stride(self.values, self.rows, self.width, self.pitch)
+    }
+}
+
+/// Buffers whose lives do not overlap share memory, which so stays in the processor's caches.
+pub(super) struct Buffers {
+    slot_of_buffer: Vec<usize>,
+    slots: Vec<Vec<f32>>,
+}
+
+impl Buffers {
+    pub fn allocate(record: &Record) -> Result<Self> {
+        let touched = Vec::from_iter(
+            record
+                .ops
+                .iter()
+                .map(|op| [op.reads(), op.writes()].concat()),
+        );
+        let mut last_use = vec![0; record.buffers.len()];
+        for (index, buffers) in touched.iter().enumerate() {
+            buffers.iter().for_each(|&buffer| last_use[buffer] = index);
+        }
+        if let Some(logits) = record.logits {
+            last_use[logits.buffer] = usize::MAX;
+        }
+
+        // Slot 0 serves the buffers of no length, which nothing writes.
+        let mut slots = vec![Vec::new()];
+        let mut slot_of_buffer = vec![0; record.buffers.len()];
+        let mut free_by_len = HashMap::<usize, Vec<usize>>::new();
+        for (index, (op, mut touched)) in record.ops.iter().zip(touched).enumerate() {
+            for buffer in op.writes() {
+                let len = record.buffers[buffer].len;
+                slot_of_buffer[buffer] = match free_by_len.entry(len).or_default().pop() {
+                    Some(slot) => slot,
+                    None => {
+                        slots.push(zeros(len)?);
+                        slots.len() - 1
+                    }
+                };
+            }
+            touched.sort_unstable();
+            touched.dedup();
+            for buffer in touched
+                .into_iter()
+                .filter(|&buffer| last_use[buffer] == index)
+            {
+                let free = free_by_len.entry(record.buffers[buffer].len).or_default();
+                free.push(slot_of_buffer[buffer]);
+            }
+        }
+        Ok(Self {
+            slot_of_buffer,
+            slots,
+        })
+    }
+
+    pub fn values(&self, buffer: BufferId) -> &[f32] {
+        &self.slots[self.slot_of_buffer[buffer]]
+    }
+
+    pub fn rows(
+        &self,
+        Matrix {
+            buffer,
+            offset,
+            rows,
+            width,
+            pitch,
+        }: Matrix,
+    ) -> Rows<'_> {
+        Rows {
+            values: &self.values(buffer)[offset..],
+            rows,
+            width,
+            pitch,
+        }
+    }
+
+    /// Lets `fill` write these buffers while it reads the others.
+    pub fn write<T>(
+        &mut self,
+        outputs: &[BufferId],
+        fill: impl FnOnce(&Self, &mut [Vec<f32>]) -> T,
+    ) -> T {
+        let take =
+            |&buffer: &BufferId| std::mem::take(&mut self.slots[self.slot_of_buffer[buffer]]);
+        let mut taken: Vec<_> = outputs.iter().map(take).collect();
+        let result = fill(self, &mut taken);
+        for (&buffer, values) in outputs.iter().zip(taken) {
+            self.slots[self.slot_of_buffer[buffer]] = values;
+        }
+        result
+    }
+}
+
+pub(super) fn zeros(len: usize) -> Result<Vec<f32>> {
+    let zeros = bytemuck::allocation::try_zeroed_vec(len);
+    zeros.map_err(|()| super::out_of_memory(len.saturating_mul(size_of::<f32>())))
+}

@@ -1,0 +1,167 @@
+//! Arithmetic without branches or calls, which the compiler turns into vector instructions.
+
+use half::{bf16, f16};
+
+use crate::Dtype;
+
+/// Runs `work` compiled for the widest vectors that this processor has.
+///
+/// Only what is inlined gets them, so the closure and all it calls are `#[inline(always)]`.
+#[inline(always)]
+pub(super) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(work)
+}
+
+/// A type that weights are kept in.
+pub(super) trait Element: bytemuck::Pod + Sync {
+    fn widen(self) -> f32;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        const REBIAS: u32 = (127 - 15) << 23;
+        let bits = u32::from(self.to_bits());
+        let magnitude = bits & 0x7fff;
+        let rebias = if magnitude >= 0x7c00 {
+            2 * REBIAS
+        } else {
+            REBIAS
+        };
+        let normal = f32::from_bits((magnitude << 13) + rebias);
+        let subnormal = magnitude as i32 as f32 / (1 << 24) as f32;
+        let value = if magnitude < 0x400 { subnormal } else { normal };
+        f32::from_bits(value.to_bits() | (bits & 0x8000) << 16)
+    }
+}
+
+pub(super) fn widen<E: Element>(from: &[E], to: &mut [f32]) {
+    vectorized(
+        #[inline(always)]
+        || {
+            for (to, from) in to.iter_mut().zip(from) {
+                *to = from.widen();
+            }
+        },
+    );
+}
+
+/// Rounds each value to the nearest that `dtype` holds.
+pub(super) fn round(values: &mut [f32], dtype: Dtype) {
+    vectorized(
+        #[inline(always)]
+        || match dtype {
+            Dtype::F32 => {}
+            Dtype::Bf16 => values
+                .iter_mut()
+                .for_each(|value| *value = round_to_bf16(*value)),
+            Dtype::F16 => values
+                .iter_mut()
+                .for_each(|value| *value = round_to_f16(*value)),
+        },
+    );
+}
+
+#[inline(always)]
+fn round_to_bf16(value: f32) -> f32 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000;
+    if value.is_nan() {
+        value
+    } else {
+        f32::from_bits(rounded)
+    }
+}
+
+#[inline(always)]
+fn round_to_f16(value: f32) -> f32 {
+    // Adding a number 2^13 times as large pushes out the 13 bits that f16 lacks.
+    let exponent = (value.to_bits() >> 23 & 0xff).clamp(127 - 14, 127 + 15);
+    let large = f32::from_bits((exponent + 13) << 23);
+    let rounded = (value.abs() + large) - large;
+    let rounded = if rounded > f16::MAX.to_f32_const() {
+        f32::INFINITY
+    } else {
+        rounded
+    };
+    rounded.copysign(value)
+}
+
+/// `e^x` for `x <= 0`, to about two units in the last place. NaN stays NaN.
+#[inline(always)]
+pub(super) fn exp_of_negative(x: f32) -> f32 {
+    // The sum's low bits are the nearest integer `n`, and `e^x = 2^n * e^r` for a small `r`.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    const LN_2_HEAD: f32 = 355.0 / 512.0;
+    const LN_2_TAIL: f32 = (std::f64::consts::LN_2 - LN_2_HEAD as f64) as f32;
+    const UNDERFLOW: f32 = -60.0;
+    let bounded = if x < UNDERFLOW { UNDERFLOW } else { x };
+    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let n = shifted - ROUNDER;
+    let r = bounded - n * LN_2_HEAD - n * LN_2_TAIL;
+    let mut series = 1.0 / 5040.0;
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series * r + 1.0 / factorial;
+    }
+    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    // Cutting off early keeps slow subnormal numbers out of the products that follow.
+    if x < UNDERFLOW { 0.0 } else { series * power }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn same(a: f32, b: f32) -> bool {
+        a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
+    }
+
+    #[test]
+    fn every_narrow_value_widens_exactly() {
+        for bits in 0..=u16::MAX {
+            let (half, brain) = (f16::from_bits(bits), bf16::from_bits(bits));
+            assert!(same(half.widen(), half.to_f32()), "{bits:#x}");
+            assert!(same(brain.widen(), brain.to_f32()), "{bits:#x}");
+        }
+    }
+
+    #[test]
+    fn rounding_agrees_with_the_half_crate_at_and_beside_every_tie() {
+        for tie in (0..=u32::MAX).step_by(1 << 12) {
+            for value in [tie.wrapping_sub(1), tie, tie + 1].map(f32::from_bits) {
+                assert!(
+                    same(round_to_f16(value), f16::from_f32(value).to_f32()),
+                    "{value}"
+                );
+                assert!(
+                    same(round_to_bf16(value), bf16::from_f32(value).to_f32()),
+                    "{value}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn exp_is_accurate() {
+        for x in (0..60_000).map(|step| step as f32 / -1000.0) {
+            let error = f64::from(exp_of_negative(x)) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() < 2.5e-7, "{x}");
+        }
+        assert_eq!(exp_of_negative(f32::NEG_INFINITY), 0.0);
+        assert!(exp_of_negative(f32::NAN).is_nan());
+    }
+}

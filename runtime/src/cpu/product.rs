@@ -1,0 +1,185 @@
+//! `x * weight^T + bias`.
+
+use faer::linalg::matmul::matmul;
+use faer::{Accum, MatMut, Par};
+use pulp::{Arch, Simd, WithSimd};
+use rayon::prelude::*;
+
+use super::buffers::Rows;
+use super::lanes::{Element, round};
+use super::tiles::{self, Tile};
+use super::weights::{Elements, Weights};
+use crate::Dtype;
+
+/// Up to this many rows, the time goes on reading the weights, and packing them would not pay.
+const FEW_ROWS: usize = 24;
+/// How many weight rows faer's widest kernel takes at a time.
+const PANEL: usize = 96;
+/// How many weight rows the streaming kernel reads side by side.
+const STREAMS: usize = 4;
+/// The fewest weights that are worth handing to another thread.
+const MIN_TASK_WEIGHTS: usize = 1 << 15;
+
+pub(super) fn product(
+    x: Rows,
+    weights: &Weights,
+    bias: Option<&[f32]>,
+    dtype: Dtype,
+    out: &mut [f32],
+) {
+    let columns = weights.rows();
+    // Several tasks for each thread, so that a slow thread holds nobody up.
+    let tasks = 4 * rayon::current_num_threads();
+    let (height, width) = if x.rows <= FEW_ROWS {
+        let width = columns.div_ceil(tasks).max(MIN_TASK_WEIGHTS / x.width);
+        (x.rows, width.next_multiple_of(STREAMS))
+    } else {
+        let bands = rayon::current_num_threads().div_ceil(columns.div_ceil(PANEL));
+        (x.rows.div_ceil(bands), PANEL)
+    };
+    let tiles = tiles::cut(out, columns, height, width).into_par_iter();
+    tiles.for_each_init(Scratch::default, |scratch, mut tile| {
+        let x = Rows {
+            values: &x.values[tile.first_row * x.pitch..],
+            rows: tile.rows.len(),
+            ..x
+        };
+        match weights.elements() {
+            _ if x.rows > FEW_ROWS => packed(x, weights, scratch, &mut tile),
+            Elements::F32(elements) => streamed(x, elements, weights.pitch, &mut tile),
+            Elements::Bf16(elements) => streamed(x, elements, weights.pitch, &mut tile),
+            Elements::F16(elements) => streamed(x, elements, weights.pitch, &mut tile),
+        }
+        for row in tile.rows {
+            if let Some(bias) = bias {
+                row.iter_mut()
+                    .zip(&bias[tile.first_column..])
+                    .for_each(|(sum, bias)| *sum += bias);
+            }
+            round(row, dtype);
+        }
+    });
+}
+
+#[derive(Default)]
+struct Scratch {
+    panel: Vec<f32>,
+    sums: Vec<f32>,
+}
+
+fn packed(x: Rows, weights: &Weights, Scratch { panel, sums }: &mut Scratch, tile: &mut Tile) {
+    let (width, pitch) = (tile.width(), weights.pitch);
+    let values = match weights.elements() {
+        Elements::F32(elements) => &elements[tile.first_column * pitch..],
+        _ => {
+            panel.resize(width * pitch, 0.0);
+            weights.widen_into(tile.first_column, panel);
+            panel
+        }
+    };
+    let panel = Rows {
+        values,
+        rows: width,
+        width: x.width,
+        pitch,
+    }
+    .as_faer();
+    sums.resize(x.rows * width, 0.0);
+    let out = MatMut::from_row_major_slice_mut(sums, x.rows, width);
+    matmul(
+        out,
+        Accum::Replace,
+        x.as_faer(),
+        panel.transpose(),
+        1.0,
+        Par::Seq,
+    );
+    for (row, sums) in tile.rows.iter_mut().zip(sums.chunks(width)) {
+        row.copy_from_slice(sums);
+    }
+}
+
+fn streamed<E: Element>(x: Rows, elements: &[E], pitch: usize, tile: &mut Tile) {
+    let weights = &elements[tile.first_column * pitch..];
+    Arch::new().dispatch(Streamed {
+        x,
+        weights,
+        pitch,
+        out: &mut tile.rows,
+    });
+}
+
+/// Reads each weight from memory once, and widens it in a register.
+struct Streamed<'a, 'b, E> {
+    x: Rows<'a>,
+    weights: &'a [E],
+    pitch: usize,
+    out: &'a mut [&'b mut [f32]],
+}
+
+impl<E: Element> WithSimd for Streamed<'_, '_, E> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        // Each stream has its own run of rows: the prefetcher follows one stream in a memory page.
+        let width = self.out[0].len();
+        let run = width.div_ceil(STREAMS);
+        for step in 0..run {
+            let columns = std::array::from_fn(|stream| (stream * run + step).min(width - 1));
+            for row in (0..self.x.rows).step_by(4) {
+                match self.x.rows - row {
+                    1 => self.dots::<S, 1>(simd, row, columns),
+                    2 => self.dots::<S, 2>(simd, row, columns),
+                    3 => self.dots::<S, 3>(simd, row, columns),
+                    _ => self.dots::<S, 4>(simd, row, columns),
+                }
+            }
+        }
+    }
+}
+
+impl<E: Element> Streamed<'_, '_, E> {
+    /// Computes these columns of `ROWS` rows.
+    #[inline(always)]
+    fn dots<S: Simd, const ROWS: usize>(
+        &mut self,
+        simd: S,
+        first_row: usize,
+        columns: [usize; STREAMS],
+    ) {
+        let (depth, lanes) = (self.x.width, S::F32_LANES);
+        let vectors = depth / lanes;
+        let weights = columns.map(|column| &self.weights[column * self.pitch..][..depth]);
+        let x: [_; ROWS] = std::array::from_fn(|row| S::as_simd_f32s(self.x.row(first_row + row)));
+
+        let mut sums = [[simd.splat_f32s(0.0); ROWS]; STREAMS];
+        for index in 0..vectors {
+            for (sums, weights) in sums.iter_mut().zip(weights) {
+                let weights = load::<S, E>(&weights[index * lanes..][..lanes]);
+                for (sum, (x, _)) in sums.iter_mut().zip(x) {
+                    *sum = simd.mul_add_e_f32s(weights, x[index], *sum);
+                }
+            }
+        }
+        for ((sums, weights), column) in sums.into_iter().zip(weights).zip(columns) {
+            for (row, (sum, (_, x_tail))) in sums.into_iter().zip(x).enumerate() {
+                let mut sum = simd.reduce_sum_f32s(sum);
+                for (x, weight) in x_tail.iter().zip(&weights[vectors * lanes..]) {
+                    sum += x * weight.widen();
+                }
+                self.out[first_row + row][column] = sum;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn load<S: Simd, E: Element>(elements: &[E]) -> S::f32s {
+    let mut vector: [S::f32s; 1] = bytemuck::Zeroable::zeroed();
+    let lanes: &mut [f32] = bytemuck::cast_slice_mut(&mut vector);
+    for (lane, element) in lanes.iter_mut().zip(elements) {
+        *lane = element.widen();
+    }
+    vector[0]
+}

@@ -1,0 +1,279 @@
+//! Each kernel against its definition, at sizes that leave a remainder everywhere.
+
+use super::attention::Cache;
+use super::buffers::Rows;
+use super::rotary::Turns;
+use super::weights::Weights;
+use super::*;
+use crate::mapping::Mapping;
+use crate::model::{Axis, Linear, Loader};
+use crate::record::{Attend, CacheShape, Kernel, Matrix, Operand, Output, Region, Rotary, Storage};
+use crate::sampling::uniform;
+use crate::{Checkpoint, Dtype};
+
+fn random(seed: u64, len: usize) -> Vec<f32> {
+    (0..len as u64)
+        .map(|index| 2.0 * uniform(seed, index) - 1.0)
+        .collect()
+}
+
+fn dense(values: &[f32], width: usize) -> Rows<'_> {
+    Rows {
+        values,
+        rows: values.len() / width,
+        width,
+        pitch: width,
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+#[track_caller]
+fn assert_close(actual: &[f32], expected: &[f32]) {
+    assert_eq!(actual.len(), expected.len());
+    for (index, (a, b)) in actual.iter().zip(expected).enumerate() {
+        assert!((a - b).abs() < 2e-5, "element {index} is {a}, expected {b}");
+    }
+}
+
+fn matrix(from: i64, to: i64, dtype: Dtype) -> Slab {
+    let loader = Loader::new(Mapping::default().ranks().unwrap()[0]);
+    let [from, to] = [from, to].map(|size| [Axis::new("axis", size).unwrap()]);
+    Slab::matrix(
+        [&Linear::load(&loader, &from, &to, false).unwrap().weight],
+        dtype,
+    )
+}
+
+fn random_weights(slab: &Slab) -> Weights {
+    let config = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
+    std::fs::write(&config, "{}").unwrap();
+    let checkpoint = Checkpoint::open(config.path().to_str().unwrap()).unwrap();
+    Weights::load(
+        slab,
+        &WeightSource::new(&checkpoint, &[slab], false).unwrap(),
+    )
+    .unwrap()
+}
+
+#[test]
+fn products_match_for_any_number_of_rows() {
+    for dtype in [Dtype::F32, Dtype::Bf16, Dtype::F16] {
+        for (from, to) in [(173, 201), (3, 1), (40_000, 2)] {
+            let weights = random_weights(&matrix(from as i64, to as i64, dtype));
+            let bias = random(1, to);
+            for rows in [1, 2, 7, 53] {
+                let values = random(2, rows * (from + 5));
+                let x = Rows {
+                    values: &values[5..],
+                    rows,
+                    width: from,
+                    pitch: from + 5,
+                };
+                let mut out = vec![f32::NAN; rows * to];
+                product::product(x, &weights, Some(&bias), Dtype::F32, &mut out);
+
+                let columns = weights.as_f32().chunks(weights.pitch).zip(&bias);
+                let row = |row| {
+                    columns
+                        .clone()
+                        .map(move |(w, bias)| dot(x.row(row), w) + bias)
+                };
+                assert_close(&out, &Vec::from_iter((0..rows).flat_map(row)));
+            }
+        }
+    }
+}
+
+#[test]
+fn attention_matches_across_chunks_pages_and_windows() {
+    let (tokens, heads, group, width) = (150, 2, 3, 10);
+    let (q_width, kv_width) = (heads * group * width, heads * width);
+    let q = random(1, tokens * q_width);
+    let [k, v] = [2, 3].map(|seed| random(seed, tokens * kv_width));
+    let ids = vec![0; tokens];
+    let unused = Matrix {
+        buffer: 0,
+        offset: 0,
+        rows: 0,
+        width: 0,
+        pitch: 0,
+    };
+
+    for (window, soft_cap) in [(None, None), (Some(1), None), (Some(70), Some(1.5))] {
+        let op = Attend {
+            q: unused,
+            cache: 0,
+            scale: 0.9,
+            window,
+            soft_cap,
+            out: unused,
+        };
+        let mut cache = Cache::new(CacheShape {
+            heads,
+            head_width: width,
+        });
+        let mut out = vec![f32::NAN; q.len()];
+        for step in [&[0, 1][..], &[1, 100, 149], &[149, 150]] {
+            let spans = Vec::from_iter(step.windows(2).map(|ends| Span {
+                tokens: &ids[ends[0]..ends[1]],
+                start: ends[0],
+                pages: &[4, 0, 2],
+                logits: false,
+                draw: None,
+            }));
+            let (start, end) = (step[0], step[step.len() - 1]);
+            let [k, v] =
+                [&k, &v].map(|all| dense(&all[start * kv_width..end * kv_width], kv_width));
+            cache.store(&spans, k, v, None, Dtype::F32).unwrap();
+            let range = start * q_width..end * q_width;
+            cache.attend(
+                &op,
+                &spans,
+                dense(&q[range.clone()], q_width),
+                Dtype::F32,
+                &mut out[range],
+            );
+        }
+
+        for (query, (q, out)) in q.chunks(width).zip(out.chunks(width)).enumerate() {
+            let (token, head) = (query / (heads * group), query / group % heads);
+            let (mut mixed, mut total) = (vec![0.0; width], 0.0);
+            for at in (0..=token).rev().take(window.unwrap_or(tokens)) {
+                let [k, v] = [&k, &v].map(|all| &all[at * kv_width + head * width..][..width]);
+                let score = op.scale * dot(q, k);
+                let share = soft_cap
+                    .map_or(score, |cap| cap * (score / cap).tanh())
+                    .exp();
+                mixed
+                    .iter_mut()
+                    .zip(v)
+                    .for_each(|(sum, v)| *sum += share * v);
+                total += share;
+            }
+            assert_close(out, &Vec::from_iter(mixed.iter().map(|sum| sum / total)));
+        }
+    }
+}
+
+#[test]
+fn rotary_pairs_are_halves_or_neighbours() {
+    let frequencies = vec![std::f32::consts::FRAC_PI_4, 0.0];
+    for (interleaved, expected) in [
+        (false, [-6.0, 4.0, 2.0, 8.0]),
+        (true, [-4.0, 2.0, 6.0, 8.0]),
+    ] {
+        let rotary = Rotary {
+            frequencies: frequencies.clone(),
+            magnitude: 2.0,
+            interleaved,
+        };
+        let mut out = [0.0; 4];
+        Turns::new(&rotary, [0, 2].into_iter()).rotate(
+            1,
+            &[1.0, 2.0, 3.0, 4.0],
+            Dtype::F32,
+            &mut out,
+        );
+        assert_close(&out, &expected);
+    }
+}
+
+#[test]
+fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
+    static SCALE_AND_SUM: Kernel = Kernel {
+        name: "scale_and_sum",
+        origin: "test",
+        outputs: &[Output::Element, Output::PerRow],
+        cuda: "",
+        cpu: |row| {
+            let ([x, scale], [shift], [scaled, sum]) = row.unpack();
+            for (index, scaled) in scaled.iter_mut().enumerate() {
+                *scaled = x[index] * scale[index] + shift;
+            }
+            sum[0] = scaled.iter().sum();
+        },
+    };
+    let operand = |offset, outer, inner| Operand {
+        storage: Storage::Buffer(0),
+        offset,
+        outer_strides: vec![outer],
+        inner_strides: vec![inner],
+    };
+    // The region's rows are the columns of a 2 by 3 matrix.
+    let region = Region {
+        kernel: &SCALE_AND_SUM,
+        outer: vec![3],
+        inner: vec![2],
+        reduces: true,
+        inputs: vec![operand(0, 1, 3), operand(1, 1, 0)],
+        scalars: vec![1.0 / 4096.0],
+        outputs: vec![operand(0, 1, 3), operand(0, 1, 0)],
+    };
+    let inputs: [&[f32]; 2] = [&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[0.0, 1.0, 2.0, 3.0]];
+    let mut outputs = [vec![0.0; 6], vec![0.0; 3]];
+    region::run(&region, &inputs, Dtype::Bf16, &mut outputs);
+    assert_eq!(outputs[0], [1.0, 4.0, 9.0, 4.0, 10.0, 18.0]);
+    assert_eq!(outputs[1], [5.0, 14.0, 27.0].map(|sum| sum + 1.0 / 2048.0));
+}
+
+/// Two stages of three ranks, which exchange their numbers. The first stage passes on the result.
+fn exchange_numbers(failing: Option<usize>) -> Result<Vec<Vec<f32>>> {
+    first_cause(run_ranks(
+        Links::connect(6, 3).into_iter().enumerate(),
+        |(rank, links)| {
+            let received = if rank < 3 {
+                [].into()
+            } else {
+                links.receive()?
+            };
+            if failing == Some(rank) {
+                return Err(Error::Model("broken".into()).into());
+            }
+            let numbers = links.exchange([rank as f32].into())?.concat();
+            if rank < 3 {
+                links.send(numbers.clone().into())?;
+            }
+            Ok([&received, &numbers[..]].concat())
+        },
+    ))
+}
+
+#[test]
+fn ranks_exchange_in_rank_order() {
+    let all = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0];
+    let (first, second) = (&all[..3], &all[..]);
+    assert_eq!(
+        exchange_numbers(None).unwrap(),
+        [first, first, first, second, second, second]
+    );
+}
+
+#[test]
+fn a_failing_rank_stops_the_others_and_is_named() {
+    for rank in 0..6 {
+        let error = exchange_numbers(Some(rank)).unwrap_err();
+        assert_eq!(error.to_string(), format!("rank {rank}: broken"));
+    }
+}
+
+#[test]
+fn a_model_that_does_not_fit_is_an_error() {
+    let outlines = [Record {
+        slabs: vec![matrix(1024, 1024, Dtype::Bf16)],
+        caches: vec![CacheShape {
+            heads: 2,
+            head_width: 1024,
+        }],
+        ..Record::default()
+    }];
+    let pages = |least, most| pages_that_fit(&outlines, Capacity { least, most }, 13 << 20);
+    assert_eq!((pages(1, 99).unwrap(), pages(1, 5).unwrap()), (8, 5));
+    let error = pages(9, 99).unwrap_err().to_string();
+    assert!(
+        error.contains("does not fit in memory: its weights take 2.00 MiB"),
+        "{error}"
+    );
+}

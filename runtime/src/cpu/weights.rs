@@ -1,0 +1,71 @@
+//! A slab in memory.
+
+use std::sync::OnceLock;
+
+use half::{bf16, f16};
+use memmap2::MmapMut;
+
+use super::lanes::widen;
+use crate::weights::{Slab, WeightSource};
+use crate::{Dtype, Result};
+
+pub(super) struct Weights {
+    /// Mapped rather than allocated: it is aligned for vectors, and can have huge pages.
+    memory: MmapMut,
+    dtype: Dtype,
+    pub pitch: usize,
+    widened: OnceLock<Vec<f32>>,
+}
+
+pub(super) enum Elements<'a> {
+    F32(&'a [f32]),
+    Bf16(&'a [bf16]),
+    F16(&'a [f16]),
+}
+
+impl Weights {
+    pub fn load(slab: &Slab, source: &WeightSource) -> Result<Self> {
+        let memory = MmapMut::map_anon(slab.bytes());
+        let mut memory = memory.map_err(|_| super::out_of_memory(slab.bytes()))?;
+        #[cfg(target_os = "linux")]
+        memory.advise(memmap2::Advice::HugePage).ok();
+        source.read(slab, 0, &mut memory)?;
+        Ok(Self {
+            memory,
+            dtype: slab.dtype,
+            pitch: slab.pitch,
+            widened: OnceLock::new(),
+        })
+    }
+
+    pub fn rows(&self) -> usize {
+        self.memory.len() / self.dtype.size() / self.pitch
+    }
+
+    pub fn elements(&self) -> Elements<'_> {
+        match self.dtype {
+            Dtype::F32 => Elements::F32(bytemuck::cast_slice(&self.memory)),
+            Dtype::Bf16 => Elements::Bf16(bytemuck::cast_slice(&self.memory)),
+            Dtype::F16 => Elements::F16(bytemuck::cast_slice(&self.memory)),
+        }
+    }
+
+    /// Fills `out` with the elements from the start of `row` on.
+    pub fn widen_into(&self, row: usize, out: &mut [f32]) {
+        let start = row * self.pitch;
+        match self.elements() {
+            Elements::F32(elements) => widen(&elements[start..], out),
+            Elements::Bf16(elements) => widen(&elements[start..], out),
+            Elements::F16(elements) => widen(&elements[start..], out),
+        }
+    }
+
+    /// All of it in f32. The copy is kept, so this is for small slabs such as a norm's.
+    pub fn as_f32(&self) -> &[f32] {
+        self.widened.get_or_init(|| {
+            let mut values = vec![0.0; self.rows() * self.pitch];
+            self.widen_into(0, &mut values);
+            values
+        })
+    }
+}
