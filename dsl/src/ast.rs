@@ -1,0 +1,229 @@
+//! A file as it was written.
+
+use crate::fixed::Operator;
+use crate::source::Span;
+
+/// An identifier, or the contents of a string.
+#[derive(Clone, Debug)]
+pub struct Name {
+    pub text: String,
+    pub span: Span,
+}
+
+#[derive(Debug, Default)]
+pub struct File {
+    pub headers: Vec<Header>,
+    pub imports: Vec<Import>,
+    pub config: Vec<ConfigItem>,
+    pub axes: Vec<AxisItem>,
+    pub definitions: Vec<Definition>,
+}
+
+/// `model Name: task for "model_type"`
+#[derive(Debug)]
+pub struct Header {
+    pub name: Name,
+    pub task: Name,
+    pub model_type: Name,
+}
+
+#[derive(Debug)]
+pub struct Import {
+    pub path: Vec<Name>,
+    pub names: Vec<Name>,
+}
+
+#[derive(Debug)]
+pub struct Hint {
+    pub name: Name,
+    pub arguments: Vec<Name>,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub enum ConfigItem {
+    Keys {
+        names: Vec<Name>,
+        kind: Kind,
+        default: Option<Expr>,
+    },
+    Require(Expr),
+}
+
+/// The type of a config key or of a parameter that is no tensor.
+#[derive(Clone, Debug)]
+pub struct Kind {
+    pub form: KindForm,
+    pub optional: bool,
+    pub span: Span,
+}
+
+#[derive(Clone, Debug)]
+pub enum KindForm {
+    Named(Name),
+    Choices(Vec<String>),
+    /// The one value that the model implements.
+    Only(Literal),
+    List(Box<Kind>),
+}
+
+/// Axes that are declared together, outermost first.
+#[derive(Debug)]
+pub struct AxisItem {
+    pub hints: Vec<Hint>,
+    pub axes: Vec<(Name, Option<Expr>)>,
+}
+
+/// A `block` or an `fn`.
+#[derive(Debug)]
+pub struct Definition {
+    pub is_block: bool,
+    pub hints: Vec<Hint>,
+    pub name: Name,
+    pub generics: Vec<Name>,
+    /// What a block is given when it is declared as a layer.
+    pub settings: Vec<Parameter>,
+    /// What it is given when it is called.
+    pub inputs: Vec<Parameter>,
+    pub body: Body,
+}
+
+#[derive(Debug)]
+pub struct Parameter {
+    pub name: Name,
+    pub annotation: Option<Annotation>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Annotation {
+    Shape(Shape),
+    Kind(Kind),
+}
+
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub wide: bool,
+    /// Whether it starts with `..`.
+    pub open: bool,
+    pub axes: Vec<AxisExpr>,
+    pub span: Span,
+}
+
+#[derive(Clone, Debug)]
+pub enum AxisExpr {
+    Named(Name),
+    Product(Vec<AxisExpr>),
+    Join(Span),
+}
+
+#[derive(Debug)]
+pub struct Body {
+    pub statements: Vec<Statement>,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub struct Statement {
+    pub hints: Vec<Hint>,
+    pub form: StatementForm,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub enum StatementForm {
+    Layer {
+        fields: Vec<Field>,
+        layer: Box<LayerType>,
+        tie: Option<Name>,
+        guard: Option<Expr>,
+    },
+    Weight {
+        fields: Vec<Field>,
+        shape: Shape,
+        guard: Option<Expr>,
+    },
+    Prefix(Name, Body),
+    Axis(Name, AxisExpr),
+    Let(Vec<Name>, Expr),
+    Assign(Vec<Name>, Expr),
+    For(Loop),
+    Value(Expr),
+}
+
+#[derive(Debug)]
+pub struct Field {
+    pub name: Name,
+    pub at: Option<Name>,
+}
+
+#[derive(Debug)]
+pub enum LayerType {
+    One(Instance),
+    List {
+        item: Box<Instance>,
+        index: Option<Name>,
+        start: Option<Expr>,
+        end: Expr,
+    },
+    Choice(Expr, Box<[Instance; 2]>),
+}
+
+/// `Name[axes -> axes](arguments)`
+#[derive(Debug)]
+pub struct Instance {
+    pub name: Name,
+    pub axes: Vec<AxisExpr>,
+    pub to: Option<Vec<AxisExpr>>,
+    pub arguments: Vec<Argument>,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub struct Loop {
+    pub variable: Name,
+    /// A list of layers, or the start of a range.
+    pub over: Expr,
+    pub end: Option<Expr>,
+    pub body: Body,
+    /// Every name that the body assigns to, at any depth.
+    pub assigned: Vec<Name>,
+}
+
+#[derive(Debug)]
+pub struct Argument {
+    pub label: Option<Name>,
+    pub value: Expr,
+}
+
+#[derive(Debug)]
+pub struct Expr {
+    pub form: ExprForm,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub enum ExprForm {
+    Literal(Literal),
+    Name(Name),
+    Tuple(Vec<Expr>),
+    List(Vec<Expr>),
+    /// An item of a list, or a function with its axes.
+    Subscript(Box<Expr>, Box<Expr>),
+    Call(Box<Expr>, Vec<Argument>),
+    Negate(Box<Expr>),
+    Not(Box<Expr>),
+    Binary(Operator, Box<Expr>, Box<Expr>),
+    Join,
+    Widen(Box<Expr>),
+    Relabel(Box<Expr>, Shape),
+    If(Box<Expr>, Body, Option<Body>),
+    Hinted(Vec<Hint>, Box<Expr>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Literal {
+    Int(i64),
+    Float(f64),
+    Bool(bool),
+    Text(String),
+}

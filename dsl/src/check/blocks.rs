@@ -1,0 +1,402 @@
+//! Instances of blocks, and the function that each becomes for the types it is called on.
+
+use std::collections::HashSet;
+use std::mem;
+
+use super::item::{Item, Operand};
+use super::{Checker, Draft, Frame, Outcome, Reported, count, every};
+use crate::ast::{Annotation, Definition, KindForm, Parameter};
+use crate::diagnostic::Diagnostic;
+use crate::fixed::{Fixed, Kind, Term};
+use crate::graph::{Body, Element, Fusion, Loop, Op, Type};
+use crate::load::Module;
+use crate::model::{AxisId, Block, BlockId, Contents, Field, Function, FunctionId, Place, Step};
+use crate::source::Span;
+
+#[derive(Clone, PartialEq)]
+pub struct Instance {
+    pub definition: usize,
+    pub axes: Vec<Vec<AxisId>>,
+    /// Its settings of type `fn`.
+    pub functions: Vec<Item>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Signature {
+    block: BlockId,
+    inputs: Vec<Type>,
+    may_fuse: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Checked {
+    function: FunctionId,
+    /// Expressions in it, with every call expanded.
+    cost: usize,
+}
+
+impl Checker<'_> {
+    /// What can be said of a definition before it is used.
+    pub(super) fn check_definition(&mut self, definition: &Definition) {
+        self.one_hint(&definition.hints, &["fuse", "nofuse"]);
+        let parameters = definition
+            .settings
+            .iter()
+            .chain(&definition.inputs)
+            .map(|p| &p.name);
+        let mut seen = HashSet::new();
+        for name in definition.generics.iter().chain(parameters) {
+            if !seen.insert(&name.text) {
+                self.report(Diagnostic::new(
+                    name.span,
+                    format!("two parameters are named `{}`", name.text),
+                ));
+            }
+        }
+        for setting in &definition.settings {
+            self.setting_kind(setting).ok();
+        }
+    }
+
+    /// `None` for `fn`.
+    pub(super) fn setting_kind(&mut self, setting: &Parameter) -> Outcome<Option<Kind>> {
+        match &setting.annotation {
+            Some(Annotation::Kind(kind)) => match &kind.form {
+                KindForm::Named(name) if name.text == "fn" => Ok(None),
+                KindForm::Choices(_) | KindForm::Only(_) => {
+                    self.error(kind.span, "only a config key can list its values")
+                }
+                _ => self.kind(kind).map(Some),
+            },
+            _ => self.error(
+                setting.name.span,
+                "a block's setting needs a type, such as `int`, `float` or `fn`",
+            ),
+        }
+    }
+
+    pub(super) fn instantiate(&mut self, instance: Instance) -> Outcome<BlockId> {
+        if let Some(known) = self.instances.iter().position(|other| *other == instance) {
+            return Ok(BlockId(known));
+        }
+        let definition = self.definitions[instance.definition];
+        let mut fields = Vec::new();
+        for setting in &definition.settings {
+            fields.extend(self.setting_kind(setting)?.map(|kind| Field {
+                name: setting.name.text.clone(),
+                at: String::new(),
+                when: None,
+                each: None,
+                contents: Contents::Setting(kind),
+                used: true,
+                span: setting.name.span,
+            }));
+        }
+        let axes = instance
+            .axes
+            .iter()
+            .flatten()
+            .map(|&axis| self.model[axis].name.clone());
+        let functions = instance.functions.iter().map(|function| match function {
+            Item::Definition(n, _) => self.definitions[*n].name.text.clone(),
+            _ => "builtin".to_owned(),
+        });
+        let (name, arguments) = (
+            definition.name.text.clone(),
+            axes.chain(functions).collect(),
+        );
+        self.model.blocks.push(Block {
+            name,
+            arguments,
+            fields,
+            span: definition.name.span,
+        });
+        self.instances.push(instance);
+        Ok(BlockId(self.instances.len() - 1))
+    }
+
+    pub(super) fn call_block(
+        &mut self,
+        block: BlockId,
+        place: &Place,
+        inputs: &[Operand],
+        span: Span,
+    ) -> Outcome<Item> {
+        let values = every(inputs.iter().map(|input| self.tensor(input)))?;
+        let inputs: Vec<_> = values
+            .iter()
+            .zip(inputs)
+            .map(|(&value, input)| Item::Tensor(value).at(input.span))
+            .collect();
+        let types = values
+            .iter()
+            .zip(&inputs)
+            .map(|(&value, input)| (self.ty(value), input.span));
+        let Checked { function, cost } = self.function(block, types.collect(), span)?;
+        let body = &self.model.functions[function.0].body;
+        if should_inline(body) {
+            let name = self.model[block].name.clone();
+            return self.inline(span, &name, |this| {
+                this.run_block(block, place, &inputs, span)
+            });
+        }
+        let outputs: Vec<_> = body
+            .results
+            .clone()
+            .into_iter()
+            .map(|result| self.value(self.ty(result)))
+            .collect();
+        self.spend(cost, span)?;
+        self.append(
+            Op::Call(place.clone(), function),
+            values,
+            outputs.clone(),
+            Vec::new(),
+            span,
+        )?;
+        Ok(match outputs.as_slice() {
+            [only] => Item::Tensor(*only),
+            _ => Item::Tuple(outputs.into_iter().map(Item::Tensor).collect()),
+        })
+    }
+
+    fn function(
+        &mut self,
+        block: BlockId,
+        inputs: Vec<(Type, Span)>,
+        span: Span,
+    ) -> Outcome<Checked> {
+        let fusion = Some(self.draft.fusion)
+            .filter(|fusion| !fusion.is_allowed())
+            .unwrap_or(Fusion::Automatic);
+        let types = inputs.iter().map(|(ty, _)| ty.clone()).collect();
+        let signature = Signature {
+            block,
+            inputs: types,
+            may_fuse: fusion.is_allowed(),
+        };
+        if let Some(known) = self.checked.get(&signature) {
+            return *known;
+        }
+        let caller = mem::replace(
+            &mut self.draft,
+            Draft {
+                fusion,
+                ..Draft::default()
+            },
+        );
+        let spent = self.expressions;
+        let parameters: Vec<_> = inputs
+            .iter()
+            .map(|(ty, _)| self.value(ty.clone()))
+            .collect();
+        let inputs: Vec<_> = parameters
+            .iter()
+            .zip(inputs)
+            .map(|(&value, (_, span))| Item::Tensor(value).at(span))
+            .collect();
+        let results = self
+            .run_block(block, &Place::default(), &inputs, span)
+            .and_then(|result| {
+                let items = if let Item::Tuple(items) = result {
+                    items
+                } else {
+                    vec![result]
+                };
+                let span = self.result_span(block);
+                every(items.into_iter().map(|item| self.floats(&item.at(span))))
+            });
+        let statements = mem::replace(&mut self.draft, caller).statements;
+        let checked = results.map(|results| {
+            self.model.functions.push(Function {
+                block,
+                body: Body {
+                    parameters,
+                    statements,
+                    results,
+                },
+            });
+            Checked {
+                function: FunctionId(self.model.functions.len() - 1),
+                cost: self.expressions - spent,
+            }
+        });
+        self.checked.insert(signature, checked);
+        checked
+    }
+
+    fn result_span(&self, block: BlockId) -> Span {
+        let body = &self.definitions[self.instances[block.0].definition].body;
+        body.statements.last().map_or(body.span, |last| last.span)
+    }
+
+    fn run_block(
+        &mut self,
+        block: BlockId,
+        place: &Place,
+        inputs: &[Operand],
+        span: Span,
+    ) -> Outcome<Item> {
+        let Instance {
+            definition,
+            axes,
+            functions,
+        } = self.instances[block.0].clone();
+        let (mut functions, mut field) = (functions.into_iter(), 0);
+        let mut frame = Frame {
+            owner: Some((block, place.clone())),
+            ..Frame::default()
+        };
+        for setting in &self.definitions[definition].settings {
+            let item = match self.setting_kind(setting)? {
+                Some(kind) => {
+                    field += 1;
+                    Item::Fixed(Fixed::new(
+                        kind,
+                        Term::Setting(place.then(Step::Field(block, field - 1))),
+                        [],
+                    ))
+                }
+                None => functions.next().ok_or(Reported)?,
+            };
+            frame.bindings.push((setting.name.text.clone(), item));
+        }
+        self.run(definition, frame, axes, inputs, span)
+    }
+
+    /// Checks the block that the header names, from token ids to logits.
+    pub(super) fn entry(&mut self, main: &Module) -> Outcome<()> {
+        let header = match main.syntax.headers.as_slice() {
+            [header] => header,
+            [] => {
+                let error = Diagnostic::new(
+                    Span {
+                        file: main.file,
+                        start: 0,
+                        end: 0,
+                    },
+                    "this file names no model",
+                );
+                return self
+                    .fail(error.help("start it with `model Name: causal_lm for \"model_type\"`"));
+            }
+            [first, second, ..] => {
+                let error = Diagnostic::new(second.name.span, "a file has one `model`");
+                return self.fail(error.related(first.name.span, "the first"));
+            }
+        };
+        if header.task.text != "causal_lm" {
+            let error = Diagnostic::new(
+                header.task.span,
+                format!("`{}` models are not implemented", header.task.text),
+            );
+            return self.fail(error.help("the only kind so far is `causal_lm`"));
+        }
+        self.model.name = header.name.text.clone();
+        self.model.model_type = header.model_type.text.clone();
+        let definition = match self.lookup(&header.name)? {
+            Item::Definition(n, _) if self.definitions[n].is_block => n,
+            other => return self.expected("a block", &other.at(header.name.span)),
+        };
+        let Definition {
+            name,
+            generics,
+            settings,
+            inputs,
+            ..
+        } = self.definitions[definition];
+        if !generics.is_empty() || !settings.is_empty() || inputs.len() != 1 {
+            let error = Diagnostic::new(name.span, "a model's own block takes only the token ids");
+            return self.fail(error.help(format!("write `block {}(ids: [tokens])`", name.text)));
+        }
+        let block = self.instantiate(Instance {
+            definition,
+            axes: Vec::new(),
+            functions: Vec::new(),
+        })?;
+        let ids = Type {
+            element: Element::TokenId,
+            axes: vec![AxisId::TOKENS],
+        };
+        self.model.entry = self
+            .function(block, vec![(ids, inputs[0].name.span)], name.span)?
+            .function;
+        let found = match self.model.functions[self.model.entry.0].body.results[..] {
+            [logits] if matches!(self.ty(logits).axes[..], [AxisId::TOKENS, _]) => return Ok(()),
+            [logits] => format!("`{}`", self.shape(logits)),
+            ref results => count(results.len(), "value", "values"),
+        };
+        self.error(
+            self.result_span(block),
+            format!("expected logits, `[tokens, vocab]`, found {found}"),
+        )
+    }
+
+    /// Checks the file's blocks that nothing calls, where their signatures say enough to do so.
+    pub(super) fn uncalled_blocks(&mut self, main: &Module) {
+        let first = self.definitions.len() - main.syntax.definitions.len();
+        for (n, definition) in (first..).zip(&main.syntax.definitions) {
+            let is_called = self
+                .checked
+                .keys()
+                .any(|called| self.instances[called.block.0].definition == n);
+            if !self.exhausted
+                && !is_called
+                && definition.is_block
+                && definition.generics.is_empty()
+            {
+                self.uncalled_block(n, definition);
+            }
+        }
+    }
+
+    fn uncalled_block(&mut self, n: usize, definition: &Definition) -> Option<Checked> {
+        for setting in &definition.settings {
+            self.setting_kind(setting).ok()??;
+        }
+        let inputs = definition
+            .inputs
+            .iter()
+            .map(|input| match &input.annotation {
+                Some(Annotation::Shape(shape)) if !shape.open => {
+                    let axes = self.product(&shape.axes).ok()?;
+                    let element = if axes == [AxisId::TOKENS] {
+                        Element::TokenId
+                    } else {
+                        Element::Narrow
+                    };
+                    Some((Type { element, axes }, input.name.span))
+                }
+                _ => None,
+            });
+        let inputs = inputs.collect::<Option<_>>()?;
+        let block = self
+            .instantiate(Instance {
+                definition: n,
+                axes: Vec::new(),
+                functions: Vec::new(),
+            })
+            .ok()?;
+        self.function(block, inputs, definition.name.span).ok()
+    }
+}
+
+/// Pointwise and row maths is inlined so that it fuses with its neighbours, and a pipeline so that
+/// its cuts are in the entry function.
+fn should_inline(body: &Body) -> bool {
+    let ops = || body.walk().into_iter().map(|statement| &statement.op);
+    ops().all(|op| {
+        matches!(
+            op,
+            Op::Scalar(_) | Op::Weight(_) | Op::Math(_) | Op::Reduce(..) | Op::If(_)
+        )
+    }) || ops().any(|op| {
+        matches!(
+            op,
+            Op::For(Loop {
+                pipeline: Some(_),
+                ..
+            })
+        )
+    })
+}

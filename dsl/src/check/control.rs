@@ -1,0 +1,297 @@
+//! `if` and `for`. Names that they assign become the outputs of their statement.
+
+use super::item::{Item, Layer};
+use super::{Checker, Outcome, Reported, every};
+use crate::ast;
+use crate::diagnostic::Diagnostic;
+use crate::fixed::{Fixed, Kind, Term};
+use crate::graph::{Body, Element, Loop, Op, Sequence, Type, ValueId};
+use crate::limits;
+use crate::model::Place;
+use crate::source::Span;
+
+/// An `if` whose arms have been run.
+struct Branch {
+    condition: Fixed,
+    arms: [Body; 2],
+    outputs: Vec<ValueId>,
+    span: Span,
+}
+
+fn empty_body() -> Body {
+    Body {
+        parameters: Vec::new(),
+        statements: Vec::new(),
+        results: Vec::new(),
+    }
+}
+
+impl Checker<'_> {
+    /// Calls `run` with 0 for the arm where the condition holds, and with 1 for the other.
+    pub(super) fn branch(
+        &mut self,
+        condition: Fixed,
+        span: Span,
+        mut run: impl FnMut(&mut Self, usize) -> Outcome<Item>,
+    ) -> Outcome<Item> {
+        let before = self.frame.bindings.clone();
+        let guards = [condition.clone(), condition.clone().not()];
+        let mut branch = Branch {
+            condition,
+            arms: [empty_body(), empty_body()],
+            outputs: Vec::new(),
+            span,
+        };
+        let [(a, after_a), (b, after_b)] = [0, 1].map(|n| {
+            self.frame.guards.push(guards[n].clone());
+            let value = self.within(&mut branch.arms[n].statements, |this| {
+                this.descend(span, |this| run(this, n))
+            });
+            self.frame.guards.pop();
+            (
+                value,
+                std::mem::replace(&mut self.frame.bindings, before.clone()),
+            )
+        });
+        for (n, ((name, a), (_, b))) in after_a.into_iter().zip(after_b).enumerate() {
+            let item = self.join(&mut branch, a, b).unwrap_or(Item::Failed);
+            if let Item::Tensor(value) = item {
+                self.model.values[value.0].name.get_or_insert(name);
+            }
+            self.frame.bindings[n].1 = item;
+        }
+        let value = a.and_then(|a| self.join(&mut branch, a, b?));
+        if !branch.outputs.is_empty() {
+            self.append(
+                Op::If(branch.condition),
+                Vec::new(),
+                branch.outputs,
+                branch.arms.into(),
+                span,
+            )?;
+        }
+        value
+    }
+
+    /// The item that is `a` after the first arm and `b` after the second.
+    fn join(&mut self, branch: &mut Branch, a: Item, b: Item) -> Outcome<Item> {
+        let span = branch.span;
+        match (a, b) {
+            (Item::Failed, _) | (_, Item::Failed) => Err(Reported),
+            (a, b) if a == b => Ok(a),
+            (Item::Tuple(a), Item::Tuple(b)) if a.len() == b.len() => {
+                every(a.into_iter().zip(b).map(|(a, b)| self.join(branch, a, b))).map(Item::Tuple)
+            }
+            (Item::Fixed(a), Item::Fixed(b)) if let Some([a, b]) = unify(&a, &b) => self.bounded(
+                Fixed::new(a.kind.clone(), Term::If, [branch.condition.clone(), a, b]),
+                span,
+            ),
+            (Item::Layer(a), Item::Layer(b)) => {
+                Ok(Item::Either(branch.condition.clone(), Box::new([a, b])))
+            }
+            (a, b) => {
+                let types = self.type_of(&a).zip(self.type_of(&b));
+                let Some((first, second)) = types.filter(|(a, b)| a.axes == b.axes) else {
+                    let (a, b) = (self.describe(&a), self.describe(&b));
+                    return self.error(
+                        span,
+                        format!("one arm of this `if` gives {a}, and the other {b}"),
+                    );
+                };
+                let element = if first.element == Element::Wide {
+                    first.element
+                } else {
+                    second.element
+                };
+                for (arm, item) in branch.arms.iter_mut().zip([a, b]) {
+                    arm.results.push(self.within(&mut arm.statements, |this| {
+                        let value = this.floats(&item.at(span))?;
+                        this.cast(value, element, span)
+                    })?);
+                }
+                let output = self.value(Type { element, ..first });
+                branch.outputs.push(output);
+                Ok(Item::Tensor(output))
+            }
+        }
+    }
+
+    fn type_of(&self, item: &Item) -> Option<Type> {
+        match item {
+            Item::Tensor(value) => Some(self.ty(*value)),
+            Item::Weight(_, ty) => Some(ty.clone()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn repeat(
+        &mut self,
+        repeat: &ast::Loop,
+        pipeline: Option<Span>,
+        span: Span,
+    ) -> Outcome<()> {
+        let span = Span {
+            end: repeat.end.as_ref().unwrap_or(&repeat.over).span.end,
+            ..span
+        };
+        if self.draft.loops == limits::LOOP_DEPTH {
+            return self.error(
+                span,
+                format!("loops are nested more than {} deep", limits::LOOP_DEPTH),
+            );
+        }
+        let (op, element) = self.sequence(repeat, pipeline)?;
+        let (mut carried, mut inputs, mut body) = (Vec::new(), Vec::new(), empty_body());
+        for name in &repeat.assigned {
+            let slot = self
+                .frame
+                .bindings
+                .iter()
+                .rposition(|(bound, _)| *bound == name.text);
+            let is_new = |slot: &usize| carried.iter().all(|(other, _)| other != slot);
+            if let Some(slot) = slot
+                .filter(is_new)
+                .filter(|&slot| self.frame.bindings[slot].1.is_tensor())
+            {
+                let first = self.floats(&self.frame.bindings[slot].1.clone().at(name.span))?;
+                let parameter = self.value(self.ty(first));
+                self.name_value(parameter, name);
+                self.frame.bindings[slot].1 = Item::Tensor(parameter);
+                carried.push((slot, name));
+                inputs.push(first);
+                body.parameters.push(parameter);
+            }
+        }
+
+        let before = self.frame.bindings.clone();
+        let owner = self.frame.owner.take();
+        self.bind(&repeat.variable, element);
+        self.draft.loops += 1;
+        let results = self.within(&mut body.statements, |this| {
+            match this.descend(span, |this| this.body(&repeat.body))? {
+                Item::Nothing => {}
+                other => {
+                    let message = format!(
+                        "this loop's body gives {}, which is not used",
+                        this.describe(&other)
+                    );
+                    return this.fail(
+                        Diagnostic::new(span, message).help("assign it to a name: `x = ...`"),
+                    );
+                }
+            }
+            every(
+                carried
+                    .iter()
+                    .zip(&inputs)
+                    .map(|(&(slot, name), &first)| this.next(slot, name, first)),
+            )
+        });
+        self.draft.loops -= 1;
+        self.frame.owner = owner;
+        let after = std::mem::replace(&mut self.frame.bindings, before);
+        body.results = results?;
+
+        let mut outputs = Vec::new();
+        for (slot, (name, item)) in after
+            .into_iter()
+            .take(self.frame.bindings.len())
+            .enumerate()
+        {
+            let is_carried = carried.iter().any(|&(other, _)| other == slot);
+            if !is_carried
+                && ![&item, &self.frame.bindings[slot].1].contains(&&Item::Failed)
+                && item != self.frame.bindings[slot].1
+            {
+                return self.error(
+                    span,
+                    format!("a loop can change only tensors, and `{name}` is not one"),
+                );
+            }
+        }
+        for (&(slot, name), &first) in carried.iter().zip(&inputs) {
+            let output = self.value(self.ty(first));
+            self.name_value(output, name);
+            self.frame.bindings[slot].1 = Item::Tensor(output);
+            outputs.push(output);
+        }
+        self.append(Op::For(op), inputs, outputs, vec![body], span)
+    }
+
+    /// The loop, and what its variable stands for.
+    fn sequence(&mut self, repeat: &ast::Loop, pipeline: Option<Span>) -> Outcome<(Loop, Item)> {
+        let variable = self.variable(&repeat.variable.text);
+        let over = self.operand(&repeat.over)?;
+        let (over, element) = match (&over.item, &repeat.end, pipeline) {
+            (_, Some(_), Some(hint)) => {
+                return self.error(hint, "`@pipeline` needs a loop over a list of layers");
+            }
+            (_, Some(end), None) => (
+                Sequence::Range(
+                    self.fixed(&over, &Kind::Int)?,
+                    self.evaluate_fixed(end, &Kind::Int)?,
+                ),
+                Item::Fixed(Fixed::new(Kind::Int, Term::Variable(variable), [])),
+            ),
+            (Item::Layers(list), None, _) => {
+                self.mark_used(list);
+                let place = Place {
+                    root: Some(variable),
+                    steps: Vec::new(),
+                };
+                (
+                    Sequence::Layers(list.place.clone()),
+                    Item::Layer(Layer {
+                        place,
+                        ..list.clone()
+                    }),
+                )
+            }
+            _ => return self.expected("a list of layers or a range", &over),
+        };
+        Ok((
+            Loop {
+                variable,
+                over,
+                pipeline,
+            },
+            element,
+        ))
+    }
+
+    /// What a carried name holds at the end of an iteration, in the type that it began with.
+    fn next(&mut self, slot: usize, name: &ast::Name, first: ValueId) -> Outcome<ValueId> {
+        let next = self.floats(&self.frame.bindings[slot].1.clone().at(name.span))?;
+        if self.ty(next).axes != self.ty(first).axes {
+            let (first, next) = (self.shape(first), self.shape(next));
+            return self.error(
+                name.span,
+                format!(
+                    "`{}` enters the loop as `{first}`, but becomes `{next}`",
+                    name.text
+                ),
+            );
+        }
+        self.cast(next, self.ty(first).element, name.span)
+    }
+}
+
+/// Converts both to the narrowest kind that holds either.
+fn unify(a: &Fixed, b: &Fixed) -> Option<[Fixed; 2]> {
+    let mut kind = [Kind::Int, Kind::Float, Kind::Bool, Kind::Text]
+        .into_iter()
+        .find(|kind| {
+            [a, b]
+                .iter()
+                .all(|fixed| fixed.term == Term::Absent || fixed.convert(kind).is_some())
+        })?;
+    if [a, b]
+        .iter()
+        .any(|fixed| matches!(fixed.kind, Kind::Optional(_)))
+    {
+        kind = Kind::Optional(Box::new(
+            Some(kind).filter(|kind| matches!(kind, Kind::Int | Kind::Float))?,
+        ));
+    }
+    Some([a.convert(&kind)?, b.convert(&kind)?])
+}

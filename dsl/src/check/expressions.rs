@@ -1,0 +1,244 @@
+//! Expressions, and arithmetic on fixed values.
+
+use super::item::{Item, Layer, Operand};
+use super::{Checker, Outcome, every};
+use crate::ast::{Expr, ExprForm, Literal};
+use crate::fixed::{Fixed, Kind, Operator, Term};
+use crate::graph::{Element, Math};
+use crate::limits;
+use crate::model::Step;
+use crate::source::Span;
+
+impl Checker<'_> {
+    pub(super) fn operand(&mut self, expr: &Expr) -> Outcome<Operand> {
+        Ok(self.evaluate(expr)?.at(expr.span))
+    }
+
+    pub(super) fn evaluate(&mut self, expr: &Expr) -> Outcome<Item> {
+        let span = expr.span;
+        self.spend(1, span)?;
+        match &expr.form {
+            ExprForm::Literal(literal) => Ok(Item::Fixed(literal.clone().into())),
+            ExprForm::Name(name) => self.lookup(name),
+            ExprForm::Tuple(items) => self.tuple(items, span),
+            ExprForm::List(_) => self.error(
+                span,
+                "a list can be written only as the default of a list key",
+            ),
+            ExprForm::Join => self.error(span, "joining tensors with `|` is not implemented yet"),
+            ExprForm::Subscript(list, index) => self.subscript(list, index, span),
+            ExprForm::Call(callee, arguments) => self.call(callee, arguments, span),
+            ExprForm::Hinted(hints, inner) => self.with_fusion(hints, |this| this.evaluate(inner)),
+            ExprForm::Negate(inner) => {
+                let inner = self.operand(inner)?;
+                self.math(Math::Negate, &[inner], span)
+            }
+            ExprForm::Not(inner) => {
+                let inner = self.condition(inner)?;
+                self.bounded(inner.not(), span)
+            }
+            ExprForm::Binary(operator, left, right) => {
+                let (left, right) = (self.operand(left), self.operand(right));
+                self.binary(*operator, left?, right?, span)
+            }
+            ExprForm::Widen(inner) => {
+                let inner = self.operand(inner)?;
+                let value = self.floats(&inner)?;
+                self.cast(value, Element::Wide, span).map(Item::Tensor)
+            }
+            ExprForm::Relabel(inner, shape) => {
+                let inner = self.operand(inner)?;
+                self.relabel(&inner, shape, span).map(Item::Tensor)
+            }
+            ExprForm::If(test, then, otherwise) => {
+                // The arms are checked even if the condition is wrong.
+                let condition = self.condition(test);
+                let assumed = condition.clone().unwrap_or(Literal::Bool(true).into());
+                let value = self.branch(
+                    assumed,
+                    Span {
+                        end: test.span.end.max(span.start),
+                        ..span
+                    },
+                    |this, n| {
+                        [Some(then), otherwise.as_ref()][n]
+                            .map_or(Ok(Item::Nothing), |arm| this.body(arm))
+                    },
+                );
+                condition.and(value)
+            }
+        }
+    }
+
+    /// A tuple of axes is their product.
+    fn tuple(&mut self, items: &[Expr], span: Span) -> Outcome<Item> {
+        let items = every(items.iter().map(|item| self.operand(item)))?;
+        if items.len() > limits::TERMS {
+            return self.error(
+                span,
+                format!("a tuple has at most {} values", limits::TERMS),
+            );
+        }
+        if let Some(inner) = items
+            .iter()
+            .find(|inner| matches!(inner.item, Item::Tuple(_) | Item::Nothing))
+        {
+            return self.expected("one value", inner);
+        }
+        if items
+            .iter()
+            .all(|factor| matches!(factor.item, Item::Axes(_)))
+        {
+            let axes = every(items.iter().map(|factor| self.axes(factor)))?.concat();
+            return self.distinct(axes, span).map(Item::Axes);
+        }
+        Ok(Item::Tuple(
+            items.into_iter().map(|operand| operand.item).collect(),
+        ))
+    }
+
+    fn subscript(&mut self, list: &Expr, index: &Expr, span: Span) -> Outcome<Item> {
+        let list = self.operand(list)?;
+        match &list.item {
+            Item::Layers(layers) => {
+                let place = layers
+                    .place
+                    .then(Step::Item(self.evaluate_fixed(index, &Kind::Int)?));
+                Ok(Item::Layer(Layer {
+                    place,
+                    ..layers.clone()
+                }))
+            }
+            Item::Fixed(
+                fixed @ Fixed {
+                    kind: Kind::List(kind),
+                    ..
+                },
+            ) => {
+                let operands = [fixed.clone(), self.evaluate_fixed(index, &Kind::Int)?];
+                self.bounded(Fixed::new(*kind.clone(), Term::Item, operands), span)
+            }
+            Item::Definition(n, _) => {
+                let axes = if let ExprForm::Tuple(axes) = &index.form {
+                    axes
+                } else {
+                    std::slice::from_ref(index)
+                };
+                let axes = every(
+                    axes.iter()
+                        .map(|axis| self.operand(axis).and_then(|axis| self.axes(&axis))),
+                )?;
+                Ok(Item::Definition(*n, axes))
+            }
+            _ => self.expected("a list", &list),
+        }
+    }
+
+    fn binary(
+        &mut self,
+        operator: Operator,
+        left: Operand,
+        right: Operand,
+        span: Span,
+    ) -> Outcome<Item> {
+        if left.item.is_tensor() || right.item.is_tensor() {
+            let (math, operands) = match operator {
+                Operator::Add => (Math::Add, [left, right]),
+                Operator::Subtract => (Math::Subtract, [left, right]),
+                Operator::Multiply => (Math::Multiply, [left, right]),
+                Operator::Divide => (Math::Divide, [left, right]),
+                Operator::Less => (Math::Less, [left, right]),
+                Operator::LessOrEqual => (Math::LessOrEqual, [left, right]),
+                Operator::Greater => (Math::Less, [right, left]),
+                Operator::GreaterOrEqual => (Math::LessOrEqual, [right, left]),
+                _ => {
+                    return self.error(
+                        span,
+                        format!("`{}` does not apply to tensors", operator.symbol()),
+                    );
+                }
+            };
+            return self.math(math, &operands, span);
+        }
+        let operands = [left, right];
+        let equates = matches!(operator, Operator::Equal | Operator::NotEqual);
+        let fixed = match (operator, &operands[0].item) {
+            (Operator::And | Operator::Or, _) => {
+                every(operands.iter().map(|operand| self.truth(operand)))?
+            }
+            (
+                _,
+                Item::Fixed(Fixed {
+                    kind: kind @ (Kind::Bool | Kind::Text),
+                    ..
+                }),
+            ) if equates => {
+                let fixed = every(operands.iter().map(|operand| self.fixed(operand, kind)))?;
+                self.check_comparison(&fixed[0], &fixed[1], operands[1].span)?;
+                fixed
+            }
+            _ => self.numbers(&operands, true)?,
+        };
+        let kind = if operator.compares() {
+            Kind::Bool
+        } else {
+            fixed[0].kind.clone()
+        };
+        self.bounded(Fixed::new(kind, Term::Binary(operator), fixed), span)
+    }
+
+    /// A misspelt string would otherwise be a condition that never holds.
+    fn check_comparison(&mut self, key: &Fixed, value: &Fixed, span: Span) -> Outcome<()> {
+        let key = if key.term == Term::Item {
+            &key.operands[0]
+        } else {
+            key
+        };
+        match (&key.term, &value.term) {
+            (Term::Key(key), Term::Literal(Literal::Text(text))) => {
+                self.check_choice(text, &self.model.keys[*key].choices.clone(), span)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// All ints, if that is allowed and they are; otherwise all floats.
+    fn numbers(&mut self, operands: &[Operand], allow_ints: bool) -> Outcome<Vec<Fixed>> {
+        let is_int = |operand: &Operand| matches!(&operand.item, Item::Fixed(fixed) if fixed.convert(&Kind::Int).is_some());
+        let kind = if allow_ints && operands.iter().all(is_int) {
+            Kind::Int
+        } else {
+            Kind::Float
+        };
+        every(operands.iter().map(|operand| self.number(operand, &kind)))
+    }
+
+    pub(super) fn number(&mut self, operand: &Operand, kind: &Kind) -> Outcome<Fixed> {
+        match &operand.item {
+            Item::Fixed(fixed) if let Some(number) = fixed.convert(kind) => Ok(number),
+            _ => self.expected("a number or a tensor", operand),
+        }
+    }
+
+    pub(super) fn math(&mut self, math: Math, operands: &[Operand], span: Span) -> Outcome<Item> {
+        if operands.iter().any(|operand| operand.item.is_tensor()) {
+            return self.pointwise(math, operands, span).map(Item::Tensor);
+        }
+        if math == Math::Where {
+            return self.error(
+                span,
+                "`where` chooses by a tensor; for config values, use `if`",
+            );
+        }
+        let numbers = self.numbers(
+            operands,
+            matches!(math, Math::Negate | Math::Min | Math::Max),
+        )?;
+        let fixed = match (math, &numbers[0].term) {
+            (Math::Negate, Term::Literal(Literal::Int(value))) => Literal::Int(-value).into(),
+            (Math::Negate, Term::Literal(Literal::Float(value))) => Literal::Float(-value).into(),
+            _ => Fixed::new(numbers[0].kind.clone(), Term::Math(math), numbers),
+        };
+        self.bounded(fixed, span)
+    }
+}

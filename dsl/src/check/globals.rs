@@ -1,0 +1,272 @@
+//! The top level of a file: imports, config keys, axes and definitions.
+
+use super::item::Item;
+use super::{Checker, Frame, Outcome, Reported, every};
+use crate::ast::{self, AxisItem, ConfigItem, Expr, ExprForm, KindForm, Literal, Name};
+use crate::diagnostic::Diagnostic;
+use crate::fixed::{Fixed, Kind, Operator, Term};
+use crate::load::Module;
+use crate::model::{Axis, AxisId, Key, Split};
+use crate::source::{Sources, Span};
+
+impl<'a> Checker<'a> {
+    pub(super) fn module(&mut self, module: &'a Module) {
+        self.frame = Frame {
+            file: module.file,
+            ..Frame::default()
+        };
+        if module.file == Sources::LIBRARY {
+            self.model.axes.push(Axis {
+                name: "tokens".into(),
+                size: None,
+                split: None,
+                span: Span::default(),
+            });
+        }
+        for (import, &file) in module.syntax.imports.iter().zip(&module.imports) {
+            for name in &import.names {
+                let item = self.import(file, name);
+                self.define(name, item);
+            }
+        }
+        for definition in &module.syntax.definitions {
+            self.check_definition(definition);
+            self.definitions.push(definition);
+            self.define(
+                &definition.name,
+                Ok(Item::Definition(self.definitions.len() - 1, Vec::new())),
+            );
+        }
+        for item in &module.syntax.config {
+            if let ConfigItem::Keys {
+                names,
+                kind,
+                default,
+            } = item
+            {
+                for name in names {
+                    let key = self.key(name, kind, default.as_ref());
+                    self.define(name, key);
+                }
+            }
+        }
+        for item in &module.syntax.axes {
+            self.axis_item(item);
+        }
+        for item in &module.syntax.config {
+            if let ConfigItem::Require(condition) = item {
+                self.requirement(condition).ok();
+            }
+        }
+    }
+
+    fn define(&mut self, name: &Name, item: Outcome<Item>) {
+        let names = self.globals.entry(self.frame.file).or_default();
+        if let Some(&(_, other)) = names.get(&name.text) {
+            let error = Diagnostic::new(
+                other.max(name.span),
+                format!("`{}` is defined twice", name.text),
+            );
+            self.report(error.related(other.min(name.span), "first here"));
+        } else if name.text == "tokens" {
+            self.report(Diagnostic::new(name.span, "`tokens` is built in"));
+        } else {
+            names.insert(name.text.clone(), (item.unwrap_or(Item::Failed), name.span));
+        }
+    }
+
+    fn import(&mut self, file: usize, name: &Name) -> Outcome<Item> {
+        let names = self.globals.entry(file).or_default();
+        if let Some((item, _)) = names.get(&name.text) {
+            return Ok(item.clone());
+        }
+        let error = Diagnostic::new(
+            name.span,
+            format!("the imported file has no `{}`", name.text),
+        );
+        let error = error.suggest(&name.text, names.keys().map(String::as_str));
+        self.fail(error)
+    }
+
+    pub(super) fn kind(&mut self, kind: &ast::Kind) -> Outcome<Kind> {
+        let plain = match &kind.form {
+            KindForm::Named(name) => match name.text.as_str() {
+                "int" => Kind::Int,
+                "float" => Kind::Float,
+                "bool" => Kind::Bool,
+                "string" => Kind::Text,
+                "Rope" => Kind::Rope,
+                other => {
+                    let error = Diagnostic::new(name.span, format!("unknown type `{other}`"));
+                    let error =
+                        error.help("the types are `int`, `float`, `bool`, `string` and `Rope`");
+                    return self
+                        .fail(error.suggest(other, ["int", "float", "bool", "string", "Rope"]));
+                }
+            },
+            KindForm::Choices(_) => Kind::Text,
+            KindForm::Only(literal) => Fixed::from(literal.clone()).kind,
+            KindForm::List(item) => match self.kind(item)? {
+                plain @ (Kind::Int | Kind::Float | Kind::Bool | Kind::Text)
+                    if !matches!(item.form, KindForm::Only(_)) =>
+                {
+                    Kind::List(Box::new(plain))
+                }
+                _ => {
+                    return self.error(item.span, "a list holds `int`, `float`, `bool` or strings");
+                }
+            },
+        };
+        match plain {
+            _ if !kind.optional => Ok(plain),
+            Kind::Int | Kind::Float if matches!(kind.form, KindForm::Named(_)) => {
+                Ok(Kind::Optional(Box::new(plain)))
+            }
+            _ => self.error(
+                kind.span,
+                "only `int` and `float` can be optional; give this a default",
+            ),
+        }
+    }
+
+    fn key(&mut self, name: &Name, written: &ast::Kind, default: Option<&Expr>) -> Outcome<Item> {
+        let kind = self.kind(written)?;
+        let default = default.map(|default| {
+            self.default(default, &kind)
+                .map(|fixed| (fixed, default.span))
+        });
+        let default = default.transpose()?;
+        let item_form = if let KindForm::List(item) = &written.form {
+            &item.form
+        } else {
+            &written.form
+        };
+        let choices = if let KindForm::Choices(choices) = item_form {
+            choices.clone()
+        } else {
+            Vec::new()
+        };
+        if let Some((
+            Fixed {
+                term: Term::Literal(Literal::Text(text)),
+                ..
+            },
+            span,
+        )) = &default
+        {
+            self.check_choice(text, &choices, *span)?;
+        }
+        let key = Fixed::new(kind.clone(), Term::Key(self.model.keys.len()), []);
+        if let KindForm::Only(literal) = &written.form {
+            let operands = [key.clone(), literal.clone().into()];
+            self.model.requirements.push(match literal {
+                Literal::Bool(true) => key.clone(),
+                Literal::Bool(false) => key.clone().not(),
+                _ => Fixed::new(Kind::Bool, Term::Binary(Operator::Equal), operands),
+            });
+        }
+        let default = default.map(|(fixed, _)| fixed);
+        self.model.keys.push(Key {
+            name: name.text.clone(),
+            kind,
+            choices,
+            default,
+        });
+        Ok(Item::Fixed(key))
+    }
+
+    fn default(&mut self, default: &Expr, kind: &Kind) -> Outcome<Fixed> {
+        let fixed = match (&default.form, kind) {
+            (_, Kind::Rope | Kind::Optional(_)) => {
+                return self.error(
+                    default.span,
+                    format!("a key of type `{kind}` has no default"),
+                );
+            }
+            (ExprForm::List(items), Kind::List(item)) => {
+                let items = every(items.iter().map(|value| self.evaluate_fixed(value, item)))?;
+                Fixed::new(kind.clone(), Term::List, items)
+            }
+            _ => self.evaluate_fixed(default, kind)?,
+        };
+        self.without_sizes(fixed, default.span)
+    }
+
+    /// The config is read before any axis exists.
+    fn without_sizes(&mut self, fixed: Fixed, span: Span) -> Outcome<Fixed> {
+        fn has_size(fixed: &Fixed) -> bool {
+            matches!(fixed.term, Term::Size(_)) || fixed.operands.iter().any(has_size)
+        }
+        if has_size(&fixed) {
+            return self.error(span, "the config cannot use the size of an axis");
+        }
+        Ok(fixed)
+    }
+
+    pub(super) fn check_choice(
+        &mut self,
+        text: &str,
+        choices: &[String],
+        span: Span,
+    ) -> Outcome<()> {
+        if choices.is_empty() || choices.iter().any(|choice| choice == text) {
+            return Ok(());
+        }
+        self.error(
+            span,
+            format!("{text:?} is not one of this key's values, {choices:?}"),
+        )
+    }
+
+    fn requirement(&mut self, condition: &Expr) -> Outcome<()> {
+        let holds = self.condition(condition)?;
+        let holds = self.without_sizes(holds, condition.span)?;
+        self.model.requirements.push(holds);
+        Ok(())
+    }
+
+    fn axis_item(&mut self, item: &AxisItem) {
+        let shard = self.axis_hints(&item.hints);
+        let first = self.model.axes.len();
+        for (name, size) in &item.axes {
+            let axis = self.axis(name, size.as_ref(), shard.is_some());
+            self.define(name, axis);
+        }
+        if let Some(span) = shard {
+            let axes = (first..self.model.axes.len()).map(AxisId).collect();
+            self.model.splits.push(Split { axes, span });
+        }
+    }
+
+    fn axis(&mut self, name: &Name, size: Option<&Expr>, split: bool) -> Outcome<Item> {
+        let Some(size) = size else {
+            return self.error(
+                name.span,
+                "axes that are sized by the inputs are not implemented yet",
+            );
+        };
+        let size = self.operand(size)?;
+        match size.item {
+            Item::Axes(_) if split => {
+                let error = Diagnostic::new(
+                    name.span,
+                    "`@shard` cannot split another name for other axes",
+                );
+                self.fail(error.help("put the hint where those axes are declared"))
+            }
+            Item::Axes(_) => Ok(size.item),
+            Item::Failed => Err(Reported),
+            _ => {
+                let size = Some(self.fixed(&size, &Kind::Int)?);
+                let split = split.then_some(self.model.splits.len());
+                self.model.axes.push(Axis {
+                    name: name.text.clone(),
+                    size,
+                    split,
+                    span: name.span,
+                });
+                Ok(Item::Axes(vec![AxisId(self.model.axes.len() - 1)]))
+            }
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! What an expression evaluates to, and its conversion to what a place expects.
+
+use super::primitives::Builtin;
+use super::{Checker, Outcome, Reported, every};
+use crate::ast::{AxisExpr, Expr, Shape};
+use crate::diagnostic::Diagnostic;
+use crate::fixed::{Fixed, Kind, Term};
+use crate::graph::{Element, Math, Op, Type, ValueId};
+use crate::limits;
+use crate::model::{AxisId, BlockId, Place};
+use crate::source::Span;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Item {
+    /// The value of a name whose definition had an error.
+    Failed,
+    Nothing,
+    Fixed(Fixed),
+    Tensor(ValueId),
+    /// It becomes a tensor anew at each use, so that it never crosses a loop or a pipeline cut.
+    Weight(Place, Type),
+    Axes(Vec<AxisId>),
+    Tuple(Vec<Item>),
+    Layer(Layer),
+    Layers(Layer),
+    /// The first layer if the condition holds, else the second.
+    Either(Fixed, Box<[Layer; 2]>),
+    /// A `block` or an `fn`, with the axes that it has been given.
+    Definition(usize, Vec<Vec<AxisId>>),
+    Builtin(Builtin),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layer {
+    pub place: Place,
+    pub owner: BlockId,
+    pub field: usize,
+}
+
+/// An item, with the place of the expression that gave it.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    pub item: Item,
+    pub span: Span,
+}
+
+impl Item {
+    pub fn at(self, span: Span) -> Operand {
+        Operand { item: self, span }
+    }
+
+    pub fn is_tensor(&self) -> bool {
+        matches!(self, Item::Tensor(_) | Item::Weight(..))
+    }
+}
+
+impl Checker<'_> {
+    pub(super) fn describe(&self, item: &Item) -> String {
+        match item {
+            Item::Failed | Item::Nothing => "nothing".to_owned(),
+            Item::Fixed(Fixed {
+                term: Term::Absent, ..
+            }) => "`none`".to_owned(),
+            Item::Fixed(fixed) => format!("`{}`", fixed.kind),
+            Item::Tensor(value) if self.ty(*value).element == Element::TokenId => {
+                "token ids".to_owned()
+            }
+            Item::Tensor(value) => format!("a tensor `{}`", self.shape(*value)),
+            Item::Weight(_, ty) => format!("a weight `{}`", self.model.show_axes(&ty.axes)),
+            Item::Axes(_) => "an axis".to_owned(),
+            Item::Tuple(items) => format!("{} values", items.len()),
+            Item::Layer(_) | Item::Either(..) => "a layer".to_owned(),
+            Item::Layers(_) => "a list of layers".to_owned(),
+            Item::Definition(n, _) if self.definitions[*n].is_block => "a block".to_owned(),
+            Item::Builtin(Builtin::Linear | Builtin::Embedding) => "a block".to_owned(),
+            Item::Definition(..) | Item::Builtin(_) => "a function".to_owned(),
+        }
+    }
+
+    pub(super) fn expected<T>(&mut self, what: &str, found: &Operand) -> Outcome<T> {
+        if found.item == Item::Failed {
+            return Err(Reported);
+        }
+        self.error(
+            found.span,
+            format!("expected {what}, found {}", self.describe(&found.item)),
+        )
+    }
+
+    pub(super) fn fixed(&mut self, operand: &Operand, kind: &Kind) -> Outcome<Fixed> {
+        match &operand.item {
+            Item::Fixed(fixed) if let Some(converted) = fixed.convert(kind) => Ok(converted),
+            _ => self.expected(&format!("`{kind}`"), operand),
+        }
+    }
+
+    pub(super) fn evaluate_fixed(&mut self, expr: &Expr, kind: &Kind) -> Outcome<Fixed> {
+        let operand = self.operand(expr)?;
+        self.fixed(&operand, kind)
+    }
+
+    /// A `bool`, or whether an optional is present.
+    pub(super) fn truth(&mut self, operand: &Operand) -> Outcome<Fixed> {
+        match &operand.item {
+            Item::Fixed(
+                fixed @ Fixed {
+                    kind: Kind::Optional(_),
+                    ..
+                },
+            ) if fixed.term != Term::Absent => {
+                Ok(Fixed::new(Kind::Bool, Term::IsPresent, [fixed.clone()]))
+            }
+            _ => self.fixed(operand, &Kind::Bool),
+        }
+    }
+
+    pub(super) fn condition(&mut self, expr: &Expr) -> Outcome<Fixed> {
+        let operand = self.operand(expr)?;
+        self.truth(&operand)
+    }
+
+    pub(super) fn bounded(&mut self, fixed: Fixed, span: Span) -> Outcome<Item> {
+        if fixed.size > limits::TERMS {
+            return self.error(
+                span,
+                format!("this value has more than {} terms", limits::TERMS),
+            );
+        }
+        Ok(Item::Fixed(fixed))
+    }
+
+    /// Any tensor, token ids included.
+    pub(super) fn tensor(&mut self, operand: &Operand) -> Outcome<ValueId> {
+        match &operand.item {
+            Item::Tensor(value) => Ok(*value),
+            Item::Weight(place, ty) => {
+                self.operation(Op::Weight(place.clone()), &[], ty.clone(), operand.span)
+            }
+            _ => self.expected("a tensor", operand),
+        }
+    }
+
+    pub(super) fn floats(&mut self, operand: &Operand) -> Outcome<ValueId> {
+        let value = self.tensor(operand)?;
+        if self.ty(value).element == Element::TokenId {
+            return self.expected("a tensor of floats", operand);
+        }
+        Ok(value)
+    }
+
+    pub(super) fn cast(
+        &mut self,
+        value: ValueId,
+        element: Element,
+        span: Span,
+    ) -> Outcome<ValueId> {
+        let ty = self.ty(value);
+        if ty.element == element {
+            return Ok(value);
+        }
+        // Layers that share an input can be merged, so they share its cast too.
+        let op = Op::Math(Math::Cast);
+        match self
+            .draft
+            .statements
+            .iter()
+            .find(|earlier| earlier.op == op && earlier.inputs == [value])
+        {
+            Some(earlier) => Ok(earlier.outputs[0]),
+            None => self.operation(op, &[value], Type { element, ..ty }, span),
+        }
+    }
+
+    pub(super) fn axes(&mut self, operand: &Operand) -> Outcome<Vec<AxisId>> {
+        match &operand.item {
+            Item::Axes(axes) => Ok(axes.clone()),
+            _ => self.expected("an axis", operand),
+        }
+    }
+
+    pub(super) fn axis_expression(&mut self, axis: &AxisExpr) -> Outcome<Vec<AxisId>> {
+        match axis {
+            AxisExpr::Named(name) => {
+                self.spend(1, name.span)?;
+                let operand = self.lookup(name)?.at(name.span);
+                self.axes(&operand)
+            }
+            AxisExpr::Product(factors) => self.product(factors),
+            AxisExpr::Join(span) => {
+                self.error(*span, "joining axes with `|` is not implemented yet")
+            }
+        }
+    }
+
+    pub(super) fn product(&mut self, factors: &[AxisExpr]) -> Outcome<Vec<AxisId>> {
+        Ok(every(factors.iter().map(|factor| self.axis_expression(factor)))?.concat())
+    }
+
+    /// Axes are told apart by name, so a tensor cannot have one twice.
+    pub(super) fn distinct(&mut self, axes: Vec<AxisId>, span: Span) -> Outcome<Vec<AxisId>> {
+        if axes.len() > limits::TERMS {
+            return self.error(span, format!("a shape has at most {} axes", limits::TERMS));
+        }
+        match (0..axes.len()).find(|&n| axes[..n].contains(&axes[n])) {
+            Some(n) => self.error(
+                span,
+                format!("the axis `{}` appears twice", self.model[axes[n]].name),
+            ),
+            None => Ok(axes),
+        }
+    }
+
+    /// The axes of a weight, whose sizes must be known when it is loaded.
+    pub(super) fn stored(&mut self, axes: Vec<AxisId>, span: Span) -> Outcome<Vec<AxisId>> {
+        if axes.contains(&AxisId::TOKENS) {
+            return self.error(span, "a weight cannot have the axis `tokens`");
+        }
+        self.distinct(axes, span)
+    }
+
+    pub(super) fn check_shape(&mut self, value: ValueId, shape: &Shape, span: Span) -> Outcome<()> {
+        let (wanted, found) = (self.product(&shape.axes)?, self.ty(value).axes);
+        if found == wanted || shape.open && found.ends_with(&wanted) {
+            return Ok(());
+        }
+        let mut shown = self.model.show_axes(&wanted);
+        if shape.open {
+            shown.insert_str(1, ".., ");
+        }
+        // The frame is the callee's, but the mistake is its caller's.
+        let callee = self.calls.pop();
+        let mut error = self.mismatch(span, &shown, &wanted, &found);
+        if !shape.span.is_in_library() {
+            error = error.related(shape.span, "the parameter's axes");
+        }
+        let failure = self.fail(error);
+        self.calls.extend(callee);
+        failure
+    }
+
+    pub(super) fn mismatch(
+        &self,
+        span: Span,
+        shown: &str,
+        wanted: &[AxisId],
+        found: &[AxisId],
+    ) -> Diagnostic {
+        let message = format!(
+            "expected the axes `{shown}`, found `{}`",
+            self.model.show_axes(found)
+        );
+        self.explain_namesakes(Diagnostic::new(span, message), wanted, found)
+    }
+
+    /// Two files may each declare an axis of one name.
+    pub(super) fn explain_namesakes(
+        &self,
+        error: Diagnostic,
+        a: &[AxisId],
+        b: &[AxisId],
+    ) -> Diagnostic {
+        let mut pairs = a.iter().flat_map(|&a| b.iter().map(move |&b| (a, b)));
+        match pairs.find(|&(a, b)| a != b && self.model[a].name == self.model[b].name) {
+            Some((a, b)) => error
+                .related(self.model[a].span, "one axis of this name")
+                .related(self.model[b].span, "another")
+                .help("declare the axis once, and import it"),
+            None => error,
+        }
+    }
+}

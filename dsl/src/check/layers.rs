@@ -1,0 +1,316 @@
+//! `layer` and `weight` statements, which add fields to the block being run.
+//!
+//! A block runs again for each shape that it is called on, so a field is known by its place in
+//! the source and added only once.
+
+use super::blocks::Instance;
+use super::item::{Item, Layer};
+use super::primitives::Builtin;
+use super::{Checker, Outcome, Reported, every};
+use crate::ast::{self, Expr, LayerType, Literal, Name, Shape};
+use crate::diagnostic::Diagnostic;
+use crate::fixed::{Fixed, Kind, Operator, Term};
+use crate::graph::{Element, Type};
+use crate::model::{Contents, Each, Field, Step, Tie};
+use crate::source::Span;
+
+impl Checker<'_> {
+    pub(super) fn declare(
+        &mut self,
+        fields: &[ast::Field],
+        mut declare: impl FnMut(&mut Self, &ast::Field) -> Outcome<Item>,
+    ) {
+        for field in fields {
+            let name = &field.name;
+            let is_field = |item: &Item| {
+                matches!(
+                    item,
+                    Item::Layer(_) | Item::Layers(_) | Item::Either(..) | Item::Weight(..)
+                )
+            };
+            let item = if self.frame.owner.is_none() {
+                self.error(
+                    name.span,
+                    "layers and weights are declared in a block, outside any loop",
+                )
+            } else if field.at.is_none()
+                && self
+                    .frame
+                    .bindings
+                    .iter()
+                    .any(|(bound, item)| *bound == name.text && is_field(item))
+            {
+                self.error(name.span, format!("`{}` is declared twice", name.text))
+            } else {
+                declare(self, field)
+            };
+            self.bind(name, item.unwrap_or(Item::Failed));
+        }
+    }
+
+    pub(super) fn weight(
+        &mut self,
+        field: &ast::Field,
+        shape: &Shape,
+        guard: Option<&Expr>,
+    ) -> Outcome<Item> {
+        let guard = guard.map(|guard| self.condition(guard)).transpose();
+        if shape.open {
+            return self.error(shape.span, "a weight's shape names every axis");
+        }
+        let dimensions = every(shape.axes.iter().map(|axis| self.axis_expression(axis)))?;
+        let axes = self.stored(dimensions.concat(), shape.span)?;
+        let contents = Contents::Weight {
+            shape: dimensions,
+            wide: shape.wide,
+        };
+        let layer = self.field(field, field.name.span, guard?, None, contents)?;
+        self.mark_used(&layer);
+        let element = if shape.wide {
+            Element::Wide
+        } else {
+            Element::Narrow
+        };
+        Ok(Item::Weight(layer.place, Type { element, axes }))
+    }
+
+    pub(super) fn layer(
+        &mut self,
+        field: &ast::Field,
+        layer: &LayerType,
+        tie: Option<&Name>,
+        guard: Option<&Expr>,
+    ) -> Outcome<Item> {
+        let guard = guard.map(|guard| self.condition(guard)).transpose();
+        let span = field.name.span;
+        match (layer, tie) {
+            (LayerType::One(instance), None) => {
+                let contents = self.contents(instance)?;
+                self.field(field, span, guard?, None, contents)
+                    .map(Item::Layer)
+            }
+            // Here the guard is about the tie, and the layer exists either way.
+            (LayerType::One(instance), Some(embedding)) => {
+                let contents = self.contents(instance)?;
+                let contents = self.tie(contents, embedding, guard?)?;
+                self.field(field, span, None, None, contents)
+                    .map(Item::Layer)
+            }
+            (_, Some(embedding)) => self.error(embedding.span, "only a `Linear` can be tied"),
+            (
+                LayerType::List {
+                    item,
+                    index,
+                    start,
+                    end,
+                },
+                None,
+            ) => {
+                let start = start.as_ref().map_or(Ok(Literal::Int(0).into()), |start| {
+                    self.evaluate_fixed(start, &Kind::Int)
+                });
+                let end = self.evaluate_fixed(end, &Kind::Int);
+                let variable = self.variable(index.as_ref().map_or("_", |index| &index.text));
+                let scope = self.frame.bindings.len();
+                if let Some(index) = index {
+                    self.bind(
+                        index,
+                        Item::Fixed(Fixed::new(Kind::Int, Term::Variable(variable), [])),
+                    );
+                }
+                let contents = self.contents(item);
+                self.frame.bindings.truncate(scope);
+                let each = Each {
+                    index: variable,
+                    start: start?,
+                    end: end?,
+                };
+                self.field(field, span, guard?, Some(each), contents?)
+                    .map(Item::Layers)
+            }
+            (LayerType::Choice(condition, arms), None) => {
+                let (condition, guard) = (self.condition(condition)?, guard?);
+                let [a, b] =
+                    [(0, condition.clone()), (1, condition.clone().not())].map(|(n, holds)| {
+                        let contents = self.contents(&arms[n])?;
+                        let when = all_of(guard.iter().cloned().chain([holds]));
+                        self.field(field, span.to(arms[n].span), when, None, contents)
+                    });
+                Ok(Item::Either(condition, Box::new([a?, b?])))
+            }
+        }
+    }
+
+    fn field(
+        &mut self,
+        field: &ast::Field,
+        span: Span,
+        guard: Option<Fixed>,
+        each: Option<Each>,
+        contents: Contents,
+    ) -> Outcome<Layer> {
+        let (owner, this) = self.frame.owner.clone().ok_or(Reported)?;
+        let own_name = &field.at.as_ref().unwrap_or(&field.name).text;
+        let parts = self
+            .frame
+            .prefix
+            .iter()
+            .chain([own_name])
+            .filter(|part| !part.is_empty());
+        let at = parts.map(String::as_str).collect::<Vec<_>>().join(".");
+        let when = all_of(self.frame.guards.iter().cloned().chain(guard));
+        let fields = &mut self.model.blocks[owner.0].fields;
+        let index = fields
+            .iter()
+            .position(|other| other.span == span)
+            .unwrap_or_else(|| {
+                fields.push(Field {
+                    name: field.name.text.clone(),
+                    at,
+                    when,
+                    each,
+                    contents,
+                    used: false,
+                    span,
+                });
+                fields.len() - 1
+            });
+        Ok(Layer {
+            place: this.then(Step::Field(owner, index)),
+            owner,
+            field: index,
+        })
+    }
+
+    pub(super) fn mark_used(&mut self, layer: &Layer) {
+        self.model.blocks[layer.owner.0].fields[layer.field].used = true;
+    }
+
+    fn contents(&mut self, instance: &ast::Instance) -> Outcome<Contents> {
+        let (name, span) = (&instance.name, instance.span);
+        let (item, arguments) = (self.lookup(name), self.arguments(&instance.arguments));
+        match (item?, &instance.to) {
+            (Item::Builtin(Builtin::Linear), Some(to)) => {
+                let [from, to] = [&instance.axes, to]
+                    .map(|side| self.product(side).and_then(|axes| self.stored(axes, span)));
+                let bias = match self
+                    .match_arguments(name, &["bias"], 0, arguments?, span)?
+                    .pop()
+                    .flatten()
+                {
+                    Some(bias) => self.fixed(&bias, &Kind::Bool)?,
+                    None => Literal::Bool(false).into(),
+                };
+                Ok(Contents::Linear {
+                    from: from?,
+                    to: to?,
+                    bias,
+                    tie: None,
+                })
+            }
+            (Item::Builtin(Builtin::Linear), None) => {
+                self.error(span, "expected `Linear[from -> to]`")
+            }
+            (_, Some(_)) => self.error(span, "only `Linear` takes `->`"),
+            (Item::Builtin(Builtin::Embedding), None) => {
+                self.match_arguments(name, &[], 0, arguments?, span)?;
+                let axes = self.product(&instance.axes)?;
+                match self.stored(axes, span)?.as_slice() {
+                    [vocab, width @ ..] if !width.is_empty() => Ok(Contents::Embedding {
+                        vocab: *vocab,
+                        width: width.to_vec(),
+                    }),
+                    _ => self.error(span, "expected `Embedding[vocab, width]`"),
+                }
+            }
+            (Item::Definition(n, _), None) if self.calls.iter().any(|&(active, _)| active == n) => {
+                self.error(name.span, format!("`{}` contains itself", name.text))
+            }
+            (Item::Definition(n, _), None) if self.definitions[n].is_block => {
+                let definition = self.definitions[n];
+                let axes = every(instance.axes.iter().map(|axis| self.axis_expression(axis)))?;
+                let axes = self.generic_arguments(definition, axes, span)?;
+                let names: Vec<_> = definition
+                    .settings
+                    .iter()
+                    .map(|setting| setting.name.text.as_str())
+                    .collect();
+                let given = self.match_arguments(name, &names, names.len(), arguments?, span)?;
+                let (mut settings, mut functions) = (Vec::new(), Vec::new());
+                for (setting, operand) in definition.settings.iter().zip(given.iter().flatten()) {
+                    match (self.setting_kind(setting)?, &operand.item) {
+                        (Some(kind), _) => settings.push(self.fixed(operand, &kind)?),
+                        (None, item) if self.is_function(item) => functions.push(item.clone()),
+                        (None, _) => return self.expected("a function", operand),
+                    }
+                }
+                let block = self.instantiate(Instance {
+                    definition: n,
+                    axes,
+                    functions,
+                })?;
+                Ok(Contents::Block { block, settings })
+            }
+            (item, None) => self.expected("a block", &item.at(name.span)),
+        }
+    }
+
+    pub(super) fn is_function(&self, item: &Item) -> bool {
+        match item {
+            Item::Definition(n, _) => !self.definitions[*n].is_block,
+            Item::Builtin(builtin) => !matches!(builtin, Builtin::Linear | Builtin::Embedding),
+            _ => false,
+        }
+    }
+
+    fn tie(&mut self, contents: Contents, name: &Name, when: Option<Fixed>) -> Outcome<Contents> {
+        let Contents::Linear { from, to, bias, .. } = contents else {
+            return self.error(name.span, "only a `Linear` can be tied");
+        };
+        let item = self.lookup(name)?;
+        let target = match &item {
+            Item::Layer(layer) => {
+                Some((layer, self.model[layer.owner].fields[layer.field].clone()))
+            }
+            _ => None,
+        };
+        let Some((
+            layer,
+            Field {
+                contents: Contents::Embedding { vocab, width },
+                when: None,
+                each: None,
+                ..
+            },
+        )) = target
+        else {
+            return self.error(
+                name.span,
+                format!("`{}` is not an `Embedding` that always exists", name.text),
+            );
+        };
+        if from != width || to != [vocab] {
+            let [from, to, width, vocab] =
+                [&from, &to, &width, &vec![vocab]].map(|axes| self.model.show_axes(axes));
+            let error = Diagnostic::new(
+                name.span,
+                format!("cannot tie a layer from `{from}` to `{to}` to this embedding"),
+            );
+            return self.fail(error.label(format!("it fits a layer from `{width}` to `{vocab}`")));
+        }
+        self.mark_used(layer);
+        Ok(Contents::Linear {
+            from,
+            to,
+            bias,
+            tie: Some(Tie {
+                embedding: layer.field,
+                when,
+            }),
+        })
+    }
+}
+
+fn all_of(conditions: impl Iterator<Item = Fixed>) -> Option<Fixed> {
+    conditions.reduce(|a, b| Fixed::new(Kind::Bool, Term::Binary(Operator::And), [a, b]))
+}

@@ -1,0 +1,310 @@
+//! Syntax trees to a checked model.
+//!
+//! The checker runs the model on types: each expression evaluates to an [`Item`], and an operation
+//! on tensors appends a statement to the function being drafted. So a generic block is checked
+//! once for each way in which it is used.
+
+mod blocks;
+mod calls;
+mod control;
+mod expressions;
+mod globals;
+mod hints;
+mod item;
+mod layers;
+mod primitives;
+mod statements;
+
+use std::collections::HashMap;
+
+use self::blocks::{Checked, Instance, Signature};
+use self::item::Item;
+use crate::ast::{Definition, Name};
+use crate::diagnostic::Diagnostic;
+use crate::fixed::Fixed;
+use crate::graph::{Body, Fusion, Op, Origin, Statement, Type, Value, ValueId};
+use crate::limits;
+use crate::load::Module;
+use crate::model::{BlockId, Model, Place, VariableId};
+use crate::source::{Sources, Span};
+
+/// An error has been recorded. Whatever depends on the failed part stays silent.
+#[derive(Clone, Copy, Debug)]
+struct Reported;
+
+type Outcome<T> = Result<T, Reported>;
+
+pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
+    let mut checker = Checker::default();
+    for module in modules {
+        checker.module(module);
+    }
+    let main = modules.last().expect("the model's own file is loaded");
+    checker.entry(main).ok();
+    checker.uncalled_blocks(main);
+    if checker.errors.is_empty() {
+        Ok(checker.model)
+    } else {
+        Err(checker.errors)
+    }
+}
+
+#[derive(Default)]
+struct Checker<'a> {
+    model: Model,
+    errors: Vec<Diagnostic>,
+    /// The top-level names of each file.
+    globals: HashMap<usize, HashMap<String, (Item, Span)>>,
+    definitions: Vec<&'a Definition>,
+    /// What each of the model's blocks is an instance of.
+    instances: Vec<Instance>,
+    checked: HashMap<Signature, Outcome<Checked>>,
+    frame: Frame,
+    draft: Draft,
+    /// The definitions being run, outermost first, each with the place that called it.
+    calls: Vec<(usize, Span)>,
+    depth: usize,
+    expressions: usize,
+    /// A limit on the model's size was passed, so nothing more is checked.
+    exhausted: bool,
+}
+
+/// The scope of the block or `fn` being run.
+#[derive(Default)]
+struct Frame {
+    file: usize,
+    bindings: Vec<(String, Item)>,
+    /// Where layers may be declared: the block, and the way to it from the function being drafted.
+    owner: Option<(BlockId, Place)>,
+    /// From the enclosing `in "prefix"` statements.
+    prefix: Vec<String>,
+    /// From the enclosing `if`s.
+    guards: Vec<Fixed>,
+}
+
+/// The function being built. Inlined calls add to their caller's.
+#[derive(Default)]
+struct Draft {
+    statements: Vec<Statement>,
+    operations: usize,
+    loops: usize,
+    /// The outermost call that is being inlined.
+    inlining: Option<(Span, String)>,
+    fusion: Fusion,
+}
+
+impl Checker<'_> {
+    fn report(&mut self, mut error: Diagnostic) -> Reported {
+        // A mistake that surfaces in the standard library was made by its caller.
+        let mut callers = self
+            .calls
+            .iter()
+            .rev()
+            .filter(|(_, call)| !call.is_in_library());
+        if let (Some(span), Some(&(definition, call))) = (error.span, callers.next()) {
+            let definition = self.definitions[definition];
+            if span.is_in_library() {
+                error.span = Some(call);
+                error.related.retain(|(span, _)| !span.is_in_library());
+            } else if !definition.is_block || !definition.generics.is_empty() {
+                error = error.related(call, format!("in this call of `{}`", definition.name.text));
+            }
+        }
+        if !self.exhausted {
+            self.errors.push(error);
+        }
+        Reported
+    }
+
+    fn fail<T>(&mut self, error: Diagnostic) -> Outcome<T> {
+        Err(self.report(error))
+    }
+
+    fn error<T>(&mut self, span: Span, message: impl Into<String>) -> Outcome<T> {
+        self.fail(Diagnostic::new(span, message))
+    }
+
+    /// Gives up on the whole model.
+    fn exhaust<T>(&mut self, span: Span, message: String) -> Outcome<T> {
+        let failure = self.error(span, message);
+        self.exhausted = true;
+        failure
+    }
+
+    fn spend(&mut self, expressions: usize, span: Span) -> Outcome<()> {
+        self.expressions += expressions;
+        if self.exhausted || self.expressions > limits::EXPRESSIONS {
+            let limit = limits::EXPRESSIONS;
+            return self.exhaust(
+                span,
+                format!("the model expands to more than {limit} expressions"),
+            );
+        }
+        if self.errors.len() > limits::ERRORS * 10 {
+            return self.exhaust(span, "too many errors".to_owned());
+        }
+        Ok(())
+    }
+
+    /// Runs `inner` one level deeper in calls, branches and loops.
+    fn descend<T>(
+        &mut self,
+        span: Span,
+        inner: impl FnOnce(&mut Self) -> Outcome<T>,
+    ) -> Outcome<T> {
+        if self.depth == limits::DEPTH {
+            let limit = limits::DEPTH;
+            return self.exhaust(
+                span,
+                format!("calls, branches and loops are nested more than {limit} deep"),
+            );
+        }
+        self.depth += 1;
+        let outcome = inner(self);
+        self.depth -= 1;
+        outcome
+    }
+
+    fn bind(&mut self, name: &Name, item: Item) {
+        if let Item::Tensor(value) = item {
+            self.name_value(value, name);
+        }
+        if self.frame.bindings.len() == limits::NAMES {
+            self.exhaust::<()>(
+                name.span,
+                format!("more than {} names are in scope", limits::NAMES),
+            )
+            .ok();
+        }
+        self.frame.bindings.push((name.text.clone(), item));
+    }
+
+    /// A value keeps its first name, unless that came from inside an inlined call.
+    fn name_value(&mut self, value: ValueId, name: &Name) {
+        let slot = &mut self.model.values[value.0].name;
+        let is_bound = self
+            .frame
+            .bindings
+            .iter()
+            .any(|(_, item)| *item == Item::Tensor(value));
+        if slot.is_none() || self.draft.inlining.is_none() && !is_bound {
+            *slot = Some(name.text.clone());
+        }
+    }
+
+    fn lookup(&mut self, name: &Name) -> Outcome<Item> {
+        let files = [self.frame.file, Sources::LIBRARY].map(|file| self.globals.get(&file));
+        let local = self
+            .frame
+            .bindings
+            .iter()
+            .rfind(|(bound, _)| *bound == name.text);
+        let global = || {
+            files
+                .iter()
+                .flatten()
+                .find_map(|names| names.get(&name.text))
+        };
+        let found = local
+            .map(|(_, item)| item)
+            .or_else(|| global().map(|(item, _)| item));
+        match found.cloned().or_else(|| primitives::builtin(&name.text)) {
+            Some(Item::Failed) => Err(Reported),
+            Some(item) => Ok(item),
+            None if primitives::PLANNED.contains(&name.text.as_str()) => {
+                self.error(name.span, format!("`{}` is not implemented yet", name.text))
+            }
+            None => {
+                let builtins = primitives::builtins();
+                let known = (self.frame.bindings.iter().map(|(bound, _)| bound))
+                    .chain(files.iter().flatten().flat_map(|names| names.keys()))
+                    .chain(builtins.iter().map(|(builtin, _)| builtin));
+                let error = Diagnostic::new(name.span, format!("cannot find `{}`", name.text));
+                let error = error.suggest(&name.text, known.map(String::as_str));
+                self.fail(error)
+            }
+        }
+    }
+
+    fn ty(&self, value: ValueId) -> Type {
+        self.model.values[value.0].ty.clone()
+    }
+
+    fn shape(&self, value: ValueId) -> String {
+        self.model.show_axes(&self.model.values[value.0].ty.axes)
+    }
+
+    fn value(&mut self, ty: Type) -> ValueId {
+        self.model.values.push(Value { name: None, ty });
+        ValueId(self.model.values.len() - 1)
+    }
+
+    fn variable(&mut self, name: &str) -> VariableId {
+        self.model.variables.push(name.to_owned());
+        VariableId(self.model.variables.len() - 1)
+    }
+
+    /// Appends a statement with one result.
+    fn operation(&mut self, op: Op, inputs: &[ValueId], ty: Type, span: Span) -> Outcome<ValueId> {
+        let output = self.value(ty);
+        self.append(op, inputs.to_vec(), vec![output], Vec::new(), span)?;
+        Ok(output)
+    }
+
+    fn append(
+        &mut self,
+        op: Op,
+        inputs: Vec<ValueId>,
+        outputs: Vec<ValueId>,
+        bodies: Vec<Body>,
+        span: Span,
+    ) -> Outcome<()> {
+        self.draft.operations += 1;
+        if self.draft.operations > limits::OPERATIONS {
+            return self.exhaust(
+                span,
+                format!("a block has at most {} operations", limits::OPERATIONS),
+            );
+        }
+        let (call, inlined) = self.draft.inlining.clone().unzip();
+        let origin = Origin {
+            span: call.unwrap_or(span),
+            inlined,
+            fusion: self.draft.fusion,
+        };
+        self.draft.statements.push(Statement {
+            op,
+            inputs,
+            outputs,
+            bodies,
+            origin,
+        });
+        Ok(())
+    }
+
+    /// Runs `inner` with its statements going to `statements`.
+    fn within<T>(
+        &mut self,
+        statements: &mut Vec<Statement>,
+        inner: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        std::mem::swap(&mut self.draft.statements, statements);
+        let outcome = inner(self);
+        std::mem::swap(&mut self.draft.statements, statements);
+        outcome
+    }
+}
+
+/// Like `collect`, but it does not stop at a failure, so that every error is reported.
+fn every<T>(outcomes: impl IntoIterator<Item = Outcome<T>>) -> Outcome<Vec<T>> {
+    outcomes
+        .into_iter()
+        .collect::<Vec<_>>()
+        .into_iter()
+        .collect()
+}
+
+/// `1 axis`, `2 axes`.
+fn count(n: usize, one: &str, many: &str) -> String {
+    format!("{n} {}", if n == 1 { one } else { many })
+}

@@ -1,0 +1,425 @@
+//! The built-in names, and the axes that each primitive takes and gives.
+
+use super::item::{Item, Operand};
+use super::{Checker, Outcome, Reported, every};
+use crate::ast::{Literal, Shape};
+use crate::diagnostic::Diagnostic;
+use crate::fixed::{Fixed, Kind, Operator, Term};
+use crate::graph::{Attention, Element, Math, Op, Reduction, Rotation, Type, ValueId};
+use crate::model::{AxisId, Contents, Field, Place};
+use crate::source::Span;
+
+/// Names that get a better error than "cannot find".
+pub const PLANNED: [&str; 14] = [
+    "CausalConv",
+    "attention",
+    "gather",
+    "join",
+    "latent_attention",
+    "linear",
+    "position",
+    "rope_angles",
+    "route",
+    "selective_scan",
+    "split",
+    "stack",
+    "top",
+    "unstack",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Builtin {
+    Linear,
+    Embedding,
+    Math(Math),
+    Sum,
+    Size,
+    Length,
+    Rotate,
+    CausalAttention,
+}
+
+impl Builtin {
+    /// Their names, and how many are required. `None` if it is a kind of layer.
+    pub fn parameters(self) -> Option<(&'static [&'static str], usize)> {
+        Some(match self {
+            Builtin::Linear | Builtin::Embedding => return None,
+            Builtin::Math(math) => (math.parameters(), math.parameters().len()),
+            Builtin::Sum => (&["x", "over"], 2),
+            Builtin::Size => (&["axis"], 1),
+            Builtin::Length => (&["list"], 1),
+            Builtin::Rotate => (&["x", "rope", "interleaved"], 2),
+            Builtin::CausalAttention => (&["q", "k", "v", "scale", "window", "soft_cap"], 3),
+        })
+    }
+}
+
+pub fn builtins() -> Vec<(String, Item)> {
+    let named = [
+        ("Linear", Item::Builtin(Builtin::Linear)),
+        ("Embedding", Item::Builtin(Builtin::Embedding)),
+        ("sum", Item::Builtin(Builtin::Sum)),
+        ("size", Item::Builtin(Builtin::Size)),
+        ("len", Item::Builtin(Builtin::Length)),
+        ("rotate", Item::Builtin(Builtin::Rotate)),
+        ("causal_attention", Item::Builtin(Builtin::CausalAttention)),
+        ("tokens", Item::Axes(vec![AxisId::TOKENS])),
+        ("inf", Item::Fixed(Literal::Float(f64::INFINITY).into())),
+        (
+            "none",
+            Item::Fixed(Fixed::new(
+                Kind::Optional(Box::new(Kind::Int)),
+                Term::Absent,
+                [],
+            )),
+        ),
+    ];
+    let maths = Math::FUNCTIONS.map(|math| (math.name(), Item::Builtin(Builtin::Math(math))));
+    named
+        .into_iter()
+        .map(|(name, item)| (name.to_owned(), item))
+        .chain(maths)
+        .collect()
+}
+
+pub fn builtin(name: &str) -> Option<Item> {
+    builtins()
+        .into_iter()
+        .find(|(builtin, _)| builtin == name)
+        .map(|(_, item)| item)
+}
+
+impl Checker<'_> {
+    pub(super) fn builtin(
+        &mut self,
+        builtin: Builtin,
+        arguments: Vec<Option<Operand>>,
+        span: Span,
+    ) -> Outcome<Item> {
+        let value = match (builtin, arguments.as_slice()) {
+            (Builtin::Sum, [Some(x), Some(over)]) => self.reduce(Reduction::Sum, x, over, span),
+            (
+                Builtin::Math(Math::Max),
+                [
+                    Some(x),
+                    Some(
+                        over @ Operand {
+                            item: Item::Axes(_),
+                            ..
+                        },
+                    ),
+                ],
+            ) => self.reduce(Reduction::Max, x, over, span),
+            (Builtin::Math(math), _) => {
+                return self.math(math, &Vec::from_iter(arguments.into_iter().flatten()), span);
+            }
+            (Builtin::Size, [Some(axes)]) => return self.size(axes),
+            (Builtin::Length, [Some(list)]) => return self.length(list),
+            (Builtin::Rotate, [Some(x), Some(rope), interleaved]) => {
+                self.rotate(x, rope, interleaved.as_ref(), span)
+            }
+            (Builtin::CausalAttention, [Some(q), Some(k), Some(v), scale, window, soft_cap]) => {
+                let settings = [
+                    (scale, Kind::Float),
+                    (window, Kind::Int),
+                    (soft_cap, Kind::Float),
+                ];
+                let [scale, window, soft_cap] = settings.map(|(given, kind)| {
+                    given
+                        .as_ref()
+                        .map(|given| self.fixed(given, &Kind::Optional(Box::new(kind))))
+                        .transpose()
+                });
+                self.attend(
+                    [q, k, v],
+                    Attention {
+                        scale: scale?,
+                        window: window?,
+                        soft_cap: soft_cap?,
+                    },
+                    span,
+                )
+            }
+            _ => unreachable!("the arguments of {builtin:?} were matched to its parameters"),
+        };
+        value.map(Item::Tensor)
+    }
+
+    fn size(&mut self, operand: &Operand) -> Outcome<Item> {
+        let axes = self.axes(operand)?;
+        if axes.contains(&AxisId::TOKENS) {
+            return self.error(operand.span, "`tokens` has no fixed size");
+        }
+        let sizes = axes
+            .into_iter()
+            .map(|axis| Fixed::new(Kind::Int, Term::Size(axis), []));
+        let product =
+            sizes.reduce(|a, b| Fixed::new(Kind::Int, Term::Binary(Operator::Multiply), [a, b]));
+        self.bounded(product.ok_or(Reported)?, operand.span)
+    }
+
+    fn length(&mut self, list: &Operand) -> Outcome<Item> {
+        match &list.item {
+            Item::Fixed(
+                fixed @ Fixed {
+                    kind: Kind::List(_),
+                    ..
+                },
+            ) => Ok(Item::Fixed(Fixed::new(
+                Kind::Int,
+                Term::Length,
+                [fixed.clone()],
+            ))),
+            _ => self.expected("a list from the config", list),
+        }
+    }
+
+    /// One operand has every axis, and the others have some of them, in the same order.
+    pub(super) fn pointwise(
+        &mut self,
+        math: Math,
+        operands: &[Operand],
+        span: Span,
+    ) -> Outcome<ValueId> {
+        let inputs = every(operands.iter().map(|operand| {
+            if operand.item.is_tensor() {
+                return self.floats(operand);
+            }
+            let number = self.number(operand, &Kind::Float)?;
+            self.operation(
+                Op::Scalar(number),
+                &[],
+                Type {
+                    element: Element::Narrow,
+                    axes: Vec::new(),
+                },
+                span,
+            )
+        }))?;
+        let types: Vec<Type> = inputs.iter().map(|&input| self.ty(input)).collect();
+        let widest = (0..types.len())
+            .rev()
+            .max_by_key(|&n| types[n].axes.len())
+            .ok_or(Reported)?;
+        let axes = types[widest].axes.clone();
+        if let Some(odd) = types.iter().position(|ty| !is_subsequence(&ty.axes, &axes)) {
+            let [(a, first), (b, second)] = [widest.min(odd), widest.max(odd)]
+                .map(|n| (self.shape(inputs[n]), operands[n].span));
+            let error = Diagnostic::new(second, format!("cannot combine `{a}` with `{b}`"))
+                .label(format!("`{b}`"))
+                .related(first, format!("`{a}`"))
+                .help("one side must have all the axes of the other, in the same order");
+            return self.fail(self.explain_namesakes(error, &axes, &types[odd].axes));
+        }
+        // A statistic is wide, but does not widen the rows that it scales.
+        let is_wide = types
+            .iter()
+            .any(|ty| ty.element == Element::Wide && ty.axes == axes);
+        let element = if is_wide {
+            Element::Wide
+        } else {
+            Element::Narrow
+        };
+        self.operation(Op::Math(math), &inputs, Type { element, axes }, span)
+    }
+
+    fn reduce(
+        &mut self,
+        reduction: Reduction,
+        x: &Operand,
+        over: &Operand,
+        span: Span,
+    ) -> Outcome<ValueId> {
+        let (value, axes) = (self.floats(x)?, self.axes(over)?);
+        if axes.contains(&AxisId::TOKENS) {
+            return self.error(
+                over.span,
+                "cannot reduce over `tokens`, which holds many sequences",
+            );
+        }
+        let found = self.ty(value).axes;
+        if let Some(&absent) = axes.iter().find(|axis| !found.contains(axis)) {
+            let message = format!(
+                "`{}` has no axis `{}`",
+                self.shape(value),
+                self.model[absent].name
+            );
+            return self.fail(self.explain_namesakes(
+                Diagnostic::new(over.span, message),
+                &axes,
+                &found,
+            ));
+        }
+        let (over, axes) = found.into_iter().partition(|axis| axes.contains(axis));
+        self.operation(
+            Op::Reduce(reduction, over),
+            &[value],
+            Type {
+                element: Element::Wide,
+                axes,
+            },
+            span,
+        )
+    }
+
+    pub(super) fn relabel(&mut self, x: &Operand, shape: &Shape, span: Span) -> Outcome<ValueId> {
+        let value = self.floats(x)?;
+        let (from, mut axes) = (self.ty(value), self.product(&shape.axes)?);
+        if shape.open {
+            axes.splice(
+                ..0,
+                from.axes[..from.axes.len().saturating_sub(axes.len())]
+                    .iter()
+                    .copied(),
+            );
+        }
+        let axes = self.distinct(axes, shape.span)?;
+        let starts_with_tokens = |axes: &[AxisId]| axes.first() == Some(&AxisId::TOKENS);
+        if axes.len() != from.axes.len()
+            || !starts_with_tokens(&axes)
+            || !starts_with_tokens(&from.axes)
+        {
+            let message = format!(
+                "cannot rename `{}` to `{}`",
+                self.shape(value),
+                self.model.show_axes(&axes)
+            );
+            return self.fail(
+                Diagnostic::new(span, message)
+                    .help("`as` renames the axes after `tokens`, one for one"),
+            );
+        }
+        let value = self.operation(Op::Relabel, &[value], Type { axes, ..from }, span)?;
+        if shape.wide {
+            self.cast(value, Element::Wide, span)
+        } else {
+            Ok(value)
+        }
+    }
+
+    /// The input of a product, a rotation or attention: `[tokens, ..]`, in the model's own floats.
+    fn rows(&mut self, x: &Operand) -> Outcome<ValueId> {
+        let value = self.floats(x)?;
+        if !matches!(self.ty(value).axes[..], [AxisId::TOKENS, _, ..]) {
+            return self.error(
+                x.span,
+                format!(
+                    "expected the axes `[tokens, ..]`, found `{}`",
+                    self.shape(value)
+                ),
+            );
+        }
+        self.cast(value, Element::Narrow, x.span)
+    }
+
+    pub(super) fn primitive_layer(
+        &mut self,
+        field: &Field,
+        place: Place,
+        x: &Operand,
+        span: Span,
+    ) -> Outcome<ValueId> {
+        let per_token = |axes: &[AxisId]| [&[AxisId::TOKENS], axes].concat();
+        let (op, input, axes) = match &field.contents {
+            Contents::Linear { from, to, .. } => {
+                let value = self.floats(x)?;
+                let (wanted, found) = (per_token(from), self.ty(value).axes);
+                if found != wanted {
+                    let error =
+                        self.mismatch(x.span, &self.model.show_axes(&wanted), &wanted, &found);
+                    return self.fail(error.related(field.span, "the layer is declared here"));
+                }
+                (
+                    Op::Linear(place),
+                    self.cast(value, Element::Narrow, x.span)?,
+                    to,
+                )
+            }
+            Contents::Embedding { vocab, width } => match x.item {
+                Item::Tensor(ids) if self.ty(ids).element == Element::TokenId => {
+                    (Op::Embed(place, *vocab), ids, width)
+                }
+                _ => return self.expected("token ids", x),
+            },
+            _ => unreachable!("`{}` is a primitive layer", field.name),
+        };
+        self.operation(
+            op,
+            &[input],
+            Type {
+                element: Element::Narrow,
+                axes: per_token(axes),
+            },
+            span,
+        )
+    }
+
+    fn rotate(
+        &mut self,
+        x: &Operand,
+        rope: &Operand,
+        interleaved: Option<&Operand>,
+        span: Span,
+    ) -> Outcome<ValueId> {
+        let (value, rope) = (self.rows(x), self.fixed(rope, &Kind::Rope));
+        let interleaved = interleaved.map_or(Ok(Literal::Bool(false).into()), |given| {
+            self.fixed(given, &Kind::Bool)
+        })?;
+        self.operation(
+            Op::Rotate(Rotation {
+                rope: rope?,
+                interleaved,
+            }),
+            &[value?],
+            self.ty(value?),
+            span,
+        )
+    }
+
+    /// Keys and values are `[tokens, kv.., dim]`, and queries `[tokens, kv.., group.., dim]`.
+    fn attend(
+        &mut self,
+        operands: [&Operand; 3],
+        attention: Attention,
+        span: Span,
+    ) -> Outcome<ValueId> {
+        let [q, k, v] = operands.map(|operand| self.rows(operand));
+        let (q, k, v) = (q?, k?, v?);
+        let [queries, keys, values] = [q, k, v].map(|value| self.ty(value).axes);
+        if values != keys {
+            let error = self.mismatch(operands[2].span, &self.shape(k), &keys, &values);
+            return self
+                .fail(error.related(operands[1].span, "values have the axes of their keys"));
+        }
+        let heads = |axes: &[AxisId]| axes[..axes.len() - 1].to_vec();
+        if queries.last() != keys.last() || !heads(&queries).starts_with(&heads(&keys)) {
+            let message = format!(
+                "queries `{}` do not fit keys `{}`",
+                self.shape(q),
+                self.shape(k)
+            );
+            let help = "for keys `[tokens, kv, dim]`, queries are `[tokens, kv, dim]` or `[tokens, kv, group, dim]`";
+            return self.fail(Diagnostic::new(operands[0].span, message).help(help));
+        }
+        let cache = self.operation(
+            Op::Cache,
+            &[k, v],
+            Type {
+                element: Element::Cache,
+                axes: keys,
+            },
+            span,
+        )?;
+        self.operation(
+            Op::Attend(Box::new(attention)),
+            &[q, cache],
+            self.ty(q),
+            span,
+        )
+    }
+}
+
+fn is_subsequence(part: &[AxisId], whole: &[AxisId]) -> bool {
+    let mut whole = whole.iter();
+    part.iter().all(|axis| whole.any(|other| other == axis))
+}

@@ -1,0 +1,119 @@
+//! Bodies, and the statements that need no new body in the graph.
+
+use super::item::Item;
+use super::{Checker, Outcome, count};
+use crate::ast::{Body, Expr, Name, Statement, StatementForm};
+use crate::diagnostic::Diagnostic;
+
+impl Checker<'_> {
+    /// Returns the value of the last statement. Names that the body binds end with it.
+    pub(super) fn body(&mut self, body: &Body) -> Outcome<Item> {
+        let scope = self.frame.bindings.len();
+        let value = self.statements(&body.statements, true);
+        self.frame.bindings.truncate(scope);
+        value
+    }
+
+    fn statements(&mut self, statements: &[Statement], has_value: bool) -> Outcome<Item> {
+        let mut value = Ok(Item::Nothing);
+        for (n, statement) in statements.iter().enumerate() {
+            self.spend(1, statement.span)?;
+            value = self.statement(statement);
+            let is_result = has_value && n + 1 == statements.len();
+            if !is_result && value.as_ref().is_ok_and(|item| *item != Item::Nothing) {
+                let error = Diagnostic::new(statement.span, "this value is not used");
+                value = self.fail(error.help("only the last expression of a body is its result"));
+            }
+        }
+        value
+    }
+
+    fn statement(&mut self, statement: &Statement) -> Outcome<Item> {
+        let hints = &statement.hints;
+        match &statement.form {
+            StatementForm::Value(value) => {
+                return self.with_fusion(hints, |this| this.evaluate(value));
+            }
+            StatementForm::Let(names, value) => {
+                for (name, item) in names.iter().zip(self.unpack(statement, names, value)) {
+                    self.bind(name, item);
+                }
+            }
+            StatementForm::Assign(names, value) => {
+                for (name, item) in names.iter().zip(self.unpack(statement, names, value)) {
+                    self.assign(name, item).ok();
+                }
+            }
+            StatementForm::For(repeat) => {
+                let pipeline = self.one_hint(hints, &["pipeline"]).map(|hint| hint.span);
+                self.repeat(repeat, pipeline, statement.span)?;
+            }
+            StatementForm::Layer {
+                fields,
+                layer,
+                tie,
+                guard,
+            } => {
+                self.one_hint(hints, &[]);
+                self.declare(fields, |this, field| {
+                    this.layer(field, layer, tie.as_ref(), guard.as_ref())
+                });
+            }
+            StatementForm::Weight {
+                fields,
+                shape,
+                guard,
+            } => {
+                self.one_hint(hints, &[]);
+                self.declare(fields, |this, field| {
+                    this.weight(field, shape, guard.as_ref())
+                });
+            }
+            StatementForm::Prefix(prefix, body) => {
+                self.one_hint(hints, &[]);
+                self.frame.prefix.push(prefix.text.clone());
+                let outcome = self.statements(&body.statements, false);
+                self.frame.prefix.pop();
+                outcome?;
+            }
+            StatementForm::Axis(name, axes) => {
+                self.one_hint(hints, &[]);
+                let axes = self
+                    .axis_expression(axes)
+                    .and_then(|axes| self.distinct(axes, name.span));
+                self.bind(name, axes.map_or(Item::Failed, Item::Axes));
+            }
+        }
+        Ok(Item::Nothing)
+    }
+
+    /// An item for each name.
+    fn unpack(&mut self, statement: &Statement, names: &[Name], value: &Expr) -> Vec<Item> {
+        let items = self.with_fusion(&statement.hints, |this| match this.evaluate(value)? {
+            Item::Tuple(items) if items.len() == names.len() => Ok(items),
+            item if names.len() == 1 && item != Item::Nothing => Ok(vec![item]),
+            item => this.expected(&count(names.len(), "value", "values"), &item.at(value.span)),
+        });
+        items.unwrap_or_else(|_| vec![Item::Failed; names.len()])
+    }
+
+    fn assign(&mut self, name: &Name, item: Item) -> Outcome<()> {
+        if let Item::Tensor(value) = item {
+            self.name_value(value, name);
+        }
+        match self
+            .frame
+            .bindings
+            .iter_mut()
+            .rfind(|(bound, _)| *bound == name.text)
+        {
+            Some((_, slot)) => *slot = item,
+            None => {
+                self.lookup(name)?;
+                let error = Diagnostic::new(name.span, format!("cannot assign to `{}`", name.text));
+                return self.fail(error.help("`let` makes a new name"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,258 @@
+//! Values that are fixed once a checkpoint is loaded: config keys, sizes, and arithmetic on them.
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use crate::ast::Literal;
+use crate::graph::Math;
+use crate::model::{AxisId, Model, Place, VariableId};
+
+/// The type of a fixed value.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    Int,
+    Float,
+    Bool,
+    Text,
+    Rope,
+    Optional(Box<Kind>),
+    List(Box<Kind>),
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Kind::Int => f.write_str("int"),
+            Kind::Float => f.write_str("float"),
+            Kind::Bool => f.write_str("bool"),
+            Kind::Text => f.write_str("string"),
+            Kind::Rope => f.write_str("Rope"),
+            Kind::Optional(kind) => write!(f, "{kind}?"),
+            Kind::List(kind) => write!(f, "[{kind}]"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Operator {
+    Or,
+    And,
+    Equal,
+    NotEqual,
+    Less,
+    LessOrEqual,
+    Greater,
+    GreaterOrEqual,
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+}
+
+impl Operator {
+    pub(crate) fn parse(symbol: &str) -> Option<Self> {
+        use Operator::*;
+        let logic = [
+            Or,
+            And,
+            Equal,
+            NotEqual,
+            Less,
+            LessOrEqual,
+            Greater,
+            GreaterOrEqual,
+        ];
+        let mut all = logic
+            .into_iter()
+            .chain([Add, Subtract, Multiply, Divide, Remainder]);
+        all.find(|operator| operator.symbol() == symbol)
+    }
+
+    pub fn symbol(self) -> &'static str {
+        match self {
+            Self::Or => "||",
+            Self::And => "&&",
+            Self::Equal => "==",
+            Self::NotEqual => "!=",
+            Self::Less => "<",
+            Self::LessOrEqual => "<=",
+            Self::Greater => ">",
+            Self::GreaterOrEqual => ">=",
+            Self::Add => "+",
+            Self::Subtract => "-",
+            Self::Multiply => "*",
+            Self::Divide => "/",
+            Self::Remainder => "%",
+        }
+    }
+
+    /// Higher binds tighter.
+    pub fn precedence(self) -> u8 {
+        match self {
+            Self::Or => 1,
+            Self::And => 2,
+            Self::Add | Self::Subtract => 4,
+            Self::Multiply | Self::Divide | Self::Remainder => 5,
+            _ => 3,
+        }
+    }
+
+    pub fn compares(self) -> bool {
+        self.precedence() == Self::Equal.precedence()
+    }
+}
+
+/// A typed expression whose value is known at load time. Every conversion in it is explicit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fixed {
+    pub kind: Kind,
+    pub term: Term,
+    pub operands: Arc<[Fixed]>,
+    /// Terms in the expression when it is written out.
+    pub(crate) size: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Term {
+    Literal(Literal),
+    /// An index into [`Model::keys`].
+    Key(usize),
+    /// A block's setting.
+    Setting(Place),
+    Variable(VariableId),
+    Size(AxisId),
+    Binary(Operator),
+    Math(Math),
+    Not,
+    ToFloat,
+    /// The condition, then the two arms.
+    If,
+    Absent,
+    Present,
+    IsPresent,
+    /// The value of an optional, or an error if it is absent.
+    Unwrap,
+    List,
+    Item,
+    Length,
+}
+
+impl Fixed {
+    pub(crate) fn new(kind: Kind, term: Term, operands: impl Into<Arc<[Fixed]>>) -> Self {
+        let operands = operands.into();
+        let inside = match &term {
+            Term::Setting(place) => place.size(),
+            _ => operands.iter().map(|operand| operand.size).sum(),
+        };
+        Self {
+            kind,
+            term,
+            operands,
+            size: inside + 1,
+        }
+    }
+
+    pub(crate) fn not(self) -> Self {
+        Self::new(Kind::Bool, Term::Not, [self])
+    }
+
+    /// Converts as the language does without being asked: an int to a float, a value to an optional
+    /// and back.
+    pub(crate) fn convert(&self, to: &Kind) -> Option<Self> {
+        let wrap = |term, inner: Fixed| Some(Self::new(to.clone(), term, [inner]));
+        match (&self.kind, to, &self.term) {
+            (from, ..) if from == to => Some(self.clone()),
+            (_, Kind::Optional(_), Term::Absent) => Some(Self::new(to.clone(), Term::Absent, [])),
+            (_, _, Term::Absent) => None,
+            (_, Kind::Float, Term::Literal(Literal::Int(n))) => {
+                Some(Literal::Float(*n as f64).into())
+            }
+            (Kind::Int, Kind::Float, _) => wrap(Term::ToFloat, self.clone()),
+            (Kind::Optional(_), Kind::Optional(inner), _) => {
+                let test = Self::new(Kind::Bool, Term::IsPresent, [self.clone()]);
+                let arms = [
+                    wrap(Term::Present, self.convert(inner)?)?,
+                    Self::new(to.clone(), Term::Absent, []),
+                ];
+                Some(Self::new(
+                    to.clone(),
+                    Term::If,
+                    [[test].as_slice(), &arms].concat(),
+                ))
+            }
+            (Kind::Optional(inner), ..) => {
+                Self::new(*inner.clone(), Term::Unwrap, [self.clone()]).convert(to)
+            }
+            (_, Kind::Optional(inner), _) => wrap(Term::Present, self.convert(inner)?),
+            _ => None,
+        }
+    }
+
+    /// The expression in the language's own notation.
+    pub fn show(&self, model: &Model) -> String {
+        let operand = |n: usize| self.operands[n].show(model);
+        let all = || {
+            (0..self.operands.len())
+                .map(operand)
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        let tight = |n: usize, precedence| match self.operands[n].precedence() < precedence {
+            true => format!("({})", operand(n)),
+            false => operand(n),
+        };
+        match &self.term {
+            Term::Literal(Literal::Int(value)) => value.to_string(),
+            Term::Literal(Literal::Float(value)) => format!("{value:?}"),
+            Term::Literal(Literal::Bool(value)) => value.to_string(),
+            Term::Literal(Literal::Text(value)) => format!("{value:?}"),
+            Term::Key(key) => model.keys[*key].name.clone(),
+            Term::Setting(place) => place.show(model),
+            Term::Variable(variable) => model.variables[variable.0].clone(),
+            Term::Size(axis) => format!("size({})", model[*axis].name),
+            Term::Binary(op) => {
+                format!(
+                    "{} {} {}",
+                    tight(0, op.precedence()),
+                    op.symbol(),
+                    tight(1, op.precedence() + 1)
+                )
+            }
+            Term::Math(Math::Negate) => format!("-{}", tight(0, u8::MAX)),
+            Term::Math(math) => format!("{}({})", math.name(), all()),
+            Term::Not => format!("!{}", tight(0, u8::MAX)),
+            Term::If => format!(
+                "if {} {{ {} }} else {{ {} }}",
+                operand(0),
+                operand(1),
+                operand(2)
+            ),
+            Term::Absent => "none".to_owned(),
+            Term::ToFloat | Term::Present | Term::IsPresent | Term::Unwrap => operand(0),
+            Term::List => format!("[{}]", all()),
+            Term::Item => format!("{}[{}]", operand(0), operand(1)),
+            Term::Length => format!("len({})", operand(0)),
+        }
+    }
+
+    fn precedence(&self) -> u8 {
+        match self.term {
+            Term::Binary(operator) => operator.precedence(),
+            Term::ToFloat | Term::Present => self.operands[0].precedence(),
+            _ => u8::MAX,
+        }
+    }
+}
+
+impl From<Literal> for Fixed {
+    fn from(literal: Literal) -> Self {
+        let kind = match literal {
+            Literal::Int(_) => Kind::Int,
+            Literal::Float(_) => Kind::Float,
+            Literal::Bool(_) => Kind::Bool,
+            Literal::Text(_) => Kind::Text,
+        };
+        Self::new(kind, Term::Literal(literal), [])
+    }
+}
