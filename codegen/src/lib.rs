@@ -1,1 +1,89 @@
 //! The shardwright compiler: a checked model in, Rust out.
+//!
+//! This crate does no I/O and does not link the runtime. It only writes calls to it.
+
+mod emit;
+mod fuse;
+mod ir;
+mod lower;
+mod names;
+mod pipeline;
+mod primitives;
+mod print;
+mod shard;
+mod wanted;
+
+use shardwright_dsl::{Diagnostic, Diagnostics, Model};
+
+use crate::ir::Program;
+
+/// A step of the compiler, after which [`ir`] can show the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    /// Drops unused code, and connects the entry function to its input and output.
+    Lower,
+    /// Keeps only the rows whose logits are wanted, once tokens no longer mix.
+    Wanted,
+    /// Cuts the `@pipeline` loop into stages.
+    Pipeline,
+    /// Gives each value a sharding type, and inserts the collectives that follow from them.
+    Shard,
+    /// Merges linear layers, and turns pointwise and row operations into kernels.
+    Fuse,
+}
+
+impl Pass {
+    /// In the order in which they run.
+    pub const ALL: [Pass; 5] = [
+        Pass::Lower,
+        Pass::Wanted,
+        Pass::Pipeline,
+        Pass::Shard,
+        Pass::Fuse,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Pass::Lower => "lower",
+            Pass::Wanted => "wanted",
+            Pass::Pipeline => "pipeline",
+            Pass::Shard => "shard",
+            Pass::Fuse => "fuse",
+        }
+    }
+}
+
+/// The crate that generated code calls, unless another is named.
+pub const DEFAULT_RUNTIME: &str = "::shardwright";
+
+/// The items of a Rust module that runs the model. `runtime` is the path of a crate with a
+/// `generated` module, such as [`DEFAULT_RUNTIME`].
+pub fn rust(model: &Model, runtime: &str) -> Result<String, Diagnostics> {
+    Ok(emit::emit(&compile(model, Pass::Fuse)?, runtime))
+}
+
+/// The program as text, as it stands after a pass.
+pub fn ir(model: &Model, after: Pass) -> Result<String, Diagnostics> {
+    Ok(compile(model, after)?.to_string())
+}
+
+fn compile(model: &Model, last: Pass) -> Result<Program<'_>, Diagnostics> {
+    let mut program = Program::new(model);
+    for pass in Pass::ALL {
+        let mut errors: Vec<Diagnostic> = Vec::new();
+        match pass {
+            Pass::Lower => lower::run(&mut program),
+            Pass::Wanted => wanted::run(&mut program),
+            Pass::Pipeline => pipeline::run(&mut program, &mut errors),
+            Pass::Shard => shard::run(&mut program, &mut errors),
+            Pass::Fuse => fuse::run(&mut program, &mut errors),
+        }
+        if !errors.is_empty() {
+            return Err(Diagnostics::new(model.sources.clone(), errors));
+        }
+        if pass == last {
+            break;
+        }
+    }
+    Ok(program)
+}

@@ -1,0 +1,306 @@
+//! Fixed values and places as Rust expressions. Integer arithmetic is checked, since a config may
+//! hold anything.
+
+use std::collections::HashMap;
+
+use proc_macro2::{Ident, TokenStream};
+use quote::{ToTokens, format_ident, quote};
+use shardwright_dsl::fixed::{Fixed, Kind, Literal, Operator, Term};
+use shardwright_dsl::graph::Math;
+use shardwright_dsl::model::{Place, Step, VariableId};
+
+use super::{Emitter, ident};
+
+/// Where an expression stands, which decides how it reaches keys, axes and settings.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Site {
+    Config,
+    Axes,
+    /// In the attributes that load a block.
+    Load,
+    Forward,
+}
+
+pub struct Scope<'a> {
+    pub emitter: &'a Emitter<'a>,
+    pub site: Site,
+    pub variables: HashMap<VariableId, Ident>,
+}
+
+// Precedences around those of the binary operators.
+const LOOSEST: u8 = 0;
+const CAST: u8 = 6;
+const PREFIX: u8 = 7;
+const ATOM: u8 = 8;
+
+pub fn rust_type(kind: &Kind) -> String {
+    match kind {
+        Kind::Int => "i64".into(),
+        Kind::Float => "f64".into(),
+        Kind::Bool => "bool".into(),
+        Kind::Text => "String".into(),
+        Kind::Rope => "Rope".into(),
+        Kind::Optional(kind) => format!("Option<{}>", rust_type(kind)),
+        Kind::List(kind) => format!("Vec<{}>", rust_type(kind)),
+    }
+}
+
+pub fn tokens(text: &str) -> TokenStream {
+    text.parse().expect("generated text is Rust")
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(emitter: &'a Emitter, site: Site) -> Self {
+        Self {
+            emitter,
+            site,
+            variables: HashMap::new(),
+        }
+    }
+
+    /// A string is a `&str`, and a rope or a list is a place.
+    pub fn value(&self, fixed: &Fixed) -> TokenStream {
+        self.tight(fixed, LOOSEST)
+    }
+
+    /// A value of the type that [`rust_type`] gives.
+    pub fn owned(&self, fixed: &Fixed) -> TokenStream {
+        let value = self.tight(fixed, ATOM);
+        match fixed.kind {
+            Kind::Text => quote!(#value.to_owned()),
+            Kind::Rope | Kind::List(_) if fixed.term != Term::List => quote!(#value.clone()),
+            _ => self.value(fixed),
+        }
+    }
+
+    pub fn as_f32(&self, fixed: &Fixed) -> TokenStream {
+        let value = self.tight(
+            if fixed.term == Term::ToFloat {
+                &fixed.operands[0]
+            } else {
+                fixed
+            },
+            CAST,
+        );
+        quote!(#value as f32)
+    }
+
+    /// In parentheses, if it binds less tightly than `precedence`.
+    pub fn tight(&self, fixed: &Fixed, precedence: u8) -> TokenStream {
+        let (value, own) = self.expression(fixed);
+        if own < precedence {
+            quote!((#value))
+        } else {
+            value
+        }
+    }
+
+    pub fn receiver(&self, fixed: &Fixed) -> TokenStream {
+        self.tight(fixed, ATOM)
+    }
+
+    fn expression(&self, fixed: &Fixed) -> (TokenStream, u8) {
+        let Emitter {
+            model, keys, axes, ..
+        } = self.emitter;
+        let operand = |n: usize, precedence| self.tight(&fixed.operands[n], precedence);
+        let (first, shown) = (|| operand(0, ATOM), || fixed.show(model));
+        let stored = |place: TokenStream| {
+            (
+                if fixed.kind == Kind::Text {
+                    quote!(#place.as_str())
+                } else {
+                    place
+                },
+                ATOM,
+            )
+        };
+        let atom = match &fixed.term {
+            Term::Literal(literal) => return self::literal(literal),
+            Term::Key(key) => {
+                let key = &keys[*key];
+                return stored(if self.site == Site::Config {
+                    quote!(#key)
+                } else {
+                    quote!(config.#key)
+                });
+            }
+            Term::Setting(place) => return stored(self.place(place).0),
+            Term::Variable(variable) => self.variables[variable].to_token_stream(),
+            Term::Size(axis) => {
+                let axis = &axes[axis.0];
+                if self.site == Site::Axes {
+                    quote!(#axis.size())
+                } else {
+                    quote!(axes.#axis.size())
+                }
+            }
+            Term::Binary(operator) if fixed.kind == Kind::Int => {
+                let name = match operator {
+                    Operator::Add => "add",
+                    Operator::Subtract => "sub",
+                    Operator::Multiply => "mul",
+                    Operator::Divide => "div",
+                    _ => "rem",
+                };
+                let (method, a, b, shown) = (
+                    format_ident!("checked_{name}"),
+                    operand(0, LOOSEST),
+                    operand(1, LOOSEST),
+                    shown(),
+                );
+                quote!(checked(i64::#method(#a, #b), #shown)?)
+            }
+            Term::Binary(operator) => {
+                let precedence = operator.precedence();
+                // Rust reads `x as f64 < y` as the start of a generic type.
+                let left = if *operator == Operator::Less {
+                    PREFIX
+                } else {
+                    precedence + u8::from(operator.compares())
+                };
+                let (a, symbol, b) = (
+                    operand(0, left),
+                    tokens(operator.symbol()),
+                    operand(1, precedence + 1),
+                );
+                return (quote!(#a #symbol #b), precedence);
+            }
+            Term::Math(math) => return self.math(*math, fixed),
+            Term::Not => {
+                let inner = operand(0, PREFIX);
+                return (quote!(!#inner), PREFIX);
+            }
+            Term::ToFloat => {
+                let inner = operand(0, CAST);
+                return (quote!(#inner as f64), CAST);
+            }
+            Term::If => {
+                let [condition, a, b] = [0, 1, 2].map(|n| operand(n, LOOSEST));
+                return (quote!(if #condition { #a } else { #b }), LOOSEST);
+            }
+            Term::Absent => quote!(None),
+            Term::Present => {
+                let inner = operand(0, LOOSEST);
+                quote!(Some(#inner))
+            }
+            Term::IsPresent => {
+                let optional = first();
+                quote!(#optional.is_some())
+            }
+            Term::Unwrap => or_missing(first(), &shown()),
+            Term::List => {
+                let items = fixed.operands.iter().map(|item| self.owned(item));
+                quote!(Vec::from([#(#items),*]))
+            }
+            Term::Item => {
+                let item = self.item(first(), &fixed.operands[1], &shown());
+                return if fixed.kind == Kind::Text {
+                    stored(item)
+                } else {
+                    (quote!(*#item), PREFIX)
+                };
+            }
+            Term::Length => {
+                let list = first();
+                return (quote!(#list.len() as i64), CAST);
+            }
+        };
+        (atom, ATOM)
+    }
+
+    fn math(&self, math: Math, fixed: &Fixed) -> (TokenStream, u8) {
+        let operands = fixed.operands.iter().map(|operand| self.value(operand));
+        let number = ident(&rust_type(&fixed.kind));
+        let call = match (math, &fixed.kind) {
+            (Math::Negate, Kind::Int) => {
+                let shown = fixed.show(self.emitter.model);
+                quote!(checked(i64::checked_neg(#(#operands)*), #shown)?)
+            }
+            (Math::Negate, _) => {
+                let inner = self.tight(&fixed.operands[0], ATOM);
+                return (quote!(-#inner), PREFIX);
+            }
+            (Math::Erf, _) => {
+                let inner = self.as_f32(&fixed.operands[0]);
+                quote!(f64::from(erf(#inner)))
+            }
+            (Math::Rsqrt, _) => quote!(f64::sqrt(#(#operands)*).recip()),
+            _ => {
+                let function = ident(&super::kernels::rust_function(math));
+                quote!(#number::#function(#(#operands),*))
+            }
+        };
+        (call, ATOM)
+    }
+
+    /// A reference to an item. A negative index wraps to one that is out of range.
+    fn item(&self, list: TokenStream, index: &Fixed, shown: &str) -> TokenStream {
+        let (position, cast) = (self.value(index), self.tight(index, CAST));
+        let item = match index.term {
+            Term::Literal(Literal::Int(0)) => quote!(#list.first()),
+            Term::Literal(Literal::Int(1..=0x7fff_ffff)) => quote!(#list.get(#position)),
+            Term::Literal(_) => quote!(#list.get(usize::MAX)),
+            _ => quote!(#list.get(#cast as usize)),
+        };
+        or_missing(item, shown)
+    }
+
+    /// The expression, and whether it is already a reference.
+    pub fn place(&self, place: &Place) -> (TokenStream, bool) {
+        let Emitter { model, blocks, .. } = self.emitter;
+        if let (Site::Load, Some(&Step::Field(block, field))) = (self.site, place.steps.last()) {
+            return (blocks[&block].fields[field].to_token_stream(), false);
+        }
+        let mut path = (
+            place
+                .root
+                .map_or(quote!(self), |root| self.variables[&root].to_token_stream()),
+            true,
+        );
+        for step in &place.steps {
+            let (parent, _) = path;
+            path = match *step {
+                Step::Item(ref index) => (self.item(parent, index, &place.show(model)), true),
+                Step::Field(block, index) => {
+                    let (name, field) =
+                        (&blocks[&block].fields[index], &model[block].fields[index]);
+                    match field.when {
+                        Some(_) => (
+                            or_missing(quote!(#parent.#name.as_ref()), &field.name),
+                            true,
+                        ),
+                        None => (quote!(#parent.#name), false),
+                    }
+                }
+            };
+        }
+        path
+    }
+
+    pub fn reference(&self, place: &Place) -> TokenStream {
+        match self.place(place) {
+            (reference, true) => reference,
+            (place, false) => quote!(&#place),
+        }
+    }
+}
+
+fn or_missing(optional: TokenStream, what: &str) -> TokenStream {
+    quote!(#optional.ok_or_else(|| missing(#what))?)
+}
+
+fn literal(literal: &Literal) -> (TokenStream, u8) {
+    let text = match *literal {
+        Literal::Text(ref text) => return (quote!(#text), ATOM),
+        Literal::Bool(value) => value.to_string(),
+        // Where nothing else gives an integer a type, Rust takes it to be an `i32`.
+        Literal::Int(value) if i32::try_from(value).is_err() => format!("{value}_i64"),
+        Literal::Int(value) => value.to_string(),
+        Literal::Float(value) => format!("{value:?}").replace("inf", "f64::INFINITY"),
+    };
+    (
+        tokens(&text),
+        if text.starts_with('-') { PREFIX } else { ATOM },
+    )
+}

@@ -1,0 +1,240 @@
+//! The config, the axes and a struct for each block. The derives turn them into loading code.
+
+use proc_macro2::TokenStream;
+use quote::quote;
+use shardwright_dsl::fixed::{Fixed, Term};
+use shardwright_dsl::model::{AxisId, BlockId, Contents, Field, Tie};
+
+use super::fixed::{Scope, Site, rust_type, tokens};
+use super::{Emitter, Struct, ident, layout, parameter};
+use crate::DEFAULT_RUNTIME;
+
+impl Emitter<'_> {
+    /// The argument that tells a derive where the runtime is, if it has to be told.
+    fn runtime_argument(&self) -> Option<String> {
+        (self.runtime != DEFAULT_RUNTIME).then(|| format!("runtime = {}", self.runtime))
+    }
+
+    pub(super) fn config(&self) -> TokenStream {
+        let scope = Scope::new(self, Site::Config);
+        let runtime = self
+            .runtime_argument()
+            .map(|argument| layout::verbatim(&format!("#[config({argument})]")));
+        let requirements = self.model.requirements.iter().map(|holds| {
+            let (test, shown) = (scope.value(holds), holds.show(self.model));
+            layout::attribute("config", &[quote!(require(#test, #shown))])
+        });
+        let fields = self.model.keys.iter().zip(&self.keys).map(|(key, name)| {
+            let (stored, choices) = (&key.name, &key.choices);
+            let default = key.default.as_ref().map(|default| scope.owned(default));
+            let arguments = [
+                (name != stored).then(|| quote!(key = #stored)),
+                default.map(|default| quote!(default = #default)),
+                (!choices.is_empty()).then(|| quote!(one_of(#(#choices),*))),
+            ];
+            let attribute =
+                layout::attribute("config", &Vec::from_iter(arguments.into_iter().flatten()));
+            let ty = tokens(&rust_type(&key.kind));
+            quote!(#attribute pub #name: #ty)
+        });
+        quote! {
+            /// The keys of `config.json` that the model reads.
+            #[allow(dead_code)]
+            #[derive(Config)]
+            #runtime
+            #(#requirements)*
+            pub struct Config { #(#fields),* }
+        }
+    }
+
+    pub(super) fn axes(&self) -> [TokenStream; 2] {
+        let scope = Scope::new(self, Site::Axes);
+        let size = |axis: AxisId| self.model[axis].size.iter();
+        let sized = |axis: AxisId| {
+            // The runtime tells axes apart by name, and two files may use the same one.
+            let name = &self.model[axis].name;
+            let earlier = self.model.axes[..axis.0]
+                .iter()
+                .filter(|other| other.name == *name)
+                .count();
+            let (label, size) = (
+                format!("{name}{}", "'".repeat(earlier)),
+                size(axis).map(|size| scope.value(size)),
+            );
+            quote!(#label, #(#size)*)
+        };
+        let mut body = TokenStream::new();
+        for axis in (1..self.axes.len()).map(AxisId) {
+            let nested = self.model[axis]
+                .split
+                .map_or(&[][..], |split| &self.model.splits[split].axes);
+            // An inner axis may use the size of an outer one before the two are split together.
+            if nested.is_empty()
+                || nested
+                    .iter()
+                    .flat_map(|&other| size(other))
+                    .any(|size| uses_size(size, axis))
+            {
+                let (name, arguments) = (&self.axes[axis.0], sized(axis));
+                body.extend(quote!(let #name = Axis::new(#arguments)?;));
+            }
+            if nested.last() == Some(&axis) {
+                let (names, pairs) = (
+                    nested.iter().map(|axis| &self.axes[axis.0]),
+                    nested.iter().map(|&axis| sized(axis)),
+                );
+                body.extend(quote!(let [#(#names),*] = at.split([#((#pairs)),*])?;));
+            }
+        }
+        let (names, at, config) = (
+            &self.axes[1..],
+            parameter("at", &body),
+            parameter("config", &body),
+        );
+        [
+            quote! {
+                /// The model's axes, each with the run of it that this rank holds.
+                #[allow(dead_code)]
+                pub struct Axes { #(pub #names: Axis),* }
+            },
+            quote! {
+                impl Axes {
+                    pub fn load(#at: &Loader, #config: &Config) -> Result<Self> {
+                        #body
+                        Ok(Self { #(#names),* })
+                    }
+                }
+            },
+        ]
+    }
+
+    pub(super) fn block(&self, id: BlockId) -> TokenStream {
+        let (
+            block,
+            Struct {
+                name,
+                fields: names,
+                ..
+            },
+        ) = (&self.model[id], &self.blocks[&id]);
+        let mut parameters = "config: &Config, axes: &Axes".to_owned();
+        for (field, name) in block.fields.iter().zip(names) {
+            if let Contents::Setting(kind) = &field.contents {
+                parameters += &format!(", {name}: {}", rust_type(kind));
+            }
+        }
+        let runtime = self
+            .runtime_argument()
+            .map(|argument| argument + ", ")
+            .unwrap_or_default();
+        let attribute = layout::verbatim(&format!("#[layer({runtime}args({parameters}))]"));
+        let fields = (0..names.len())
+            .filter(|&n| block.fields[n].used)
+            .map(|n| self.field(id, n));
+        let doc = layout::doc(&format!(
+            "`{}`, from `{}`.",
+            block.name,
+            self.model.sources.cite(block.span)
+        ));
+        quote! {
+            #doc
+            #[allow(dead_code)]
+            #[derive(Layer)]
+            #attribute
+            pub struct #name { #(#fields),* }
+        }
+    }
+
+    fn field(&self, block: BlockId, index: usize) -> TokenStream {
+        let Field {
+            at,
+            when,
+            each,
+            contents,
+            ..
+        } = &self.model[block].fields[index];
+        let Struct { fields, namer, .. } = &self.blocks[&block];
+        let name = &fields[index];
+        let mut scope = Scope::new(self, Site::Load);
+        let mut arguments = Vec::new();
+        if name != at && !matches!(contents, Contents::Setting(_)) {
+            arguments.push(quote!(at = #at));
+        }
+        if let Some(when) = when {
+            let when = scope.value(when);
+            arguments.push(quote!(when = #when));
+        }
+        if let Some(each) = each {
+            let (start, end) = (scope.value(&each.start), scope.value(&each.end));
+            arguments.push(quote!(each = indices(#start, #end)?));
+            let wish = &self.model.variables[each.index.0];
+            if wish != "_" {
+                let index = ident(&namer.clone().name(wish));
+                arguments.push(quote!(index = #index));
+                scope.variables.insert(each.index, index);
+            }
+        }
+        let mut ty = match contents {
+            Contents::Setting(kind) => {
+                arguments.push(quote!(value = #name));
+                tokens(&rust_type(kind))
+            }
+            Contents::Weight { shape, wide } => {
+                let shape = shape.iter().map(|axes| self.axis_slice(axes));
+                arguments.push(quote!(args(&[#(#shape),*])));
+                arguments.extend(wide.then(|| quote!(wide)));
+                quote!(Weight)
+            }
+            Contents::Linear {
+                from,
+                to,
+                bias,
+                tie,
+            } => {
+                let (from, to, bias) = (
+                    self.axis_slice(from),
+                    self.axis_slice(to),
+                    scope.value(bias),
+                );
+                arguments.push(quote!(args(#from, #to, #bias)));
+                arguments.extend(tie.as_ref().map(|Tie { embedding, when }| {
+                    let embedding = &fields[*embedding];
+                    match when.as_ref().map(|when| scope.receiver(when)) {
+                        Some(when) => quote!(tied = #when.then_some(&#embedding)),
+                        None => quote!(tied = Some(&#embedding)),
+                    }
+                }));
+                quote!(Linear)
+            }
+            Contents::Embedding { vocab, width } => {
+                let (vocab, width) = (self.axis(*vocab), self.axis_slice(width));
+                arguments.push(quote!(args(#vocab, #width)));
+                quote!(Embedding)
+            }
+            Contents::Block { block, settings } => {
+                let (name, settings) = (
+                    &self.blocks[block].name,
+                    settings.iter().map(|setting| scope.owned(setting)),
+                );
+                arguments.push(quote!(args(config, axes, #(#settings),*)));
+                quote!(#name)
+            }
+        };
+        if each.is_some() {
+            ty = quote!(Vec<#ty>);
+        }
+        if when.is_some() {
+            ty = quote!(Option<#ty>);
+        }
+        let attribute = layout::attribute("layer", &arguments);
+        quote!(#attribute pub #name: #ty)
+    }
+}
+
+fn uses_size(fixed: &Fixed, axis: AxisId) -> bool {
+    fixed.term == Term::Size(axis)
+        || fixed
+            .operands
+            .iter()
+            .any(|operand| uses_size(operand, axis))
+}

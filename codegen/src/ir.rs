@@ -1,0 +1,244 @@
+//! The program that the passes rewrite: the checked model's graph, with more operations.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
+
+use shardwright_dsl::fixed::Fixed;
+use shardwright_dsl::graph::{self, Math, Origin, Reduction, Rotation, Type, ValueId};
+use shardwright_dsl::model::{AxisId, BlockId, FunctionId, Place};
+use shardwright_dsl::{Model, Span};
+
+pub type Body = graph::Body<Op>;
+pub type Statement = graph::Statement<Op>;
+
+pub struct Program<'m> {
+    pub model: &'m Model,
+    pub values: Vec<Value>,
+    /// Callees come before their callers.
+    pub functions: BTreeMap<FunctionId, Function>,
+    pub entry: FunctionId,
+    pub kernels: Vec<Kernel>,
+}
+
+pub struct Function {
+    pub block: BlockId,
+    pub body: Body,
+}
+
+#[derive(Clone)]
+pub struct Value {
+    pub name: String,
+    pub ty: Type,
+    /// Known from the shard pass on.
+    pub sharding: Option<Sharding>,
+}
+
+/// What each tensor-parallel rank holds of a value.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharding {
+    Replicated,
+    /// Its own run of the axes in this one of the model's splits.
+    Split(usize),
+    /// One term of a sum.
+    Partial,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    /// An operation of the language.
+    Written(graph::Op),
+    Input,
+    Output,
+    /// Keeps the rows whose logits the engine asked for.
+    Wanted,
+    /// Finds this rank's run of a list of layers.
+    Stage(Place),
+    /// Two bodies, of which the first runs on the stage at this end of the pipeline.
+    IfStage(End),
+    Send,
+    Receive,
+    ZerosLike,
+    AllReduce,
+    AllGather(AxisId),
+    /// Linear layers of one input, as one product.
+    Linears(Vec<Place>),
+    /// From queries, keys and values to rotated queries and a cache.
+    RotateAndCache(Rotation),
+    Fused(Fused),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    First,
+    Last,
+}
+
+/// A call of a kernel.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fused {
+    /// An index into [`Program::kernels`].
+    pub kernel: usize,
+    /// The axes of its reductions.
+    pub over: Vec<AxisId>,
+    pub scalars: Vec<Fixed>,
+    /// Whether the first input is a partial sum, to be all-reduced first.
+    pub reduces_first: bool,
+}
+
+/// The maths of a region, apart from any axes or sizes.
+pub struct Kernel {
+    pub name: String,
+    pub span: Span,
+    /// Each refers only to earlier ones.
+    pub steps: Vec<Step>,
+    /// A name for each step. They need not differ.
+    pub names: Vec<String>,
+    pub outputs: Vec<(usize, Storage)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Input(usize),
+    Scalar(usize),
+    Constant(f32),
+    Math(Math, Vec<usize>),
+    Reduce(Reduction, usize),
+}
+
+impl Step {
+    pub fn operands(&self) -> &[usize] {
+        match self {
+            Step::Math(_, operands) => operands,
+            Step::Reduce(_, operand) => std::slice::from_ref(operand),
+            _ => &[],
+        }
+    }
+}
+
+/// The runtime's `Output`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Storage {
+    Element,
+    WideElement,
+    PerRow,
+}
+
+impl<'m> Program<'m> {
+    pub fn new(model: &'m Model) -> Self {
+        Self {
+            model,
+            values: Vec::new(),
+            functions: BTreeMap::new(),
+            entry: model.entry,
+            kernels: Vec::new(),
+        }
+    }
+
+    pub fn add_value(&mut self, value: Value) -> ValueId {
+        self.values.push(value);
+        ValueId(self.values.len() - 1)
+    }
+
+    /// A new value with the name and type of another.
+    pub fn value_like(&mut self, value: ValueId) -> ValueId {
+        self.add_value(self[value].clone())
+    }
+
+    pub fn entry_body(&mut self) -> &mut Body {
+        &mut self
+            .functions
+            .get_mut(&self.entry)
+            .expect("the entry is a function")
+            .body
+    }
+
+    pub fn drop_uncalled_functions(&mut self) {
+        let mut called = BTreeSet::from([self.entry]);
+        for (id, function) in self.functions.iter().rev() {
+            if called.contains(id) {
+                called.extend(function.body.walk().into_iter().filter_map(callee));
+            }
+        }
+        self.functions.retain(|id, _| called.contains(id));
+    }
+}
+
+impl Index<ValueId> for Program<'_> {
+    type Output = Value;
+
+    fn index(&self, value: ValueId) -> &Value {
+        &self.values[value.0]
+    }
+}
+
+pub fn statement(op: Op, inputs: &[ValueId], outputs: &[ValueId], span: Span) -> Statement {
+    let origin = Origin {
+        span,
+        ..Origin::default()
+    };
+    Statement {
+        op,
+        inputs: inputs.to_vec(),
+        outputs: outputs.to_vec(),
+        bodies: Vec::new(),
+        origin,
+    }
+}
+
+pub fn body(statements: Vec<Statement>, results: Vec<ValueId>) -> Body {
+    Body {
+        parameters: Vec::new(),
+        statements,
+        results,
+    }
+}
+
+pub fn callee(statement: &Statement) -> Option<FunctionId> {
+    match statement.op {
+        Op::Written(graph::Op::Call(_, function)) => Some(function),
+        _ => None,
+    }
+}
+
+/// Every value that the statements read, also in their bodies.
+pub fn reads(statements: &[Statement]) -> BTreeSet<ValueId> {
+    let all = statements.iter().flat_map(Statement::walk);
+    all.flat_map(|inner| {
+        inner
+            .inputs
+            .iter()
+            .chain(inner.bodies.iter().flat_map(|body| &body.results))
+    })
+    .copied()
+    .collect()
+}
+
+/// The outputs of `before` that `after` reads, in order.
+pub fn live_between(before: &[Statement], after: &[Statement]) -> Vec<ValueId> {
+    let read = reads(after);
+    before
+        .iter()
+        .flat_map(|statement| &statement.outputs)
+        .filter(|value| read.contains(value))
+        .copied()
+        .collect()
+}
+
+/// Makes the statements read each of `new` in place of the same item of `old`.
+pub fn replace(statements: &mut [Statement], old: &[ValueId], new: &[ValueId]) {
+    let replace_all = |values: &mut [ValueId]| {
+        for value in values {
+            *value = old
+                .iter()
+                .position(|other| other == value)
+                .map_or(*value, |n| new[n]);
+        }
+    };
+    for statement in statements {
+        replace_all(&mut statement.inputs);
+        for body in &mut statement.bodies {
+            replace(&mut body.statements, old, new);
+            replace_all(&mut body.results);
+        }
+    }
+}

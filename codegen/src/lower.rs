@@ -1,0 +1,112 @@
+//! The checked model as a program: only what the logits depend on, with a name for each value.
+
+use std::collections::BTreeSet;
+
+use heck::ToSnakeCase;
+use shardwright_dsl::Model;
+use shardwright_dsl::graph::{self, Op as Written, ValueId};
+use shardwright_dsl::model::{FunctionId, Place, Step};
+
+use crate::ir::{self, Body, Function, Op, Program, Statement, Value};
+
+pub fn run(program: &mut Program) {
+    let model = program.model;
+    let value = |value: &graph::Value| Value {
+        name: value.name.clone().unwrap_or_default(),
+        ty: value.ty.clone(),
+        sharding: None,
+    };
+    program.values = model.values.iter().map(value).collect();
+    for (id, function) in model.functions.iter().enumerate() {
+        let body = lower(program, &function.body, &mut BTreeSet::new());
+        program.functions.insert(
+            FunctionId(id),
+            Function {
+                block: function.block,
+                body,
+            },
+        );
+    }
+    program.drop_uncalled_functions();
+
+    let span = model[program.functions[&program.entry].block].span;
+    let body = program.entry_body();
+    let (ids, logits) = (
+        std::mem::take(&mut body.parameters),
+        std::mem::take(&mut body.results),
+    );
+    let end = body.statements.last().map_or(span, |last| last.origin.span);
+    body.statements
+        .insert(0, ir::statement(Op::Input, &[], &ids, span));
+    body.statements
+        .push(ir::statement(Op::Output, &logits, &[], end));
+}
+
+/// Goes backwards, adding to `needed` what the statements that are kept read.
+fn lower(program: &mut Program, body: &graph::Body, needed: &mut BTreeSet<ValueId>) -> Body {
+    needed.extend(&body.results);
+    let mut statements = Vec::new();
+    for statement in body.statements.iter().rev() {
+        if !statement
+            .outputs
+            .iter()
+            .any(|output| needed.contains(output))
+        {
+            continue;
+        }
+        needed.extend(&statement.inputs);
+        for output in &statement.outputs {
+            if program[*output].name.is_empty() {
+                program.values[output.0].name = default_name(program.model, statement);
+            }
+        }
+        statements.push(Statement {
+            op: Op::Written(statement.op.clone()),
+            inputs: statement.inputs.clone(),
+            outputs: statement.outputs.clone(),
+            bodies: statement
+                .bodies
+                .iter()
+                .map(|inner| lower(program, inner, needed))
+                .collect(),
+            origin: statement.origin.clone(),
+        });
+    }
+    statements.reverse();
+    Body {
+        parameters: body.parameters.clone(),
+        statements,
+        results: body.results.clone(),
+    }
+}
+
+fn default_name(model: &Model, statement: &graph::Statement) -> String {
+    match (&statement.op, &statement.origin.inlined) {
+        (
+            Written::Weight(place)
+            | Written::Embed(place, _)
+            | Written::Linear(place)
+            | Written::Call(place, _),
+            _,
+        ) => last_name(model, place),
+        (Written::Reduce(reduction, _), _) => format!("{reduction:?}").to_snake_case(),
+        (Written::Rotate(_), _) => "rotated".into(),
+        (Written::Cache, _) => "cache".into(),
+        (Written::Attend(_), _) => "attended".into(),
+        (_, Some(inlined)) => inlined.to_snake_case(),
+        (Written::Math(graph::Math::Add), _) => "sum".into(),
+        (Written::Math(graph::Math::Multiply), _) => "product".into(),
+        _ => "value".into(),
+    }
+}
+
+pub fn last_name(model: &Model, place: &Place) -> String {
+    let field = place.steps.iter().rev().find_map(|step| match step {
+        Step::Field(block, field) => Some(&model[*block].fields[*field].name),
+        Step::Item(_) => None,
+    });
+    field
+        .or(place.root.map(|root| &model.variables[root.0]))
+        .cloned()
+        .unwrap_or_default()
+}

@@ -1,0 +1,272 @@
+//! Carries partial and pending sums through calls, branches and loops.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use shardwright_dsl::graph::{Op as Written, ValueId};
+use shardwright_dsl::model::{FunctionId, Place};
+
+use super::{Form, Scope, Shard, State};
+use crate::ir::{self, Body, End, Function, Op, Statement};
+
+pub type Uses = BTreeMap<ValueId, usize>;
+
+fn body_uses(body: &Body) -> Uses {
+    let mut uses = Uses::new();
+    let results = body.results.iter().map(|&result| (result, 1));
+    for (value, count) in body
+        .statements
+        .iter()
+        .flat_map(statement_uses)
+        .chain(results)
+    {
+        *uses.entry(value).or_default() += count;
+    }
+    uses
+}
+
+/// Only one arm of an `if` runs, so a value that each arm reads once is read once.
+fn statement_uses(statement: &Statement) -> Uses {
+    let mut uses = Uses::new();
+    for (value, count) in statement.bodies.iter().flat_map(body_uses) {
+        let most = uses.entry(value).or_default();
+        *most = count.max(*most);
+    }
+    for &input in &statement.inputs {
+        *uses.entry(input).or_default() += 1;
+    }
+    uses
+}
+
+/// An arm of an `if`, with its results not yet in the form that both arms will give.
+struct Arm {
+    scope: Scope,
+    forms: Vec<Form>,
+}
+
+impl Shard<'_, '_> {
+    pub(super) fn function(
+        &mut self,
+        id: FunctionId,
+        inputs: Vec<Form>,
+    ) -> (FunctionId, Vec<Form>) {
+        let key = (id, inputs);
+        if let Some(known) = self.specialised.get(&key) {
+            return known.clone();
+        }
+        let Function { block, body } = &self.functions[&id];
+        let scope = Scope {
+            uses: body_uses(body),
+            span: self.program.model[*block].span,
+            ..Scope::default()
+        };
+        let caller = mem::replace(&mut self.scope, scope);
+        let parameters = self.define(&body.parameters, &key.1);
+        let forms = self.run(body);
+        let results = self.pass(&body.results, &forms);
+        let statements = mem::replace(&mut self.scope, caller).statements;
+
+        let new = FunctionId(self.program.functions.len());
+        self.program.functions.insert(
+            new,
+            Function {
+                block: *block,
+                body: Body {
+                    parameters,
+                    statements,
+                    results,
+                },
+            },
+        );
+        self.specialised.insert(key, (new, forms.clone()));
+        (new, forms)
+    }
+
+    /// Rewrites the statements, and returns the forms in which they leave the results.
+    fn run(&mut self, body: &Body) -> Vec<Form> {
+        for statement in &body.statements {
+            self.statement(statement);
+        }
+        self.forms(&body.results)
+    }
+
+    fn forms(&mut self, values: &[ValueId]) -> Vec<Form> {
+        let states: Vec<_> = values.iter().map(|&value| self.take(value)).collect();
+        states.into_iter().map(|state| self.form(state)).collect()
+    }
+
+    /// New values that stand for `values` in these forms: two for each that is pending.
+    fn define(&mut self, values: &[ValueId], forms: &[Form]) -> Vec<ValueId> {
+        let mut defined = Vec::new();
+        for (&value, &form) in values.iter().zip(forms) {
+            let first = self.fresh(value, form == Form::Partial);
+            defined.push(first);
+            let mut state = State::One(first);
+            if let Form::Pending { partial } = form {
+                let branch = self.fresh(value, partial);
+                self.program.values[branch.0].name = "branch".into();
+                defined.push(branch);
+                state = State::Pending {
+                    residual: first,
+                    branch,
+                };
+            }
+            self.scope.states.insert(value, state);
+        }
+        defined
+    }
+
+    /// What to hand to values that [`Self::define`] made in these forms.
+    fn pass(&mut self, values: &[ValueId], forms: &[Form]) -> Vec<ValueId> {
+        let mut passed = Vec::new();
+        for (&value, &form) in values.iter().zip(forms) {
+            let (residual, branch) = self.terms(value);
+            match (self.form(self.scope.states[&value]), form) {
+                (Form::Partial, Form::Partial) => passed.push(branch),
+                (have, Form::Pending { .. }) if have == form => passed.extend([residual, branch]),
+                (Form::Partial, Form::Pending { partial: true }) => {
+                    passed.extend([self.zeros(branch, false), branch])
+                }
+                (_, Form::Pending { partial }) => {
+                    let sum = self.settled(value);
+                    passed.extend([sum, self.zeros(sum, partial)]);
+                }
+                _ => passed.push(self.settled(value)),
+            }
+        }
+        passed
+    }
+
+    fn zeros(&mut self, like: ValueId, partial: bool) -> ValueId {
+        let zeros = self.fresh(like, partial);
+        self.program.values[zeros.0].name = "zeros".into();
+        self.insert(Op::ZerosLike, &[like], &[zeros]);
+        zeros
+    }
+
+    /// At most one argument is passed pending, which bounds the versions that a function can have.
+    pub(super) fn call(&mut self, statement: &Statement, place: &Place, function: FunctionId) {
+        let offered = self.forms(&statement.inputs);
+        let mut forms = vec![Form::Settled; offered.len()];
+        if let Some(n) = offered
+            .iter()
+            .position(|form| matches!(form, Form::Pending { .. }))
+        {
+            forms[n] = offered[n];
+        }
+        let inputs = self.pass(&statement.inputs, &forms);
+        let (function, results) = self.function(function, forms);
+        let outputs = self.define(&statement.outputs, &results);
+        let op = Op::Written(Written::Call(place.clone(), function));
+        self.scope.statements.push(Statement {
+            op,
+            inputs,
+            outputs,
+            ..statement.clone()
+        });
+    }
+
+    /// Runs `inner` in a nested body, whose work is not there for the statements after it.
+    fn nested<T>(&mut self, inner: impl FnOnce(&mut Self) -> T) -> (Scope, T) {
+        let Scope {
+            uses, states, span, ..
+        } = &self.scope;
+        let scope = Scope {
+            uses: uses.clone(),
+            states: states.clone(),
+            statements: Vec::new(),
+            span: *span,
+        };
+        let outer = mem::replace(&mut self.scope, scope);
+        let outcome = inner(self);
+        (mem::replace(&mut self.scope, outer), outcome)
+    }
+
+    pub(super) fn branch(&mut self, statement: &Statement) {
+        for (value, count) in statement_uses(statement) {
+            if self.scope.states.contains_key(&value) && self.scope.uses[&value] > count {
+                self.settled(value);
+            }
+        }
+        let arms = [0, 1].map(|n| {
+            let (scope, forms) = self.nested(|this| this.run(&statement.bodies[n]));
+            Arm { scope, forms }
+        });
+        let join = |(&first, &second): (&Form, &Form)| match (first, &statement.op) {
+            _ if first == second => first,
+            // What the first stage begins with goes on into the loop unreduced.
+            (Form::Partial, Op::IfStage(End::First)) => Form::Pending { partial: true },
+            (_, Op::IfStage(End::First)) => first,
+            _ => Form::Settled,
+        };
+        let forms: Vec<_> = arms[0].forms.iter().zip(&arms[1].forms).map(join).collect();
+        let mut bodies = Vec::new();
+        for (arm, body) in arms.into_iter().zip(&statement.bodies) {
+            let outer = mem::replace(&mut self.scope, arm.scope);
+            let results = self.pass(&body.results, &forms);
+            bodies.push(ir::body(
+                mem::replace(&mut self.scope, outer).statements,
+                results,
+            ));
+        }
+        let outputs = self.define(&statement.outputs, &forms);
+        self.push_control(statement, Vec::new(), outputs, bodies);
+    }
+
+    /// A value is carried in the form in which an iteration leaves it.
+    pub(super) fn repeat(&mut self, statement: &Statement) {
+        let body = &statement.bodies[0];
+        for value in body_uses(body).into_keys() {
+            if self.scope.states.contains_key(&value) {
+                self.settled(value);
+            }
+        }
+        let (_, mut forms) = self.nested(|this| {
+            this.define(
+                &body.parameters,
+                &vec![Form::Settled; body.parameters.len()],
+            );
+            this.run(body)
+        });
+        forms
+            .iter_mut()
+            .filter(|form| **form == Form::Partial)
+            .for_each(|form| *form = Form::Settled);
+
+        self.forms(&statement.inputs);
+        let inputs = self.pass(&statement.inputs, &forms);
+        let (scope, (parameters, results)) = self.nested(|this| {
+            let parameters = this.define(&body.parameters, &forms);
+            this.run(body);
+            (parameters, this.pass(&body.results, &forms))
+        });
+        let outputs = self.define(&statement.outputs, &forms);
+        self.push_control(
+            statement,
+            inputs,
+            outputs,
+            vec![Body {
+                parameters,
+                statements: scope.statements,
+                results,
+            }],
+        );
+    }
+
+    fn push_control(
+        &mut self,
+        like: &Statement,
+        inputs: Vec<ValueId>,
+        outputs: Vec<ValueId>,
+        bodies: Vec<Body>,
+    ) {
+        let (op, origin) = (like.op.clone(), like.origin.clone());
+        self.scope.statements.push(Statement {
+            op,
+            inputs,
+            outputs,
+            bodies,
+            origin,
+        });
+    }
+}

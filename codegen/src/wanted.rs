@@ -1,0 +1,66 @@
+//! Drops the rows whose logits nobody reads, as early as that is safe: in a prefill, the final norm
+//! and the head then run on one row for each sequence.
+
+use std::collections::BTreeSet;
+
+use shardwright_dsl::graph::{Loop, Op as Written};
+use shardwright_dsl::model::FunctionId;
+
+use crate::ir::{self, Op, Program, Statement};
+use crate::primitives;
+
+pub fn run(program: &mut Program) {
+    let mut mixers = BTreeSet::new();
+    for (&id, function) in &program.functions {
+        if function
+            .body
+            .statements
+            .iter()
+            .any(|statement| needs_every_token(program, &mixers, statement))
+        {
+            mixers.insert(id);
+        }
+    }
+    let mut before = std::mem::take(&mut program.entry_body().statements);
+    // Later stages take every row, and token ids are no rows to choose from.
+    let ids = before[0].outputs[0];
+    let last = before.iter().rposition(|statement| {
+        needs_every_token(program, &mixers, statement)
+            || matches!(
+                statement.op,
+                Op::Written(Written::For(Loop {
+                    pipeline: Some(_),
+                    ..
+                }))
+            )
+            || ir::reads(std::slice::from_ref(statement)).contains(&ids)
+    });
+    let mut after = before.split_off(last.unwrap_or(0) + 1);
+
+    let mut live = ir::live_between(&before, &after);
+    live.retain(|&value| program[value].ty.has_tokens());
+    let kept: Vec<_> = live
+        .iter()
+        .map(|&value| program.value_like(value))
+        .collect();
+    ir::replace(&mut after, &live, &kept);
+    let span = after[0].origin.span;
+    before.extend(
+        live.iter()
+            .zip(kept)
+            .map(|(&all, kept)| ir::statement(Op::Wanted, &[all], &[kept], span)),
+    );
+    before.append(&mut after);
+    program.entry_body().statements = before;
+}
+
+fn needs_every_token(
+    program: &Program,
+    mixers: &BTreeSet<FunctionId>,
+    statement: &Statement,
+) -> bool {
+    statement.walk().into_iter().any(|inner| {
+        primitives::rule(program, inner).needs_every_token
+            || ir::callee(inner).is_some_and(|callee| mixers.contains(&callee))
+    })
+}
