@@ -3,9 +3,7 @@
 use shardwright_runtime::Architecture;
 
 pub mod llama {
-    use shardwright_macros::{Config, Layer, include_model};
-
-    include_model!("../llama.model", runtime = shardwright_runtime);
+    shardwright_macros::include_model!("../llama.model", runtime = shardwright_runtime);
 }
 
 /// Every architecture in this crate.

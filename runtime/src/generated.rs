@@ -1,6 +1,7 @@
 //! Everything that generated code names. None of it is a stable interface.
 
 pub use libm::erff as erf;
+pub use shardwright_macros::{Config, Layer};
 
 pub use crate::checkpoint::ConfigFile;
 pub use crate::error::{Error, Result};
