@@ -1,9 +1,9 @@
 //! What the engine asks of a back end.
 
 use crate::mapping::Rank;
-use crate::model::Model;
+use crate::model::{Architecture, Loader, Model};
 use crate::record::{Bucket, Record, Recorder};
-use crate::{Dtype, Result, Sampling};
+use crate::{ConfigFile, Dtype, Error, Mapping, Result, Sampling};
 
 /// Positions in one page of the cache.
 pub(crate) const PAGE_TOKENS: usize = 64;
@@ -37,6 +37,35 @@ pub(crate) struct Program {
 }
 
 impl Program {
+    /// Each rank's program, from whichever architecture serves the config's `model_type`.
+    pub fn for_ranks(
+        config: &ConfigFile,
+        architectures: &[&Architecture],
+        mapping: Mapping,
+        dtype: Dtype,
+    ) -> Result<Vec<Self>> {
+        let model_type: String = config.require("model_type")?;
+        let Some(architecture) = architectures
+            .iter()
+            .find(|known| known.model_type == model_type)
+        else {
+            let known: Vec<_> = architectures.iter().map(|known| known.model_type).collect();
+            let cause = format!(
+                "no architecture serves the model_type {model_type:?}; this build has {known:?}"
+            );
+            return Err(Error::file(config.path(), cause));
+        };
+        let program = |rank| {
+            let model = (architecture.load)(config, &Loader::new(rank));
+            Ok(Self {
+                model: model.map_err(|error| error.sized_by(config.path()))?,
+                rank,
+                dtype,
+            })
+        };
+        mapping.ranks()?.into_iter().map(program).collect()
+    }
+
     pub fn record(&self, bucket: Bucket) -> Result<Record> {
         let recorder = Recorder::new(self.rank, self.dtype, bucket);
         self.model.record("forward", &recorder)?;

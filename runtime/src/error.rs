@@ -32,4 +32,12 @@ impl Error {
             cause: cause.to_string(),
         }
     }
+
+    /// A model's sizes come from its config, so that is the file to name when they do not work.
+    pub(crate) fn sized_by(self, config: &Path) -> Self {
+        match self {
+            Self::Model(cause) => Self::file(config, cause),
+            other => other,
+        }
+    }
 }

@@ -3,6 +3,7 @@
 mod backend;
 mod checkpoint;
 mod cpu;
+mod cuda;
 mod dtype;
 mod engine;
 mod error;
@@ -17,6 +18,8 @@ mod text;
 mod weights;
 
 pub use checkpoint::{Checkpoint, ConfigFile, ConfigValue};
+#[doc(hidden)]
+pub use cuda::{Finding, compile_kernels, doctor};
 pub use dtype::Dtype;
 pub use engine::{Device, Engine, Event, Finish, Options, Request, SequenceId, Summary};
 pub use error::{Error, Result};

@@ -7,7 +7,8 @@ use super::Engine;
 use crate::backend::{Backend, Capacity, MAX_STEP_TOKENS, PAGE_TOKENS, Program};
 use crate::checkpoint::{Checkpoint, ConfigFile};
 use crate::cpu::Cpu;
-use crate::model::{Architecture, Loader};
+use crate::cuda::{self, Cuda};
+use crate::model::Architecture;
 use crate::record::{Op, Record};
 use crate::weights::{Slab, WeightSource};
 use crate::{Dtype, Error, Mapping, Result};
@@ -36,6 +37,8 @@ pub struct Options {
     pub max_batch: usize,
     /// The most tokens of one sequence in one step.
     pub chunk: usize,
+    /// The most positions that a sequence will need. It spares memory that could not be used.
+    pub max_length: Option<usize>,
     /// Positions in the cache, over all sequences. By default, as many as fit and could be used.
     pub cache_tokens: Option<usize>,
     /// Whether to show a progress bar, where standard error is a terminal.
@@ -50,6 +53,7 @@ impl Default for Options {
             mapping: Mapping::default(),
             max_batch: 64,
             chunk: MAX_STEP_TOKENS,
+            max_length: None,
             cache_tokens: None,
             progress: false,
         }
@@ -66,6 +70,8 @@ pub struct Summary {
     /// The most positions in a sequence.
     pub context: usize,
     pub weight_bytes: usize,
+    /// The positions that the cache has room for, over all sequences.
+    pub cache_positions: usize,
     /// Bytes of cache for one position.
     pub position_bytes: usize,
     /// Weights in the products that every token passes through.
@@ -90,12 +96,12 @@ impl Engine {
         }
         let config = checkpoint.config();
         let dtype = options.dtype.map_or_else(|| stored_dtype(config), Ok)?;
-        let programs = programs(config, architectures, options.mapping, dtype)?;
+        let programs = Program::for_ranks(config, architectures, options.mapping, dtype)?;
         let outlines = programs
             .iter()
             .map(Program::outline)
             .collect::<Result<Vec<_>>>();
-        let outlines = outlines.map_err(|error| blame(config, error))?;
+        let outlines = outlines.map_err(|error| error.sized_by(config.path()))?;
         let slabs: Vec<&Slab> = outlines.iter().flat_map(|outline| &outline.slabs).collect();
         let weights = WeightSource::new(checkpoint, &slabs, options.progress)?;
 
@@ -106,6 +112,8 @@ impl Engine {
             .min(MAX_CONTEXT);
         let summary = Summary::new(&outlines, device, dtype, context);
         let usable = context
+            .min(options.max_length.unwrap_or(context))
+            .max(1)
             .div_ceil(PAGE_TOKENS)
             .saturating_mul(options.max_batch);
         let asked = options
@@ -117,45 +125,9 @@ impl Engine {
         };
         let backend: Box<dyn Backend> = match device {
             Device::Cpu => Box::new(Cpu::new(programs, &weights, capacity)?),
-            Device::Cuda => todo!(),
+            Device::Cuda => Box::new(Cuda::new(programs, &weights, capacity)?),
         };
         Ok(Self::new(backend, summary, options))
-    }
-}
-
-pub(crate) fn programs(
-    config: &ConfigFile,
-    architectures: &[&Architecture],
-    mapping: Mapping,
-    dtype: Dtype,
-) -> Result<Vec<Program>> {
-    let model_type: String = config.require("model_type")?;
-    let Some(architecture) = architectures
-        .iter()
-        .find(|known| known.model_type == model_type)
-    else {
-        let known: Vec<_> = architectures.iter().map(|known| known.model_type).collect();
-        let cause = format!(
-            "no architecture serves the model_type {model_type:?}; this build has {known:?}"
-        );
-        return Err(Error::file(config.path(), cause));
-    };
-    let program = |rank| {
-        let model = (architecture.load)(config, &Loader::new(rank));
-        Ok(Program {
-            model: model.map_err(|error| blame(config, error))?,
-            rank,
-            dtype,
-        })
-    };
-    mapping.ranks()?.into_iter().map(program).collect()
-}
-
-/// Sizes come from the config, so that is the file to name when they do not work.
-fn blame(config: &ConfigFile, error: Error) -> Error {
-    match error {
-        Error::Model(cause) => Error::file(config.path(), cause),
-        other => other,
     }
 }
 
@@ -182,6 +154,7 @@ impl Summary {
                 .unwrap_or(0),
             context,
             weight_bytes: 0,
+            cache_positions: 0,
             position_bytes: 0,
             body_weights: 0,
             head_weights: 0,
@@ -212,7 +185,11 @@ impl Summary {
 
 impl Device {
     fn best() -> Self {
-        Self::Cpu
+        if cuda::is_present() {
+            Self::Cuda
+        } else {
+            Self::Cpu
+        }
     }
 }
 

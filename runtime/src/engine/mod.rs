@@ -30,8 +30,11 @@ impl Engine {
     fn new(backend: Box<dyn Backend>, summary: Summary, options: &Options) -> Self {
         Self {
             pages: Pages::new(backend.pages()),
+            summary: Summary {
+                cache_positions: backend.pages() * PAGE_TOKENS,
+                ..summary
+            },
             backend,
-            summary,
             max_batch: options.max_batch,
             chunk: options.chunk,
             sequences: Vec::new(),
@@ -52,7 +55,7 @@ impl Engine {
             context,
             ..
         } = self.summary;
-        let (tokens, room) = (request.prompt.len(), self.backend.pages() * PAGE_TOKENS);
+        let (tokens, room) = (request.prompt.len(), self.summary.cache_positions);
         let refusal = if tokens == 0 {
             "the prompt has no tokens".into()
         } else if tokens > context {

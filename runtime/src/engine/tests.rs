@@ -51,6 +51,7 @@ fn engine(pages: usize, chunk: usize) -> Engine {
         vocabulary: 1000,
         context: 400,
         weight_bytes: 0,
+        cache_positions: 0,
         position_bytes: 0,
         body_weights: 0,
         head_weights: 0,

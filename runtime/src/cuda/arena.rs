@@ -1,0 +1,57 @@
+//! Gives each buffer of a record a place in one allocation, reusing what is no longer read.
+
+use super::placement::Group;
+use crate::record::{BufferId, Record};
+
+const ALIGNMENT: usize = 256;
+
+pub(super) struct Arena {
+    /// In bytes, for each buffer.
+    pub offsets: Vec<usize>,
+    pub bytes: usize,
+}
+
+impl Arena {
+    /// No buffer that a launch writes overlaps one that it reads.
+    pub fn assign(record: &Record, groups: &[Group]) -> Self {
+        let mut last_use = vec![0; record.buffers.len()];
+        for (time, group) in groups.iter().enumerate() {
+            for op in group.ops {
+                op.reads()
+                    .into_iter()
+                    .chain(op.writes())
+                    .for_each(|buffer| last_use[buffer] = time);
+            }
+        }
+        record
+            .logits
+            .iter()
+            .for_each(|logits| last_use[logits.buffer] = usize::MAX);
+
+        let size = |buffer: BufferId| {
+            let buffer = record.buffers[buffer];
+            (buffer.len * buffer.dtype.size()).next_multiple_of(ALIGNMENT)
+        };
+        let mut arena = Self {
+            offsets: vec![0; record.buffers.len()],
+            bytes: 0,
+        };
+        // In order of offset.
+        let mut live: Vec<BufferId> = Vec::new();
+        for (time, group) in groups.iter().enumerate() {
+            live.retain(|&buffer| last_use[buffer] >= time);
+            for buffer in group.ops.iter().flat_map(|op| op.writes()) {
+                let (mut offset, mut index) = (0, 0);
+                while let Some(&next) = live.get(index)
+                    && arena.offsets[next] < offset + size(buffer)
+                {
+                    (offset, index) = (arena.offsets[next] + size(next), index + 1);
+                }
+                live.insert(index, buffer);
+                arena.offsets[buffer] = offset;
+                arena.bytes = arena.bytes.max(offset + size(buffer));
+            }
+        }
+        arena
+    }
+}

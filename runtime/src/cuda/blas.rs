@@ -1,0 +1,209 @@
+//! Large products, through cuBLASLt.
+#![allow(unsafe_code)]
+
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::cublaslt::result::{self, CublasError};
+use cudarc::cublaslt::sys::{
+    self, cublasLtMatmulDescAttributes_t as Setting,
+    cublasLtMatmulPreferenceAttributes_t as Preference,
+};
+
+use super::driver::{Address, Gpu, Memory, missing_library};
+use crate::{Dtype, Error, Result};
+
+/// What NVIDIA recommends for Hopper.
+const WORKSPACE_BYTES: usize = 32 << 20;
+/// `CUBLAS_OP_T`, which cuBLASLt shares with cuBLAS.
+const TRANSPOSED: u32 = 1;
+
+impl From<CublasError> for Error {
+    fn from(error: CublasError) -> Self {
+        Self::Device(format!("cuBLASLt failed: {:?}", error.0))
+    }
+}
+
+/// The library's version, as major and minor.
+pub(super) fn version() -> Result<(usize, usize)> {
+    // SAFETY: this only tries to load NVIDIA's library.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(missing_library(
+            "libcublasLt.so",
+            "CUDA 12 or 13, or pip's nvidia-cublas",
+        ));
+    }
+    // SAFETY: the library is present.
+    let version = unsafe { sys::cublasLtGetVersion() };
+    Ok((version / 10_000, version % 10_000 / 100))
+}
+
+/// Rows in device memory.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    pub address: Address,
+    pub dtype: Dtype,
+    pub rows: usize,
+    pub width: usize,
+    pub pitch: usize,
+}
+
+/// `out = x * weight^T + bias`.
+pub(super) struct Gemm {
+    pub x: Rows,
+    pub weight: Rows,
+    pub bias: Option<Address>,
+    pub out: Rows,
+}
+
+pub(super) struct Blas {
+    gpu: Arc<Gpu>,
+    handle: sys::cublasLtHandle_t,
+    workspace: Memory,
+}
+
+// SAFETY: a cuBLASLt handle may be used from any thread that has bound its context.
+unsafe impl Send for Blas {}
+
+/// One of cuBLASLt's descriptors, and the function that destroys it.
+struct Descriptor<T: Copy>(T, unsafe fn(T) -> Result<(), CublasError>);
+
+impl<T: Copy> Drop for Descriptor<T> {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor was created once, and is destroyed once. That only frees host
+        // memory, so it cannot fail.
+        let _ = unsafe { self.1(self.0) };
+    }
+}
+
+impl Blas {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        version()?;
+        let workspace = Memory::zeroed(gpu, WORKSPACE_BYTES)?;
+        Ok(Self {
+            gpu: gpu.clone(),
+            handle: result::create_handle()?,
+            workspace,
+        })
+    }
+
+    /// cuBLASLt is column-major, so it sees `out^T = weight * x^T`.
+    pub fn launch(&self, gemm: &Gemm) -> Result<()> {
+        let (weight, x, out) = (layout(gemm.weight)?, layout(gemm.x)?, layout(gemm.out)?);
+        let (product, preferences) = (product(gemm.bias)?, preferences(gemm.x.address)?);
+        let pointer = |address: Address| address as *mut std::ffi::c_void;
+        // SAFETY: the descriptors are alive, and describe buffers that the plan has allocated.
+        unsafe {
+            let (handle, product) = (self.handle, product.0);
+            let choice = result::get_matmul_algo_heuristic(
+                handle,
+                product,
+                weight.0,
+                x.0,
+                out.0,
+                out.0,
+                preferences.0,
+            )?;
+            Ok(result::matmul(
+                handle,
+                product,
+                ptr::from_ref(&1f32).cast(),
+                ptr::from_ref(&0f32).cast(),
+                pointer(gemm.weight.address),
+                weight.0,
+                pointer(gemm.x.address),
+                x.0,
+                pointer(gemm.out.address),
+                out.0,
+                pointer(gemm.out.address),
+                out.0,
+                &choice.algo,
+                pointer(self.workspace.address),
+                self.workspace.bytes,
+                self.gpu.stream.cast(),
+            )?)
+        }
+    }
+}
+
+impl Drop for Blas {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and the stream is idle.
+        self.gpu
+            .release(|| Ok(unsafe { result::destroy_handle(self.handle) }?));
+    }
+}
+
+fn layout(rows: Rows) -> Result<Descriptor<sys::cublasLtMatrixLayout_t>> {
+    let dtype = match rows.dtype {
+        Dtype::F32 => sys::cudaDataType::CUDA_R_32F,
+        Dtype::Bf16 => sys::cudaDataType::CUDA_R_16BF,
+        Dtype::F16 => sys::cudaDataType::CUDA_R_16F,
+    };
+    let layout = result::create_matrix_layout(
+        dtype,
+        rows.width as u64,
+        rows.rows as u64,
+        rows.pitch as i64,
+    )?;
+    Ok(Descriptor(layout, result::destroy_matrix_layout))
+}
+
+/// Sums in true f32: TF32 would need another compute type.
+fn product(bias: Option<Address>) -> Result<Descriptor<sys::cublasLtMatmulDesc_t>> {
+    let created = result::create_matmul_desc(
+        sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+        sys::cudaDataType::CUDA_R_32F,
+    )?;
+    let product = Descriptor(created, result::destroy_matmul_desc);
+    // SAFETY: the descriptor is alive, and the size is that of the value.
+    let set = |setting, value: &[u8]| unsafe {
+        result::set_matmul_desc_attribute(created, setting, value.as_ptr().cast(), value.len())
+    };
+    set(
+        Setting::CUBLASLT_MATMUL_DESC_TRANSA,
+        &TRANSPOSED.to_ne_bytes(),
+    )?;
+    if let Some(bias) = bias {
+        let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
+        set(
+            Setting::CUBLASLT_MATMUL_DESC_EPILOGUE,
+            &epilogue.to_ne_bytes(),
+        )?;
+        set(
+            Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+            &bias.to_ne_bytes(),
+        )?;
+    }
+    Ok(product)
+}
+
+fn preferences(x: Address) -> Result<Descriptor<sys::cublasLtMatmulPreference_t>> {
+    let preferences = Descriptor(result::create_matmul_pref()?, result::destroy_matmul_pref);
+    // SAFETY: the descriptor is alive, and the size is that of the value.
+    let set = |preference, value: &[u8]| unsafe {
+        result::set_matmul_pref_attribute(
+            preferences.0,
+            preference,
+            value.as_ptr().cast(),
+            value.len(),
+        )
+    };
+    set(
+        Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+        &(WORKSPACE_BYTES as u64).to_ne_bytes(),
+    )?;
+    // Only `x` can start inside a buffer.
+    let alignment = 1u32 << x.trailing_zeros().min(8);
+    set(
+        Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        &alignment.to_ne_bytes(),
+    )?;
+    // A product that is split by depth must not round its partial sums.
+    let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+    set(
+        Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        &in_f32.to_ne_bytes(),
+    )?;
+    Ok(preferences)
+}

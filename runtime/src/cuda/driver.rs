@@ -1,0 +1,371 @@
+//! The CUDA driver, behind types that own what they allocate.
+//!
+//! cudarc's own safe layer records events for each buffer, which graph capture does not survive,
+//! and cannot ask for programmatic dependent launch. So this file uses its thin wrappers.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
+use cudarc::driver::{DriverError, result};
+
+use super::lower::{KernelLaunch, Target};
+use crate::{Error, Result};
+
+/// A place in device memory.
+pub(super) type Address = u64;
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        let meaning = error
+            .error_string()
+            .map(|text| text.to_string_lossy())
+            .unwrap_or_default();
+        Self::Device(format!("CUDA failed: {meaning} ({:?})", error.0))
+    }
+}
+
+pub(super) fn missing_library(name: &str, source: &str) -> Error {
+    Error::Device(format!(
+        "{name} was not found. It comes with {source}; put its folder on LD_LIBRARY_PATH, or run on the CPU"
+    ))
+}
+
+/// The newest CUDA release that the driver runs, as major and minor.
+pub(super) fn version() -> Result<(i32, i32)> {
+    // SAFETY: this only tries to load NVIDIA's library.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(missing_library("libcuda.so", "the NVIDIA driver"));
+    }
+    let mut version = 0;
+    // SAFETY: the library is present, and the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    Ok((version / 1000, version % 1000 / 10))
+}
+
+/// One GPU, as the driver describes it.
+pub(super) struct Card {
+    device: sys::CUdevice,
+    pub name: String,
+    pub bytes: usize,
+    pub target: Target,
+}
+
+pub(super) fn cards() -> Result<Vec<Card>> {
+    let (major, minor) = version()?;
+    if major < 12 {
+        return Err(Error::Device(format!(
+            "the driver runs CUDA {major}.{minor}; 12.0 or later is needed"
+        )));
+    }
+    result::init()?;
+    let card = |ordinal| {
+        let device = result::device::get(ordinal)?;
+        // SAFETY: the driver has just returned this device.
+        let read = |attribute| {
+            unsafe { result::device::get_attribute(device, attribute) }.map(|n| n as usize)
+        };
+        let target = Target {
+            sm: 10 * read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        };
+        // SAFETY: as above.
+        let bytes = unsafe { result::device::total_mem(device) }?;
+        Ok(Card {
+            device,
+            name: result::device::get_name(device)?,
+            bytes,
+            target,
+        })
+    };
+    (0..result::device::get_count()?).map(card).collect()
+}
+
+/// A context and its one stream.
+pub(super) struct Gpu {
+    pub card: Card,
+    context: sys::CUcontext,
+    pub stream: sys::CUstream,
+}
+
+// SAFETY: the driver's handles may be used from any thread that has bound the context.
+unsafe impl Send for Gpu {}
+// SAFETY: as above; the driver locks what it must.
+unsafe impl Sync for Gpu {}
+
+impl Gpu {
+    pub fn open(card: Card) -> Result<Arc<Self>> {
+        // SAFETY: the driver returned this device.
+        let context = unsafe { result::primary_ctx::retain(card.device) }?;
+        let mut gpu = Self {
+            card,
+            context,
+            stream: ptr::null_mut(),
+        };
+        gpu.bind()?;
+        gpu.stream = result::stream::create(result::stream::StreamKind::NonBlocking)?;
+        Ok(Arc::new(gpu))
+    }
+
+    /// Makes the calling thread's driver calls go to this GPU.
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained until `drop`.
+        Ok(unsafe { result::ctx::set_current(self.context) }?)
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        Ok(result::mem_get_info()?.0)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream lives until `drop`.
+        Ok(unsafe { result::stream::synchronize(self.stream) }?)
+    }
+
+    /// Waits for the stream, then reads device memory.
+    pub fn download(&self, from: Address, to: &mut [f32]) -> Result<()> {
+        // SAFETY: `to` stays borrowed until the copy has ended; the driver checks `from`.
+        unsafe { result::memcpy_dtoh_async(to, from, self.stream) }?;
+        self.synchronize()
+    }
+
+    /// Captures what `work` puts on the stream.
+    pub fn capture(self: &Arc<Self>, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the capture is ended whatever `work` returns, and the graph is destroyed once,
+        // after its executable copy has been made.
+        unsafe {
+            result::stream::begin_capture(self.stream, mode)?;
+            let worked = work();
+            let graph = result::stream::end_capture(self.stream);
+            let mut executable = ptr::null_mut();
+            let made = graph.and_then(|graph| {
+                let made = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result();
+                result::graph::destroy(graph).and(made)
+            });
+            let graph = made.map(|()| Graph {
+                gpu: self.clone(),
+                executable,
+            });
+            worked.and(graph.map_err(Error::from))
+        }
+    }
+
+    /// Frees something once the stream has stopped using it. A destructor cannot report a failure,
+    /// and after one the context is lost anyway.
+    pub fn release(&self, free: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.bind().and(self.synchronize()).and(free()) {
+            tracing::debug!(%error, "a GPU resource was not freed");
+        }
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // SAFETY: everything that used the stream or the context held an `Arc` of this.
+        self.release(|| unsafe {
+            let destroyed = result::stream::destroy(self.stream);
+            Ok(result::primary_ctx::release(self.card.device).and(destroyed)?)
+        });
+    }
+}
+
+/// Device memory.
+pub(super) struct Memory {
+    gpu: Arc<Gpu>,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+impl Memory {
+    pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
+        // SAFETY: the memory is not read before it has been cleared below.
+        let address = unsafe { result::malloc_sync(bytes.max(1)) }?;
+        let memory = Self {
+            gpu: gpu.clone(),
+            address,
+            bytes,
+        };
+        // SAFETY: this is exactly the allocation.
+        unsafe { result::memset_d8_async(address, 0, bytes, gpu.stream) }?;
+        Ok(memory)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and the stream is idle.
+        self.gpu
+            .release(|| Ok(unsafe { result::free_sync(self.address) }?));
+    }
+}
+
+/// Page-locked host memory, which the GPU can also address. Its owner synchronises the stream
+/// between the GPU's use of it and its own.
+pub(super) struct Pinned {
+    gpu: Arc<Gpu>,
+    pointer: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: this owns the memory, as a `Box` would.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
+        // SAFETY: the bytes are initialised at once, within the allocation.
+        unsafe {
+            let pointer =
+                result::malloc_host(bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP)?.cast::<u8>();
+            pointer.write_bytes(0, bytes);
+            Ok(Self {
+                gpu: gpu.clone(),
+                pointer,
+                bytes,
+            })
+        }
+    }
+
+    /// With unified addressing, the GPU uses the host's pointer.
+    pub fn address(&self) -> Address {
+        self.pointer as Address
+    }
+
+    pub fn as_mut<T: bytemuck::Pod>(&mut self) -> &mut [T] {
+        // SAFETY: the memory is initialised, and ours for as long as the borrow.
+        bytemuck::cast_slice_mut(unsafe {
+            std::slice::from_raw_parts_mut(self.pointer, self.bytes)
+        })
+    }
+
+    /// Starts to copy the first `bytes` to the device.
+    pub fn start_upload(&mut self, bytes: usize, to: Address) -> Result<()> {
+        let stream = self.gpu.stream;
+        // SAFETY: the source outlives the copy, as `drop` waits for the stream; the driver checks `to`.
+        Ok(unsafe { result::memcpy_htod_async(to, &self.as_mut::<u8>()[..bytes], stream) }?)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours, and the stream is idle.
+        self.gpu
+            .release(|| Ok(unsafe { result::free_host(self.pointer.cast()) }?));
+    }
+}
+
+/// A loaded kernel.
+pub(super) struct Function {
+    gpu: Arc<Gpu>,
+    module: sys::CUmodule,
+    function: sys::CUfunction,
+}
+
+// SAFETY: see `Gpu`.
+unsafe impl Send for Function {}
+
+impl Function {
+    pub fn load(gpu: &Arc<Gpu>, cubin: &[u8], name: &str) -> Result<Self> {
+        let name = CString::new(name).expect("a kernel's name is an identifier");
+        // SAFETY: the image is NVRTC's output, whose checksum was checked if it came from disk.
+        let module = unsafe { result::module::load_data(cubin.as_ptr().cast()) }?;
+        let mut loaded = Self {
+            gpu: gpu.clone(),
+            module,
+            function: ptr::null_mut(),
+        };
+        // SAFETY: the module is loaded.
+        loaded.function = unsafe { result::module::get_function(module, name) }?;
+        // Kernels share a multiprocessor only if they divide its memory in the same way.
+        loaded.set(
+            Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+            100,
+        )?;
+        Ok(loaded)
+    }
+
+    fn set(&self, setting: Setting, value: usize) -> Result<()> {
+        // SAFETY: the function's module is loaded until `drop`.
+        Ok(unsafe {
+            result::function::set_function_attribute(self.function, setting, value as i32)
+        }?)
+    }
+
+    pub fn launch(&self, launch: &KernelLaunch) -> Result<()> {
+        self.set(
+            Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            launch.shared_bytes,
+        )?;
+        let mut early_start = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue {
+                programmaticStreamSerializationAllowed: 1,
+            },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid.0 as u32,
+            gridDimY: launch.grid.1 as u32,
+            gridDimZ: 1,
+            blockDimX: launch.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes as u32,
+            hStream: self.gpu.stream,
+            attrs: &mut early_start,
+            numAttrs: u32::from(self.gpu.card.target.sm >= 90 && super::knob("PDL", 1) == 1),
+        };
+        let mut arguments: Vec<*mut c_void> = launch
+            .arguments
+            .iter()
+            .map(|words| words.as_ptr().cast_mut().cast())
+            .collect();
+        // SAFETY: `lower` writes a kernel's source and its arguments together, so they agree in
+        // number and size. The driver copies them before it returns.
+        let launched = unsafe {
+            sys::cuLaunchKernelEx(
+                &config,
+                self.function,
+                arguments.as_mut_ptr(),
+                ptr::null_mut(),
+            )
+        };
+        Ok(launched.result()?)
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and the stream is idle.
+        self.gpu
+            .release(|| Ok(unsafe { result::module::unload(self.module) }?));
+    }
+}
+
+/// Captured work. Its owner keeps the kernels and the memory that it names alive.
+pub(super) struct Graph {
+    gpu: Arc<Gpu>,
+    executable: sys::CUgraphExec,
+}
+
+// SAFETY: see `Gpu`.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    pub fn launch(&self) -> Result<()> {
+        // SAFETY: both handles are alive.
+        Ok(unsafe { result::graph::launch(self.executable, self.gpu.stream) }?)
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours, and the stream is idle.
+        self.gpu
+            .release(|| Ok(unsafe { result::graph::exec_destroy(self.executable) }?));
+    }
+}

@@ -1,0 +1,182 @@
+// What every kernel uses. No toolkit header is included, so NVRTC alone is enough.
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+using f32 = float;
+
+struct bf16 {
+    u16 bits;
+};
+
+struct f16 {
+    u16 bits;
+};
+
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+DEVICE constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+DEVICE constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+DEVICE float widen(float value) { return value; }
+DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+
+DEVICE float widen(f16 value) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+
+// Rounds two values into one register, the first in its low half.
+template <class T>
+DEVICE u32 narrow_two(float low, float high) {
+    u32 bits;
+    if constexpr (SAME<T, bf16>) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    }
+    return bits;
+}
+
+template <class T>
+DEVICE T narrow(float value) {
+    if constexpr (SAME<T, float>) {
+        return value;
+    } else {
+        return T{u16(narrow_two<T>(value, 0.0f))};
+    }
+}
+
+// Sixteen bytes, the widest load.
+struct alignas(16) Chunk {
+    u32 words[4];
+};
+
+template <class T>
+constexpr int PER_CHUNK = 16 / sizeof(T);
+
+// Reads one element, or eight that start on a chunk.
+template <class T, int LANES>
+DEVICE void load(const T* from, float (&values)[LANES]) {
+    if constexpr (LANES == 1) {
+        values[0] = widen(*from);
+    } else {
+        UNROLL for (int first = 0; first < LANES; first += PER_CHUNK<T>) {
+            const uint4 loaded = *reinterpret_cast<const uint4*>(from + first);
+            const u32 words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+            UNROLL for (int word = 0; word < 4; word++) {
+                if constexpr (SAME<T, float>) {
+                    values[first + word] = __uint_as_float(words[word]);
+                } else {
+                    values[first + 2 * word] = widen(T{u16(words[word])});
+                    values[first + 2 * word + 1] = widen(T{u16(words[word] >> 16)});
+                }
+            }
+        }
+    }
+}
+
+template <class T, int LANES>
+DEVICE void store(T* to, const float (&values)[LANES]) {
+    if constexpr (LANES == 1) {
+        *to = narrow<T>(values[0]);
+    } else {
+        UNROLL for (int first = 0; first < LANES; first += PER_CHUNK<T>) {
+            u32 words[4];
+            UNROLL for (int word = 0; word < 4; word++) {
+                if constexpr (SAME<T, float>) {
+                    words[word] = __float_as_uint(values[first + word]);
+                } else {
+                    const int low = first + 2 * word;
+                    words[word] = narrow_two<T>(values[low], values[low + 1]);
+                }
+            }
+            *reinterpret_cast<uint4*>(to + first) = {words[0], words[1], words[2], words[3]};
+        }
+    }
+}
+
+DEVICE Chunk load_chunk(const void* from) {
+    const uint4 loaded = *static_cast<const uint4*>(from);
+    return {{loaded.x, loaded.y, loaded.z, loaded.w}};
+}
+
+template <int LANES, class T>
+DEVICE void copy(T* to, const T* from) {
+    if constexpr (LANES == 1) {
+        *to = *from;
+    } else {
+        UNROLL for (int first = 0; first < LANES; first += PER_CHUNK<T>) {
+            *reinterpret_cast<uint4*>(to + first) = *reinterpret_cast<const uint4*>(from + first);
+        }
+    }
+}
+
+// Combines a value over each aligned run of `WIDTH` lanes.
+template <int WIDTH = 32, class Value, class Combine>
+DEVICE Value across_lanes(Value value, Combine combine) {
+    UNROLL for (int distance = WIDTH / 2; distance > 0; distance /= 2) {
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+template <int THREADS, class Value, class Combine>
+DEVICE Value across_block(Value value, Combine combine) {
+    __shared__ Value of_warp[THREADS / 32];
+    value = across_lanes(value, combine);
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = across_lanes<THREADS / 32>(of_warp[threadIdx.x % (THREADS / 32)], combine);
+    __syncthreads();
+    return value;
+}
+
+struct Sum {
+    DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Largest {
+    DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+    DEVICE u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
+};
+
+// Whether this block is the last of `blocks` to get here. That one sees what the others wrote, and
+// leaves the counter at zero for the next launch.
+DEVICE bool arrives_last(u32* counter, u32 blocks) {
+    __threadfence();
+    __syncthreads();
+    const bool last = threadIdx.x == 0 && atomicInc(counter, blocks - 1) == blocks - 1;
+    __threadfence();
+    return __syncthreads_or(last);
+}
+
+// Programmatic dependent launch. A kernel may start while earlier ones still run. Until
+// `wait_for_earlier_kernels` it writes no global memory, and reads only what no kernel of this step
+// writes: weights, the step's description, and cached positions of earlier steps.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+extern __shared__ Chunk dynamic_shared[];

@@ -1,0 +1,259 @@
+// Attention for one new token of each sequence, with its rotation and its cache write.
+//
+// A block serves up to eight query heads of one key head, over one split of the cached positions.
+// Each warp reads 16 positions at a time straight into tensor-core fragments, and the first of them
+// before the earlier kernels have ended. The new token never goes through the cache: it joins as one
+// more term when the warps' results are merged. The last split to finish merges the splits.
+//
+// Given: THREADS, LANES, GROUP query heads for each key head, HEADS of them in a block, Q_PITCH,
+// K_PITCH, V_PITCH, PADDED_WIDTH.
+
+constexpr int WARPS = THREADS / 32;
+constexpr int CHUNK = PER_CHUNK<T>;
+constexpr int WIDTH_CHUNKS = PADDED_WIDTH / CHUNK;
+constexpr int RUN = 16;
+// A split shorter than this would spend more on merging than it saves.
+constexpr int LEAST_SPLIT = SPLIT;
+constexpr int BLOCKS_PER_GROUP = ceil_div(GROUP, HEADS);
+
+// Attention over some of the positions, before the division by `total`.
+struct Partial {
+    float largest, total, mixed[PADDED_WIDTH];
+};
+
+struct Shared {
+    alignas(16) T q[HEADS][PADDED_WIDTH];
+    alignas(16) T k[PADDED_WIDTH];
+    alignas(16) T v[PADDED_WIDTH];
+    Partial of_warp[WARPS][HEADS];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+// The keys and values of 16 positions, as one lane holds them.
+struct Run {
+    Chunk keys[2][WIDTH_CHUNKS / 4];
+    Chunk values[4][WIDTH_CHUNKS / 8];
+
+    // Positions from `count` on read as zeros, since the cache may hold anything there.
+    DEVICE void load(const T* first_key, const T* first_value, int count) {
+        const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+        const auto chunk_of = [&](const T* first, int position, int chunk) {
+            const bool present = position < count && chunk * CHUNK < CACHE_PITCH;
+            return present ? load_chunk(first + position * CACHE_PITCH + chunk * CHUNK) : Chunk{};
+        };
+        UNROLL for (int half = 0; half < 2; half++) {
+            UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
+                keys[half][index] = chunk_of(first_key, 8 * half + quad, 4 * index + member);
+            }
+        }
+        UNROLL for (int which = 0; which < 4; which++) {
+            UNROLL for (int index = 0; index < WIDTH_CHUNKS / 8; index++) {
+                values[which][index] = chunk_of(first_value, position(which), 8 * index + quad);
+            }
+        }
+    }
+
+    // The positions whose scores and values this lane holds.
+    static DEVICE int position(int which) { return which / 2 * 8 + threadIdx.x % 4 * 2 + which % 2; }
+};
+
+// A warp's running softmax. Quad `h` holds head `h`.
+struct Accumulator {
+    float largest = NO_SCORE, total = 0.0f;
+    float mixed[WIDTH_CHUNKS / 8][CHUNK][2] = {};
+
+    // Takes in the positions of `run` from `from` up to `to`.
+    DEVICE void add(const Shared& shared, const Run& run, int from, int to) {
+        const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+        float dots[2][4] = {};
+        UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
+            const Chunk q = quad < HEADS ? load_chunk(&shared.q[quad][(4 * index + member) * CHUNK]) : Chunk{};
+            UNROLL for (int half = 0; half < 2; half++) {
+                mma_chunks<T>(dots[half], q, Chunk{}, run.keys[half][index]);
+            }
+        }
+
+        float scores[4], raised = largest;
+        UNROLL for (int which = 0; which < 4; which++) {
+            const bool visible = Run::position(which) >= from && Run::position(which) < to;
+            scores[which] = visible ? capped(dots[which / 2][which % 2]) : -infinity();
+            raised = fmaxf(raised, scores[which]);
+        }
+        raised = across_lanes<4>(raised, Largest());
+        const float decay = weight_of(largest, raised);
+        largest = raised;
+        total *= decay;
+        UNROLL for (int which = 0; which < 4; which++) {
+            scores[which] = weight_of(scores[which], largest);
+            total += scores[which];
+        }
+
+        using P = Pair<T>;
+        const P weights[] = {P::of(scores[0], scores[1]), P{}, P::of(scores[2], scores[3]), P{}};
+        UNROLL for (int index = 0; index < WIDTH_CHUNKS / 8; index++) {
+            UNROLL for (int element = 0; element < CHUNK; element++) {
+                float(&kept)[2] = mixed[index][element];
+                float sums[4] = {kept[0] * decay, kept[1] * decay};
+                mma(sums, weights, P::across(run.values[0][index], run.values[1][index], element),
+                    P::across(run.values[2][index], run.values[3][index], element));
+                kept[0] = sums[0];
+                kept[1] = sums[1];
+            }
+        }
+    }
+
+    DEVICE void write(Partial (&heads)[HEADS]) {
+        const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+        total = across_lanes<4>(total, Sum());
+        if (quad >= HEADS) return;
+        Partial& partial = heads[quad];
+        if (member == 0) partial.largest = largest, partial.total = total;
+        UNROLL for (int index = 0; index < WIDTH_CHUNKS / 8; index++) {
+            UNROLL for (int element = 0; element < 2 * CHUNK; element++) {
+                partial.mixed[(8 * index + 2 * member) * CHUNK + element] =
+                    mixed[index][element % CHUNK][element / CHUNK];
+            }
+        }
+    }
+};
+
+// One head's result, as a warp holds it while it merges partials.
+struct Merged {
+    static constexpr int PER_LANE = PADDED_WIDTH / 32;
+    float largest = NO_SCORE, total = 0.0f, mixed[PER_LANE] = {};
+
+    // Lane `i` gives the largest score and the total of term `i`, if there is one.
+    template <class Mixed>
+    DEVICE Merged(int terms, float own_largest, float own_total, Mixed mixed_of) {
+        largest = across_lanes(own_largest, Largest());
+        const float own_weight = weight_of(own_largest, largest);
+        total = across_lanes(own_total * own_weight, Sum());
+        _Pragma("unroll 9") for (int term = 0; term < terms; term++) {
+            const float weight = __shfl_sync(ALL_LANES, own_weight, term);
+            UNROLL for (int index = 0; index < PER_LANE; index++) {
+                mixed[index] += weight * mixed_of(term, column(index));
+            }
+        }
+    }
+
+    static DEVICE int column(int index) { return 32 * index + threadIdx.x % 32; }
+
+    DEVICE void write(Partial& partial) const {
+        if (threadIdx.x % 32 == 0) partial.largest = largest, partial.total = total;
+        UNROLL for (int index = 0; index < PER_LANE; index++) partial.mixed[column(index)] = mixed[index];
+    }
+
+    DEVICE void write(T* out) const {
+        const float scale = 1.0f / total;
+        UNROLL for (int index = 0; index < PER_LANE; index++) {
+            if (column(index) < HEAD_WIDTH) out[column(index)] = narrow<T>(mixed[index] * scale);
+        }
+    }
+};
+
+// Merges the warps' partials for one head, and the new token if this block `has_new`.
+DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new) {
+    const int lane = threadIdx.x % 32;
+    float dot = 0.0f;
+    UNROLL for (int index = 0; index < Merged::PER_LANE; index++) {
+        dot += widen(shared.q[head][Merged::column(index)]) * widen(shared.k[Merged::column(index)]);
+    }
+    dot = across_lanes(dot, Sum());
+
+    float largest = NO_SCORE, total = 0.0f;
+    if (lane < WARPS) largest = shared.of_warp[lane][head].largest, total = shared.of_warp[lane][head].total;
+    if (lane == WARPS && has_new) largest = capped(dot), total = 1.0f;
+    return Merged(WARPS + 1, largest, total, [&](int term, int column) {
+        return term < WARPS ? shared.of_warp[term][head].mixed[column] : widen(shared.v[column]);
+    });
+}
+
+// Puts the new token's rotated queries and key, and its value, into shared memory.
+DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads, const T* k, const T* v) {
+    for (int at = threadIdx.x * LANES; at < (HEADS + 2) * PADDED_WIDTH; at += THREADS * LANES) {
+        const int row = at / PADDED_WIDTH, column = at % PADDED_WIDTH;
+        float elements[LANES] = {};
+        if (column < HEAD_WIDTH && row == HEADS + 1) load(v + column, elements);
+        if (column < HEAD_WIDTH && (row < heads || row == HEADS)) {
+            turn.load_rotated(row == HEADS ? k : q + row * HEAD_WIDTH, column, elements);
+        }
+        store((row < HEADS ? shared.q[row] : row == HEADS ? shared.k : shared.v) + column, elements);
+    }
+    __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    decode(const T* q, const T* k, const T* v, T* keys, T* values, T* out, const Tile* tiles,
+           const int* page_lists, Partial* partials, u32* counters) {
+    let_next_kernel_start();
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+    __shared__ Turn turn;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, split = blockIdx.y;
+    const Tile tile = tiles[blockIdx.x / (KV_HEADS * BLOCKS_PER_GROUP)];
+    const int kv_head = blockIdx.x / BLOCKS_PER_GROUP % KV_HEADS;
+    const int in_group = blockIdx.x % BLOCKS_PER_GROUP * HEADS;
+    const int first_head = kv_head * GROUP + in_group, heads = min(HEADS, GROUP - in_group);
+
+    const int position = tile.first_position, visible = first_visible(position);
+    const int origin = visible / RUN * RUN;
+    const int length = max(LEAST_SPLIT, round_up(ceil_div(position - origin, gridDim.y), RUN));
+    const int splits = max(1, ceil_div(position - origin, length));
+    if (tile.rows == 0 || split >= splits) return;
+    const int end = min(position, origin + (split + 1) * length);
+    const auto offset_of = [&](int at) {
+        return cache_offset(page_lists[tile.first_page + at / PAGE_TOKENS], kv_head, at);
+    };
+
+    Run run;
+    int first = origin + split * length + warp * RUN;
+    const auto load_run = [&] {
+        if (first >= end) return;
+        const i64 offset = offset_of(first);
+        run.load(keys + offset, values + offset, end - first);
+    };
+    const auto prefetch_run = [&](int start) {
+        if (start >= end) return;
+        const i64 offset = offset_of(start);
+        for (int at = lane * 4 * CHUNK; at < RUN * CACHE_PITCH; at += 32 * 4 * CHUNK) {
+            prefetch(keys + offset + at);
+            prefetch(values + offset + at);
+        }
+    };
+    load_run();
+    prefetch_run(first + WARPS * RUN);
+    const i64 new_offset = offset_of(position), row = tile.first_row;
+    turn.set(position);
+    wait_for_earlier_kernels();
+
+    stage_token(shared, turn, q + row * Q_PITCH + first_head * HEAD_WIDTH, heads,
+                k + row * K_PITCH + kv_head * HEAD_WIDTH, v + row * V_PITCH + kv_head * HEAD_WIDTH);
+    if (split == 0 && in_group == 0) {
+        for (int column = threadIdx.x * 8; column < CACHE_PITCH; column += THREADS * 8) {
+            copy<8>(keys + new_offset + column, shared.k + column);
+            copy<8>(values + new_offset + column, shared.v + column);
+        }
+    }
+
+    Accumulator accumulator;
+    while (first < end) {
+        accumulator.add(shared, run, visible - first, end - first);
+        first += WARPS * RUN;
+        load_run();
+        prefetch_run(first + WARPS * RUN);
+    }
+    accumulator.write(shared.of_warp[warp]);
+    __syncthreads();
+
+    // From here on, a warp has one head.
+    T* const result = out + (row * KV_HEADS * GROUP + first_head + warp) * HEAD_WIDTH;
+    Partial* const of_split = partials + (i64(blockIdx.x) * HEADS + warp) * gridDim.y;
+    if (warp < heads) {
+        const Merged merged = merge_warps(shared, warp, split == 0);
+        splits == 1 ? merged.write(result) : merged.write(of_split[split]);
+    }
+    if (splits == 1 || !arrives_last(&counters[blockIdx.x], splits) || warp >= heads) return;
+    const float largest = lane < splits ? __ldcg(&of_split[lane].largest) : NO_SCORE;
+    const float total = lane < splits ? __ldcg(&of_split[lane].total) : 0.0f;
+    Merged(splits, largest, total, [&](int term, int column) { return __ldcg(&of_split[term].mixed[column]); })
+        .write(result);
+}

@@ -1,0 +1,206 @@
+// Causal flash attention over the paged cache, for any mix of sequences.
+//
+// A block serves one head of one tile of queries. It copies the next KEYS keys and values into
+// shared memory while it works on the current ones. A warp keeps BANDS bands of 16 queries, and their
+// running softmax, in registers.
+//
+// Given: THREADS, BANDS, KEYS, GROUP query heads for each key head, Q_PITCH, PADDED_WIDTH, and
+// PAIRED if two elements of a query can be read at once.
+
+constexpr int CHUNK = PER_CHUNK<T>;
+constexpr int DEPTHS = PADDED_WIDTH / 16;
+constexpr int WARP_ROWS = 16 * BANDS;
+// The padding puts consecutive rows into different banks.
+constexpr int SHARED_PITCH = PADDED_WIDTH + 8;
+
+using P = Pair<T>;
+
+struct Stage {
+    alignas(16) T keys[KEYS][SHARED_PITCH];
+    alignas(16) T values[KEYS][SHARED_PITCH];
+
+    // Positions from `count` on become zeros, since the cache may hold anything there.
+    DEVICE void start_loading(const T* first_key, const T* first_value, int count) {
+        constexpr int ELEMENTS = KEYS * PADDED_WIDTH;
+        UNROLL for (int first = 0; first < ELEMENTS; first += THREADS * CHUNK) {
+            const u32 at = first + threadIdx.x * CHUNK;
+            if (ELEMENTS % (THREADS * CHUNK) != 0 && at >= ELEMENTS) break;
+            const int key = at / PADDED_WIDTH, column = at % PADDED_WIDTH;
+            const int offset = key * CACHE_PITCH + (column < CACHE_PITCH ? column : 0);
+            const bool present = key < count && column < CACHE_PITCH;
+            start_copy(&keys[key][column], first_key + offset, present);
+            start_copy(&values[key][column], first_value + offset, present);
+        }
+        end_copy_group();
+    }
+};
+static_assert(2 * sizeof(Stage) == SHARED_BYTES);
+
+DEVICE P load_pair(const T* row, int column) {
+    if (column >= HEAD_WIDTH) return P{};
+    if constexpr (PAIRED) return *reinterpret_cast<const P*>(row + column);
+    return P::of(widen(row[column]), column + 1 < HEAD_WIDTH ? widen(row[column + 1]) : 0.0f);
+}
+
+DEVICE void store_pair(T* row, int column, float first, float second) {
+    if (column >= HEAD_WIDTH) return;
+    if constexpr (PAIRED) {
+        *reinterpret_cast<P*>(row + column) = P::of(first, second);
+    } else {
+        row[column] = narrow<T>(first);
+        if (column + 1 < HEAD_WIDTH) row[column + 1] = narrow<T>(second);
+    }
+}
+
+// One warp's queries. Of each band a lane holds two rows, 8 apart: its two `side`s.
+struct Queries {
+    P q[BANDS][DEPTHS][4];
+    float scores[BANDS][KEYS / 8][4];
+    float mixed[BANDS][2 * DEPTHS][4] = {};
+    float largest[BANDS][2], total[BANDS][2] = {};
+
+    static DEVICE int row_of(int band, int side) { return 16 * band + 8 * side + threadIdx.x % 32 / 4; }
+    static DEVICE int column_of(int fragment) { return 8 * fragment + threadIdx.x % 4 * 2; }
+
+    DEVICE Queries(const T* first_row, int rows) {
+        UNROLL for (int band = 0; band < BANDS; band++) {
+            UNROLL for (int side = 0; side < 2; side++) {
+                const int row = row_of(band, side);
+                largest[band][side] = NO_SCORE;
+                UNROLL for (int fragment = 0; fragment < 2 * DEPTHS; fragment++) {
+                    q[band][fragment / 2][fragment % 2 * 2 + side] =
+                        row < rows ? load_pair(first_row + i64(row) * Q_PITCH, column_of(fragment)) : P{};
+                }
+            }
+        }
+    }
+
+    template <class Visit>
+    DEVICE void each_score(Visit visit) {
+        UNROLL for (int band = 0; band < BANDS; band++) {
+            UNROLL for (int fragment = 0; fragment < KEYS / 8; fragment++) {
+                UNROLL for (int index = 0; index < 4; index++) {
+                    visit(scores[band][fragment][index], row_of(band, index / 2), column_of(fragment) + index % 2);
+                }
+            }
+        }
+    }
+
+    DEVICE void score(const Stage& stage) {
+        const int lane = threadIdx.x % 32;
+        each_score([](float& score, int, int) { score = 0.0f; });
+        UNROLL for (int depth = 0; depth < DEPTHS; depth++) {
+            UNROLL for (int key = 0; key < KEYS; key += 16) {
+                P k[4];
+                load_fragments<false>(k, &stage.keys[key + lane / 16 * 8 + lane % 8][16 * depth + lane / 8 % 2 * 8]);
+                UNROLL for (int band = 0; band < BANDS; band++) {
+                    mma(scores[band][key / 8], q[band][depth], k[0], k[1]);
+                    mma(scores[band][key / 8 + 1], q[band][depth], k[2], k[3]);
+                }
+            }
+        }
+        each_score([](float& score, int, int) { score = capped(score); });
+    }
+
+    // Turns the scores into weights, and rescales what has been mixed so far to match.
+    DEVICE void weigh() {
+        UNROLL for (int band = 0; band < BANDS; band++) {
+            UNROLL for (int side = 0; side < 2; side++) {
+                float raised = largest[band][side];
+                UNROLL for (auto& score : scores[band]) {
+                    raised = fmaxf(raised, fmaxf(score[2 * side], score[2 * side + 1]));
+                }
+                raised = across_lanes<4>(raised, Largest());
+                const float decay = weight_of(largest[band][side], raised), shift = -raised * TO_EXPONENT;
+                largest[band][side] = raised;
+                total[band][side] *= decay;
+                UNROLL for (int index = 2 * side; index < 2 * side + 2; index++) {
+                    UNROLL for (auto& score : scores[band]) {
+                        score[index] = power_of_two(fmaf(score[index], TO_EXPONENT, shift));
+                        total[band][side] += score[index];
+                    }
+                    UNROLL for (auto& sums : mixed[band]) sums[index] *= decay;
+                }
+            }
+        }
+    }
+
+    DEVICE void mix(const Stage& stage) {
+        const int lane = threadIdx.x % 32;
+        UNROLL for (int key = 0; key < KEYS; key += 16) {
+            P weights[BANDS][4];
+            UNROLL for (int band = 0; band < BANDS; band++) {
+                UNROLL for (int pair = 0; pair < 4; pair++) {
+                    const float(&score)[4] = scores[band][key / 8 + pair / 2];
+                    weights[band][pair] = P::of(score[pair % 2 * 2], score[pair % 2 * 2 + 1]);
+                }
+            }
+            UNROLL for (int depth = 0; depth < DEPTHS; depth++) {
+                P v[4];
+                load_fragments<true>(v, &stage.values[key + lane % 16][16 * depth + lane / 16 * 8]);
+                UNROLL for (int band = 0; band < BANDS; band++) {
+                    mma(mixed[band][2 * depth], weights[band], v[0], v[1]);
+                    mma(mixed[band][2 * depth + 1], weights[band], v[2], v[3]);
+                }
+            }
+        }
+    }
+
+    DEVICE void write(T* first_row, int rows) {
+        UNROLL for (int band = 0; band < BANDS; band++) {
+            UNROLL for (int side = 0; side < 2; side++) {
+                const float scale = 1.0f / across_lanes<4>(total[band][side], Sum());
+                const i64 row = row_of(band, side);
+                if (row >= rows) continue;
+                UNROLL for (int fragment = 0; fragment < 2 * DEPTHS; fragment++) {
+                    const float(&sums)[4] = mixed[band][fragment];
+                    store_pair(first_row + row * KV_HEADS * GROUP * HEAD_WIDTH, column_of(fragment),
+                               sums[2 * side] * scale, sums[2 * side + 1] * scale);
+                }
+            }
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    flash(const T* q, const T* keys, const T* values, T* out, const Tile* tiles, const int* page_lists) {
+    let_next_kernel_start();
+    Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared);
+    const Tile tile = tiles[blockIdx.x / (KV_HEADS * GROUP)];
+    if (tile.rows == 0) return;
+    const int head = blockIdx.x % (KV_HEADS * GROUP), skipped = threadIdx.x / 32 * WARP_ROWS;
+    const int end = tile.first_position + tile.rows;
+    const int rows = tile.rows - skipped, position = tile.first_position + skipped;
+    const i64 row = tile.first_row + skipped;
+
+    const auto page_of = [&](int key) { return key < end ? page_lists[tile.first_page + key / PAGE_TOKENS] : 0; };
+    const auto start_loading = [&](Stage& stage, int page, int key) {
+        const i64 offset = cache_offset(page, head / GROUP, key);
+        stage.start_loading(keys + offset, values + offset, end - key);
+    };
+    int key = first_visible(tile.first_position) / KEYS * KEYS;
+    int page = page_of(key);
+    wait_for_earlier_kernels();
+    start_loading(stages[0], page, key);
+    page = page_of(key + KEYS);
+    Queries queries(q + row * Q_PITCH + head * HEAD_WIDTH, rows);
+
+    for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
+        wait_for_copies<0>();
+        __syncthreads();
+        if (key + KEYS < end) start_loading(stages[stage ^ 1], page, key + KEYS);
+        page = page_of(key + 2 * KEYS);
+        if (rows <= 0 || key >= position + WARP_ROWS) continue;
+
+        queries.score(stages[stage]);
+        if (key + KEYS - 1 > position || key < first_visible(position + WARP_ROWS - 1)) {
+            queries.each_score([&](float& score, int row, int column) {
+                const int seen = key + column, seer = position + row;
+                if (seen > seer || seen < first_visible(seer)) score = -infinity();
+            });
+        }
+        queries.weigh();
+        queries.mix(stages[stage]);
+    }
+    queries.write(out + (row * KV_HEADS * GROUP + head) * HEAD_WIDTH, rows);
+}

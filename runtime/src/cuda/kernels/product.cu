@@ -1,0 +1,172 @@
+// `out = x * weight^T + bias` for a few tokens, where the time goes into reading the weights.
+//
+// A block takes tiles of 16 weight rows, and its warps split the depth. Each warp keeps a ring of
+// copies under way, and fills it before the earlier kernels have ended: so memory stays busy while
+// they finish, and while the prologue runs.
+//
+// Given: T, Out, THREADS, STAGES of the ring, TOKENS, DEPTH, WEIGHT_PITCH, X_PITCH, X_LANES,
+// STAGED_PITCH, a Prologue whose output FEED is `x`, and an Epilogue that reads the same column of
+// PARTS merged layers, each COLUMNS wide.
+
+constexpr int WARPS = THREADS / 32;
+constexpr int CHUNK = PER_CHUNK<T>;
+constexpr int TILE_ROWS = 16;
+constexpr int TILE_COLUMNS = TILE_ROWS / PARTS;
+constexpr int TILES = ceil_div(COLUMNS, TILE_COLUMNS);
+// In a step, a warp takes one cache line of each row.
+constexpr int LINE_CHUNKS = 8;
+constexpr int STEP_DEPTH = WARPS * LINE_CHUNKS * CHUNK;
+constexpr int STEPS = ceil_div(DEPTH, STEP_DEPTH);
+
+struct Shared {
+    Chunk rings[WARPS][STAGES][TILE_ROWS][LINE_CHUNKS];
+    alignas(16) T x[TOKENS][STAGED_PITCH];
+    // Two sets, so that a tile needs only one barrier.
+    float sums[2][WARPS][TOKENS][TILE_ROWS];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES && STAGED_PITCH >= STEPS * STEP_DEPTH);
+
+// Odd rows swap the halves of their line, so that two rows are read without a bank conflict.
+DEVICE int swizzled(int row, int chunk) { return chunk ^ (row % 2 * 4); }
+
+// The warp's way through its share of the weights.
+struct Stream {
+    const T* weight;
+    int tile = blockIdx.x;
+    int step = 0;
+
+    DEVICE const T* address(int row, int chunk, bool& present) const {
+        const int column = tile * TILE_COLUMNS + row % TILE_COLUMNS;
+        const int depth = step * STEP_DEPTH + (threadIdx.x / 32 * LINE_CHUNKS + chunk) * CHUNK;
+        present = column < COLUMNS && depth < WEIGHT_PITCH;
+        return weight + (present ? i64(row / TILE_COLUMNS * COLUMNS + column) * WEIGHT_PITCH + depth : 0);
+    }
+
+    DEVICE void advance() {
+        if (++step == STEPS) step = 0, tile += gridDim.x;
+    }
+
+    DEVICE void copy_next(Chunk (&stage)[TILE_ROWS][LINE_CHUNKS]) {
+        const int lane = threadIdx.x % 32, chunk = lane % LINE_CHUNKS;
+        if (tile < TILES) {
+            UNROLL for (int first = 0; first < TILE_ROWS; first += 32 / LINE_CHUNKS) {
+                const int row = first + lane / LINE_CHUNKS;
+                bool present;
+                const T* from = address(row, chunk, present);
+                if (EVICT) start_streaming_copy(&stage[row][swizzled(row, chunk)], from, present);
+                else start_copy(&stage[row][swizzled(row, chunk)], from, present);
+            }
+        }
+        end_copy_group();
+        advance();
+    }
+
+    DEVICE void prefetch_next() {
+        bool present;
+        const T* line = address(threadIdx.x % TILE_ROWS, threadIdx.x % 32 / TILE_ROWS * 4, present);
+        if (present) prefetch(line);
+        advance();
+    }
+};
+
+// Waits for the earlier kernels, and puts `x` into shared memory. With a prologue, every block
+// computes all of `x`, and the first also writes the region's outputs.
+template <class Region>
+DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands) {
+    UNROLL for (int token = 0; token < TOKENS; token++) {
+        for (int depth = DEPTH + threadIdx.x; depth < STEPS * STEP_DEPTH; depth += THREADS) {
+            shared.x[token][depth] = T{};
+        }
+    }
+    if constexpr (SAME<Region, NoRegion>) {
+        wait_for_earlier_kernels();
+        _Pragma("unroll 8") for (int first = 0; first < TOKENS * DEPTH; first += THREADS * X_LANES) {
+            const int element = first + threadIdx.x * X_LANES;
+            const int token = element / DEPTH, depth = element % DEPTH;
+            if (token < TOKENS) copy<X_LANES>(&shared.x[token][depth], x + token * X_PITCH + depth);
+        }
+    } else {
+        const auto write = [&](int output, i64 token, int depth, const float (&values)[Region::LANES]) {
+            if (output == FEED) store(&shared.x[token][depth], values);
+            if (blockIdx.x == 0) ToMemory<Region>{operands}(output, token, depth, values);
+        };
+        UNROLL for (int token = 0; token < TOKENS; token++) {
+            Row<Region, THREADS, decltype(write)> row(operands, token, threadIdx.x, write);
+            row.fetch(WEIGHT);
+            if (token == 0) wait_for_earlier_kernels();
+            row.fetch(ACTIVATION);
+            Region::body(row);
+        }
+    }
+    __syncthreads();
+}
+
+// Adds up the warps' sums for one tile, and writes the result or the epilogue's.
+template <class Region>
+DEVICE void finish_tile(const float (&sums)[WARPS][TOKENS][TILE_ROWS], int tile, const T* bias, Out* out,
+                        const Operands<Region>& operands) {
+    const int token = threadIdx.x / TILE_COLUMNS, within = threadIdx.x % TILE_COLUMNS;
+    const int column = tile * TILE_COLUMNS + within;
+    if (token >= TOKENS || column >= COLUMNS) return;
+
+    float parts[PARTS];
+    UNROLL for (int part = 0; part < PARTS; part++) {
+        parts[part] = bias ? widen(bias[part * COLUMNS + column]) : 0.0f;
+        UNROLL for (int warp = 0; warp < WARPS; warp++) {
+            parts[part] += sums[warp][token][part * TILE_COLUMNS + within];
+        }
+    }
+    if constexpr (SAME<Region, NoRegion>) {
+        out[i64(token) * COLUMNS + column] = narrow<Out>(parts[0]);
+    } else {
+        Row<Region, COLUMNS, ToMemory<Region>> row(operands, token, column, {operands});
+        row.fetch(WEIGHT);
+        row.fetch(ACTIVATION);
+        UNROLL for (int input = 0; input < Region::INPUTS; input++) {
+            if (Region::origin(input) >= 0) row.kept[0][input][0] = parts[Region::origin(input)];
+        }
+        Region::body(row);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    product(const T* x, const T* weight, const T* bias, Out* out,
+            const __grid_constant__ Operands<Prologue> prologue,
+            const __grid_constant__ Operands<Epilogue> epilogue) {
+    if (TRIGGER == 0) let_next_kernel_start();
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+    const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    auto& ring = shared.rings[warp];
+
+    Stream stream{weight};
+    UNROLL for (int stage = 0; stage < STAGES; stage++) stream.copy_next(ring[stage]);
+    Stream ahead = stream;
+    for (int step = 0; step < PREFETCH_STEPS; step++) ahead.prefetch_next();
+    stage_x(shared, x, prologue);
+    if (TRIGGER == 1) let_next_kernel_start();
+
+    int stage = 0;
+    for (int tile = blockIdx.x, set = 0; tile < TILES; tile += gridDim.x, set ^= 1) {
+        float sums[4] = {};
+        for (int step = 0; step < STEPS; step++) {
+            wait_for_copies<STAGES - 1>();
+            __syncwarp();
+            UNROLL for (int half = 0; half < 2; half++) {
+                const int chunk = 4 * half + member, place = swizzled(quad, chunk);
+                const int depth = step * STEP_DEPTH + (warp * LINE_CHUNKS + chunk) * CHUNK;
+                const Chunk tokens = quad < TOKENS ? load_chunk(&shared.x[quad][depth]) : Chunk{};
+                mma_chunks<T>(sums, load_chunk(&ring[stage][quad][place]),
+                              load_chunk(&ring[stage][quad + 8][place]), tokens);
+            }
+            __syncwarp();
+            stream.copy_next(ring[stage]);
+            stage = stage + 1 == STAGES ? 0 : stage + 1;
+        }
+        UNROLL for (int index = 0; index < 4; index++) {
+            const int token = 2 * member + index % 2;
+            if (token < TOKENS) shared.sums[set][warp][token][quad + index / 2 * 8] = sums[index];
+        }
+        __syncthreads();
+        finish_tile(shared.sums[set], tile, bias, out, epilogue);
+    }
+}

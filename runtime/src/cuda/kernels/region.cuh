@@ -1,0 +1,131 @@
+// The `row` that a generated region's body works on, wherever the region is placed.
+//
+// The host describes a region as a struct: its counts (INPUTS, OUTPUTS, SCALARS), a row's WIDTH, the
+// LANES that are read at once, `origin`, `read` and `write` for each operand, and the `body`.
+
+// Where an input comes from. Other values number a part of the product that the region finishes.
+enum Origin { WEIGHT = -2, ACTIVATION = -1 };
+
+template <class Region>
+struct Operands {
+    void* inputs[Region::INPUTS + 1];  // one spare, as C++ has no empty arrays
+    void* outputs[Region::OUTPUTS + 1];
+    float scalars[Region::SCALARS + 1];
+};
+
+// Stands for the region of a product that has none.
+struct NoRegion {
+    static constexpr int INPUTS = 0, OUTPUTS = 0, SCALARS = 0;
+};
+
+template <int LANES>
+DEVICE void fill(float value, float (&values)[LANES]) {
+    UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = value;
+}
+
+// One row, shared by `THREADS` threads: a warp or a whole block, if the region has reductions.
+template <class Region, int THREADS, class Writer>
+struct Row {
+    static constexpr int LANES = Region::LANES, INPUTS = Region::INPUTS, OUTPUTS = Region::OUTPUTS;
+    static constexpr int TURNS = ceil_div(Region::WIDTH, LANES * THREADS);
+    // Inputs stay in registers between passes, unless there are too many.
+    static constexpr bool KEEPS = TURNS == 1 || TURNS * INPUTS * LANES <= 128;
+
+    const Operands<Region>& operands;
+    i64 index;
+    int thread;
+    Writer write;
+    float kept[KEEPS ? TURNS : 1][INPUTS + 1][LANES];
+
+    struct Element {
+        const float (&inputs)[INPUTS + 1][LANES];
+        float (&outputs)[OUTPUTS][LANES];
+        bool (&written)[OUTPUTS];
+        int lane;
+
+        DEVICE float in(int input) const { return inputs[input][lane]; }
+
+        DEVICE void out(int output, float value) const {
+            outputs[output][lane] = value;
+            written[output] = true;
+        }
+    };
+
+    DEVICE Row(const Operands<Region>& operands, i64 index, int thread, Writer write)
+        : operands(operands), index(index), thread(thread), write(write) {}
+
+    // Weights can be fetched before earlier kernels have ended; activations cannot.
+    DEVICE void fetch(Origin origin) {
+        if constexpr (KEEPS) {
+            UNROLL for (int turn = 0; turn < TURNS; turn++) read(origin, turn, kept[turn]);
+        }
+    }
+
+    template <class Visit>
+    DEVICE void each(Visit visit) {
+        if constexpr (KEEPS) {
+            UNROLL for (int turn = 0; turn < TURNS; turn++) take_turn(turn, kept[turn], visit);
+        } else {
+            for (int turn = 0; turn < TURNS; turn++) {
+                read(WEIGHT, turn, kept[0]);
+                read(ACTIVATION, turn, kept[0]);
+                take_turn(turn, kept[0], visit);
+            }
+        }
+    }
+
+    DEVICE float scalar(int which) const { return operands.scalars[which]; }
+    DEVICE float sum(float value) const { return reduce(value, Sum()); }
+    DEVICE float max(float value) const { return reduce(value, Largest()); }
+
+    DEVICE void put(int output, float value) const {
+        float values[LANES];
+        fill(value, values);
+        if (thread == 0) write(output, index, 0, values);
+    }
+
+  private:
+    DEVICE int column(int turn) const { return (turn * THREADS + thread) * LANES; }
+
+    DEVICE bool is_inside(int turn) const {
+        return (turn + 1) * THREADS * LANES <= Region::WIDTH || column(turn) < Region::WIDTH;
+    }
+
+    DEVICE void read(Origin origin, int turn, float (&inputs)[INPUTS + 1][LANES]) const {
+        UNROLL for (int input = 0; input < INPUTS; input++) {
+            if (Region::origin(input) == origin && is_inside(turn)) {
+                Region::read(input, operands.inputs[input], index, column(turn), inputs[input]);
+            }
+        }
+    }
+
+    template <class Visit>
+    DEVICE void take_turn(int turn, const float (&inputs)[INPUTS + 1][LANES], Visit& visit) const {
+        if (!is_inside(turn)) return;
+        float outputs[OUTPUTS][LANES];
+        bool written[OUTPUTS] = {};
+        UNROLL for (int lane = 0; lane < LANES; lane++) visit(Element{inputs, outputs, written, lane});
+        UNROLL for (int output = 0; output < OUTPUTS; output++) {
+            if (written[output]) write(output, index, column(turn), outputs[output]);
+        }
+    }
+
+    template <class Combine>
+    DEVICE float reduce(float value, Combine combine) const {
+        if constexpr (THREADS <= 32) {
+            return across_lanes(value, combine);
+        } else {
+            return across_block<THREADS>(value, combine);
+        }
+    }
+};
+
+// Writes each output to its buffer.
+template <class Region>
+struct ToMemory {
+    const Operands<Region>& operands;
+
+    DEVICE void operator()(int output, i64 row, int column, const float (&values)[Region::LANES]) const {
+        Region::write(output, operands.outputs[output], row, column, values);
+    }
+};

@@ -1,0 +1,28 @@
+// From a query's product with a key to that key's weight.
+//
+// Given: WINDOW, SCALE and SOFT_CAP. A window or a cap of 0 means none.
+
+// Stands for the largest of no scores. Unlike minus infinity, it can be subtracted from itself.
+constexpr float NO_SCORE = -1e30f;
+
+// A score is `capped(q . k)`, and its weight is 2 to the power of `TO_EXPONENT` times that.
+constexpr float TO_EXPONENT = (SOFT_CAP > 0 ? SOFT_CAP : SCALE) * 1.4426950408889634f;
+
+DEVICE float capped(float dot) {
+    if constexpr (SOFT_CAP > 0) {
+        return tanhf(dot * SCALE / SOFT_CAP);
+    } else {
+        return dot;
+    }
+}
+
+DEVICE float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+DEVICE float weight_of(float score, float largest) { return power_of_two((score - largest) * TO_EXPONENT); }
+
+// The earliest position that a token sees.
+DEVICE int first_visible(int position) { return WINDOW > 0 ? max(0, position + 1 - WINDOW) : 0; }

@@ -1,0 +1,280 @@
+//! Rotation, cache writes, and attention for decoding and for everything else.
+
+use super::source::files;
+use super::{
+    KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, VECTOR_LANES, lanes,
+};
+use crate::backend::PAGE_TOKENS;
+use crate::cuda::knob;
+use crate::cuda::step::TILE_ROWS;
+use crate::record::{Attend, CacheShape, Matrix, Rotary, Rotation, Store};
+use crate::{Error, Result};
+
+const MAX_HEAD_WIDTH: usize = 512;
+/// The upper half of a tensor-core fragment.
+const DECODE_HEADS: usize = 8;
+/// One for each lane of the warp that merges them.
+const MAX_SPLITS: usize = 32;
+
+/// Elements from one cached position to the next.
+pub(in crate::cuda) fn cache_pitch(shape: CacheShape) -> usize {
+    shape.head_width.next_multiple_of(VECTOR_LANES)
+}
+
+/// Room for the partial results of split attention, and for its counters. Positions are split only
+/// while that leaves at most one block for each multiprocessor.
+pub(in crate::cuda) fn scratch_bytes(target: Target) -> [usize; 2] {
+    [
+        DECODE_HEADS * partial_bytes(MAX_HEAD_WIDTH),
+        size_of::<u32>(),
+    ]
+    .map(|bytes| bytes * target.multiprocessors)
+}
+
+/// The size of `Partial` in `decode.cu`.
+fn partial_bytes(width: usize) -> usize {
+    (2 + width) * size_of::<f32>()
+}
+
+impl Lowering<'_> {
+    pub(super) fn store(&self, rotation: Option<&Rotation>, store: Option<&Store>) -> KernelLaunch {
+        let rotary = rotation.map(|rotation| &rotation.rotary);
+        let shape = match store {
+            Some(store) => self.record.caches[store.cache],
+            None => CacheShape {
+                heads: 0,
+                head_width: rotary.map_or(0, |rotary| 2 * rotary.frequencies.len()),
+            },
+        };
+        let inputs = [
+            rotation.map(|rotation| rotation.x),
+            store.map(|store| store.k),
+            store.map(|store| store.v),
+        ];
+        let source = Source::new(
+            "store_heads",
+            files!["attention.cuh", "rotary.cuh", "store.cu"],
+        );
+        let source = self.with_new_tokens(source, shape, inputs, rotary).int(
+            "Q_HEADS",
+            rotation.map_or(0, |rotation| rotation.x.width / shape.head_width),
+        );
+
+        let at = self.shape.layout();
+        let address = |matrix: Option<Matrix>| matrix.map_or(0, |matrix| self.address(matrix));
+        let [q, k, v] = inputs.map(address);
+        let rotated = address(rotation.map(|rotation| rotation.out));
+        let [keys, values] = store.map_or([0; 2], |store| self.addresses.caches[store.cache]);
+        let arguments = [
+            q,
+            k,
+            v,
+            rotated,
+            keys,
+            values,
+            self.step(at.positions),
+            self.step(at.token_pages),
+        ];
+        KernelLaunch::new(source, self.shape.bucket.tokens, THREADS, &arguments)
+    }
+
+    pub(super) fn decode(&self, store: &Store, attend: &Attend) -> Result<KernelLaunch> {
+        let (shape, size) = (
+            self.record.caches[attend.cache],
+            self.dtype(attend.q).size(),
+        );
+        let group = attend.q.width / (shape.heads * shape.head_width);
+        // Eight lanes read a chunk each of a value.
+        let width = shape.head_width.next_multiple_of(8 * 16 / size);
+        let shared_bytes =
+            |heads: usize| (heads + 2) * width * size + THREADS / 32 * heads * partial_bytes(width);
+        let heads =
+            self.first_that_fits(shape, (1..=group.min(DECODE_HEADS)).rev(), shared_bytes)?;
+
+        let rotation = store.rotation.as_ref();
+        let inputs = [
+            rotation.map_or(attend.q, |rotation| rotation.x),
+            store.k,
+            store.v,
+        ];
+        let files = files![
+            "tensor_cores.cuh",
+            "attention.cuh",
+            "softmax.cuh",
+            "rotary.cuh",
+            "decode.cu"
+        ];
+        let source = self
+            .with_new_tokens(
+                Source::new("decode", files),
+                shape,
+                inputs.map(Some),
+                rotation.map(|q| &q.rotary),
+            )
+            .int("GROUP", group)
+            .int("HEADS", heads)
+            .int("SPLIT", knob("SPLIT", 256))
+            .int("PADDED_WIDTH", width);
+
+        let [q, k, v] = inputs.map(|matrix| self.address(matrix));
+        let [keys, values] = self.addresses.caches[attend.cache];
+        let (tiles, page_lists) = (self.step(0), self.step(self.shape.layout().page_lists));
+        let (partials, counters) = (self.addresses.partials, self.addresses.counters);
+        let arguments = [
+            q,
+            k,
+            v,
+            keys,
+            values,
+            self.address(attend.out),
+            tiles,
+            page_lists,
+            partials,
+            counters,
+        ];
+        let blocks = self.shape.tiles * shape.heads * group.div_ceil(heads);
+        let mut launch =
+            KernelLaunch::new(with_softmax(source, attend), blocks, THREADS, &arguments);
+        launch.grid.1 = (self.target.multiprocessors / blocks).clamp(1, knob("SPLITS", MAX_SPLITS));
+        Ok(launch.with_shared(shared_bytes(heads)))
+    }
+
+    pub(super) fn flash(&self, attend: &Attend) -> Result<KernelLaunch> {
+        let (q, shape, dtype) = (
+            attend.q,
+            self.record.caches[attend.cache],
+            self.dtype(attend.q),
+        );
+        let heads = q.width / shape.head_width;
+        let width = shape.head_width.next_multiple_of(16);
+        let shared_bytes = |keys: usize| 2 * 2 * keys * (width + 8) * dtype.size();
+        let keys = self.first_that_fits(
+            shape,
+            [PAGE_TOKENS, 32, 16]
+                .into_iter()
+                .filter(|&k| k <= knob("KEYS", 64)),
+            shared_bytes,
+        )?;
+        // Two bands halve the reads of shared memory, if the registers hold them.
+        let bands = knob("BANDS", if width * dtype.size() <= 128 { 2 } else { 1 });
+
+        let source = Source::new(
+            "flash",
+            files![
+                "tensor_cores.cuh",
+                "attention.cuh",
+                "softmax.cuh",
+                "flash.cu"
+            ],
+        );
+        let source = with_cache(source.dtype("T", dtype), shape)
+            .int("BANDS", bands)
+            .int("KEYS", keys)
+            .int("GROUP", heads / shape.heads)
+            .int("Q_PITCH", q.pitch)
+            .int("PADDED_WIDTH", width)
+            .flag(
+                "PAIRED",
+                [q.offset, q.pitch, shape.head_width]
+                    .iter()
+                    .all(|count| count % 2 == 0),
+            );
+
+        let [cached_keys, cached_values] = self.addresses.caches[attend.cache];
+        let (tiles, page_lists) = (self.step(0), self.step(self.shape.layout().page_lists));
+        let arguments = [
+            self.address(q),
+            cached_keys,
+            cached_values,
+            self.address(attend.out),
+            tiles,
+            page_lists,
+        ];
+        let threads = TILE_ROWS / (16 * bands) * 32;
+        let launch = KernelLaunch::new(
+            with_softmax(source, attend),
+            self.shape.tiles * heads,
+            threads,
+            &arguments,
+        );
+        Ok(launch.with_shared(shared_bytes(keys)))
+    }
+
+    /// The first choice whose shared memory this GPU has.
+    fn first_that_fits(
+        &self,
+        shape: CacheShape,
+        choices: impl IntoIterator<Item = usize>,
+        shared_bytes: impl Fn(usize) -> usize,
+    ) -> Result<usize> {
+        let fits = |&choice: &usize| {
+            shared_bytes(choice) + STATIC_SHARED_BYTES <= self.target.shared_bytes
+        };
+        let choice = choices
+            .into_iter()
+            .find(fits)
+            .filter(|_| shape.head_width <= MAX_HEAD_WIDTH);
+        choice.ok_or_else(|| {
+            Error::Device(format!(
+                "heads of width {} are too wide for this GPU's attention kernels",
+                shape.head_width
+            ))
+        })
+    }
+
+    /// The constants for reading new tokens' queries, keys and values, and for rotating them.
+    fn with_new_tokens(
+        &self,
+        source: Source,
+        shape: CacheShape,
+        inputs: [Option<Matrix>; 3],
+        rotary: Option<&Rotary>,
+    ) -> Source {
+        let mut source = with_cache(source, shape);
+        for (name, input) in ["Q_PITCH", "K_PITCH", "V_PITCH"].into_iter().zip(inputs) {
+            source = source.int(name, input.map_or(0, |input| input.pitch));
+        }
+        let inputs: Vec<Matrix> = inputs.into_iter().flatten().collect();
+        let starts = inputs.iter().flat_map(|input| [input.offset, input.pitch]);
+        let frequencies = rotary.map_or(&[][..], |rotary| &rotary.frequencies);
+        let listed: String = frequencies
+            .iter()
+            .map(|frequency| format!("{frequency:e}f, "))
+            .collect();
+        source
+            .dtype("T", self.dtype(inputs[0]))
+            .int(
+                "LANES",
+                lanes(starts.chain([shape.head_width, frequencies.len()])),
+            )
+            .flag("ROTATES", rotary.is_some())
+            .flag(
+                "INTERLEAVED",
+                rotary.is_some_and(|rotary| rotary.interleaved),
+            )
+            .float("MAGNITUDE", rotary.map_or(1.0, |rotary| rotary.magnitude))
+            .line(format_args!(
+                "__device__ const float FREQUENCIES[] = {{{listed}0.0f}};"
+            ))
+    }
+}
+
+fn with_cache(source: Source, shape: CacheShape) -> Source {
+    source
+        .int("HEAD_WIDTH", shape.head_width)
+        .int("KV_HEADS", shape.heads)
+        .int("PAGE_TOKENS", PAGE_TOKENS)
+        .int("CACHE_PITCH", cache_pitch(shape))
+}
+
+fn with_softmax(source: Source, attend: &Attend) -> Source {
+    source
+        .int(
+            "WINDOW",
+            attend
+                .window
+                .map_or(0, |window| window.min(i32::MAX as usize)),
+        )
+        .float("SCALE", attend.scale)
+        .float("SOFT_CAP", attend.soft_cap.unwrap_or(0.0))
+}

@@ -1,0 +1,174 @@
+//! Describes a generated region to `region.cuh`.
+
+use std::fmt::Write;
+
+use super::source::files;
+use super::{KernelLaunch, Lowering, Source, THREADS, lanes};
+use crate::Dtype;
+use crate::record::{BufferId, Operand, Region, Storage};
+
+/// A row that a warp covers in this many turns does not get a whole block.
+const WARP_TURNS: usize = 2;
+
+impl Lowering<'_> {
+    pub(super) fn region(&self, region: &Region) -> KernelLaunch {
+        let lanes = region_lanes(region);
+        let row_threads = match region.width() / lanes {
+            vectors if !region.reduces => vectors,
+            vectors if vectors <= 32 * WARP_TURNS => 32,
+            _ => THREADS,
+        };
+        let source = Source::new("region", files!["region.cu"])
+            .line(self.describe("Region", region, lanes, None))
+            .int("ROW_THREADS", row_threads);
+        let blocks = (region.rows() * row_threads).div_ceil(THREADS);
+        let mut launch = KernelLaunch::new(source, blocks, THREADS, &[]);
+        launch.arguments = vec![self.operands(Some(region)), vec![region.rows() as u64]];
+        launch
+    }
+
+    /// The region as a struct called `name`. Inputs in `product` come from that product's sums.
+    pub(super) fn describe(
+        &self,
+        name: &str,
+        region: &Region,
+        lanes: usize,
+        product: Option<BufferId>,
+    ) -> String {
+        let (mut origins, mut reads, mut writes) = (String::new(), String::new(), String::new());
+        for (index, input) in region.inputs.iter().enumerate() {
+            let origin = match input.storage {
+                Storage::Buffer(buffer) if Some(buffer) == product => {
+                    (input.offset / region.width()).to_string()
+                }
+                Storage::Buffer(_) => "ACTIVATION".into(),
+                _ => "WEIGHT".into(),
+            };
+            let place = self.place(region, input, "const ");
+            let read = match input.storage {
+                Storage::Zeros => "fill(0.0f, values)".into(),
+                _ if is_broadcast(input) => format!("fill(widen(*({place})), values)"),
+                _ => format!("load({place}, values)"),
+            };
+            let _ = write!(origins, "input == {index} ? {origin} : ");
+            let _ = write!(reads, "\n        if (input == {index}) {read};");
+        }
+        for (index, output) in region.outputs.iter().enumerate() {
+            let place = self.place(region, output, "");
+            let write = if is_broadcast(output) {
+                format!("*({place}) = narrow<{}>(values[0])", self.operand(output).1)
+            } else {
+                format!("store({place}, values)")
+            };
+            let _ = write!(writes, "\n        if (output == {index}) {write};");
+        }
+        format!(
+            "struct {name} {{
+    static constexpr int INPUTS = {inputs}, OUTPUTS = {outputs}, SCALARS = {scalars};
+    static constexpr int WIDTH = {width}, LANES = {lanes};
+    static DEVICE constexpr int origin(int input) {{ return {origins}WEIGHT; }}
+    static DEVICE void read(int input, const void* base, i64 row, int column, float (&values)[LANES]) {{{reads}
+    }}
+    static DEVICE void write(int output, void* base, i64 row, int column, const float (&values)[LANES]) {{{writes}
+    }}
+    template <class Row>
+    static DEVICE void body(Row& row) {{
+{body}
+    }}
+}};",
+            inputs = region.inputs.len(),
+            outputs = region.outputs.len(),
+            scalars = region.scalars.len(),
+            width = region.width(),
+            body = region.kernel.cuda,
+        )
+    }
+
+    /// The memory of an `Operands`, each of whose arrays has one spare element.
+    pub(super) fn operands(&self, region: Option<&Region>) -> Vec<u64> {
+        let Some(region) = region else {
+            return vec![0; 3];
+        };
+        let mut words = Vec::new();
+        for operands in [&region.inputs, &region.outputs] {
+            words.extend(
+                operands
+                    .iter()
+                    .map(|operand| self.operand(operand).0)
+                    .chain([0]),
+            );
+        }
+        let scalars = words.len();
+        words.resize(scalars + (region.scalars.len() + 1).div_ceil(2), 0);
+        bytemuck::cast_slice_mut(&mut words[scalars..])[..region.scalars.len()]
+            .copy_from_slice(&region.scalars);
+        words
+    }
+
+    fn operand(&self, operand: &Operand) -> (u64, Dtype) {
+        let (base, dtype) = match operand.storage {
+            Storage::Buffer(buffer) => (self.buffer(buffer), self.record.buffers[buffer].dtype),
+            Storage::Slab(slab) => (self.addresses.slabs[slab], self.record.slabs[slab].dtype),
+            Storage::Zeros | Storage::Ids => (0, Dtype::F32),
+        };
+        (base + (operand.offset * dtype.size()) as u64, dtype)
+    }
+
+    /// The C expression for where an operand's element at `row` and `column` lies.
+    fn place(&self, region: &Region, operand: &Operand, qualifier: &str) -> String {
+        let mut place = format!("static_cast<{qualifier}{}*>(base)", self.operand(operand).1);
+        place += &terms("row", &region.outer, &operand.outer_strides);
+        if region.is_contiguous(operand) {
+            place + " + column"
+        } else {
+            place + &terms("i64(column)", &region.inner, &operand.inner_strides)
+        }
+    }
+}
+
+/// The terms that turn a flat index into an offset. The first size does not appear in them, so
+/// that one kernel serves any number of tokens.
+fn terms(index: &str, sizes: &[usize], strides: &[usize]) -> String {
+    let term = |(dimension, stride)| {
+        let below: usize = sizes[dimension + 1..].iter().product();
+        let wrap = if dimension == 0 {
+            String::new()
+        } else {
+            format!(" % {}", sizes[dimension])
+        };
+        format!(" + {index} / {below}{wrap} * {stride}")
+    };
+    strides
+        .iter()
+        .copied()
+        .enumerate()
+        .filter(|&(_, stride)| stride != 0)
+        .map(term)
+        .collect()
+}
+
+/// Whether the operand has one value for a whole row.
+fn is_broadcast(operand: &Operand) -> bool {
+    operand.inner_strides.iter().all(|&stride| stride == 0)
+}
+
+/// A vector is read at once if it lies within one run of every operand, and starts on a chunk.
+pub(super) fn region_lanes(region: &Region) -> usize {
+    let mut counts = vec![region.width()];
+    for operand in region
+        .inputs
+        .iter()
+        .chain(&region.outputs)
+        .filter(|operand| !is_broadcast(operand))
+    {
+        counts.extend([operand.offset].iter().chain(&operand.outer_strides));
+        if !region.is_contiguous(operand) {
+            let ([strides @ .., 1], [.., run]) = (&operand.inner_strides[..], &region.inner[..])
+            else {
+                return 1;
+            };
+            counts.extend(strides.iter().chain([run]));
+        }
+    }
+    lanes(counts)
+}

@@ -1,0 +1,65 @@
+//! A kernel's text: constants written for one use, then files that are the same for all.
+
+use std::fmt::Write;
+
+use crate::Dtype;
+
+/// A file in `kernels/`, as its name and its text.
+pub(super) type File = (&'static str, &'static str);
+
+macro_rules! files {
+    ($($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../kernels/", $name)))),*]
+    };
+}
+pub(super) use files;
+
+const COMMON: &[File] = files!["common.cuh", "region.cuh"];
+
+#[derive(Clone, Debug)]
+pub(in crate::cuda) struct Source {
+    /// The kernel's function.
+    pub name: &'static str,
+    /// With the name, this tells one source from another.
+    pub given: String,
+    files: &'static [File],
+}
+
+impl Source {
+    pub(super) fn new(name: &'static str, files: &'static [File]) -> Self {
+        Self {
+            name,
+            given: String::new(),
+            files,
+        }
+    }
+
+    pub(super) fn line(mut self, line: impl std::fmt::Display) -> Self {
+        let _ = writeln!(self.given, "{line}");
+        self
+    }
+
+    pub(super) fn int(self, name: &str, value: usize) -> Self {
+        self.line(format_args!("constexpr int {name} = {value};"))
+    }
+
+    pub(super) fn float(self, name: &str, value: f32) -> Self {
+        self.line(format_args!("constexpr float {name} = {value:e}f;"))
+    }
+
+    pub(super) fn flag(self, name: &str, value: bool) -> Self {
+        self.line(format_args!("constexpr bool {name} = {value};"))
+    }
+
+    pub(super) fn dtype(self, name: &str, dtype: Dtype) -> Self {
+        self.line(format_args!("using {name} = {dtype};"))
+    }
+
+    pub fn text(&self) -> String {
+        let given = [("given", self.given.as_str())];
+        let parts = COMMON.iter().chain(&given).chain(self.files);
+        parts
+            .map(|(name, text)| format!("#line 1 \"{name}\"\n{text}"))
+            .collect()
+    }
+}

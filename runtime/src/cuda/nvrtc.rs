@@ -1,0 +1,67 @@
+//! From CUDA source to a cubin. A cubin, unlike PTX, also loads under a driver older than NVRTC.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+
+use cudarc::nvrtc::result::{self, NvrtcError};
+use cudarc::nvrtc::sys;
+
+use super::driver::missing_library;
+use crate::{Error, Result};
+
+impl From<NvrtcError> for Error {
+    fn from(error: NvrtcError) -> Self {
+        Self::Device(format!("NVRTC failed: {:?}", error.0))
+    }
+}
+
+/// The library's version, as major and minor.
+pub(super) fn version() -> Result<(i32, i32)> {
+    // SAFETY: this only tries to load NVIDIA's library.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(missing_library(
+            "libnvrtc.so",
+            "CUDA 12 or 13, or pip's nvidia-cuda-nvrtc",
+        ));
+    }
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the library is present, and the pointers are to live integers.
+    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
+    Ok((major, minor))
+}
+
+pub(super) fn options(sm: usize) -> [String; 3] {
+    let hopper_only = if sm == 90 { "a" } else { "" };
+    let architecture = format!("--gpu-architecture=sm_{sm}{hopper_only}");
+    [
+        architecture,
+        "--std=c++17".into(),
+        "--device-as-default-execution-space".into(),
+    ]
+}
+
+pub(super) fn compile(source: &str, sm: usize) -> Result<Vec<u8>> {
+    let (major, minor) = version()?;
+    let source = CString::new(source).map_err(|error| Error::Device(error.to_string()))?;
+    let program = result::create_program(&source, None)?;
+    // SAFETY: the program is destroyed last, and each buffer has the size that NVRTC asked for.
+    unsafe {
+        let cubin = result::compile_program(program, &options(sm)).and_then(|()| {
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
+            let mut cubin = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast())
+                .result()
+                .map(|()| cubin)
+        });
+        let log = result::get_program_log(program).unwrap_or_default();
+        result::destroy_program(program)?;
+        cubin.map_err(|_| {
+            let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
+            let log = log.trim_end_matches(['\0', '\n']);
+            Error::Device(format!(
+                "NVRTC {major}.{minor} cannot compile a kernel for sm_{sm}:\n{log}"
+            ))
+        })
+    }
+}

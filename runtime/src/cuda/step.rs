@@ -1,0 +1,173 @@
+//! How a step is described to the kernels: one array of words, whose layout depends only on the
+//! step's [`Shape`]. So one graph serves every step of that shape.
+
+use std::cmp::Reverse;
+
+use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span, wanted_rows};
+use crate::record::Bucket;
+
+/// The most queries in a tile.
+pub(super) const TILE_ROWS: usize = 128;
+/// The sizes of `Tile` in `attention.cuh` and of `Draw` in `sample.cu`.
+const TILE_WORDS: usize = 4;
+const DRAW_WORDS: usize = 6;
+const NO_PAGE: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Shape {
+    pub bucket: Bucket,
+    pub tiles: usize,
+    /// Whether each sequence has exactly one token.
+    pub decodes: bool,
+}
+
+/// Where each list starts, in words. The tiles come first.
+pub(super) struct Layout {
+    pub ids: usize,
+    pub positions: usize,
+    pub token_pages: usize,
+    pub wanted: usize,
+    pub draws: usize,
+    pub page_lists: usize,
+}
+
+impl Shape {
+    pub const LARGEST: Self = Self {
+        bucket: Bucket {
+            tokens: MAX_STEP_TOKENS,
+            wanted: Some(MAX_WANTED_ROWS),
+        },
+        tiles: MAX_STEP_TOKENS,
+        decodes: false,
+    };
+
+    pub fn of(spans: &[Span]) -> Self {
+        let sum = |count: fn(&Span) -> usize| spans.iter().map(count).sum::<usize>();
+        let (tokens, wanted) = (sum(|span| span.tokens.len()), sum(|span| span.wanted()));
+        let bucket = Bucket {
+            tokens: padded(tokens),
+            wanted: (wanted < tokens).then(|| padded(wanted)),
+        };
+        let decodes = tokens == spans.len();
+        let tiles = sum(|span| span.tokens.len().div_ceil(TILE_ROWS)).next_power_of_two();
+        Self {
+            bucket,
+            tiles: if decodes { bucket.tokens } else { tiles },
+            decodes,
+        }
+    }
+
+    /// Rows of logits.
+    pub fn rows(self) -> usize {
+        self.bucket.wanted.unwrap_or(self.bucket.tokens)
+    }
+
+    pub fn layout(self) -> Layout {
+        let mut end = self.tiles * TILE_WORDS;
+        let mut list = |words| {
+            end += words;
+            end - words
+        };
+        Layout {
+            ids: list(self.bucket.tokens),
+            positions: list(self.bucket.tokens),
+            token_pages: list(self.bucket.tokens),
+            wanted: list(self.rows()),
+            draws: list(self.rows() * DRAW_WORDS),
+            page_lists: end,
+        }
+    }
+
+    /// Writes the description, and returns its length. What only fills the bucket has no tile and
+    /// no page, so it touches no sequence's state.
+    pub fn describe(self, spans: &[Span], words: &mut [u32]) -> usize {
+        let at = self.layout();
+        words[..at.page_lists].fill(0);
+        words[at.token_pages..at.wanted].fill(NO_PAGE);
+        for (word, row) in words[at.wanted..].iter_mut().zip(wanted_rows(spans)) {
+            *word = row as u32;
+        }
+
+        let (mut row, mut tiles, mut wanted, mut pages) = (0, 0, 0, 0);
+        for span in spans {
+            for (index, &id) in span.tokens.iter().enumerate() {
+                let position = span.start + index;
+                if index % TILE_ROWS == 0 {
+                    let tile = [
+                        row,
+                        TILE_ROWS.min(span.tokens.len() - index),
+                        position,
+                        pages,
+                    ];
+                    words.as_chunks_mut().0[tiles] = tile.map(|field| field as u32);
+                    tiles += 1;
+                }
+                words[at.ids + row] = id;
+                words[at.positions + row] = position as u32;
+                words[at.token_pages + row] = span.pages[position / PAGE_TOKENS];
+                row += 1;
+            }
+            wanted += span.wanted();
+            if let Some(draw) = span.draw {
+                let (low, high) = (draw.seed as u32, (draw.seed >> 32) as u32);
+                words[at.draws..].as_chunks_mut::<DRAW_WORDS>().0[wanted - 1] = [
+                    1,
+                    low,
+                    high,
+                    draw.top_k,
+                    draw.temperature.to_bits(),
+                    draw.top_p.to_bits(),
+                ];
+            }
+            words[at.page_lists + pages..][..span.pages.len()].copy_from_slice(span.pages);
+            pages += span.pages.len();
+        }
+        // The longest tiles start first, so that the short ones fill the gaps at the end.
+        let tiles = &mut words.as_chunks_mut::<TILE_WORDS>().0[..tiles];
+        tiles.sort_unstable_by_key(|&[_, _, position, _]| Reverse(position));
+        at.page_lists + pages
+    }
+}
+
+/// A power of two up to 8; above that, a multiple of 8 that adds at most an eighth.
+fn padded(count: usize) -> usize {
+    match count {
+        0 => 0,
+        1..=8 => count.next_power_of_two(),
+        _ => count.next_multiple_of((count.next_power_of_two() / 16).max(8)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn filler_rows_have_no_page_and_no_tile() {
+        let span = |start, pages| Span {
+            tokens: &[9],
+            start,
+            pages,
+            logits: false,
+            draw: None,
+        };
+        let spans = [span(3, &[5]), span(64, &[0, 2]), span(0, &[1])];
+        let shape = Shape::of(&spans);
+        let (at, mut words) = (shape.layout(), [7; 64]);
+        let end = shape.describe(&spans, &mut words);
+        assert_eq!(
+            words[..at.ids],
+            [1, 1, 64, 1, 0, 1, 3, 0, 2, 1, 0, 3, 0, 0, 0, 0]
+        );
+        assert_eq!(words[at.token_pages..at.wanted], [5, 2, 1, NO_PAGE]);
+        assert_eq!(words[at.page_lists..end], [5, 0, 2, 1]);
+    }
+
+    #[test]
+    fn no_bucket_exceeds_the_largest() {
+        assert!(
+            (0..=MAX_STEP_TOKENS).all(|count| (count..=MAX_STEP_TOKENS).contains(&padded(count)))
+        );
+        assert_eq!(padded(MAX_WANTED_ROWS), MAX_WANTED_ROWS);
+    }
+}

@@ -1,0 +1,166 @@
+use std::io::{Write, stdout};
+use std::num::NonZero;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use shardwright::{Engine, Event, Request};
+
+use super::load::{Load, room_for};
+use super::work::{Rate, median, refuse_overflow};
+
+const DECODE_STEPS: usize = 128;
+const PREFILL_REPEATS: usize = 20;
+/// Slow devices stop early, once this much time and this many runs are in.
+const ENOUGH: (Duration, usize) = (Duration::from_secs(5), 3);
+
+#[derive(Args)]
+pub struct Bench {
+    /// What to time
+    #[arg(long)]
+    job: Job,
+    /// Sequences at once
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZero<u16>,
+    /// Tokens in each prompt [default: 128 for decode, 2048 for prefill]
+    #[arg(long, value_name = "N")]
+    context: Option<NonZero<u32>>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: Load,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Job {
+    /// One step that adds a token to each sequence, as the context grows by up to 128
+    Decode,
+    /// Reading each prompt, and drawing its first token
+    Prefill,
+}
+
+impl Bench {
+    /// Times `Engine::step` by the host's clock, so everything that `generate` waits for counts.
+    pub fn run(self) -> Result<()> {
+        let (job, usual_context) = match self.job {
+            Job::Decode => ("decode", 128),
+            Job::Prefill => ("prefill", 2048),
+        };
+        let batch = usize::from(self.batch.get());
+        let context = self
+            .context
+            .map_or(usual_context, |context| context.get() as usize);
+        // Sequences whose prompts were read first already decode while the others' are read.
+        let head_start = batch * context.div_ceil(1024);
+        let length = context + head_start + DECODE_STEPS + 1;
+        let mut engine = self
+            .load
+            .engine(&self.load.checkpoint()?, room_for(batch, length))?;
+        let summary = engine.summary().clone();
+        ensure!(
+            context <= summary.context,
+            "--context is {context}, but the model's context holds {}",
+            summary.context
+        );
+
+        let mut run = Run {
+            engine: &mut engine,
+            batch,
+            context,
+        };
+        let (mut times, positions) = match self.job {
+            Job::Decode => {
+                run.prefill(usize::MAX)?;
+                let times = repeat(DECODE_STEPS, || run.decode())?;
+                let middle = context + times.len() / 2;
+                (times, middle..middle + 1)
+            }
+            Job::Prefill => (repeat(PREFILL_REPEATS, || run.prefill(1))?, 0..context),
+        };
+        let rate = Rate::new(
+            &summary,
+            batch,
+            positions,
+            median(&mut times).context("nothing was timed")?,
+        );
+
+        let (device, dtype) = (summary.device.to_string(), summary.dtype.to_string());
+        let line = if self.json {
+            serde_json::json!({
+                "job": job, "batch": batch, "context": context, "device": device, "dtype": dtype,
+                "ms": rate.ms, "gb_per_s": rate.gb_per_s, "tflop_per_s": rate.tflop_per_s,
+                "weight_bytes": summary.weight_bytes,
+                "cache_bytes": summary.cache_positions * summary.position_bytes,
+            })
+            .to_string()
+        } else {
+            format!("{job}, batch {batch}, context {context}, {device} {dtype}: {rate}")
+        };
+        Ok(writeln!(stdout(), "{line}")?)
+    }
+}
+
+struct Run<'a> {
+    engine: &'a mut Engine,
+    batch: usize,
+    context: usize,
+}
+
+impl Run<'_> {
+    /// Adds the batch, and steps until each sequence has a token.
+    fn prefill(&mut self, max_tokens: usize) -> Result<()> {
+        let vocabulary = self.engine.summary().vocabulary;
+        let mut waiting = Vec::new();
+        for sequence in 0..self.batch {
+            let prompt = (0..self.context)
+                .map(|at| ((sequence * self.context + at) * 7919 % vocabulary) as u32);
+            waiting.push(
+                self.engine
+                    .add(Request::new(prompt.collect(), max_tokens))?,
+            );
+        }
+        while !waiting.is_empty() {
+            let events = self.step()?;
+            waiting.retain(|&id| {
+                !events
+                    .iter()
+                    .any(|event| event.sequence == id && event.token.is_some())
+            });
+        }
+        Ok(())
+    }
+
+    fn decode(&mut self) -> Result<()> {
+        let tokens = self
+            .step()?
+            .iter()
+            .filter(|event| event.token.is_some())
+            .count();
+        ensure!(
+            tokens == self.batch,
+            "the batch does not fit in a step, the cache or the model's context"
+        );
+        Ok(())
+    }
+
+    fn step(&mut self) -> Result<Vec<Event>> {
+        let events = self.engine.step()?;
+        events
+            .iter()
+            .try_for_each(|event| refuse_overflow(event, self.engine.summary().dtype))?;
+        Ok(events)
+    }
+}
+
+/// The times of up to `most` runs, after one that compiles and captures.
+fn repeat(most: usize, mut run: impl FnMut() -> Result<()>) -> Result<Vec<Duration>> {
+    run()?;
+    let (started, mut times) = (Instant::now(), Vec::new());
+    while times.len() < most && (started.elapsed() < ENOUGH.0 || times.len() < ENOUGH.1) {
+        let before = Instant::now();
+        run()?;
+        times.push(before.elapsed());
+    }
+    Ok(times)
+}

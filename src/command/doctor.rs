@@ -1,0 +1,25 @@
+use std::io::{Write, stdout};
+
+use anyhow::Result;
+use shardwright_runtime::Finding;
+
+pub fn run() -> Result<()> {
+    let mut out = stdout().lock();
+    let models: Vec<_> = shardwright::models::ALL
+        .iter()
+        .map(|model| model.model_type)
+        .collect();
+    writeln!(out, "ok       models: {}", models.join(", "))?;
+    writeln!(
+        out,
+        "ok       CPU: {} threads",
+        std::thread::available_parallelism()?
+    )?;
+    for Finding { subject, found } in shardwright_runtime::doctor() {
+        match found {
+            Ok(found) => writeln!(out, "ok       {subject}: {found}")?,
+            Err(error) => writeln!(out, "missing  {subject}: {error}")?,
+        }
+    }
+    Ok(())
+}

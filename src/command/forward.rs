@@ -1,0 +1,131 @@
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use shardwright::{Finish, Request};
+
+use super::load::{Load, room_for};
+use super::work::refuse_overflow;
+
+#[derive(Args)]
+pub struct Forward {
+    /// A safetensors file with `input_ids`, I64 [batch, tokens]
+    #[arg(long, value_name = "FILE")]
+    inputs: PathBuf,
+    /// Where to write `logits`, F32 [batch, tokens, vocabulary]
+    #[arg(long, value_name = "FILE")]
+    output: PathBuf,
+    /// Also write `generated`, I64 [batch, N]: greedy, and not stopping at EOS
+    #[arg(long, value_name = "N")]
+    generate: Option<usize>,
+    /// Feed N tokens of a sequence at a time through the cache
+    #[arg(long, value_name = "N")]
+    chunk: Option<NonZero<usize>>,
+    /// Run at most N sequences at once
+    #[arg(long, value_name = "N", default_value = "64")]
+    max_batch: NonZero<usize>,
+    #[command(flatten)]
+    load: Load,
+}
+
+impl Forward {
+    pub fn run(self) -> Result<()> {
+        let in_inputs = || self.inputs.display().to_string();
+        let prompts = read_prompts(&self.inputs).with_context(in_inputs)?;
+        let (batch, tokens, more) = (prompts.len(), prompts[0].len(), self.generate.unwrap_or(0));
+        let mut options = room_for(batch.min(self.max_batch.get()), tokens.saturating_add(more));
+        options.chunk = self.chunk.map_or(options.chunk, NonZero::get);
+        let mut engine = self
+            .load
+            .engine(&self.load.trained_checkpoint()?, options)?;
+        let summary = engine.summary().clone();
+
+        let mut places = BTreeMap::new();
+        for (index, prompt) in prompts.into_iter().enumerate() {
+            let mut request = Request::new(prompt, more);
+            request.logits = true;
+            places.insert(
+                engine.add(request).with_context(in_inputs)?,
+                index * tokens * summary.vocabulary,
+            );
+        }
+        let mut logits = bytemuck::try_zeroed_vec::<f32>(batch * tokens * summary.vocabulary)
+            .ok()
+            .with_context(|| {
+                format!("the logits of {batch} x {tokens} tokens do not fit in memory")
+            })?;
+        let mut generated: BTreeMap<_, Vec<i64>> = BTreeMap::new();
+        while !engine.is_idle() {
+            for event in engine.step()? {
+                refuse_overflow(&event, summary.dtype)?;
+                ensure!(
+                    event.finish != Some(Finish::Full),
+                    "{tokens} tokens and {more} more do not fit in the context of {}, or in the cache",
+                    summary.context
+                );
+                let place = places.entry(event.sequence).or_default();
+                logits[*place..][..event.logits.len()].copy_from_slice(&event.logits);
+                *place += event.logits.len();
+                generated
+                    .entry(event.sequence)
+                    .or_default()
+                    .extend(event.token.map(i64::from));
+            }
+        }
+
+        let generated: Vec<i64> = generated.into_values().flatten().collect();
+        let shape = vec![batch, tokens, summary.vocabulary];
+        let mut tensors = vec![(
+            "logits",
+            TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(&logits))?,
+        )];
+        if self.generate.is_some() {
+            tensors.push((
+                "generated",
+                TensorView::new(
+                    Dtype::I64,
+                    vec![batch, more],
+                    bytemuck::cast_slice(&generated),
+                )?,
+            ));
+        }
+        safetensors::serialize_to_file(tensors, None, &self.output)
+            .with_context(|| self.output.display().to_string())
+    }
+}
+
+fn read_prompts(path: &Path) -> Result<Vec<Vec<u32>>> {
+    let file = std::fs::read(path)?;
+    let tensors = SafeTensors::deserialize(&file).context("not a safetensors file")?;
+    if let Some(other) = tensors
+        .names()
+        .into_iter()
+        .find(|&name| name != "input_ids")
+    {
+        bail!("the model has no input `{other}`; it takes `input_ids` alone, without padding");
+    }
+    let ids = tensors.tensor("input_ids")?;
+    let (Dtype::I64, &[(1..), tokens @ (1..)]) = (ids.dtype(), ids.shape()) else {
+        bail!(
+            "`input_ids` is {} {:?}, not I64 [batch, tokens] with at least one token",
+            ids.dtype(),
+            ids.shape()
+        );
+    };
+    let id = |bytes: &[u8; 8]| {
+        let id = i64::from_le_bytes(*bytes);
+        u32::try_from(id)
+            .ok()
+            .with_context(|| format!("{id} is not a token id"))
+    };
+    ids.data()
+        .as_chunks()
+        .0
+        .chunks(tokens)
+        .map(|row| row.iter().map(id).collect())
+        .collect()
+}

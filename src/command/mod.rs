@@ -1,0 +1,35 @@
+//! One file for each subcommand.
+
+mod bench;
+mod doctor;
+mod forward;
+mod generate;
+mod load;
+mod work;
+
+use clap::Parser;
+
+/// Runs models that were compiled from `.model` files
+#[derive(Parser)]
+#[command(name = "shardwright", version)]
+pub enum Command {
+    /// Continue a prompt, and stream the continuation
+    Generate(generate::Generate),
+    /// Compute the logits of token ids, from one safetensors file to another
+    Forward(forward::Forward),
+    /// Time a job. CKPT may also be a bare config.json, which gets random weights
+    Bench(bench::Bench),
+    /// List the devices and libraries, and what is missing
+    Doctor,
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Generate(generate) => generate.run(),
+            Self::Forward(forward) => forward.run(),
+            Self::Bench(bench) => bench.run(),
+            Self::Doctor => doctor::run(),
+        }
+    }
+}

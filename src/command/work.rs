@@ -1,0 +1,60 @@
+//! What the model had to do, and how fast that went.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use shardwright::{Dtype, Event, Finish, Summary};
+
+pub struct Rate {
+    pub ms: f64,
+    pub gb_per_s: f64,
+    pub tflop_per_s: f64,
+}
+
+impl Rate {
+    /// The rate of running `positions` of each of `batch` sequences, and drawing a token for each.
+    /// It counts every multiplied weight and every cached position once.
+    pub fn new(summary: &Summary, batch: usize, positions: Range<usize>, time: Duration) -> Self {
+        let [batch, start, end] = [batch, positions.start, positions.end].map(|count| count as f64);
+        let [body, head] = [summary.body_weights, summary.head_weights].map(|count| count as f64);
+        let bytes = (body + head) * summary.dtype.size() as f64
+            + batch * end * summary.position_bytes as f64;
+        let pairs = (end - start) * (start + end + 1.0) / 2.0;
+        let products = (end - start) * body + head + 2.0 * pairs * summary.query_width as f64;
+        let seconds = time.as_secs_f64();
+        Self {
+            ms: seconds * 1e3,
+            gb_per_s: bytes / seconds / 1e9,
+            tflop_per_s: 2.0 * batch * products / seconds / 1e12,
+        }
+    }
+}
+
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{:.3} ms, {:.1} GB/s, {:.3} TFLOP/s",
+            self.ms, self.gb_per_s, self.tflop_per_s
+        )
+    }
+}
+
+pub fn median(times: &mut [Duration]) -> Option<Duration> {
+    times.sort_unstable();
+    times.get(times.len() / 2).copied()
+}
+
+pub fn refuse_overflow(event: &Event, dtype: Dtype) -> Result<()> {
+    match (event.finish, dtype) {
+        (Some(Finish::Overflow), Dtype::F16) => {
+            bail!("the logits are not finite: f16 overflows above 65504, so try --dtype bf16")
+        }
+        (Some(Finish::Overflow), _) => {
+            bail!("the logits are not finite: the weights or the config are damaged")
+        }
+        _ => Ok(()),
+    }
+}

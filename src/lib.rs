@@ -1,0 +1,9 @@
+#![doc = include_str!("../docs/engine.md")]
+
+pub use shardwright_models as models;
+#[doc(hidden)]
+pub use shardwright_runtime::generated;
+pub use shardwright_runtime::{
+    Architecture, Checkpoint, Device, Dtype, Engine, Error, Event, Finish, Mapping, Message,
+    Options, Request, Result, Sampling, SequenceId, Summary, TextStream, Tokenizer,
+};
