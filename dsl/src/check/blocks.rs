@@ -8,7 +8,7 @@ use super::{Checker, Draft, Frame, Outcome, Reported, count, every};
 use crate::ast::{Annotation, Definition, KindForm, Parameter};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Term};
-use crate::graph::{Body, Element, Fusion, Loop, Op, Type};
+use crate::graph::{Body, Element, Fusion, Loop, Math, Op, Type, ValueId};
 use crate::load::Module;
 use crate::model::{AxisId, Block, BlockId, Contents, Field, Function, FunctionId, Place, Step};
 use crate::source::Span;
@@ -122,24 +122,51 @@ impl Checker<'_> {
         inputs: &[Operand],
         span: Span,
     ) -> Outcome<Item> {
-        let values = every(inputs.iter().map(|input| self.tensor(input)))?;
-        let inputs: Vec<_> = values
-            .iter()
-            .zip(inputs)
-            .map(|(&value, input)| Item::Tensor(value).at(input.span))
-            .collect();
-        let types = values
-            .iter()
-            .zip(&inputs)
-            .map(|(&value, input)| (self.ty(value), input.span));
-        let Checked { function, cost } = self.function(block, types.collect(), span)?;
+        let mut values = every(inputs.iter().map(|input| self.tensor(input)))?;
+        let spans = || inputs.iter().map(|input| input.span);
+        let types = |this: &Self, values: &[ValueId]| {
+            values
+                .iter()
+                .map(|&value| this.ty(value))
+                .zip(spans())
+                .collect()
+        };
+        let function = self.function(block, types(self, &values), span)?.function;
         let body = &self.model.functions[function.0].body;
-        if should_inline(body) {
+
+        // A pipeline is inlined so that its cuts are in the entry function, and pointwise and row
+        // maths so that it fuses with its neighbours.
+        let tensors = || {
+            values
+                .iter()
+                .zip(spans())
+                .map(|(&value, span)| Item::Tensor(value).at(span))
+        };
+        if has_pipeline(body) {
+            return self.run_block(block, place, &Vec::from_iter(tensors()), span);
+        }
+        if is_only_maths(body) {
             let name = self.model[block].name.clone();
             return self.inline(span, &name, |this| {
-                this.run_block(block, place, &inputs, span)
+                this.run_block(block, place, &Vec::from_iter(tensors()), span)
             });
         }
+
+        // If all that the block does with an input is narrow it, the kernel that makes it can.
+        let narrowed: Vec<_> = body
+            .parameters
+            .iter()
+            .map(|&input| is_only_cast(body, input))
+            .collect();
+        for (value, _) in values
+            .iter_mut()
+            .zip(narrowed)
+            .filter(|&(_, narrowed)| narrowed)
+        {
+            *value = self.cast(*value, Element::Narrow, span)?;
+        }
+        let Checked { function, cost } = self.function(block, types(self, &values), span)?;
+        let body = &self.model.functions[function.0].body;
         let outputs: Vec<_> = body
             .results
             .clone()
@@ -198,13 +225,16 @@ impl Checker<'_> {
         let results = self
             .run_block(block, &Place::default(), &inputs, span)
             .and_then(|result| {
-                let items = if let Item::Tuple(items) = result {
-                    items
-                } else {
-                    vec![result]
-                };
                 let span = self.result_span(block);
-                every(items.into_iter().map(|item| self.floats(&item.at(span))))
+let items = match result {
+    Item::Nothing => {
+        let error = Diagnostic::new(span, "this block ends without a result");
+        return self.fail(error.help("end it with an expression; one that starts with `(` or `-` needs `;` before it"));
+    }
+    Item::Tuple(items) => items,
+    item => vec![item],
+};
+every(items.into_iter().map(|item| self.floats(&item.at(span))))
             });
         let statements = mem::replace(&mut self.draft, caller).statements;
         let checked = results.map(|results| {
@@ -381,22 +411,39 @@ impl Checker<'_> {
     }
 }
 
-/// Pointwise and row maths is inlined so that it fuses with its neighbours, and a pipeline so that
-/// its cuts are in the entry function.
-fn should_inline(body: &Body) -> bool {
-    let ops = || body.walk().into_iter().map(|statement| &statement.op);
-    ops().all(|op| {
+fn has_pipeline(body: &Body) -> bool {
+    body.walk().iter().any(|statement| {
         matches!(
-            op,
-            Op::Scalar(_) | Op::Weight(_) | Op::Math(_) | Op::Reduce(..) | Op::If(_)
-        )
-    }) || ops().any(|op| {
-        matches!(
-            op,
+            statement.op,
             Op::For(Loop {
                 pipeline: Some(_),
                 ..
             })
         )
     })
+}
+
+fn is_only_maths(body: &Body) -> bool {
+    body.walk().iter().all(|statement| {
+        matches!(
+            statement.op,
+            Op::Scalar(_) | Op::Weight(_) | Op::Math(_) | Op::Reduce(..) | Op::If(_)
+        )
+    })
+}
+
+/// Whether casts read the value, and nothing else does.
+fn is_only_cast(body: &Body, value: ValueId) -> bool {
+    let statements = body.walk();
+    let mut bodies = statements
+        .iter()
+        .flat_map(|statement| &statement.bodies)
+        .chain([body]);
+    let mut readers = statements
+        .iter()
+        .filter(|statement| statement.inputs.contains(&value))
+        .peekable();
+    readers.peek().is_some()
+        && readers.all(|reader| reader.op == Op::Math(Math::Cast))
+        && bodies.all(|body| !body.results.contains(&value))
 }

@@ -33,12 +33,11 @@ impl Checker<'_> {
                     name.span,
                     "layers and weights are declared in a block, outside any loop",
                 )
-            } else if field.at.is_none()
-                && self
-                    .frame
-                    .bindings
-                    .iter()
-                    .any(|(bound, item)| *bound == name.text && is_field(item))
+            } else if self
+                .frame
+                .bindings
+                .iter()
+                .any(|(bound, item)| *bound == name.text && is_field(item))
             {
                 self.error(name.span, format!("`{}` is declared twice", name.text))
             } else {

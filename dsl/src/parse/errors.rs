@@ -1,8 +1,9 @@
 //! Syntax errors, in words rather than in the grammar's names.
 
+use pest::Parser as _;
 use pest::error::{Error, ErrorVariant, InputLocation};
 
-use super::{Parsed, Rule};
+use super::{Grammar, Parsed, Rule};
 use crate::diagnostic::Diagnostic;
 use crate::limits;
 use crate::source::Span;
@@ -57,6 +58,9 @@ pub fn explain(file: usize, text: &str, error: Error<Rule>) -> Diagnostic {
         token => format!("`{}`", token.escape_debug()),
     };
     let message = match &error.variant {
+        ErrorVariant::ParsingError { .. } if rest.starts_with('"') && !is_string(rest) => {
+            r#"a string ends on its own line, and escapes only `\"` and `\\`"#.to_owned()
+        }
         ErrorVariant::ParsingError { positives, .. } => {
             format!("expected {}, found {found}", expectation(positives))
         }
@@ -70,6 +74,10 @@ pub fn explain(file: usize, text: &str, error: Error<Rule>) -> Diagnostic {
         },
         message,
     )
+}
+
+fn is_string(text: &str) -> bool {
+    Grammar::parse(Rule::string, text).is_ok()
 }
 
 fn expectation(rules: &[Rule]) -> String {
