@@ -1,0 +1,5 @@
+shardwright_macros::include_model!(syntax.model);
+
+shardwright_macros::include_model!("syntax.model", crate = other);
+
+fn main() {}

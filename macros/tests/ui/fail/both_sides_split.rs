@@ -1,0 +1,3 @@
+shardwright_macros::include_model!("both_sides_split.model");
+
+fn main() {}

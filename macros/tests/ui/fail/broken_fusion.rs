@@ -1,0 +1,3 @@
+shardwright_macros::include_model!("broken_fusion.model");
+
+fn main() {}

@@ -1,0 +1,6 @@
+#[derive(shardwright_macros::Config)]
+enum Activation {
+    Silu,
+}
+
+fn main() {}

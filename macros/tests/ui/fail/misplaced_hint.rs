@@ -1,0 +1,3 @@
+shardwright_macros::include_model!("misplaced_hint.model");
+
+fn main() {}

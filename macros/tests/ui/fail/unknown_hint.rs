@@ -1,0 +1,3 @@
+shardwright_macros::include_model!("unknown_hint.model");
+
+fn main() {}

@@ -1,0 +1,3 @@
+shardwright_macros::include_model!("unknown_names.model");
+
+fn main() {}

@@ -1,0 +1,3 @@
+shardwright_macros::include_model!("wrong_axis.model");
+
+fn main() {}

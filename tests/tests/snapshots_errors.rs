@@ -1,0 +1,292 @@
+//! The message for each kind of mistake in a model, and for input past each limit.
+
+use std::fmt::Write;
+use std::io;
+
+/// The file that most of the cases import.
+const SIZES: &str = r#"config { n: int  eps: float  flag: bool  limit: int?  act: "silu" | "gelu"  rope: Rope }
+axis hidden = n
+axis dim = n
+@shard(tp) axis inner = n
+@shard(tp) axis vocab = n
+@shard(tp) axis kv = n, group = n
+"#;
+
+fn errors(text: &str) -> String {
+    let model = shardwright_dsl::check("m.model", |path| match path.to_str() {
+        Some("m.model") => Ok(text.to_owned()),
+        Some("sizes.model") => Ok(SIZES.to_owned()),
+        Some("cycle.model") => Ok("import m.{M}".to_owned()),
+        _ => Err(io::ErrorKind::NotFound.into()),
+    });
+    let rust = model.and_then(|model| shardwright_codegen::rust(&model, "runtime"));
+    rust.err()
+        .unwrap_or_else(|| panic!("this compiled:\n{text}"))
+        .to_string()
+}
+
+/// A model that is sound but for `items` and `body`, in which `x` is `[tokens, hidden]`.
+fn model(items: &str, body: &str) -> String {
+    format!(
+        "model M: causal_lm for \"m\"
+import sizes.{{n, eps, flag, limit, act, rope, hidden, dim, inner, vocab, kv, group}}
+{items}
+block M(ids: [tokens]) {{
+    layer embed: Embedding[vocab, hidden]
+    let x = embed(ids)
+    {body}
+}}"
+    )
+}
+
+fn check(name: &str, models: impl IntoIterator<Item = String>) {
+    let reports: Vec<_> = models.into_iter().map(|text| errors(&text)).collect();
+    let report = reports.join("\n\n========================================\n\n");
+    insta::assert_snapshot!(name, report);
+}
+
+fn body(body: &str) -> String {
+    model("", body)
+}
+
+fn items(items: &str) -> String {
+    model(items, "x")
+}
+
+const BLOCK: &str = "block B(x) { layer l: Linear[hidden -> hidden] l(x) }";
+
+#[test]
+fn syntax() {
+    let files = [
+        "",
+        "model M causal_lm",
+        "blok B {}",
+        "block B(x {}",
+        "config { a: int = }",
+        "é",
+    ];
+    let bodies = [
+        "x +",
+        "silu(x",
+        "let = x",
+        "layer a Linear[hidden -> hidden]",
+        "layer a: Linear[hidden => hidden]",
+        "x * 99999999999999999999",
+        "in \"model { x }",
+        "let y = x\n    (x + x) * 2",
+    ];
+    check(
+        "syntax",
+        files.map(String::from).into_iter().chain(bodies.map(body)),
+    );
+}
+
+#[test]
+fn names() {
+    check(
+        "names",
+        [
+            body("sillu(x) + y + Silu(x)"),
+            body(
+                "layer a: RmsNorm[hiden](epsilon: eps)\n    layer b: RmsNorm[hidden](esp: eps)\n    a(b(x))",
+            ),
+            body("layer a, b, b: RmsNorm[hidden](eps)\n    a(x, x) + a()"),
+            body("eps = 2\n    RmsNorm(x)"),
+            body("silu(x)\n    let a, b = x\n    x"),
+            body("let y = silu(x)"),
+            items("axis dim = 4\nfn f(a, a) { a }"),
+            items("import sizes.{hiden}"),
+            items("import absent.{A}"),
+            items("import cycle.{A}"),
+            items("block Unused(x: [tokens, hidden]) { relu(z) }"),
+            model("fn f(x) { g(x) }\nfn g(x) { f(x) }", "f(x)"),
+            model("block B(x) { layer b: B b(x) }", "layer b: B b(x)"),
+            model("fn f(x) { weight w: [hidden] x * w }", "f(x)"),
+        ],
+    );
+}
+
+#[test]
+fn config() {
+    check(
+        "config",
+        [
+            items("config { a: int = b  b: flaot  c: bool?  d: int = 1.5  e: \"x\" = \"y\" }"),
+            items("config { require size(hidden) > 1  require n }"),
+            items("axis a = eps"),
+            body("if act == \"sliu\" { x } else { -x }"),
+            body("if x { x } else { x * rope }"),
+        ],
+    );
+}
+
+#[test]
+fn axes() {
+    let up = "layer up: Linear[hidden -> inner]\n    ";
+    check(
+        "axes",
+        [
+            body(&format!("{up}up(up(x))")),
+            body(&format!("{up}x + up(x)")),
+            body(&format!("{up}if flag {{ x }} else {{ up(x) }}")),
+            body(&format!("{up}for i in 0..n {{ x = up(x) }}\n    x")),
+            body("layer norm: RmsNorm[inner](eps)\n    norm(x)"),
+            body("x * mean(x, dim) * sum(x, tokens)"),
+            body("layer a: Linear[hidden -> dim, dim]\n    weight w: [tokens]\n    embed(x) + ids"),
+            body("layer head: Linear[hidden -> dim] tied to embed\n    head(x)"),
+            body("layer q: Linear[hidden -> kv, dim]\n    causal_attention(q(x), x, x)"),
+            body("sum(x, hidden)"),
+            body("let scale = 1\n    for i in 0..n { scale = scale * 2 }\n    x"),
+            model("block B(x: [tokens, inner]) { x }", "layer b: B\n    b(x)"),
+            model("fn f(x, over) { sum(x, over) }", "f(x, inner)"),
+        ],
+    );
+}
+
+#[test]
+fn hints() {
+    let layers = "layer layers: [B; n]\n    ";
+    check(
+        "hints",
+        [
+            items("@shard(tq) axis a = n\n@shrad(tp) axis b = n\n@pipeline axis c = n"),
+            body("@fuse layer a: RmsNorm[hidden](eps)\n    @shard(tp) a(x)"),
+            body("@pipeline for i in 0..n { x = -x }\n    x"),
+            model(
+                BLOCK,
+                &format!("{layers}if flag {{ @pipeline for l in layers {{ x = l(x) }} }}\n    x"),
+            ),
+            model(
+                BLOCK,
+                &format!(
+                    "{layers}{}x",
+                    "@pipeline for l in layers { x = l(x) }\n    ".repeat(2)
+                ),
+            ),
+        ],
+    );
+}
+
+#[test]
+fn sharding() {
+    check(
+        "sharding",
+        [
+            body(
+                "layer a: Linear[hidden -> inner]\n    layer b: Linear[inner -> vocab]\n    b(a(x))",
+            ),
+            body("layer a: Linear[hidden -> inner, kv]\n    sum(a(x), kv)"),
+            body("layer a: Linear[hidden -> kv, group, dim]\n    sum(sum(a(x), group), dim)"),
+            body("layer a: Linear[hidden -> inner]\n    softmax(rotate(a(x), rope), inner)"),
+        ],
+    );
+}
+
+#[test]
+fn fusion() {
+    check(
+        "fusion",
+        [
+            body("layer a: Linear[hidden -> hidden]\n    @fuse silu(a(silu(x)))"),
+            body("layer a: Linear[hidden -> inner]\n    @fuse rms_norm(a(x), inner, eps)"),
+            body(
+                "layer a: Linear[hidden -> dim]\n    @fuse let y, z = silu(x), silu(a(x))\n    z * sum(y, hidden)",
+            ),
+            body("@fuse silu(if flag { -x } else { x })"),
+            body("layer a: Linear[hidden -> hidden]\n    @fuse a(x)"),
+            body("@nofuse silu(@fuse x * x)"),
+        ],
+    );
+}
+
+#[test]
+fn not_implemented() {
+    check(
+        "not_implemented",
+        [
+            body("layer a: Linear[hidden -> dim | dim]\n    @overlap route(x) + (x | x)"),
+            items("axis batch\n@shard(ep) axis expert = n"),
+            body("x").replace("causal_lm", "diffusion"),
+        ],
+    );
+}
+
+#[test]
+fn limits() {
+    let lines = |count: usize, line: &dyn Fn(usize) -> String| {
+        (0..count).fold(String::new(), |mut text, n| {
+            writeln!(text, "{}", line(n)).unwrap();
+            text
+        })
+    };
+    let doubling = |definition: &dyn Fn(usize) -> String, last| lines(25, definition) + last;
+    let cases = [
+        (body(&"(".repeat(100_000)), "nested more than 32 deep"),
+        (
+            body(&format!("{}x", "-".repeat(100_000))),
+            "more than 64 of these in a row",
+        ),
+        (
+            body(&format!("x{}", " + x".repeat(20_000))),
+            "more than 64 of these in a row",
+        ),
+        (
+            body(&format!("{}{{ x }}", "if flag { x } else ".repeat(5_000))),
+            "more than 64",
+        ),
+        (body(&"if ".repeat(50_000)), "expected a value"),
+        (body(&"y".repeat(1_000)), "at most 128 letters"),
+        (body(&" ".repeat(300_000)), "larger than 256 KiB"),
+        (body(&"let x = x\n".repeat(1_000)), "more than 512 names"),
+        (
+            body(&format!("let a = n {} x", "let a = a + a\n".repeat(60))),
+            "more than 64 terms",
+        ),
+        (
+            body(&format!("{} x", "x = -x\n".repeat(3_000))),
+            "at most 2000 operations",
+        ),
+        (
+            body(&format!(
+                "{} x = -x {} x",
+                "for i in 0..n {".repeat(5),
+                "}".repeat(5)
+            )),
+            "loops are nested more than 4 deep",
+        ),
+        (
+            model(
+                &(lines(99, &|n| format!("fn f{n}(x) {{ f{}(x) }}", n + 1)) + "fn f99(x) { x }"),
+                "f0(x)",
+            ),
+            "nested more than 32 deep",
+        ),
+        (
+            model(
+                &doubling(
+                    &|n| format!("fn f{n}(x) {{ f{0}(f{0}(x)) }}", n + 1),
+                    "fn f25(x) { x }",
+                ),
+                "f0(x)",
+            ),
+            "more than 100000 expressions",
+        ),
+        (
+            model(
+                &doubling(
+                    &|n| format!("block B{n}(x) {{ layer a, b: B{} a(b(x)) }}", n + 1),
+                    &BLOCK.replace("B(", "B25("),
+                ),
+                "layer b: B0 b(x)",
+            ),
+            "more than 100000 expressions",
+        ),
+    ];
+    for (text, message) in cases {
+        let errors = errors(&text);
+        assert!(
+            errors.contains(message),
+            "expected {message:?} in:\n{errors}"
+        );
+    }
+}
