@@ -1,5 +1,6 @@
 #![doc = include_str!("../docs/engine.md")]
 
+pub use shardwright_macros::include_model;
 pub use shardwright_models as models;
 #[doc(hidden)]
 pub use shardwright_runtime::generated;

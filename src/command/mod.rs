@@ -1,7 +1,9 @@
 //! One file for each subcommand.
 
 mod bench;
+mod check;
 mod doctor;
+mod emit;
 mod forward;
 mod generate;
 mod load;
@@ -17,6 +19,10 @@ pub enum Command {
     Generate(generate::Generate),
     /// Compute the logits of token ids, from one safetensors file to another
     Forward(forward::Forward),
+    /// Report the mistakes in a .model file
+    Check(check::Check),
+    /// Print the Rust that a .model file becomes
+    Emit(emit::Emit),
     /// Time a job. CKPT may also be a bare config.json, which gets random weights
     Bench(bench::Bench),
     /// List the devices and libraries, and what is missing
@@ -28,6 +34,8 @@ impl Command {
         match self {
             Self::Generate(generate) => generate.run(),
             Self::Forward(forward) => forward.run(),
+            Self::Check(check) => check.run(),
+            Self::Emit(emit) => emit.run(),
             Self::Bench(bench) => bench.run(),
             Self::Doctor => doctor::run(),
         }
