@@ -7,7 +7,7 @@ use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use super::buffers::{Rows, zeros};
-use super::lanes::{exp_of_negative, round, vectorized};
+use super::lanes::{LANES, exp_of_negative, round, vectorized};
 use super::rotary::Turns;
 use super::tiles::{self, Tile};
 use crate::backend::{PAGE_TOKENS, Span};
@@ -15,9 +15,7 @@ use crate::record::{Attend, CacheShape};
 use crate::{Dtype, Result};
 
 /// About how many queries, over tokens and the heads that share a key head, make one task.
-const QUERIES: usize = 96;
-/// A task's queries are padded to whole vectors.
-const LANES: usize = 16;
+const QUERIES: usize = 64;
 
 /// The keys and values of one attention.
 pub(super) struct Cache {
@@ -117,6 +115,7 @@ impl Cache {
     fn attend_tile(&self, op: &Attend, span: &Span, q: Rows, tile: &mut Tile) {
         let width = self.shape.head_width;
         let (head, group) = (tile.first_column / tile.width(), tile.width() / width);
+        // The queries are padded to whole vectors.
         let count = (tile.rows.len() * group).next_multiple_of(LANES);
         let mut queries = vec![0.0; width * count];
         for query in 0..tile.rows.len() * group {

@@ -4,6 +4,9 @@ use half::{bf16, f16};
 
 use crate::Dtype;
 
+/// The values in the widest vector, and so a whole number of any narrower one.
+pub(super) const LANES: usize = 16;
+
 /// Runs `work` compiled for the widest vectors that this processor has.
 ///
 /// Only what is inlined gets them, so the closure and all it calls are `#[inline(always)]`.

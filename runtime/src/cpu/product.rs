@@ -6,15 +6,15 @@ use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::buffers::Rows;
-use super::lanes::{Element, round};
+use super::lanes::{Element, LANES, round};
 use super::tiles::{self, Tile};
 use super::weights::{Elements, Weights};
 use crate::Dtype;
 
 /// Up to this many rows, the time goes on reading the weights, and packing them would not pay.
 const FEW_ROWS: usize = 24;
-/// How many weight rows faer's widest kernel takes at a time.
-const PANEL: usize = 96;
+/// How many weight rows faer's AVX-512 kernel takes at a time.
+const PANEL: usize = 64;
 /// How many weight rows the streaming kernel reads side by side.
 const STREAMS: usize = 4;
 /// The fewest weights that are worth handing to another thread.
@@ -148,38 +148,43 @@ impl<E: Element> Streamed<'_, '_, E> {
         first_row: usize,
         columns: [usize; STREAMS],
     ) {
-        let (depth, lanes) = (self.x.width, S::F32_LANES);
-        let vectors = depth / lanes;
-        let weights = columns.map(|column| &self.weights[column * self.pitch..][..depth]);
-        let x: [_; ROWS] = std::array::from_fn(|row| S::as_simd_f32s(self.x.row(first_row + row)));
+        let depth = self.x.width;
+        let whole = depth / LANES;
+        let (all, pitch) = (self.weights, self.pitch);
+        let weight_row = |stream: usize| &all[columns[stream] * pitch..][..depth];
+        // Plain loops over slices of one known length leave no bounds check in the hot loop.
+        let mut weights: [&[[E; LANES]]; STREAMS] = [&[]; STREAMS];
+        for (stream, weights) in weights.iter_mut().enumerate() {
+            *weights = &weight_row(stream).as_chunks().0[..whole];
+        }
+        let mut x: [&[[f32; LANES]]; ROWS] = [&[]; ROWS];
+        for (row, x) in x.iter_mut().enumerate() {
+            *x = &self.x.row(first_row + row).as_chunks().0[..whole];
+        }
 
         let mut sums = [[simd.splat_f32s(0.0); ROWS]; STREAMS];
-        for index in 0..vectors {
-            for (sums, weights) in sums.iter_mut().zip(weights) {
-                let weights = load::<S, E>(&weights[index * lanes..][..lanes]);
-                for (sum, (x, _)) in sums.iter_mut().zip(x) {
-                    *sum = simd.mul_add_e_f32s(weights, x[index], *sum);
+        for index in 0..whole {
+            for stream in 0..STREAMS {
+                let mut widened = [0.0; LANES];
+                for (wide, narrow) in widened.iter_mut().zip(weights[stream][index]) {
+                    *wide = narrow.widen();
+                }
+                for (sum, x) in sums[stream].iter_mut().zip(x) {
+                    let [weights, x] = [S::as_simd_f32s(&widened).0, S::as_simd_f32s(&x[index]).0];
+                    for (&weights, &x) in weights.iter().zip(x) {
+                        *sum = simd.mul_add_e_f32s(weights, x, *sum);
+                    }
                 }
             }
         }
-        for ((sums, weights), column) in sums.into_iter().zip(weights).zip(columns) {
-            for (row, (sum, (_, x_tail))) in sums.into_iter().zip(x).enumerate() {
+        for stream in 0..STREAMS {
+            for (row, &sum) in (first_row..).zip(&sums[stream]) {
                 let mut sum = simd.reduce_sum_f32s(sum);
-                for (x, weight) in x_tail.iter().zip(&weights[vectors * lanes..]) {
-                    sum += x * weight.widen();
+                for index in whole * LANES..depth {
+                    sum += self.x.row(row)[index] * weight_row(stream)[index].widen();
                 }
-                self.out[first_row + row][column] = sum;
+                self.out[row][columns[stream]] = sum;
             }
         }
     }
-}
-
-#[inline(always)]
-fn load<S: Simd, E: Element>(elements: &[E]) -> S::f32s {
-    let mut vector: [S::f32s; 1] = bytemuck::Zeroable::zeroed();
-    let lanes: &mut [f32] = bytemuck::cast_slice_mut(&mut vector);
-    for (lane, element) in lanes.iter_mut().zip(elements) {
-        *lane = element.widen();
-    }
-    vector[0]
 }
