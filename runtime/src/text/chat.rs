@@ -80,8 +80,12 @@ impl ChatTemplate {
             documents => (),
             ..Value::from_pairs(self.special_tokens.clone())
         };
-        super::jinja::render(&self.source, variables)
-            .map_err(|cause| Error::file(&self.path, cause))
+        match super::jinja::render(&self.source, variables) {
+            Ok(text) if text.is_empty() => {
+                Err(Error::file(&self.path, "the template gives no text"))
+            }
+            rendered => rendered.map_err(|cause| Error::file(&self.path, cause)),
+        }
     }
 }
 

@@ -100,6 +100,7 @@ fn faults_name_their_file() {
     let config = |text: &str| vec![("tokenizer_config.json", text.to_owned())];
     for (files, expected) in [
         (vec![], "no chat template"),
+        (config(r#"{"chat_template": ""}"#), "gives no text"),
         (config(r#"{"chat_template": []}"#), "named \"default\""),
         (
             config(r#"{"chat_template": "", "bos_token": 1}"#),
