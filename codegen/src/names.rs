@@ -1,6 +1,6 @@
 //! The author's names, as identifiers that are legal, conventional and distinct.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use heck::{ToSnakeCase, ToUpperCamelCase};
 
@@ -33,7 +33,6 @@ pub struct Namer {
     reserved: &'static [&'static str],
     is_type: bool,
     taken: HashSet<String>,
-    counts: HashMap<String, usize>,
 }
 
 impl Namer {
@@ -42,7 +41,6 @@ impl Namer {
             reserved: &[RUST_KEYWORDS, GENERATED_VALUES],
             is_type: false,
             taken: HashSet::new(),
-            counts: HashMap::new(),
         }
     }
 
@@ -75,18 +73,21 @@ impl Namer {
             .iter()
             .flat_map(|words| words.split_whitespace())
             .any(|word| word == base);
-        let count = self.counts.entry(base.clone()).or_default();
-        loop {
-            *count += 1;
-            let name = match *count {
-                1 if is_reserved && self.is_type => format!("{base}Block"),
-                1 if is_reserved => format!("{base}_"),
-                1 => base.clone(),
-                n => format!("{base}{separator}{n}"),
-            };
-            if self.taken.insert(name.clone()) {
-                return name;
-            }
-        }
+        let first = match (is_reserved, self.is_type) {
+            (false, _) => base.clone(),
+            (true, false) => format!("{base}_"),
+            (true, true) => format!("{base}Block"),
+        };
+        let mut candidates = [first]
+            .into_iter()
+            .chain((2..).map(|n| format!("{base}{separator}{n}")));
+        candidates
+            .find(|name| self.taken.insert(name.clone()))
+            .expect("numbers do not run out")
+    }
+
+    /// Lets a name be given out again.
+    pub fn release(&mut self, name: &str) {
+        self.taken.remove(name);
     }
 }

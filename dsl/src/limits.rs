@@ -17,7 +17,7 @@ pub const DEPTH: usize = 32;
 pub const LOOP_DEPTH: usize = 4;
 /// Terms in an expression of config values, items in a tuple or axes in a product, once names are replaced.
 pub const TERMS: usize = 64;
-/// Names in scope in a block or function.
+/// Names in scope in a block or function, and at the top level of a file.
 pub const NAMES: usize = 512;
 /// Tensor operations in a block, once its functions are inlined.
 pub const OPERATIONS: usize = 2_000;

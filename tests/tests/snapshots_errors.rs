@@ -3,6 +3,8 @@
 use std::fmt::Write;
 use std::io;
 
+use shardwright_dsl::Diagnostics;
+
 /// The file that most of the cases import.
 const SIZES: &str = r#"config { n: int  eps: float  flag: bool  limit: int?  act: "silu" | "gelu"  rope: Rope }
 axis hidden = n
@@ -12,15 +14,19 @@ axis dim = n
 @shard(tp) axis kv = n, group = n
 "#;
 
-fn errors(text: &str) -> String {
+fn compile(text: &str) -> Result<String, Diagnostics> {
     let model = shardwright_dsl::check("m.model", |path| match path.to_str() {
         Some("m.model") => Ok(text.to_owned()),
         Some("sizes.model") => Ok(SIZES.to_owned()),
         Some("cycle.model") => Ok("import m.{M}".to_owned()),
         _ => Err(io::ErrorKind::NotFound.into()),
     });
-    let rust = model.and_then(|model| shardwright_codegen::rust(&model, "runtime"));
-    rust.err()
+    shardwright_codegen::rust(&model?, "runtime")
+}
+
+fn errors(text: &str) -> String {
+    compile(text)
+        .err()
         .unwrap_or_else(|| panic!("this compiled:\n{text}"))
         .to_string()
 }
@@ -235,6 +241,10 @@ fn limits() {
             "more than 64",
         ),
         (body(&"if ".repeat(50_000)), "expected a value"),
+        (
+            items(&lines(600, &|n| format!("axis a{n} = 1"))),
+            "at most 512 names",
+        ),
         (body(&"y".repeat(1_000)), "at most 128 letters"),
         (body(&" ".repeat(300_000)), "larger than 256 KiB"),
         (body(&"let x = x\n".repeat(1_000)), "more than 512 names"),
@@ -288,5 +298,18 @@ fn limits() {
             errors.contains(message),
             "expected {message:?} in:\n{errors}"
         );
+    }
+}
+
+#[test]
+fn input_just_within_the_limits_compiles() {
+    let nested = |inner: &str| format!("{}{inner}{} x", "if flag { ".repeat(30), " }".repeat(30));
+    for text in [
+        nested(&format!("x = x * (n{})", " + n".repeat(30))),
+        format!("let a = n {} x * a", "let a = -a\n".repeat(62)),
+        format!("{} x", "x = x * x - sum(x, hidden)\n".repeat(600)),
+        format!("@nofuse if flag {{ {} }} x", "x = -x\n".repeat(500)),
+    ] {
+        compile(&body(&text)).unwrap_or_else(|errors| panic!("{errors}"));
     }
 }

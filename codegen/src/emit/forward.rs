@@ -26,6 +26,9 @@ pub struct Writer<'a> {
     /// The variable or expression that each value is.
     values: HashMap<ValueId, TokenStream>,
     read: BTreeSet<ValueId>,
+    /// How many statements have yet to read each value that no body returns. After the last, its
+    /// name may be shadowed, as an author would.
+    readers_left: HashMap<ValueId, usize>,
 }
 
 impl Emitter<'_> {
@@ -39,6 +42,7 @@ impl Emitter<'_> {
             namer: Namer::values(),
             values: HashMap::new(),
             read,
+            readers_left: readers(body),
         };
         let inputs = writer.define(&body.parameters);
         let (statements, last) = writer.body(body);
@@ -121,6 +125,17 @@ impl Writer<'_> {
         values.iter().map(define).collect()
     }
 
+    fn release(&mut self, values: &[ValueId]) {
+        for value in values {
+            if let Some(left) = self.readers_left.get_mut(value) {
+                *left -= 1;
+                if *left == 0 {
+                    self.namer.release(&self.values[value].to_string());
+                }
+            }
+        }
+    }
+
     pub fn read(&self, values: &[ValueId]) -> Vec<TokenStream> {
         values
             .iter()
@@ -155,6 +170,7 @@ impl Writer<'_> {
                 Op::IfStage(End::Last) => self.branch(statement, quote!(stage.last)),
                 _ => self.call(statement),
             };
+            self.release(&statement.inputs);
             if n + 1 == body.statements.len() && statement.outputs == body.results && !call.is_array
             {
                 return (code, Some(call));
@@ -188,7 +204,9 @@ impl Writer<'_> {
     fn branch(&mut self, statement: &Statement, condition: TokenStream) -> Call {
         let [then, otherwise] = [0, 1].map(|n| {
             let arm = &statement.bodies[n];
+            let outside = self.namer.clone();
             let (code, last) = self.body(arm);
+            self.namer = outside;
             let result = last.map_or_else(|| tuple(&self.read(&arm.results)), |last| last.value());
             let end = arm.results.is_empty().then(|| quote!(;));
             quote!(#code #result #end)
@@ -221,8 +239,11 @@ impl Writer<'_> {
                 self.read.insert(current);
             }
             let variable = if current == next {
+                // The value goes on under the variable that it came in with.
+                self.readers_left.remove(&last);
                 first
             } else {
+                self.release(&statement.inputs[n..=n]);
                 let name = self.define(&[current]).remove(0);
                 code.extend(quote!(let mut #name = #first;));
                 changed.push(name.clone());
@@ -266,6 +287,21 @@ impl Call {
             quote!(#expression)
         }
     }
+}
+
+fn readers(body: &Body) -> HashMap<ValueId, usize> {
+    let statements = body.walk();
+    let mut readers = HashMap::new();
+    for &input in statements.iter().flat_map(|statement| &statement.inputs) {
+        *readers.entry(input).or_default() += 1;
+    }
+    // A loop's variables are assigned at its end, and results are read after every statement.
+    let inner = || statements.iter().flat_map(|statement| &statement.bodies);
+    let results = inner().chain([body]).flat_map(|body| &body.results);
+    for kept in inner().flat_map(|body| &body.parameters).chain(results) {
+        readers.remove(kept);
+    }
+    readers
 }
 
 fn tuple(items: &[impl ToTokens]) -> TokenStream {

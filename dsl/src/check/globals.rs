@@ -5,6 +5,7 @@ use super::{Checker, Frame, Outcome, Reported, every};
 use crate::ast::{self, AxisItem, ConfigItem, Expr, ExprForm, KindForm, Literal, Name};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Operator, Term};
+use crate::limits;
 use crate::load::Module;
 use crate::model::{Axis, AxisId, Key, Split};
 use crate::source::{Sources, Span};
@@ -68,6 +69,9 @@ impl<'a> Checker<'a> {
                 format!("`{}` is defined twice", name.text),
             );
             self.report(error.related(other.min(name.span), "first here"));
+        } else if names.len() == limits::NAMES {
+            let message = format!("a file defines at most {} names", limits::NAMES);
+            self.exhaust::<()>(name.span, message).ok();
         } else if name.text == "tokens" {
             self.report(Diagnostic::new(name.span, "`tokens` is built in"));
         } else {
