@@ -154,7 +154,22 @@ impl Fixed {
     }
 
     pub(crate) fn not(self) -> Self {
-        Self::new(Kind::Bool, Term::Not, [self])
+        use Operator::*;
+        let opposites = [
+            (Equal, NotEqual),
+            (Less, GreaterOrEqual),
+            (Greater, LessOrEqual),
+        ];
+        let mut opposites = opposites.into_iter().flat_map(|(a, b)| [(a, b), (b, a)]);
+        match opposites.find(|&(operator, _)| self.term == Term::Binary(operator)) {
+            // A float may be NaN, for which neither comparison holds.
+            Some((_, opposite)) if self.operands[0].kind != Kind::Float => Self {
+                term: Term::Binary(opposite),
+                ..self
+            },
+            _ if self.term == Term::Not => self.operands[0].clone(),
+            _ => Self::new(Kind::Bool, Term::Not, [self]),
+        }
     }
 
     /// Converts as the language does without being asked: an int to a float, a value to an optional

@@ -245,6 +245,10 @@ fn limits() {
             items(&lines(600, &|n| format!("axis a{n} = 1"))),
             "at most 512 names",
         ),
+        (
+            body(&format!("@fuse x{}", " * sum(x, hidden)".repeat(9))),
+            "8 reductions",
+        ),
         (body(&"y".repeat(1_000)), "at most 128 letters"),
         (body(&" ".repeat(300_000)), "larger than 256 KiB"),
         (body(&"let x = x\n".repeat(1_000)), "more than 512 names"),

@@ -74,6 +74,9 @@ impl<'a> Scope<'a> {
     }
 
     pub fn as_f32(&self, fixed: &Fixed) -> TokenStream {
+        if let Term::Literal(Literal::Float(value)) = fixed.term {
+            return tokens(&format!("{:?}", value as f32).replace("inf", "f32::INFINITY"));
+        }
         let value = self.tight(
             if fixed.term == Term::ToFloat {
                 &fixed.operands[0]
@@ -167,6 +170,10 @@ impl<'a> Scope<'a> {
                 return (quote!(#a #symbol #b), precedence);
             }
             Term::Math(math) => return self.math(*math, fixed),
+            Term::Not if fixed.operands[0].term == Term::IsPresent => {
+                let optional = self.receiver(&fixed.operands[0].operands[0]);
+                quote!(#optional.is_none())
+            }
             Term::Not => {
                 let inner = operand(0, PREFIX);
                 return (quote!(!#inner), PREFIX);

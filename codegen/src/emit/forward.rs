@@ -29,6 +29,8 @@ pub struct Writer<'a> {
     /// How many statements have yet to read each value that no body returns. After the last, its
     /// name may be shadowed, as an author would.
     readers_left: HashMap<ValueId, usize>,
+    /// Values in a `mut` variable, which a second `let mut` should not shadow.
+    mutable: BTreeSet<ValueId>,
 }
 
 impl Emitter<'_> {
@@ -43,6 +45,7 @@ impl Emitter<'_> {
             values: HashMap::new(),
             read,
             readers_left: readers(body),
+            mutable: BTreeSet::new(),
         };
         let inputs = writer.define(&body.parameters);
         let (statements, last) = writer.body(body);
@@ -243,7 +246,10 @@ impl Writer<'_> {
                 self.readers_left.remove(&last);
                 first
             } else {
-                self.release(&statement.inputs[n..=n]);
+                if !self.mutable.contains(&statement.inputs[n]) {
+                    self.release(&statement.inputs[n..=n]);
+                }
+                self.mutable.insert(last);
                 let name = self.define(&[current]).remove(0);
                 code.extend(quote!(let mut #name = #first;));
                 changed.push(name.clone());

@@ -72,12 +72,17 @@ impl Emitter<'_> {
             .flat_map(|kernel| &kernel.steps)
             .any(|step| matches!(step, Step::Math(Math::Erf, _)));
         let erf = erf.then(|| quote!(erf));
-        (!self.kernels.is_empty()).then(|| quote! {
-            /// Each fused region, for the GPU and for the CPU. The maths is as the author wrote it.
-            #[allow(clippy::approx_constant, clippy::eq_op, clippy::needless_range_loop, clippy::neg_multiply)]
-            mod kernels {
-                use super::{Kernel, Output, Row, #erf};
-                #(#kernels)*
+        (!self.kernels.is_empty()).then(|| {
+            quote! {
+                /// Each fused region, for the GPU and for the CPU. The maths is as the author wrote it.
+                #[allow(
+                        clippy::approx_constant, clippy::eq_op, clippy::manual_clamp,
+                        clippy::manual_memcpy, clippy::needless_range_loop, clippy::neg_multiply
+                    )]
+                mod kernels {
+                    use super::{Kernel, Output, Row, #erf};
+                    #(#kernels)*
+                }
             }
         })
     }

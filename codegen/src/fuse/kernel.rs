@@ -29,6 +29,7 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
         space,
         over,
         reduces_first,
+        ..
     } = Region::of(program, body, members);
     let (space, over) = (space.to_vec(), over.to_vec());
     let mut parts: Vec<_> = members.iter().map(|&n| &body.statements[n]).collect();

@@ -6,7 +6,7 @@ use shardwright_dsl::graph::{Fusion, Op as Written};
 use shardwright_dsl::{Diagnostic, Span};
 
 use super::groups::Groups;
-use super::regions::{Region, is_maths};
+use super::regions::{MAX_OPERATIONS, MAX_REDUCTIONS, Region, is_maths};
 use crate::ir::{Body, Op, Program};
 
 /// For each `@fuse` that has been seen in a function, the error if it is broken.
@@ -65,7 +65,8 @@ fn explain(
     }
     let [a, b] = pair.map(|n| Region::of(program, body, groups.members(n)));
     let show = |axes| program.model.show_axes(axes);
-    error.label(if a.space != b.space {
+    let has_room = a.has_room_for(&b);
+    error.label(if has_room && a.space != b.space {
         format!(
             "one part is over `{}`, and another over `{}`",
             show(a.space),
@@ -73,11 +74,13 @@ fn explain(
         )
     } else if a.reduces_first && b.reduces_first {
         "it needs two all-reduces".to_owned()
-    } else {
+    } else if has_room && a.over != b.over {
         format!(
             "it reduces over both `{}` and `{}`",
             show(a.over),
             show(b.over)
         )
+    } else {
+        format!("a kernel has at most {MAX_OPERATIONS} operations and {MAX_REDUCTIONS} reductions")
     })
 }

@@ -10,6 +10,11 @@ use shardwright_dsl::model::AxisId;
 use super::groups::Groups;
 use crate::ir::{Body, Op, Program, Statement};
 
+/// Each pass over a row recomputes what the earlier ones did, so past some length it is better to
+/// store a value. These also bound the size of a kernel's text and of its list of operands.
+pub const MAX_REDUCTIONS: usize = 8;
+pub const MAX_OPERATIONS: usize = 128;
+
 pub fn is_maths(statement: &Statement) -> bool {
     matches!(
         statement.op,
@@ -22,6 +27,8 @@ pub struct Region<'a> {
     pub space: &'a [AxisId],
     pub over: &'a [AxisId],
     pub reduces_first: bool,
+    reductions: usize,
+    operations: usize,
 }
 
 impl<'a> Region<'a> {
@@ -30,12 +37,15 @@ impl<'a> Region<'a> {
             space: &[],
             over: &[],
             reduces_first: false,
+            reductions: 0,
+            operations: members.len(),
         };
         for statement in members.iter().map(|&n| &body.statements[n]) {
             let mut widest = statement.outputs[0];
             match &statement.op {
                 Op::Written(Written::Reduce(_, over)) => {
-                    (region.over, widest) = (over, statement.inputs[0])
+                    (region.over, widest) = (over, statement.inputs[0]);
+                    region.reductions += 1;
                 }
                 Op::AllReduce => region.reduces_first = true,
                 _ => {}
@@ -47,8 +57,14 @@ impl<'a> Region<'a> {
         region
     }
 
-    pub fn agrees_with(&self, other: &Region) -> bool {
+    pub fn has_room_for(&self, other: &Region) -> bool {
+        self.reductions + other.reductions <= MAX_REDUCTIONS
+            && self.operations + other.operations <= MAX_OPERATIONS
+    }
+
+    fn agrees_with(&self, other: &Region) -> bool {
         self.space == other.space
+            && self.has_room_for(other)
             && (self.over == other.over || self.over.is_empty() || other.over.is_empty())
             && !(self.reduces_first && other.reduces_first)
     }
@@ -78,13 +94,14 @@ pub fn grow(program: &Program, body: &Body, groups: &mut Groups) {
         readers.sort_by_key(|&reader| statements[reader].origin.fusion != statement.origin.fusion);
         let is_private = |groups: &Groups, reader| !groups.escapes(value, groups.members(reader));
         for reader in readers {
-            let is_smaller = program[value].ty.axes.len()
-                < Region::of(program, body, groups.members(reader))
-                    .space
-                    .len();
+            let region = Region::of(program, body, groups.members(reader));
+            let is_smaller = program[value].ty.axes.len() < region.space.len();
             match &statement.op {
                 Op::Written(Written::Math(_)) if is_smaller => {
-                    if groups.members(n) == [n] && is_private(groups, reader) {
+                    if groups.members(n) == [n]
+                        && region.operations < MAX_OPERATIONS
+                        && is_private(groups, reader)
+                    {
                         groups.merge(&[n, reader]);
                     }
                 }
