@@ -43,7 +43,15 @@ impl View {
         let Storage::Buffer(buffer) = self.storage else {
             return None;
         };
-        let (rows, rest) = self.axes.split_first()?;
+        let Some((rows, rest)) = self.axes.split_first() else {
+            return Some(Matrix {
+                buffer,
+                offset: self.offset,
+                rows: 1,
+                width: 1,
+                pitch: 1,
+            });
+        };
         (self.strides[1..] == Self::dense(self.storage, rest).strides).then(|| Matrix {
             buffer,
             offset: self.offset,
@@ -244,7 +252,7 @@ impl Recorder {
         };
         let [copy] = self.fused(kernel, &[], &[tensor], &[])?;
         let matrix = self.view(copy).as_matrix();
-        matrix.ok_or_else(|| Error::Model("a scalar is used where rows are needed".into()))
+        Ok(matrix.expect("a kernel's output is dense"))
     }
 
     /// Has the last operations write `result` in f32, which spares a rounding and a copy.
