@@ -6,7 +6,7 @@
 
 use std::ffi::{CString, c_void};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use cudarc::driver::{DriverError, result};
@@ -16,6 +16,13 @@ use crate::{Error, Result};
 
 /// A place in device memory.
 pub(super) type Address = u64;
+
+/// Freeing things can wait for the whole device, which spoils a capture on any thread. So the
+/// engines of a process take turns at both.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -136,12 +143,14 @@ impl Gpu {
     /// Captures what `work` puts on the stream.
     pub fn capture(self: &Arc<Self>, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let turn = take_turn();
         // SAFETY: the capture is ended whatever `work` returns, and the graph is destroyed once,
         // after its executable copy has been made.
         unsafe {
             result::stream::begin_capture(self.stream, mode)?;
             let worked = work();
             let graph = result::stream::end_capture(self.stream);
+            drop(turn);
             let mut executable = ptr::null_mut();
             let made = graph.and_then(|graph| {
                 let made = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0).result();
@@ -158,6 +167,7 @@ impl Gpu {
     /// Frees something once the stream has stopped using it. A destructor cannot report a failure,
     /// and after one the context is lost anyway.
     pub fn release(&self, free: impl FnOnce() -> Result<()>) {
+        let _turn = take_turn();
         if let Err(error) = self.bind().and(self.synchronize()).and(free()) {
             tracing::debug!(%error, "a GPU resource was not freed");
         }

@@ -179,4 +179,4 @@ DEVICE void wait_for_earlier_kernels() {
 
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
-extern __shared__ Chunk dynamic_shared[];
+extern __shared__ __align__(128) Chunk dynamic_shared[];

@@ -12,7 +12,6 @@ constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = PER_CHUNK<T>;
 constexpr int TILE_ROWS = 16;
 constexpr int TILE_COLUMNS = TILE_ROWS / PARTS;
-constexpr int TILES = ceil_div(COLUMNS, TILE_COLUMNS);
 // In a step, a warp takes one cache line of each row.
 constexpr int LINE_CHUNKS = 8;
 constexpr int STEP_DEPTH = WARPS * LINE_CHUNKS * CHUNK;
@@ -29,26 +28,29 @@ static_assert(sizeof(Shared) == SHARED_BYTES && STAGED_PITCH >= STEPS * STEP_DEP
 // Odd rows swap the halves of their line, so that two rows are read without a bank conflict.
 DEVICE int swizzled(int row, int chunk) { return chunk ^ (row % 2 * 4); }
 
+// Each block has an equal run of the columns, so that no multiprocessor finishes late.
+DEVICE int first_column(int block) { return i64(block) * COLUMNS / BLOCKS; }
+
 // The warp's way through its share of the weights.
 struct Stream {
     const T* weight;
-    int tile = blockIdx.x;
+    int tile = first_column(blockIdx.x), end = first_column(blockIdx.x + 1);
     int step = 0;
 
     DEVICE const T* address(int row, int chunk, bool& present) const {
-        const int column = tile * TILE_COLUMNS + row % TILE_COLUMNS;
+        const int column = tile + row % TILE_COLUMNS;
         const int depth = step * STEP_DEPTH + (threadIdx.x / 32 * LINE_CHUNKS + chunk) * CHUNK;
-        present = column < COLUMNS && depth < WEIGHT_PITCH;
+        present = column < end && depth < WEIGHT_PITCH;
         return weight + (present ? i64(row / TILE_COLUMNS * COLUMNS + column) * WEIGHT_PITCH + depth : 0);
     }
 
     DEVICE void advance() {
-        if (++step == STEPS) step = 0, tile += gridDim.x;
+        if (++step == STEPS) step = 0, tile += TILE_COLUMNS;
     }
 
     DEVICE void copy_next(Chunk (&stage)[TILE_ROWS][LINE_CHUNKS]) {
         const int lane = threadIdx.x % 32, chunk = lane % LINE_CHUNKS;
-        if (tile < TILES) {
+        if (tile < end) {
             UNROLL for (int first = 0; first < TILE_ROWS; first += 32 / LINE_CHUNKS) {
                 const int row = first + lane / LINE_CHUNKS;
                 bool present;
@@ -103,11 +105,11 @@ DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands
 
 // Adds up the warps' sums for one tile, and writes the result or the epilogue's.
 template <class Region>
-DEVICE void finish_tile(const float (&sums)[WARPS][TOKENS][TILE_ROWS], int tile, const T* bias, Out* out,
+DEVICE void finish_tile(const float (&sums)[WARPS][TOKENS][TILE_ROWS], int tile, int end, const T* bias, Out* out,
                         const Operands<Region>& operands) {
     const int token = threadIdx.x / TILE_COLUMNS, within = threadIdx.x % TILE_COLUMNS;
-    const int column = tile * TILE_COLUMNS + within;
-    if (token >= TOKENS || column >= COLUMNS) return;
+    const int column = tile + within;
+    if (token >= TOKENS || column >= end) return;
 
     float parts[PARTS];
     UNROLL for (int part = 0; part < PARTS; part++) {
@@ -146,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (TRIGGER == 1) let_next_kernel_start();
 
     int stage = 0;
-    for (int tile = blockIdx.x, set = 0; tile < TILES; tile += gridDim.x, set ^= 1) {
+    for (int tile = first_column(blockIdx.x), set = 0; tile < stream.end; tile += TILE_COLUMNS, set ^= 1) {
         float sums[4] = {};
         for (int step = 0; step < STEPS; step++) {
             wait_for_copies<STAGES - 1>();
@@ -167,6 +169,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             if (token < TOKENS) shared.sums[set][warp][token][quad + index / 2 * 8] = sums[index];
         }
         __syncthreads();
-        finish_tile(shared.sums[set], tile, bias, out, epilogue);
+        finish_tile(shared.sums[set], tile, stream.end, bias, out, epilogue);
     }
 }

@@ -22,13 +22,8 @@ fn warps() -> usize {
 
 /// How deep the streaming kernel's rings are, if it is the kernel to use.
 pub(in crate::cuda) fn stream_stages(x: Matrix, dtype: Dtype, target: Target) -> Option<usize> {
-    let fits = |&stages: &usize| {
-        shared_bytes(x, dtype, stages) + STATIC_SHARED_BYTES <= target.shared_bytes
-    };
-    (2..=knob("STAGES", STAGES))
-        .rev()
-        .find(fits)
-        .filter(|_| x.rows <= knob("STREAM", MOST_TOKENS))
+    let deepest = |budget| (knob("LEAST", 3)..=knob("STAGES", 6)).rev().find(|&stages| shared_bytes(x, dtype, stages) <= budget);
+    deepest(knob("BUDGET", 104) << 10).or_else(|| deepest(knob("FULL", 1) * (target.shared_bytes - STATIC_SHARED_BYTES))).filter(|_| x.rows <= knob("STREAM", MOST_TOKENS))
 }
 
 /// Bytes from one token to the next in shared memory: whole steps, and half a line so that two
@@ -92,20 +87,15 @@ impl Lowering<'_> {
                 None,
             ))
             .line(describe("Epilogue", epilogue, 1, Some(product.out.buffer)));
-        // As few blocks as take the same number of tiles each as a full grid would.
-        let tiles = out.width.div_ceil(TILE_ROWS);
-        let most = self.target.multiprocessors * knob("GRID", 1);
-        let blocks = if knob("EVEN", 1) == 1 {
-            tiles.div_ceil(tiles.div_ceil(most))
-        } else {
-            tiles.min(most)
-        };
+        let blocks = columns.min(self.target.multiprocessors * knob("GRID", 1));
+        let source = source.int("BLOCKS", blocks).int("A", knob("A", 0)).int("B", knob("B", 0));
         let arguments = [x.address, weight.address, bias.unwrap_or(0), out.address];
         let mut launch = KernelLaunch::new(source, blocks, warps() * 32, &arguments);
         launch
             .arguments
             .extend([prologue, epilogue].map(|region| self.operands(region)));
-        launch.with_shared(shared_bytes(product.x, x.dtype, stages))
+        let mut launch = launch.with_shared(shared_bytes(product.x, x.dtype, stages));
+ launch.shared_bytes = launch.shared_bytes.max(knob("PAD", 77) << 10); launch
     }
 
     pub(super) fn gemm(&self, product: &Product) -> Gemm {
