@@ -4,7 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use shardwright_runtime::{Architecture, Checkpoint, Device, Dtype, Engine, Finish, Options, Request, Sampling, compile_kernels};
+use shardwright_runtime::{
+    Architecture, Checkpoint, Device, Dtype, Engine, Finish, Options, Request, Sampling,
+    compile_kernels,
+};
 
 mod kernels {
     shardwright_macros::include_model!("../models/kernels.model", runtime = shardwright_runtime);
@@ -15,7 +18,8 @@ const MODEL: &[&Architecture] = &[&kernels::ARCHITECTURE];
 const TOLERANCES: [(Dtype, f64); 3] = [(Dtype::F32, 2e-5), (Dtype::Bf16, 3e-2), (Dtype::F16, 4e-3)];
 const WHOLE: usize = usize::MAX;
 
-const ODD: &str = r#""hidden_size": 45, "inner_size": 173, "head_width": 10, "group_size": 3, "bias": true"#;
+const ODD: &str =
+    r#""hidden_size": 45, "inner_size": 173, "head_width": 10, "group_size": 3, "bias": true"#;
 const WIDE: &str = r#""hidden_size": 1544, "inner_size": 4400, "vocab_size": 4099"#;
 const VERY_WIDE: &str = r#""hidden_size": 12296, "inner_size": 8"#;
 const HEADS: [&str; 10] = [
@@ -45,16 +49,26 @@ fn engine(keys: &str, device: Device, dtype: Dtype, chunk: usize) -> Engine {
 }
 
 fn prompts(lengths: &[usize]) -> impl Iterator<Item = Vec<u32>> {
-    let prompt = |(&length, seed): (&usize, u32)| (0..length as u32).map(|at| (at * at + 7 * seed + at / 3) % 101).collect();
+    let prompt = |(&length, seed): (&usize, u32)| {
+        (0..length as u32)
+            .map(|at| (at * at + 7 * seed + at / 3) % 101)
+            .collect()
+    };
     lengths.iter().zip(0..).map(prompt)
 }
 
 /// The logits and the tokens of each request.
 fn run(engine: &mut Engine, requests: impl Iterator<Item = Request>) -> Vec<(Vec<f32>, Vec<u32>)> {
-    let mut results: BTreeMap<_, (Vec<f32>, Vec<u32>)> = requests.map(|request| (engine.add(request).unwrap(), Default::default())).collect();
+    let mut results: BTreeMap<_, (Vec<f32>, Vec<u32>)> = requests
+        .map(|request| (engine.add(request).unwrap(), Default::default()))
+        .collect();
     while !engine.is_idle() {
         for event in engine.step().unwrap() {
-            assert!(matches!(event.finish, None | Some(Finish::MaxTokens)), "{:?}", event.finish);
+            assert!(
+                matches!(event.finish, None | Some(Finish::MaxTokens)),
+                "{:?}",
+                event.finish
+            );
             let (logits, tokens) = results.get_mut(&event.sequence).unwrap();
             logits.extend(event.logits);
             tokens.extend(event.token);
@@ -83,10 +97,23 @@ fn check(keys: &str, chunk: usize, batches: &[&[usize]]) {
     };
     let expected = logits(Device::Cpu, Dtype::F32, WHOLE);
     for (dtype, tolerance) in TOLERANCES {
-        for (row, (found, expected)) in logits(Device::Cuda, dtype, chunk).iter().zip(&expected).enumerate() {
-            let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-            let error = norm(&mut found.iter().zip(expected).map(|(a, b)| a - b)) / norm(&mut expected.iter().copied());
-            assert!(error < tolerance, "{dtype}, chunk {chunk}, row {row}: {error:.1e} with {keys}");
+        for (row, (found, expected)) in logits(Device::Cuda, dtype, chunk)
+            .iter()
+            .zip(&expected)
+            .enumerate()
+        {
+            let norm = |values: &mut dyn Iterator<Item = f32>| {
+                values
+                    .map(|value| f64::from(value).powi(2))
+                    .sum::<f64>()
+                    .sqrt()
+            };
+            let error = norm(&mut found.iter().zip(expected).map(|(a, b)| a - b))
+                / norm(&mut expected.iter().copied());
+            assert!(
+                error < tolerance,
+                "{dtype}, chunk {chunk}, row {row}: {error:.1e} with {keys}"
+            );
         }
     }
 }
@@ -132,17 +159,29 @@ fn flash_attention_over_ragged_and_continued_sequences() {
 #[test]
 #[ignore = "needs a GPU"]
 fn sampling_draws_the_tokens_that_the_cpu_draws() {
-    let settings = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.7, 5, 1.0), (1.0, 0, 0.6), (2.0, 40, 0.8), (1e6, 3, 1.0), (1e-6, 0, 0.9), (1.0, 1 << 20, 1e-6)];
+    let settings = [
+        (0.0, 0, 1.0),
+        (1.0, 0, 1.0),
+        (0.7, 5, 1.0),
+        (1.0, 0, 0.6),
+        (2.0, 40, 0.8),
+        (1e6, 3, 1.0),
+        (1e-6, 0, 0.9),
+        (1.0, 1 << 20, 1e-6),
+    ];
     for keys in [r#""vocab_size": 101"#, r#""vocab_size": 20011"#] {
         let [cpu, gpu] = [Device::Cpu, Device::Cuda].map(|device| {
-            let requests = prompts(&[5, 1, 30, 2, 9, 4, 3, 7]).zip(settings).map(|(prompt, setting)| {
-                let mut sampling = Sampling::default();
-                (sampling.temperature, sampling.top_k, sampling.top_p) = setting;
-                sampling.seed = u64::MAX / 3;
-                let mut request = Request::new(prompt, 24);
-                request.sampling = sampling;
-                request
-            });
+            let requests =
+                prompts(&[5, 1, 30, 2, 9, 4, 3, 7])
+                    .zip(settings)
+                    .map(|(prompt, setting)| {
+                        let mut sampling = Sampling::default();
+                        (sampling.temperature, sampling.top_k, sampling.top_p) = setting;
+                        sampling.seed = u64::MAX / 3;
+                        let mut request = Request::new(prompt, 24);
+                        request.sampling = sampling;
+                        request
+                    });
             run(&mut engine(keys, device, Dtype::F32, 8), requests)
         });
         assert_eq!(gpu, cpu, "{keys}");
@@ -157,7 +196,10 @@ fn filler_rows_leave_a_waiting_sequence_alone() {
         let mut options = Options::default();
         (options.device, options.cache_tokens) = (Some(device), Some(5 * 64));
         let mut engine = Engine::load(&checkpoint(ODD), MODEL, &options).unwrap();
-        run(&mut engine, prompts(&[60, 50, 40, 30, 20]).map(|prompt| Request::new(prompt, 40)))
+        run(
+            &mut engine,
+            prompts(&[60, 50, 40, 30, 20]).map(|prompt| Request::new(prompt, 40)),
+        )
     });
     assert_eq!(gpu, cpu);
 }
@@ -168,18 +210,39 @@ fn a_model_that_does_not_fit_is_refused() {
     let mut options = Options::default();
     options.device = Some(Device::Cuda);
     let huge = checkpoint(r#""hidden_size": 65536, "inner_size": 4000000"#);
-    let error = Engine::load(&huge, MODEL, &options).err().unwrap().to_string();
-    assert!(error.contains("does not fit") && error.contains("TiB"), "{error}");
+    let error = Engine::load(&huge, MODEL, &options)
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(
+        error.contains("does not fit") && error.contains("TiB"),
+        "{error}"
+    );
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn compiles() {
-    let cases = [(ODD, Dtype::F32), (ODD, Dtype::F16), (HEADS[4], Dtype::Bf16), (HEADS[8], Dtype::F16), (HEADS[9], Dtype::Bf16)];
+    let cases = [
+        (ODD, Dtype::F32),
+        (ODD, Dtype::F16),
+        (HEADS[4], Dtype::Bf16),
+        (HEADS[8], Dtype::F16),
+        (HEADS[9], Dtype::Bf16),
+    ];
     for sm in [80, 90] {
         for (keys, dtype) in cases {
             let names = compile_kernels(&checkpoint(keys), MODEL, dtype, sm).unwrap();
-            let all = ["choose", "decode", "filter", "flash", "gather", "product", "region", "store_heads"];
+            let all = [
+                "choose",
+                "decode",
+                "filter",
+                "flash",
+                "gather",
+                "product",
+                "region",
+                "store_heads",
+            ];
             assert_eq!(BTreeSet::from_iter(names), BTreeSet::from(all), "{keys}");
         }
     }

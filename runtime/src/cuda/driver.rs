@@ -327,7 +327,7 @@ impl Function {
             sharedMemBytes: launch.shared_bytes as u32,
             hStream: self.gpu.stream,
             attrs: &mut early_start,
-            numAttrs: u32::from(self.gpu.card.target.sm >= 90 && super::knob("PDL", 1) == 1),
+            numAttrs: u32::from(self.gpu.card.target.sm >= 90),
         };
         let mut arguments: Vec<*mut c_void> = launch
             .arguments

@@ -32,10 +32,6 @@ const OLDEST_SM: usize = 80;
 /// Graphs take memory, so past this many they are captured afresh.
 const MAX_PLANS: usize = 128;
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("SW_{name}")).map_or(default, |value| value.parse().unwrap())
-}
-
 pub(crate) fn is_present() -> bool {
     driver::cards().is_ok_and(|cards| !cards.is_empty())
 }

@@ -57,7 +57,9 @@ pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group
             [Op::Product(product), next @ ..] if streams(product) => {
                 let epilogue = match next {
                     [Op::Fused(region), ..]
-                        if has_one_reader(product.out.buffer) && finishes(region, product.out) =>
+                        if has_one_reader(product.out.buffer)
+                            && finishes(region, product.out)
+                            && !prologue.is_some_and(|first| reads_from(region, first)) =>
                     {
                         Some(region)
                     }
@@ -98,7 +100,7 @@ pub(super) fn feed(region: &Region, x: Matrix) -> Option<usize> {
         .iter()
         .position(|output| output.buffer() == Some(x.buffer))?;
     let same_rows = region.width() == x.width && lies_in_rows(region, &region.outputs[index], x);
-    (same_rows && x.rows <= super::knob("PROLOGUE", PROLOGUE_TOKENS)).then_some(index)
+    (same_rows && x.rows <= PROLOGUE_TOKENS).then_some(index)
 }
 
 /// Whether the region can be an epilogue: it is pointwise, and reads equal parts of `out` that
@@ -116,6 +118,17 @@ fn finishes(region: &Region, out: Matrix) -> bool {
             .any(|parts| parts * width == out.width)
         && parts.peek().is_some()
         && parts.all(|part| part.offset % width == 0 && lies_in_rows(region, part, out))
+}
+
+/// Only one block writes a prologue's outputs, so the others cannot read them in the same launch.
+fn reads_from(region: &Region, earlier: &Region) -> bool {
+    let is_written = |input: &Operand| {
+        earlier
+            .outputs
+            .iter()
+            .any(|output| output.storage == input.storage)
+    };
+    region.inputs.iter().any(is_written)
 }
 
 fn lies_in_rows(region: &Region, operand: &Operand, matrix: Matrix) -> bool {

@@ -2,8 +2,8 @@
 //
 // A block serves up to eight query heads of one key head, over one split of the cached positions.
 // Each warp reads 16 positions at a time straight into tensor-core fragments, and the first of them
-// before the earlier kernels have ended. The new token never goes through the cache: it joins as one
-// more term when the warps' results are merged. The last split to finish merges the splits.
+// before the earlier kernels have ended. The new token never goes through the cache: it joins as
+// one more term when the warps' results are merged. The last split to finish merges the splits.
 //
 // Given: THREADS, LANES, GROUP query heads for each key head, HEADS of them in a block, Q_PITCH,
 // K_PITCH, V_PITCH, PADDED_WIDTH.
@@ -13,7 +13,7 @@ constexpr int CHUNK = PER_CHUNK<T>;
 constexpr int WIDTH_CHUNKS = PADDED_WIDTH / CHUNK;
 constexpr int RUN = 16;
 // A split shorter than this would spend more on merging than it saves.
-constexpr int LEAST_SPLIT = SPLIT;
+constexpr int LEAST_SPLIT = 256;
 constexpr int BLOCKS_PER_GROUP = ceil_div(GROUP, HEADS);
 
 // Attention over some of the positions, before the division by `total`.
@@ -54,7 +54,9 @@ struct Run {
     }
 
     // The positions whose scores and values this lane holds.
-    static DEVICE int position(int which) { return which / 2 * 8 + threadIdx.x % 4 * 2 + which % 2; }
+    static DEVICE int position(int which) {
+        return which / 2 * 8 + threadIdx.x % 4 * 2 + which % 2;
+    }
 };
 
 // A warp's running softmax. Quad `h` holds head `h`.
@@ -67,7 +69,8 @@ struct Accumulator {
         const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         float dots[2][4] = {};
         UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
-            const Chunk q = quad < HEADS ? load_chunk(&shared.q[quad][(4 * index + member) * CHUNK]) : Chunk{};
+            const Chunk q =
+                quad < HEADS ? load_chunk(&shared.q[quad][(4 * index + member) * CHUNK]) : Chunk{};
             UNROLL for (int half = 0; half < 2; half++) {
                 mma_chunks<T>(dots[half], q, Chunk{}, run.keys[half][index]);
             }
@@ -92,7 +95,7 @@ struct Accumulator {
         const P weights[] = {P::of(scores[0], scores[1]), P{}, P::of(scores[2], scores[3]), P{}};
         UNROLL for (int index = 0; index < WIDTH_CHUNKS / 8; index++) {
             UNROLL for (int element = 0; element < CHUNK; element++) {
-                float(&kept)[2] = mixed[index][element];
+                float (&kept)[2] = mixed[index][element];
                 float sums[4] = {kept[0] * decay, kept[1] * decay};
                 mma(sums, weights, P::across(run.values[0][index], run.values[1][index], element),
                     P::across(run.values[2][index], run.values[3][index], element));
@@ -128,7 +131,7 @@ struct Merged {
         largest = across_lanes(own_largest, Largest());
         const float own_weight = weight_of(own_largest, largest);
         total = across_lanes(own_total * own_weight, Sum());
-        _Pragma("unroll 9") for (int term = 0; term < terms; term++) {
+        UNROLL_BY(9) for (int term = 0; term < terms; term++) {
             const float weight = __shfl_sync(ALL_LANES, own_weight, term);
             UNROLL for (int index = 0; index < PER_LANE; index++) {
                 mixed[index] += weight * mixed_of(term, column(index));
@@ -140,7 +143,8 @@ struct Merged {
 
     DEVICE void write(Partial& partial) const {
         if (threadIdx.x % 32 == 0) partial.largest = largest, partial.total = total;
-        UNROLL for (int index = 0; index < PER_LANE; index++) partial.mixed[column(index)] = mixed[index];
+        UNROLL for (int index = 0; index < PER_LANE; index++) partial.mixed[column(index)] =
+            mixed[index];
     }
 
     DEVICE void write(T* out) const {
@@ -156,12 +160,14 @@ DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new) {
     const int lane = threadIdx.x % 32;
     float dot = 0.0f;
     UNROLL for (int index = 0; index < Merged::PER_LANE; index++) {
-        dot += widen(shared.q[head][Merged::column(index)]) * widen(shared.k[Merged::column(index)]);
+        dot +=
+            widen(shared.q[head][Merged::column(index)]) * widen(shared.k[Merged::column(index)]);
     }
     dot = across_lanes(dot, Sum());
 
     float largest = NO_SCORE, total = 0.0f;
-    if (lane < WARPS) largest = shared.of_warp[lane][head].largest, total = shared.of_warp[lane][head].total;
+    if (lane < WARPS)
+        largest = shared.of_warp[lane][head].largest, total = shared.of_warp[lane][head].total;
     if (lane == WARPS && has_new) largest = capped(dot), total = 1.0f;
     return Merged(WARPS + 1, largest, total, [&](int term, int column) {
         return term < WARPS ? shared.of_warp[term][head].mixed[column] : widen(shared.v[column]);
@@ -169,7 +175,8 @@ DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new) {
 }
 
 // Puts the new token's rotated queries and key, and its value, into shared memory.
-DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads, const T* k, const T* v) {
+DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads, const T* k,
+                        const T* v) {
     for (int at = threadIdx.x * LANES; at < (HEADS + 2) * PADDED_WIDTH; at += THREADS * LANES) {
         const int row = at / PADDED_WIDTH, column = at % PADDED_WIDTH;
         float elements[LANES] = {};
@@ -177,7 +184,11 @@ DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads,
         if (column < HEAD_WIDTH && (row < heads || row == HEADS)) {
             turn.load_rotated(row == HEADS ? k : q + row * HEAD_WIDTH, column, elements);
         }
-        store((row < HEADS ? shared.q[row] : row == HEADS ? shared.k : shared.v) + column, elements);
+        store((row < HEADS    ? shared.q[row]
+               : row == HEADS ? shared.k
+                              : shared.v) +
+                  column,
+              elements);
     }
     __syncthreads();
 }
@@ -254,6 +265,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (splits == 1 || !arrives_last(&counters[blockIdx.x], splits) || warp >= heads) return;
     const float largest = lane < splits ? __ldcg(&of_split[lane].largest) : NO_SCORE;
     const float total = lane < splits ? __ldcg(&of_split[lane].total) : 0.0f;
-    Merged(splits, largest, total, [&](int term, int column) { return __ldcg(&of_split[term].mixed[column]); })
-        .write(result);
+    Merged(splits, largest, total, [&](int term, int column) {
+        return __ldcg(&of_split[term].mixed[column]);
+    }).write(result);
 }

@@ -1,8 +1,8 @@
 // Causal flash attention over the paged cache, for any mix of sequences.
 //
 // A block serves one head of one tile of queries. It copies the next KEYS keys and values into
-// shared memory while it works on the current ones. A warp keeps BANDS bands of 16 queries, and their
-// running softmax, in registers.
+// shared memory while it works on the current ones. A warp keeps BANDS bands of 16 queries, and
+// their running softmax, in registers.
 //
 // Given: THREADS, BANDS, KEYS, GROUP query heads for each key head, Q_PITCH, PADDED_WIDTH, and
 // PAIRED if two elements of a query can be read at once.
@@ -59,7 +59,9 @@ struct Queries {
     float mixed[BANDS][2 * DEPTHS][4] = {};
     float largest[BANDS][2], total[BANDS][2] = {};
 
-    static DEVICE int row_of(int band, int side) { return 16 * band + 8 * side + threadIdx.x % 32 / 4; }
+    static DEVICE int row_of(int band, int side) {
+        return 16 * band + 8 * side + threadIdx.x % 32 / 4;
+    }
     static DEVICE int column_of(int fragment) { return 8 * fragment + threadIdx.x % 4 * 2; }
 
     DEVICE Queries(const T* first_row, int rows) {
@@ -69,7 +71,8 @@ struct Queries {
                 largest[band][side] = NO_SCORE;
                 UNROLL for (int fragment = 0; fragment < 2 * DEPTHS; fragment++) {
                     q[band][fragment / 2][fragment % 2 * 2 + side] =
-                        row < rows ? load_pair(first_row + i64(row) * Q_PITCH, column_of(fragment)) : P{};
+                        row < rows ? load_pair(first_row + i64(row) * Q_PITCH, column_of(fragment))
+                                   : P{};
                 }
             }
         }
@@ -80,7 +83,8 @@ struct Queries {
         UNROLL for (int band = 0; band < BANDS; band++) {
             UNROLL for (int fragment = 0; fragment < KEYS / 8; fragment++) {
                 UNROLL for (int index = 0; index < 4; index++) {
-                    visit(scores[band][fragment][index], row_of(band, index / 2), column_of(fragment) + index % 2);
+                    visit(scores[band][fragment][index], row_of(band, index / 2),
+                          column_of(fragment) + index % 2);
                 }
             }
         }
@@ -92,7 +96,8 @@ struct Queries {
         UNROLL for (int depth = 0; depth < DEPTHS; depth++) {
             UNROLL for (int key = 0; key < KEYS; key += 16) {
                 P k[4];
-                load_fragments<false>(k, &stage.keys[key + lane / 16 * 8 + lane % 8][16 * depth + lane / 8 % 2 * 8]);
+                load_fragments<false>(
+                    k, &stage.keys[key + lane / 16 * 8 + lane % 8][16 * depth + lane / 8 % 2 * 8]);
                 UNROLL for (int band = 0; band < BANDS; band++) {
                     mma(scores[band][key / 8], q[band][depth], k[0], k[1]);
                     mma(scores[band][key / 8 + 1], q[band][depth], k[2], k[3]);
@@ -111,7 +116,8 @@ struct Queries {
                     raised = fmaxf(raised, fmaxf(score[2 * side], score[2 * side + 1]));
                 }
                 raised = across_lanes<4>(raised, Largest());
-                const float decay = weight_of(largest[band][side], raised), shift = -raised * TO_EXPONENT;
+                const float decay = weight_of(largest[band][side], raised),
+                            shift = -raised * TO_EXPONENT;
                 largest[band][side] = raised;
                 total[band][side] *= decay;
                 UNROLL for (int index = 2 * side; index < 2 * side + 2; index++) {
@@ -131,7 +137,7 @@ struct Queries {
             P weights[BANDS][4];
             UNROLL for (int band = 0; band < BANDS; band++) {
                 UNROLL for (int pair = 0; pair < 4; pair++) {
-                    const float(&score)[4] = scores[band][key / 8 + pair / 2];
+                    const float (&score)[4] = scores[band][key / 8 + pair / 2];
                     weights[band][pair] = P::of(score[pair % 2 * 2], score[pair % 2 * 2 + 1]);
                 }
             }
@@ -153,7 +159,7 @@ struct Queries {
                 const i64 row = row_of(band, side);
                 if (row >= rows) continue;
                 UNROLL for (int fragment = 0; fragment < 2 * DEPTHS; fragment++) {
-                    const float(&sums)[4] = mixed[band][fragment];
+                    const float (&sums)[4] = mixed[band][fragment];
                     store_pair(first_row + row * KV_HEADS * GROUP * HEAD_WIDTH, column_of(fragment),
                                sums[2 * side] * scale, sums[2 * side + 1] * scale);
                 }
@@ -163,7 +169,8 @@ struct Queries {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    flash(const T* q, const T* keys, const T* values, T* out, const Tile* tiles, const int* page_lists) {
+    flash(const T* q, const T* keys, const T* values, T* out, const Tile* tiles,
+          const int* page_lists) {
     let_next_kernel_start();
     Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared);
     const Tile tile = tiles[blockIdx.x / (KV_HEADS * GROUP)];
@@ -173,7 +180,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int rows = tile.rows - skipped, position = tile.first_position + skipped;
     const i64 row = tile.first_row + skipped;
 
-    const auto page_of = [&](int key) { return key < end ? page_lists[tile.first_page + key / PAGE_TOKENS] : 0; };
+    const auto page_of = [&](int key) {
+        return key < end ? page_lists[tile.first_page + key / PAGE_TOKENS] : 0;
+    };
     const auto start_loading = [&](Stage& stage, int page, int key) {
         const i64 offset = cache_offset(page, head / GROUP, key);
         stage.start_loading(keys + offset, values + offset, end - key);

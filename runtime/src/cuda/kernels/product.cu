@@ -4,9 +4,9 @@
 // copies under way, and fills it before the earlier kernels have ended: so memory stays busy while
 // they finish, and while the prologue runs.
 //
-// Given: T, Out, THREADS, STAGES of the ring, TOKENS, DEPTH, WEIGHT_PITCH, X_PITCH, X_LANES,
-// STAGED_PITCH, a Prologue whose output FEED is `x`, and an Epilogue that reads the same column of
-// PARTS merged layers, each COLUMNS wide.
+// Given: T, Out, BLOCKS, THREADS, STAGES of the ring, TOKENS, DEPTH, WEIGHT_PITCH, X_PITCH,
+// X_LANES, STAGED_PITCH, a Prologue whose output FEED is `x`, and an Epilogue that reads the same
+// column of PARTS merged layers, each COLUMNS wide.
 
 constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = PER_CHUNK<T>;
@@ -37,37 +37,25 @@ struct Stream {
     int tile = first_column(blockIdx.x), end = first_column(blockIdx.x + 1);
     int step = 0;
 
-    DEVICE const T* address(int row, int chunk, bool& present) const {
-        const int column = tile + row % TILE_COLUMNS;
-        const int depth = step * STEP_DEPTH + (threadIdx.x / 32 * LINE_CHUNKS + chunk) * CHUNK;
-        present = column < end && depth < WEIGHT_PITCH;
-        return weight + (present ? i64(row / TILE_COLUMNS * COLUMNS + column) * WEIGHT_PITCH + depth : 0);
-    }
-
-    DEVICE void advance() {
-        if (++step == STEPS) step = 0, tile += TILE_COLUMNS;
-    }
-
+    // What lies past the block's columns, or past the end of a row, becomes zeros.
     DEVICE void copy_next(Chunk (&stage)[TILE_ROWS][LINE_CHUNKS]) {
         const int lane = threadIdx.x % 32, chunk = lane % LINE_CHUNKS;
+        const int depth = step * STEP_DEPTH + (threadIdx.x / 32 * LINE_CHUNKS + chunk) * CHUNK;
         if (tile < end) {
             UNROLL for (int first = 0; first < TILE_ROWS; first += 32 / LINE_CHUNKS) {
-                const int row = first + lane / LINE_CHUNKS;
-                bool present;
-                const T* from = address(row, chunk, present);
-                if (EVICT) start_streaming_copy(&stage[row][swizzled(row, chunk)], from, present);
-                else start_copy(&stage[row][swizzled(row, chunk)], from, present);
+                const int row = first + lane / LINE_CHUNKS, column = tile + row % TILE_COLUMNS;
+                const bool present = column < end && depth < WEIGHT_PITCH;
+                const i64 offset =
+                    i64(row / TILE_COLUMNS * COLUMNS + column) * WEIGHT_PITCH + depth;
+                start_streaming_copy(&stage[row][swizzled(row, chunk)],
+                                     weight + (present ? offset : 0), present);
             }
         }
         end_copy_group();
-        advance();
-    }
-
-    DEVICE void prefetch_next() {
-        bool present;
-        const T* line = address(threadIdx.x % TILE_ROWS, threadIdx.x % 32 / TILE_ROWS * 4, present);
-        if (present) prefetch(line);
-        advance();
+        if (++step == STEPS) {
+            step = 0;
+            tile += TILE_COLUMNS;
+        }
     }
 };
 
@@ -82,13 +70,14 @@ DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands
     }
     if constexpr (SAME<Region, NoRegion>) {
         wait_for_earlier_kernels();
-        _Pragma("unroll 8") for (int first = 0; first < TOKENS * DEPTH; first += THREADS * X_LANES) {
+        UNROLL_BY(8) for (int first = 0; first < TOKENS * DEPTH; first += THREADS * X_LANES) {
             const int element = first + threadIdx.x * X_LANES;
             const int token = element / DEPTH, depth = element % DEPTH;
             if (token < TOKENS) copy<X_LANES>(&shared.x[token][depth], x + token * X_PITCH + depth);
         }
     } else {
-        const auto write = [&](int output, i64 token, int depth, const float (&values)[Region::LANES]) {
+        const auto write = [&](int output, i64 token, int depth,
+                               const float (&values)[Region::LANES]) {
             if (output == FEED) store(&shared.x[token][depth], values);
             if (blockIdx.x == 0) ToMemory<Region>{operands}(output, token, depth, values);
         };
@@ -105,8 +94,8 @@ DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands
 
 // Adds up the warps' sums for one tile, and writes the result or the epilogue's.
 template <class Region>
-DEVICE void finish_tile(const float (&sums)[WARPS][TOKENS][TILE_ROWS], int tile, int end, const T* bias, Out* out,
-                        const Operands<Region>& operands) {
+DEVICE void finish_tile(const float (&sums)[WARPS][TOKENS][TILE_ROWS], int tile, int end,
+                        const T* bias, Out* out, const Operands<Region>& operands) {
     const int token = threadIdx.x / TILE_COLUMNS, within = threadIdx.x % TILE_COLUMNS;
     const int column = tile + within;
     if (token >= TOKENS || column >= end) return;
@@ -135,20 +124,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     product(const T* x, const T* weight, const T* bias, Out* out,
             const __grid_constant__ Operands<Prologue> prologue,
             const __grid_constant__ Operands<Epilogue> epilogue) {
-    if (TRIGGER == 0) let_next_kernel_start();
+    let_next_kernel_start();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
     const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     auto& ring = shared.rings[warp];
 
     Stream stream{weight};
     UNROLL for (int stage = 0; stage < STAGES; stage++) stream.copy_next(ring[stage]);
-    Stream ahead = stream;
-    for (int step = 0; step < PREFETCH_STEPS; step++) ahead.prefetch_next();
     stage_x(shared, x, prologue);
-    if (TRIGGER == 1) let_next_kernel_start();
 
     int stage = 0;
-    for (int tile = first_column(blockIdx.x), set = 0; tile < stream.end; tile += TILE_COLUMNS, set ^= 1) {
+    for (int tile = first_column(blockIdx.x), set = 0; tile < stream.end;
+         tile += TILE_COLUMNS, set ^= 1) {
         float sums[4] = {};
         for (int step = 0; step < STEPS; step++) {
             wait_for_copies<STAGES - 1>();

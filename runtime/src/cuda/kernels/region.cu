@@ -8,7 +8,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x;
     if (thread >= rows * ROW_THREADS) return;
 
-    Row<Region, ROW_THREADS, ToMemory<Region>> row(operands, thread / ROW_THREADS, thread % ROW_THREADS, {operands});
+    Row<Region, ROW_THREADS, ToMemory<Region>> row(operands, thread / ROW_THREADS,
+                                                   thread % ROW_THREADS, {operands});
     row.fetch(WEIGHT);
     wait_for_earlier_kernels();
     row.fetch(ACTIVATION);

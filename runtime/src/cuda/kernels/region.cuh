@@ -1,7 +1,7 @@
 // The `row` that a generated region's body works on, wherever the region is placed.
 //
-// The host describes a region as a struct: its counts (INPUTS, OUTPUTS, SCALARS), a row's WIDTH, the
-// LANES that are read at once, `origin`, `read` and `write` for each operand, and the `body`.
+// The host describes a region as a struct: its counts (INPUTS, OUTPUTS, SCALARS), a row's WIDTH,
+// the LANES that are read at once, `origin`, `read` and `write` for each operand, and the `body`.
 
 // Where an input comes from. Other values number a part of the product that the region finishes.
 enum Origin { WEIGHT = -2, ACTIVATION = -1 };
@@ -27,7 +27,7 @@ DEVICE void fill(float value, float (&values)[LANES]) {
 template <class Region, int THREADS, class Writer>
 struct Row {
     static constexpr int LANES = Region::LANES, INPUTS = Region::INPUTS, OUTPUTS = Region::OUTPUTS;
-    static constexpr int TURNS = ceil_div(Region::WIDTH, LANES * THREADS);
+    static constexpr int TURNS = ceil_div(Region::WIDTH, LANES* THREADS);
     // Inputs stay in registers between passes, unless there are too many.
     static constexpr bool KEEPS = TURNS == 1 || TURNS * INPUTS * LANES <= 128;
 
@@ -104,7 +104,8 @@ struct Row {
         if (!is_inside(turn)) return;
         float outputs[OUTPUTS][LANES];
         bool written[OUTPUTS] = {};
-        UNROLL for (int lane = 0; lane < LANES; lane++) visit(Element{inputs, outputs, written, lane});
+        UNROLL for (int lane = 0; lane < LANES; lane++)
+            visit(Element{inputs, outputs, written, lane});
         UNROLL for (int output = 0; output < OUTPUTS; output++) {
             if (written[output]) write(output, index, column(turn), outputs[output]);
         }
@@ -125,7 +126,8 @@ template <class Region>
 struct ToMemory {
     const Operands<Region>& operands;
 
-    DEVICE void operator()(int output, i64 row, int column, const float (&values)[Region::LANES]) const {
+    DEVICE void operator()(int output, i64 row, int column,
+                           const float (&values)[Region::LANES]) const {
         Region::write(output, operands.outputs[output], row, column, values);
     }
 };

@@ -34,7 +34,8 @@ struct Turn {
             UNROLL for (int lane = 0; lane < LANES; lane++) {
                 const int at = column + lane, pair = INTERLEAVED ? at / 2 : at % max(PAIRS, 1);
                 const bool leads = INTERLEAVED ? at % 2 == 0 : at < PAIRS;
-                values[lane] = values[lane] * cosines[pair] + (leads ? -partners[lane] : partners[lane]) * sines[pair];
+                values[lane] = values[lane] * cosines[pair] +
+                               (leads ? -partners[lane] : partners[lane]) * sines[pair];
             }
         }
     }

@@ -1,5 +1,6 @@
-// Draws a token from each row of logits, as `sampling.rs` does on the host: `filter` finds the logits
-// that top-k and top-p keep, and `choose` takes the largest of them after adding Gumbel noise.
+// Draws a token from each row of logits, as `sampling.rs` does on the host: `filter` finds the
+// logits that top-k and top-p keep, and `choose` takes the largest of them after adding Gumbel
+// noise.
 //
 // Given: VOCABULARY, THREADS, and the BLOCKS of `choose` that share a row.
 
@@ -78,7 +79,8 @@ DEVICE u32 find_cutoff(const float* logits, const Tally& tally, Weigh weigh, Nee
         const u64 own = bins[threadIdx.x], through = running_sum(own, total);
         if (shift == KEY_BITS - DIGIT_BITS) needed = max(needed_of(total), 1ull);
         if (total < needed) return tally.cutoff;
-        if (through - own < needed && needed <= through) found_digit = threadIdx.x, found_before = through - own;
+        if (through - own < needed && needed <= through)
+            found_digit = threadIdx.x, found_before = through - own;
         __syncthreads();
         prefix = prefix * THREADS + found_digit;
         needed -= found_before;
@@ -86,7 +88,8 @@ DEVICE u32 find_cutoff(const float* logits, const Tally& tally, Weigh weigh, Nee
     return prefix;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) filter(const float* rows, const Draw* draws, Tally* tallies) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    filter(const float* rows, const Draw* draws, Tally* tallies) {
     let_next_kernel_start();
     const Draw draw = draws[blockIdx.x];
     wait_for_earlier_kernels();
@@ -97,15 +100,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) filter(const float* rows, 
     each_logit(logits, [&](float logit) { top = fmaxf(top, logit), depth = fmaxf(depth, -logit); });
     top = across_block<THREADS>(top, Largest());
     depth = across_block<THREADS>(depth, Largest());
-    const float range = fmaxf(fminf(1.01f * (top + depth), OUT_OF_REACH * draw.temperature), 1e-20f);
+    const float range =
+        fmaxf(fminf(1.01f * (top + depth), OUT_OF_REACH * draw.temperature), 1e-20f);
 
     Tally tally = {0, 0, LAST_KEY, top, LAST_KEY / range};
     if (draw.top_k > 0) {
-        tally.cutoff = find_cutoff(logits, tally, [](float) { return 1ull; }, [&](u64) { return u64(draw.top_k); });
+        tally.cutoff = find_cutoff(
+            logits, tally, [](float) { return 1ull; }, [&](u64) { return u64(draw.top_k); });
     }
     if (draw.top_p < 1.0f) {
-        const auto mass = [&](float logit) { return u64(expf((logit - top) / draw.temperature) * 0x1p39f); };
-        tally.cutoff = find_cutoff(logits, tally, mass, [&](u64 total) { return u64(double(total) * draw.top_p); });
+        const auto mass = [&](float logit) {
+            return u64(expf((logit - top) / draw.temperature) * 0x1p39f);
+        };
+        tally.cutoff = find_cutoff(logits, tally, mass,
+                                   [&](u64 total) { return u64(double(total) * draw.top_p); });
     }
     if (threadIdx.x == 0) tallies[blockIdx.x] = tally;
 }
@@ -134,7 +142,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     Tally& tally = tallies[row];
     u64 best = 0;
-    _Pragma("unroll 4") for (int id = blockIdx.x % BLOCKS * THREADS + threadIdx.x; id < VOCABULARY; id += BLOCKS * THREADS) {
+    UNROLL_BY(4)
+    for (int id = blockIdx.x % BLOCKS * THREADS + threadIdx.x; id < VOCABULARY;
+         id += BLOCKS * THREADS) {
         const float logit = rows[row * VOCABULARY + id];
         float score = logit;
         if (draw.temperature > 0.0f) {

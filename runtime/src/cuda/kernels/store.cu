@@ -4,8 +4,8 @@
 // Given: THREADS, LANES, Q_HEADS, Q_PITCH, K_PITCH, V_PITCH.
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    store_heads(const T* q, const T* k, const T* v, T* rotated, T* keys, T* values, const int* positions,
-                const int* token_pages) {
+    store_heads(const T* q, const T* k, const T* v, T* rotated, T* keys, T* values,
+                const int* positions, const int* token_pages) {
     let_next_kernel_start();
     __shared__ Turn turn;
     const i64 token = blockIdx.x;

@@ -1,10 +1,10 @@
 // The 16 x 8 x 16 tensor-core product, and the copies that feed it.
 //
-// Tensor cores have no true f32, so for f32 the same fragments are multiplied with shuffles. That is
-// slow, but it lets the sharp f32 checks run the very kernels that bf16 and f16 run.
+// Tensor cores have no true f32, so for f32 the same fragments are multiplied with shuffles. That
+// is slow, but it lets the sharp f32 checks run the very kernels that bf16 and f16 run.
 //
-// A lane is number `lane % 4` of quad `lane / 4`. Of a fragment it holds columns `2 * (lane % 4)` and
-// the next, in the quad's row.
+// A lane is number `lane % 4` of quad `lane / 4`. Of a fragment it holds columns `2 * (lane % 4)`
+// and the next, in the quad's row.
 
 // Two neighbouring elements of a fragment.
 template <class T>
@@ -28,7 +28,8 @@ struct Pair<float> {
     static DEVICE Pair of(float first, float second) { return {first, second}; }
 
     static DEVICE Pair within(const Chunk& chunk, int index) {
-        return {__uint_as_float(chunk.words[2 * index]), __uint_as_float(chunk.words[2 * index + 1])};
+        return {__uint_as_float(chunk.words[2 * index]),
+                __uint_as_float(chunk.words[2 * index + 1])};
     }
 
     static DEVICE Pair across(const Chunk& first, const Chunk& second, int index) {
@@ -41,9 +42,12 @@ struct Pair<float> {
 };
 
 // Half of the depth of the f32 product. Inlining it would multiply the code by a hundred.
-__device__ __noinline__ float4 shuffled_product(Pair<float> upper, Pair<float> lower, Pair<float> b) {
+__device__ __noinline__ float4 shuffled_product(Pair<float> upper, Pair<float> lower,
+                                                Pair<float> b) {
     const int lane = threadIdx.x % 32;
-    const auto dot = [](Pair<float> x, Pair<float> y) { return x.first * y.first + x.second * y.second; };
+    const auto dot = [](Pair<float> x, Pair<float> y) {
+        return x.first * y.first + x.second * y.second;
+    };
     float4 sums = {};
     UNROLL for (int member = 0; member < 4; member++) {
         const int row = lane / 4 * 4 + member, column = lane % 4 * 8 + member;
@@ -60,10 +64,11 @@ __device__ __noinline__ float4 shuffled_product(Pair<float> upper, Pair<float> l
 // `c += a * b`. The pairs of `a` are: upper rows, lower rows, then both again 8 deeper.
 template <class T>
 DEVICE void mma(float (&c)[4], const Pair<T> (&a)[4], Pair<T> b, Pair<T> b_deeper) {
-#define MMA(type)                                                                       \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                  \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                \
+#define MMA(type)                                                                      \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                         \
+        ".f32 "                                                                        \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                               \
         : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "r"(b.bits), \
           "r"(b_deeper.bits))
     if constexpr (SAME<T, bf16>) {
@@ -95,13 +100,14 @@ DEVICE void mma_chunks(float (&c)[4], const Chunk& upper, const Chunk& lower, co
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Reads four 8 x 8 fragments from shared memory. Lane `8 * f + r` points at row `r` of fragment `f`.
+// Reads four 8 x 8 fragments from shared memory. Lane `8 * f + r` points at row `r` of fragment
+// `f`.
 template <bool TRANSPOSED, class T>
 DEVICE void load_fragments(Pair<T> (&fragments)[4], const T* row) {
-#define LOAD(layout)                                                                           \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
+#define LOAD(layout)                                                                          \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                  : "=r"(fragments[0].bits), "=r"(fragments[1].bits), "=r"(fragments[2].bits), \
-                   "=r"(fragments[3].bits)                                                     \
+                   "=r"(fragments[3].bits)                                                    \
                  : "r"(shared_address(row)))
     if constexpr (SAME<T, float>) {
         const int quad = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
@@ -123,8 +129,8 @@ DEVICE void load_fragments(Pair<T> (&fragments)[4], const T* row) {
 
 // Starts to copy a chunk into shared memory, or zeros if it is not `present`.
 DEVICE void start_copy(void* to, const void* from, bool present) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(present ? 16 : 0)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(present ? 16 : 0)
                  : "memory");
 }
 
@@ -132,7 +138,8 @@ DEVICE void start_copy(void* to, const void* from, bool present) {
 DEVICE void start_streaming_copy(void* to, const void* from, bool present) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(to)),
                  "l"(from), "r"(present ? 16 : 0), "l"(policy)
                  : "memory");
 }

@@ -5,7 +5,6 @@ use super::{
     KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, VECTOR_LANES, lanes,
 };
 use crate::backend::PAGE_TOKENS;
-use crate::cuda::knob;
 use crate::cuda::step::TILE_ROWS;
 use crate::record::{Attend, CacheShape, Matrix, Rotary, Rotation, Store};
 use crate::{Error, Result};
@@ -113,7 +112,6 @@ impl Lowering<'_> {
             )
             .int("GROUP", group)
             .int("HEADS", heads)
-            .int("SPLIT", knob("SPLIT", 256))
             .int("PADDED_WIDTH", width);
 
         let [q, k, v] = inputs.map(|matrix| self.address(matrix));
@@ -135,7 +133,7 @@ impl Lowering<'_> {
         let blocks = self.shape.tiles * shape.heads * group.div_ceil(heads);
         let mut launch =
             KernelLaunch::new(with_softmax(source, attend), blocks, THREADS, &arguments);
-        launch.grid.1 = (self.target.multiprocessors / blocks).clamp(1, knob("SPLITS", MAX_SPLITS));
+        launch.grid.1 = (self.target.multiprocessors / blocks).clamp(1, MAX_SPLITS);
         Ok(launch.with_shared(shared_bytes(heads)))
     }
 
@@ -148,15 +146,9 @@ impl Lowering<'_> {
         let heads = q.width / shape.head_width;
         let width = shape.head_width.next_multiple_of(16);
         let shared_bytes = |keys: usize| 2 * 2 * keys * (width + 8) * dtype.size();
-        let keys = self.first_that_fits(
-            shape,
-            [PAGE_TOKENS, 32, 16]
-                .into_iter()
-                .filter(|&k| k <= knob("KEYS", 64)),
-            shared_bytes,
-        )?;
+        let keys = self.first_that_fits(shape, [PAGE_TOKENS, 32, 16], shared_bytes)?;
         // Two bands halve the reads of shared memory, if the registers hold them.
-        let bands = knob("BANDS", if width * dtype.size() <= 128 { 2 } else { 1 });
+        let bands = if width * dtype.size() <= 128 { 2 } else { 1 };
 
         let source = Source::new(
             "flash",

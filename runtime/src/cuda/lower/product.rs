@@ -1,11 +1,12 @@
 //! Products: our weight-streaming kernel for few tokens, cuBLASLt for the rest.
 
+use std::ops::RangeInclusive;
+
 use super::region::region_lanes;
 use super::source::files;
 use super::{KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, lanes};
 use crate::Dtype;
 use crate::cuda::blas::{Gemm, Rows};
-use crate::cuda::knob;
 use crate::cuda::placement::feed;
 use crate::record::{Matrix, Product, Region};
 
@@ -13,28 +14,40 @@ use crate::record::{Matrix, Product, Region};
 const MOST_TOKENS: usize = 8;
 const TILE_ROWS: usize = 16;
 const LINE_BYTES: usize = 128;
-/// Copies in flight for each warp. With this many, the next kernels still fit beside this one.
-const STAGES: usize = 4;
-
-fn warps() -> usize {
-    knob("THREADS", THREADS) / 32
-}
+const WARPS: usize = THREADS / 32;
+/// Copies in flight for each warp. Fewer leave memory idle, and more gain nothing.
+const STAGES: RangeInclusive<usize> = 3..=6;
+/// The shared memory that attention needs beside two products.
+const ATTENTION_BYTES: usize = 19 << 10;
 
 /// How deep the streaming kernel's rings are, if it is the kernel to use.
+///
+/// It is quickest with two products on each multiprocessor: one that works, and the next, whose
+/// first copies keep memory busy whenever the earlier one waits.
 pub(in crate::cuda) fn stream_stages(x: Matrix, dtype: Dtype, target: Target) -> Option<usize> {
-    let deepest = |budget| (knob("LEAST", 3)..=knob("STAGES", 6)).rev().find(|&stages| shared_bytes(x, dtype, stages) <= budget);
-    deepest(knob("BUDGET", 104) << 10).or_else(|| deepest(knob("FULL", 1) * (target.shared_bytes - STATIC_SHARED_BYTES))).filter(|_| x.rows <= knob("STREAM", MOST_TOKENS))
+    let deepest = |room| {
+        STAGES
+            .rev()
+            .find(|&stages| shared_bytes(x, dtype, stages) <= room)
+    };
+    let (half, whole) = (
+        (target.shared_bytes - ATTENTION_BYTES) / 2,
+        target.shared_bytes - STATIC_SHARED_BYTES,
+    );
+    deepest(half)
+        .or_else(|| deepest(whole))
+        .filter(|_| x.rows <= MOST_TOKENS)
 }
 
 /// Bytes from one token to the next in shared memory: whole steps, and half a line so that two
 /// tokens are read without a bank conflict.
 fn staged_pitch(x: Matrix, dtype: Dtype) -> usize {
-    (x.width * dtype.size()).next_multiple_of(warps() * LINE_BYTES) + LINE_BYTES / 2
+    (x.width * dtype.size()).next_multiple_of(WARPS * LINE_BYTES) + LINE_BYTES / 2
 }
 
 fn shared_bytes(x: Matrix, dtype: Dtype, stages: usize) -> usize {
-    let sums = 2 * warps() * TILE_ROWS * size_of::<f32>();
-    stages * warps() * TILE_ROWS * LINE_BYTES + x.rows * (staged_pitch(x, dtype) + sums)
+    let sums = 2 * WARPS * TILE_ROWS * size_of::<f32>();
+    stages * WARPS * TILE_ROWS * LINE_BYTES + x.rows * (staged_pitch(x, dtype) + sums)
 }
 
 impl Lowering<'_> {
@@ -52,6 +65,7 @@ impl Lowering<'_> {
         } = self.gemm(product);
         let stages = stream_stages(product.x, x.dtype, self.target).expect("placement has checked");
         let columns = epilogue.map_or(out.width, Region::width);
+        let blocks = columns.min(self.target.multiprocessors);
         let describe = |name: &str, region: Option<&Region>, lanes, product| match region {
             Some(region) => self.describe(name, region, lanes, product),
             None => format!("using {name} = NoRegion;"),
@@ -60,9 +74,6 @@ impl Lowering<'_> {
             .dtype("T", x.dtype)
             .dtype("Out", out.dtype)
             .int("STAGES", stages)
-            .int("PREFETCH_STEPS", knob("PREFETCH", 0))
-            .int("EVICT", knob("EVICT", 1))
-            .int("TRIGGER", knob("TRIGGER", 0))
             .int("TOKENS", x.rows)
             .int("DEPTH", x.width)
             .int("WEIGHT_PITCH", weight.pitch)
@@ -72,6 +83,7 @@ impl Lowering<'_> {
                 "STAGED_PITCH",
                 staged_pitch(product.x, x.dtype) / x.dtype.size(),
             )
+            .int("BLOCKS", blocks)
             .int("COLUMNS", columns)
             .int("PARTS", out.width / columns)
             .int(
@@ -87,15 +99,15 @@ impl Lowering<'_> {
                 None,
             ))
             .line(describe("Epilogue", epilogue, 1, Some(product.out.buffer)));
-        let blocks = columns.min(self.target.multiprocessors * knob("GRID", 1));
-        let source = source.int("BLOCKS", blocks).int("A", knob("A", 0)).int("B", knob("B", 0));
         let arguments = [x.address, weight.address, bias.unwrap_or(0), out.address];
-        let mut launch = KernelLaunch::new(source, blocks, warps() * 32, &arguments);
+        let mut launch = KernelLaunch::new(source, blocks, THREADS, &arguments);
         launch
             .arguments
             .extend([prologue, epilogue].map(|region| self.operands(region)));
         let mut launch = launch.with_shared(shared_bytes(product.x, x.dtype, stages));
- launch.shared_bytes = launch.shared_bytes.max(knob("PAD", 77) << 10); launch
+        // With room for three, some multiprocessors would get two blocks of one product.
+        launch.shared_bytes = launch.shared_bytes.max(self.target.shared_bytes / 3 + 1024);
+        launch
     }
 
     pub(super) fn gemm(&self, product: &Product) -> Gemm {

@@ -59,7 +59,7 @@ impl Source {
         let given = [("given", self.given.as_str())];
         let parts = COMMON.iter().chain(&given).chain(self.files);
         parts
-            .map(|(name, text)| { let text = std::env::var("SW_KERNELS").ok().and_then(|d| std::fs::read_to_string(format!("{d}/{name}")).ok()).unwrap_or(text.to_string()); format!("#line 1 \"{name}\"\n{text}") })
+            .map(|(name, text)| format!("#line 1 \"{name}\"\n{text}"))
             .collect()
     }
 }
