@@ -121,7 +121,7 @@ fn check(keys: &str, chunk: usize, batches: &[&[usize]]) {
 #[test]
 #[ignore = "needs a GPU"]
 fn streaming_products_with_prologues_and_epilogues() {
-    for keys in [ODD, WIDE] {
+    for keys in [ODD, WIDE, r#""self_gated": true"#] {
         check(keys, 1, &[&[3], &[2; 2], &[2; 3], &[2; 8]]);
     }
 }
