@@ -1,5 +1,7 @@
 //! `x * weight^T + bias`.
 
+use std::cell::RefCell;
+
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, Par};
 use pulp::{Arch, Simd, WithSimd};
@@ -34,18 +36,21 @@ pub(super) fn product(
         let width = columns.div_ceil(tasks).max(MIN_TASK_WEIGHTS / x.width);
         (x.rows, width.next_multiple_of(STREAMS))
     } else {
-        let bands = rayon::current_num_threads().div_ceil(columns.div_ceil(PANEL));
-        (x.rows.div_ceil(bands), PANEL)
+        // Each band of rows packs the weights again, so bands stay tall.
+        let bands = tasks.div_ceil(columns.div_ceil(PANEL));
+        (x.rows.div_ceil(bands).max(PANEL), PANEL)
     };
     let tiles = tiles::cut(out, columns, height, width).into_par_iter();
-    tiles.for_each_init(Scratch::default, |scratch, mut tile| {
+    tiles.with_max_len(1).for_each(|mut tile| {
         let x = Rows {
             values: &x.values[tile.first_row * x.pitch..],
             rows: tile.rows.len(),
             ..x
         };
         match weights.elements() {
-            _ if x.rows > FEW_ROWS => packed(x, weights, scratch, &mut tile),
+            _ if x.rows > FEW_ROWS => {
+                SCRATCH.with_borrow_mut(|scratch| packed(x, weights, scratch, &mut tile))
+            }
             Elements::F32(elements) => streamed(x, elements, weights.pitch, &mut tile),
             Elements::Bf16(elements) => streamed(x, elements, weights.pitch, &mut tile),
             Elements::F16(elements) => streamed(x, elements, weights.pitch, &mut tile),
@@ -59,6 +64,11 @@ pub(super) fn product(
             round(row, dtype);
         }
     });
+}
+
+thread_local! {
+    /// Kept from one product to the next, so that it stays in the cache of its core.
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
 #[derive(Default)]

@@ -1,9 +1,14 @@
 //! Rotary positions.
 
+use rayon::prelude::*;
+
 use super::buffers::Rows;
 use super::lanes::{round, vectorized};
 use crate::Dtype;
 use crate::record::Rotary;
+
+/// The fewest tokens that are worth handing to another thread.
+const TASK_TOKENS: usize = 32;
 
 /// The turn of each pair for each token of a step. Layers with equal settings share one.
 pub(super) struct Turns {
@@ -31,9 +36,9 @@ impl Turns {
     }
 
     pub fn rotate_rows(&self, x: Rows, dtype: Dtype, out: &mut [f32]) {
-        for (token, out) in out.chunks_mut(x.width).enumerate() {
-            self.rotate(token, x.row(token), dtype, out);
-        }
+        let rows = out.par_chunks_mut(x.width).enumerate();
+        rows.with_min_len(TASK_TOKENS)
+            .for_each(|(token, out)| self.rotate(token, x.row(token), dtype, out));
     }
 
     /// Turns the `heads` of one token.
@@ -47,15 +52,21 @@ impl Turns {
             #[inline(always)]
             || {
                 for (head, out) in heads.chunks(2 * pairs).zip(out.chunks_mut(2 * pairs)) {
-                    let (step, gap) = if self.rotary.interleaved {
-                        (2, 1)
-                    } else {
-                        (1, pairs)
+                    let turn = |pair: usize, first: f32, second: f32| {
+                        let (cos, sin) = (cos[pair], sin[pair]);
+                        (first * cos - second * sin, second * cos + first * sin)
                     };
-                    for pair in 0..pairs {
-                        let (first, second) = (pair * step, pair * step + gap);
-                        out[first] = head[first] * cos[pair] - head[second] * sin[pair];
-                        out[second] = head[second] * cos[pair] + head[first] * sin[pair];
+                    if self.rotary.interleaved {
+                        for (pair, (head, out)) in head.chunks(2).zip(out.chunks_mut(2)).enumerate()
+                        {
+                            (out[0], out[1]) = turn(pair, head[0], head[1]);
+                        }
+                    } else {
+                        let (firsts, seconds) = out.split_at_mut(pairs);
+                        for pair in 0..pairs {
+                            (firsts[pair], seconds[pair]) =
+                                turn(pair, head[pair], head[pairs + pair]);
+                        }
                     }
                 }
             },
