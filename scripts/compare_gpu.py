@@ -29,7 +29,11 @@ class Job:
     context: int
 
 
-DECODE, BATCH_DECODE, PREFILL = Job("decode", 1, 128), Job("decode", 32, 128), Job("prefill", 1, 2048)
+DECODE, BATCH_DECODE, PREFILL = (
+    Job("decode", 1, 128),
+    Job("decode", 32, 128),
+    Job("prefill", 1, 2048),
+)
 
 # The least ratio of the peer's time to ours.
 TARGETS = {
@@ -39,17 +43,29 @@ TARGETS = {
 
 
 def output_of(*command: object) -> str:
-    return subprocess.run([str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(
+        [str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
 
 def query_gpu(field: str) -> str:
-    return output_of("nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits").strip()
+    return output_of(
+        "nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"
+    ).strip()
 
 
 def conforms(binary: Path, config: Path, dtypes: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as cases:
         output_of(sys.executable, SCRIPTS / "peers/full_size_case.py", config, cases)
-        command = [sys.executable, str(SCRIPTS / "conformance.py"), str(binary), "--cases", cases, "--device", "cuda"]
+        command = [
+            sys.executable,
+            str(SCRIPTS / "conformance.py"),
+            str(binary),
+            "--cases",
+            cases,
+            "--device",
+            "cuda",
+        ]
         command += ["--dtype", *dtypes, "--mappings=", "--mappings=--chunk 1 --max-batch 1"]
         return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
 
@@ -80,14 +96,25 @@ def extra_memory(binary: Path, config: Path, job: Job) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("binary", type=Path, help="a release build of shardwright")
     parser.add_argument("--shapes", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--check", nargs="+", default=["bf16"], metavar="DTYPE", help="types to check conformance in")
+    parser.add_argument(
+        "--check",
+        nargs="+",
+        default=["bf16"],
+        metavar="DTYPE",
+        help="types to check conformance in",
+    )
     args = parser.parse_args()
 
     passed = True
-    rows = ["| Shape | Job | PyTorch, ms | shardwright, ms | Ratio | Target | GB/s | TFLOP/s |", "| --- " * 8 + "|"]
+    rows = [
+        "| Shape | Job | PyTorch, ms | shardwright, ms | Ratio | Target | GB/s | TFLOP/s |",
+        "| --- " * 8 + "|",
+    ]
     notes = [f"{query_gpu('name')}, driver {query_gpu('driver_version')}"]
     for shape in args.shapes:
         config = SCRIPTS / "shapes" / f"{shape}.json"
@@ -97,15 +124,24 @@ def main() -> None:
             theirs, ours = peer[job.name, job.batch], bench(args.binary, config, job)
             ratio = theirs / ours["ms"]
             passed &= ratio >= target
-            rows.append(
-                f"| {shape} | {job.name}, {job.batch} x {job.context} | {theirs:.3f} | {ours['ms']:.3f} | {ratio:.2f}x "
-                f"| {target}x{'' if ratio >= target else ' MISSED'} | {ours['gb_per_s']:.0f} | {ours['tflop_per_s']:.0f} |"
-            )
+            cells = [
+                shape,
+                f"{job.name}, {job.batch} x {job.context}",
+                f"{theirs:.3f}",
+                f"{ours['ms']:.3f}",
+                f"{ratio:.2f}x",
+                f"{target}x" if ratio >= target else f"{target}x, MISSED",
+                f"{ours['gb_per_s']:.0f}",
+                f"{ours['tflop_per_s']:.0f}",
+            ]
+            rows.append(f"| {' | '.join(cells)} |")
             print(rows[-1], file=sys.stderr)
         extra = max(extra_memory(args.binary, config, job) for job in (BATCH_DECODE, PREFILL))
         passed &= correct and 0 < extra < MAX_EXTRA_MEMORY
         verdict = "passes" if correct else "FAILS"
-        notes.append(f"{shape}: conformance {verdict}; {extra / GIB:.2f} GiB beyond weights and cache")
+        notes.append(
+            f"{shape}: conformance {verdict}; {extra / GIB:.2f} GiB beyond weights and cache"
+        )
     print(*rows, "", *notes, sep="\n")
     sys.exit(not passed)
 

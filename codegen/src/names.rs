@@ -10,7 +10,7 @@ const RUST_KEYWORDS: &str = "abstract as async await become box break const cont
     virtual where while yield";
 
 /// What generated functions take as arguments, bind or call.
-const GENERATED_VALUES: &str = "at axes checked config cx erf indices missing stage";
+const GENERATED_VALUES: &str = "at axes checked config cx erf exp indices missing stage";
 
 /// The prelude's types and the runtime's, and those that every generated module defines.
 const GENERATED_TYPES: &str = "Architecture AttentionOptions Axes Axis Box Config ConfigFile \

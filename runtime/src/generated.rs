@@ -1,10 +1,10 @@
 //! Everything that generated code names. None of it is a stable interface.
 
-pub use libm::erff as erf;
 pub use shardwright_macros::{Config, Layer};
 
 pub use crate::checkpoint::ConfigFile;
 pub use crate::error::{Error, Result};
+pub use crate::maths::{erf, exp};
 pub use crate::model::{
     Architecture, Axis, Embedding, Linear, Loader, Model, Weight, checked, indices, missing,
 };

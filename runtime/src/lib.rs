@@ -10,6 +10,7 @@ mod error;
 #[doc(hidden)]
 pub mod generated;
 mod mapping;
+mod maths;
 mod model;
 mod record;
 mod rope;

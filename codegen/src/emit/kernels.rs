@@ -65,13 +65,13 @@ impl Emitter<'_> {
                     fn #function(row: &mut Row) { #rust }
                 }
             });
-        let erf = self
-            .program
-            .kernels
-            .iter()
-            .flat_map(|kernel| &kernel.steps)
-            .any(|step| matches!(step, Step::Math(Math::Erf, _)));
-        let erf = erf.then(|| quote!(erf));
+        let steps = || self.program.kernels.iter().flat_map(|kernel| &kernel.steps);
+        let imported = RUNTIME_MATHS
+            .into_iter()
+            .filter(|&math| {
+                steps().any(|step| matches!(step, Step::Math(used, _) if *used == math))
+            })
+            .map(|math| ident(&math.name()));
         (!self.kernels.is_empty()).then(|| {
             quote! {
                 /// Each fused region, for the GPU and for the CPU. The maths is as the author wrote it.
@@ -80,7 +80,7 @@ impl Emitter<'_> {
                         clippy::manual_memcpy, clippy::needless_range_loop, clippy::neg_multiply
                     )]
                 mod kernels {
-                    use super::{Kernel, Output, Row, #erf};
+                    use super::{Kernel, Output, Row, #(#imported),*};
                     #(#kernels)*
                 }
             }
@@ -362,6 +362,9 @@ impl<'a> Plan<'a> {
     }
 }
 
+/// The runtime supplies these: `f32` has no `erf`, and its `exp` does not vectorise.
+const RUNTIME_MATHS: [Math; 2] = [Math::Erf, Math::Exp];
+
 /// The name of the method of `f32` and `f64`.
 pub fn rust_function(math: Math) -> String {
     match math {
@@ -375,7 +378,7 @@ fn function(math: Math, language: Language) -> String {
     match (math, language) {
         (Math::Abs | Math::Max | Math::Min, Language::Cuda) => format!("f{}f", math.name()),
         (_, Language::Cuda) => format!("{}f", math.name()),
-        (Math::Erf, Language::Rust) => "erf".into(),
+        (_, Language::Rust) if RUNTIME_MATHS.contains(&math) => math.name(),
         (_, Language::Rust) => format!("f32::{}", rust_function(math)),
     }
 }

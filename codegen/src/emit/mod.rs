@@ -172,10 +172,6 @@ impl<'a> Emitter<'a> {
             name, model_type, ..
         } = self.model;
         let root = &self.blocks[&self.root()].name;
-        let kernels = self
-            .kernels
-            .iter()
-            .map(|kernel| ident(&kernel.to_uppercase()));
         let Method {
             name: forward,
             context,
@@ -186,7 +182,6 @@ impl<'a> Emitter<'a> {
                 pub static ARCHITECTURE: Architecture = Architecture {
                     name: #name,
                     model_type: #model_type,
-                    kernels: &[#(&kernels::#kernels),*],
                     load: |file, at| {
                         let config = Config::load(file)?;
                         let axes = Axes::load(at, &config)?;

@@ -104,25 +104,12 @@ fn round_to_f16(value: f32) -> f32 {
     rounded.copysign(value)
 }
 
-/// `e^x` for `x <= 0`, to about two units in the last place. NaN stays NaN.
+/// `e^x` for `x <= 0`. Cutting off early keeps slow subnormal numbers out of later products.
 #[inline(always)]
 pub(super) fn exp_of_negative(x: f32) -> f32 {
-    // The sum's low bits are the nearest integer `n`, and `e^x = 2^n * e^r` for a small `r`.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    const LN_2_HEAD: f32 = 355.0 / 512.0;
-    const LN_2_TAIL: f32 = (std::f64::consts::LN_2 - LN_2_HEAD as f64) as f32;
     const UNDERFLOW: f32 = -60.0;
-    let bounded = if x < UNDERFLOW { UNDERFLOW } else { x };
-    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
-    let n = shifted - ROUNDER;
-    let r = bounded - n * LN_2_HEAD - n * LN_2_TAIL;
-    let mut series = 1.0 / 5040.0;
-    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-        series = series * r + 1.0 / factorial;
-    }
-    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    // Cutting off early keeps slow subnormal numbers out of the products that follow.
-    if x < UNDERFLOW { 0.0 } else { series * power }
+    let power = crate::maths::exp(if x < UNDERFLOW { UNDERFLOW } else { x });
+    if x < UNDERFLOW { 0.0 } else { power }
 }
 
 #[cfg(test)]

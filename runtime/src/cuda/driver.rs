@@ -70,8 +70,8 @@ pub(super) fn cards() -> Result<Vec<Card>> {
     result::init()?;
     let card = |ordinal| {
         let device = result::device::get(ordinal)?;
-        // SAFETY: the driver has just returned this device.
         let read = |attribute| {
+            // SAFETY: the driver has just returned this device.
             unsafe { result::device::get_attribute(device, attribute) }.map(|n| n as usize)
         };
         let target = Target {

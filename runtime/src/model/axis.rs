@@ -25,10 +25,6 @@ impl Axis {
         }
     }
 
-    pub fn renamed(self, name: &'static str) -> Self {
-        Self { name, ..self }
-    }
-
     /// The size over all ranks.
     pub fn size(self) -> i64 {
         self.whole as i64

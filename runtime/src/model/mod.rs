@@ -11,7 +11,7 @@ pub use layers::{Embedding, Linear, Weight};
 pub use loader::Loader;
 
 use crate::checkpoint::ConfigFile;
-use crate::record::{Kernel, Recorder};
+use crate::record::Recorder;
 use crate::{Error, Result};
 
 const MAX_LAYERS: i64 = 4096;
@@ -22,8 +22,6 @@ pub struct Architecture {
     pub name: &'static str,
     /// The `model_type` in the `config.json` of its checkpoints.
     pub model_type: &'static str,
-    #[doc(hidden)]
-    pub kernels: &'static [&'static Kernel],
     #[doc(hidden)]
     pub load: fn(&ConfigFile, &Loader) -> Result<Box<dyn Model>>,
 }
