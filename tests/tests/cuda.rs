@@ -22,7 +22,7 @@ const ODD: &str =
     r#""hidden_size": 45, "inner_size": 173, "head_width": 10, "group_size": 3, "bias": true"#;
 const WIDE: &str = r#""hidden_size": 1544, "inner_size": 4400, "vocab_size": 4099"#;
 const VERY_WIDE: &str = r#""hidden_size": 12296, "inner_size": 8"#;
-const HEADS: [&str; 10] = [
+const HEADS: [&str; 11] = [
     ODD,
     r#""head_width": 7, "rotary": "none", "group_size": 1"#,
     r#""head_width": 64, "group_size": 4, "interleaved": true"#,
@@ -33,6 +33,7 @@ const HEADS: [&str; 10] = [
     r#""window": 1"#,
     r#""rotary": "queries""#,
     r#""head_norms": true, "kv_heads": 3"#,
+    r#""head_width": 512, "kv_heads": 1"#,
 ];
 
 fn checkpoint(keys: &str) -> Checkpoint {

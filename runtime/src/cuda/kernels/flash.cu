@@ -4,20 +4,16 @@
 // shared memory while it works on the current ones. A warp keeps BANDS bands of 16 queries, and
 // their running softmax, in registers.
 //
-// Given: THREADS, BANDS, KEYS, GROUP query heads for each key head, Q_PITCH, PADDED_WIDTH, and
-// PAIRED if two elements of a query can be read at once.
+// Given: a Panel, THREADS, RESIDENT_BLOCKS, BANDS, KEYS, GROUP query heads for each key head,
+// Q_PITCH, PADDED_WIDTH, and PAIRED if two elements of a query can be read at once.
 
 constexpr int CHUNK = PER_CHUNK<T>;
-constexpr int DEPTHS = PADDED_WIDTH / 16;
 constexpr int WARP_ROWS = 16 * BANDS;
-// The padding puts consecutive rows into different banks.
-constexpr int SHARED_PITCH = PADDED_WIDTH + 8;
 
 using P = Pair<T>;
 
 struct Stage {
-    alignas(16) T keys[KEYS][SHARED_PITCH];
-    alignas(16) T values[KEYS][SHARED_PITCH];
+    Panel keys, values;
 
     // Positions from `count` on become zeros, since the cache may hold anything there.
     DEVICE void start_loading(const T* first_key, const T* first_value, int count) {
@@ -28,8 +24,8 @@ struct Stage {
             const int key = at / PADDED_WIDTH, column = at % PADDED_WIDTH;
             const int offset = key * CACHE_PITCH + (column < CACHE_PITCH ? column : 0);
             const bool present = key < count && column < CACHE_PITCH;
-            start_copy(&keys[key][column], first_key + offset, present);
-            start_copy(&values[key][column], first_value + offset, present);
+            start_copy(keys.chunk_at(key, column), first_key + offset, present);
+            start_copy(values.chunk_at(key, column), first_value + offset, present);
         }
         end_copy_group();
     }
@@ -90,20 +86,9 @@ struct Queries {
         }
     }
 
-    DEVICE void score(const Stage& stage) {
-        const int lane = threadIdx.x % 32;
+    DEVICE void score(const Panel& keys) {
         each_score([](float& score, int, int) { score = 0.0f; });
-        UNROLL for (int depth = 0; depth < DEPTHS; depth++) {
-            UNROLL for (int key = 0; key < KEYS; key += 16) {
-                P k[4];
-                load_fragments<false>(
-                    k, &stage.keys[key + lane / 16 * 8 + lane % 8][16 * depth + lane / 8 % 2 * 8]);
-                UNROLL for (int band = 0; band < BANDS; band++) {
-                    mma(scores[band][key / 8], q[band][depth], k[0], k[1]);
-                    mma(scores[band][key / 8 + 1], q[band][depth], k[2], k[3]);
-                }
-            }
-        }
+        keys.score(scores, q);
         each_score([](float& score, int, int) { score = capped(score); });
     }
 
@@ -131,25 +116,15 @@ struct Queries {
         }
     }
 
-    DEVICE void mix(const Stage& stage) {
-        const int lane = threadIdx.x % 32;
-        UNROLL for (int key = 0; key < KEYS; key += 16) {
-            P weights[BANDS][4];
-            UNROLL for (int band = 0; band < BANDS; band++) {
-                UNROLL for (int pair = 0; pair < 4; pair++) {
-                    const float (&score)[4] = scores[band][key / 8 + pair / 2];
-                    weights[band][pair] = P::of(score[pair % 2 * 2], score[pair % 2 * 2 + 1]);
-                }
-            }
-            UNROLL for (int depth = 0; depth < DEPTHS; depth++) {
-                P v[4];
-                load_fragments<true>(v, &stage.values[key + lane % 16][16 * depth + lane / 16 * 8]);
-                UNROLL for (int band = 0; band < BANDS; band++) {
-                    mma(mixed[band][2 * depth], weights[band], v[0], v[1]);
-                    mma(mixed[band][2 * depth + 1], weights[band], v[2], v[3]);
-                }
+    DEVICE void mix(const Panel& values) {
+        P weights[BANDS][KEYS / 16][4];
+        UNROLL for (int band = 0; band < BANDS; band++) {
+            UNROLL for (int pair = 0; pair < KEYS / 4; pair++) {
+                const float* score = &scores[band][pair / 2][pair % 2 * 2];
+                weights[band][pair / 4][pair % 4] = P::of(score[0], score[1]);
             }
         }
+        values.mix(mixed, weights);
     }
 
     DEVICE void write(T* first_row, int rows) {
@@ -168,16 +143,17 @@ struct Queries {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     flash(const T* q, const T* keys, const T* values, T* out, const Tile* tiles,
           const int* page_lists) {
     let_next_kernel_start();
-    Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared);
+    extern __shared__ Stage stages[];
     const Tile tile = tiles[blockIdx.x / (KV_HEADS * GROUP)];
     if (tile.rows == 0) return;
     const int head = blockIdx.x % (KV_HEADS * GROUP), skipped = threadIdx.x / 32 * WARP_ROWS;
     const int end = tile.first_position + tile.rows;
     const int rows = tile.rows - skipped, position = tile.first_position + skipped;
+    const int team_row = skipped / TEAM_ROWS * TEAM_ROWS;
     const i64 row = tile.first_row + skipped;
 
     const auto page_of = [&](int key) {
@@ -196,12 +172,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
+        Panel::publish();
         __syncthreads();
         if (key + KEYS < end) start_loading(stages[stage ^ 1], page, key + KEYS);
         page = page_of(key + 2 * KEYS);
-        if (rows <= 0 || key >= position + WARP_ROWS) continue;
+        if (team_row >= tile.rows || key >= tile.first_position + team_row + TEAM_ROWS) continue;
 
-        queries.score(stages[stage]);
+        queries.score(stages[stage].keys);
         if (key + KEYS - 1 > position || key < first_visible(position + WARP_ROWS - 1)) {
             queries.each_score([&](float& score, int row, int column) {
                 const int seen = key + column, seer = position + row;
@@ -209,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             });
         }
         queries.weigh();
-        queries.mix(stages[stage]);
+        queries.mix(stages[stage].values);
     }
     queries.write(out + (row * KV_HEADS * GROUP + head) * HEAD_WIDTH, rows);
 }

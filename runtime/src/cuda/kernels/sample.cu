@@ -57,6 +57,13 @@ DEVICE u64 running_sum(u64 value, u64& total) {
     return value;
 }
 
+// In shared memory only a 32-bit atomic is one instruction, so this carries by hand.
+DEVICE void add_to(u64& bin, u64 weight) {
+    u32* const halves = reinterpret_cast<u32*>(&bin);
+    const u32 high = (weight + atomicAdd(halves, u32(weight))) >> 32;
+    if (high > 0) atomicAdd(halves + 1, high);
+}
+
 // The first key by which the kept logits weigh `needed(their total)`. It finds a digit a pass.
 // Weights are integers, so that the order of the atomics does not matter.
 template <class Weigh, class Needed>
@@ -71,7 +78,7 @@ DEVICE u32 find_cutoff(const float* logits, const Tally& tally, Weigh weigh, Nee
         each_logit(logits, [&](float logit) {
             const u32 key = tally.key(logit);
             if (key <= tally.cutoff && key >> shift >> DIGIT_BITS == prefix) {
-                atomicAdd(&bins[(key >> shift) % THREADS], weigh(logit));
+                add_to(bins[(key >> shift) % THREADS], weigh(logit));
             }
         });
         __syncthreads();

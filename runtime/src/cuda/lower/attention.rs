@@ -145,21 +145,34 @@ impl Lowering<'_> {
         );
         let heads = q.width / shape.head_width;
         let width = shape.head_width.next_multiple_of(16);
-        let shared_bytes = |keys: usize| 2 * 2 * keys * (width + 8) * dtype.size();
+        let wgmma = self.target.sm == 90 && dtype.size() == 2 && [64, 128].contains(&width);
+        let padding = if wgmma { 0 } else { 8 };
+        let shared_bytes = |keys: usize| 2 * 2 * keys * (width + padding) * dtype.size();
         let keys = self.first_that_fits(shape, [PAGE_TOKENS, 32, 16], shared_bytes)?;
-        // Two bands halve the reads of shared memory, if the registers hold them.
-        let bands = if width * dtype.size() <= 128 { 2 } else { 1 };
+        // Narrow heads leave registers over. With wgmma they go to a second block, which multiplies
+        // during the first's softmax; without, to a second band, which halves the reads of shared memory.
+        let spare = if width * dtype.size() <= 128 { 2 } else { 1 };
+        let (resident_blocks, bands) = if wgmma { (spare, 1) } else { (1, spare) };
 
-        let source = Source::new(
-            "flash",
+        let files: &[_] = if wgmma {
             files![
                 "tensor_cores.cuh",
                 "attention.cuh",
                 "softmax.cuh",
+                "hopper_panel.cuh",
                 "flash.cu"
-            ],
-        );
-        let source = with_cache(source.dtype("T", dtype), shape)
+            ]
+        } else {
+            files![
+                "tensor_cores.cuh",
+                "attention.cuh",
+                "softmax.cuh",
+                "panel.cuh",
+                "flash.cu"
+            ]
+        };
+        let source = with_cache(Source::new("flash", files).dtype("T", dtype), shape)
+            .int("RESIDENT_BLOCKS", resident_blocks)
             .int("BANDS", bands)
             .int("KEYS", keys)
             .int("GROUP", heads / shape.heads)
