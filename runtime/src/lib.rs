@@ -18,7 +18,9 @@ mod sampling;
 mod text;
 mod weights;
 
-pub use checkpoint::{Checkpoint, ConfigFile, ConfigValue};
+pub use checkpoint::Checkpoint;
+#[doc(hidden)]
+pub use checkpoint::{ConfigFile, ConfigValue};
 #[doc(hidden)]
 pub use cuda::{Finding, compile_kernels, doctor};
 pub use dtype::Dtype;
@@ -26,6 +28,7 @@ pub use engine::{Device, Engine, Event, Finish, Options, Request, SequenceId, Su
 pub use error::{Error, Result};
 pub use mapping::Mapping;
 pub use model::Architecture;
+#[doc(hidden)]
 pub use rope::Rope;
 pub use sampling::Sampling;
 pub use text::{Message, TextStream, Tokenizer};
