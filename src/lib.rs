@@ -5,6 +5,6 @@ pub use shardwright_models as models;
 #[doc(hidden)]
 pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
-    Architecture, Checkpoint, Device, Dtype, Engine, Error, Event, Finish, Mapping, Message,
-    Options, Request, Result, Sampling, SequenceId, Summary, TextStream, Tokenizer,
+    Architecture, Boundary, Checkpoint, Device, Dtype, Engine, Error, Event, Finish, Mapping,
+    Message, Options, Request, Result, Sampling, SequenceId, Summary, TextStream, Tokenizer,
 };

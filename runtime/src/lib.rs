@@ -12,6 +12,7 @@ pub mod generated;
 mod mapping;
 mod maths;
 mod model;
+mod program;
 mod record;
 mod rope;
 mod sampling;
@@ -26,7 +27,7 @@ pub use cuda::{Finding, compile_kernels, doctor};
 pub use dtype::Dtype;
 pub use engine::{Device, Engine, Event, Finish, Options, Request, SequenceId, Summary};
 pub use error::{Error, Result};
-pub use mapping::Mapping;
+pub use mapping::{Boundary, Mapping};
 pub use model::Architecture;
 #[doc(hidden)]
 pub use rope::Rope;

@@ -1,39 +1,68 @@
 //! How ranks are arranged, and how whole units are dealt out to them.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
 const MAX_RANKS: usize = 1024;
 
-/// The degrees of parallelism.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How a model is divided among ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Mapping {
     /// Ranks that share each layer.
     pub tp: usize,
     /// Pipeline stages.
     pub pp: usize,
+    /// A weight for each of the `tp` ranks of a stage. Empty for equal shares.
+    pub shares: Vec<usize>,
+    /// The number of layers in each stage. Empty for an even split.
+    pub pp_layers: Vec<usize>,
+    pub pp_boundary: Boundary,
+    /// Axes that every rank holds whole, despite their hints.
+    pub replicate: Vec<String>,
+}
+
+/// How a value that all ranks of a stage hold crosses to the next stage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Boundary {
+    /// Each rank sends all of it.
+    #[default]
+    Whole,
+    /// Each rank finishes and sends one piece, and the next stage gathers them.
+    ReduceScatter,
 }
 
 impl Default for Mapping {
     fn default() -> Self {
-        Self { tp: 1, pp: 1 }
+        Self {
+            tp: 1,
+            pp: 1,
+            shares: Vec::new(),
+            pp_layers: Vec::new(),
+            pp_boundary: Boundary::default(),
+            replicate: Vec::new(),
+        }
     }
 }
 
 impl Mapping {
     /// Every rank, stage by stage.
-    pub(crate) fn ranks(self) -> Result<Vec<Rank>> {
-        let Self { tp, pp } = self;
+    pub(crate) fn ranks(&self) -> Result<Vec<Rank>> {
+        let Self { tp, pp, .. } = *self;
         let world = tp.saturating_mul(pp);
         if !(1..=MAX_RANKS).contains(&world) {
             return Err(Error::Request(format!(
                 "tp={tp} with pp={pp} is not between 1 and {MAX_RANKS} ranks"
             )));
         }
+        let mapping = Arc::new(self.clone());
         let rank = |index| Rank {
-            mapping: self,
+            mapping: mapping.clone(),
             stage: index / tp,
             share: index % tp,
         };
@@ -42,16 +71,44 @@ impl Mapping {
 }
 
 /// One place in a mapping.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Rank {
-    pub mapping: Mapping,
+    pub mapping: Arc<Mapping>,
     pub stage: usize,
     /// The index within the stage's tensor-parallel group.
     pub share: usize,
 }
 
+impl Rank {
+    /// The number among all ranks.
+    pub fn index(&self) -> usize {
+        self.group().start + self.share
+    }
+
+    /// The numbers of the stage's ranks.
+    pub fn group(&self) -> Range<usize> {
+        self.stage * self.mapping.tp..(self.stage + 1) * self.mapping.tp
+    }
+
+    /// The range of each nested axis that any `share` of this stage holds.
+    pub fn parts(&self, share: usize, sizes: &[usize]) -> Vec<Range<usize>> {
+        nested_parts(sizes, self.mapping.tp, share)
+    }
+
+    /// This stage's run of `count` layers.
+    pub fn layers(&self, count: usize) -> Result<Range<usize>> {
+        let pp = self.mapping.pp;
+        if pp > count.max(1) {
+            return Err(Error::Request(format!(
+                "pp={pp} is more stages than the model's {count} layers"
+            )));
+        }
+        Ok(part(count, pp, self.stage))
+    }
+}
+
 /// Part `index` of `units` cut into `parts`. The lowest parts take the remainder.
-pub(crate) fn part(units: usize, parts: usize, index: usize) -> Range<usize> {
+fn part(units: usize, parts: usize, index: usize) -> Range<usize> {
     let start = |index: usize| index * (units / parts) + index.min(units % parts);
     start(index)..start(index + 1)
 }
@@ -60,11 +117,7 @@ pub(crate) fn part(units: usize, parts: usize, index: usize) -> Range<usize> {
 ///
 /// Whole outer units are dealt out while there are enough. Beyond that, ranks are dealt to the
 /// units, and those that share one split the next axis.
-pub(crate) fn nested_parts(
-    sizes: &[usize],
-    mut ranks: usize,
-    mut index: usize,
-) -> Vec<Range<usize>> {
+fn nested_parts(sizes: &[usize], mut ranks: usize, mut index: usize) -> Vec<Range<usize>> {
     let mut deal = |&units: &usize| {
         if ranks <= units {
             let range = part(units, ranks, index);

@@ -48,8 +48,8 @@ impl Buffers {
         for (index, buffers) in touched.iter().enumerate() {
             buffers.iter().for_each(|&buffer| last_use[buffer] = index);
         }
-        if let Some(logits) = record.logits {
-            last_use[logits.buffer] = usize::MAX;
+        for result in record.results() {
+            last_use[result.buffer] = usize::MAX;
         }
 
         // Slot 0 serves the buffers of no length, which nothing writes.

@@ -22,7 +22,8 @@ use indicatif::HumanBytes;
 use links::{Failure, Links};
 use rank::CpuRank;
 
-use crate::backend::{Answer, Backend, Capacity, PAGE_TOKENS, Program, Span};
+use crate::backend::{Answer, Backend, Capacity, PAGE_TOKENS, Span};
+use crate::program::Program;
 use crate::record::Record;
 use crate::weights::{Slab, WeightSource};
 use crate::{Error, Result};

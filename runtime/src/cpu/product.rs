@@ -26,13 +26,16 @@ pub(super) fn product(
     x: Rows,
     weights: &Weights,
     bias: Option<&[f32]>,
+    batches: usize,
     dtype: Dtype,
     out: &mut [f32],
 ) {
     let columns = weights.rows();
     // Several tasks for each thread, so that a slow thread holds nobody up.
     let tasks = 4 * rayon::current_num_threads();
-    let (height, width) = if x.rows <= FEW_ROWS {
+    let (height, width) = if batches > 1 {
+        (x.rows, columns / batches)
+    } else if x.rows <= FEW_ROWS {
         let width = columns.div_ceil(tasks).max(MIN_TASK_WEIGHTS / x.width);
         (x.rows, width.next_multiple_of(STREAMS))
     } else {
@@ -42,9 +45,11 @@ pub(super) fn product(
     };
     let tiles = tiles::cut(out, columns, height, width).into_par_iter();
     tiles.with_max_len(1).for_each(|mut tile| {
+        let (batch, depth) = (tile.first_column / (columns / batches), x.width / batches);
         let x = Rows {
-            values: &x.values[tile.first_row * x.pitch..],
+            values: &x.values[tile.first_row * x.pitch + batch * depth..],
             rows: tile.rows.len(),
+            width: depth,
             ..x
         };
         match weights.elements() {

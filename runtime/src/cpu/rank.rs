@@ -10,8 +10,9 @@ use super::product::product;
 use super::region;
 use super::rotary::Turns;
 use super::weights::Weights;
-use crate::backend::{Program, Span, wanted_rows};
-use crate::record::{Bucket, Op, Record, Rotary, Storage};
+use crate::backend::{Span, wanted_rows};
+use crate::program::Program;
+use crate::record::{Bucket, Exchange, Op, Record, Rotary, Storage};
 use crate::weights::WeightSource;
 use crate::{Dtype, Result};
 
@@ -51,6 +52,8 @@ impl CpuRank {
         let bucket = Bucket {
             tokens,
             wanted: (wanted < tokens).then_some(wanted),
+            gathers: true,
+            traced: false,
         };
         let (_, record, buffers) = match self.last.take().filter(|last| last.0 == bucket) {
             Some(last) => self.last.insert(last),
@@ -67,6 +70,7 @@ impl CpuRank {
             weights: &self.weights,
             caches: &mut self.caches,
             links,
+            share: self.program.rank.share,
             turns: Vec::new(),
         };
         // From inside the pool, handing out work wakes no thread through the system.
@@ -79,7 +83,7 @@ impl CpuRank {
             Ok(step
                 .record
                 .logits
-                .map(|logits| buffers.rows(logits).to_vec())
+                .map(|logits| buffers.rows(logits.rows).to_vec())
                 .unwrap_or_default())
         })
     }
@@ -92,6 +96,7 @@ struct Step<'a> {
     weights: &'a [Weights],
     caches: &'a mut [Cache],
     links: Links,
+    share: usize,
     turns: Vec<Turns>,
 }
 
@@ -123,6 +128,7 @@ impl Step<'_> {
                     buffers.rows(op.x),
                     &self.weights[op.weight],
                     bias,
+                    op.batches,
                     dtype,
                     &mut outputs[0],
                 );
@@ -163,35 +169,37 @@ impl Step<'_> {
                     out.copy_from_slice(buffers.rows(*x).row(row));
                 }
             }
-            Op::AllReduce { x, out } => {
+            Op::Arrange(op) => {
+                outputs[0].fill(0.0);
+                for &(column, piece) in &op.pieces {
+                    for (row, out) in outputs[0].chunks_mut(op.out.width).enumerate() {
+                        out[column..][..piece.width].copy_from_slice(buffers.rows(piece).row(row));
+                    }
+                }
+            }
+            &Op::Exchange(
+                exchange @ (Exchange::AllReduce { x, out } | Exchange::ReduceScatter { x, out }),
+            ) => {
+                let start = match exchange {
+                    Exchange::AllReduce { .. } => 0,
+                    _ => self.share * out.elements(),
+                };
                 let sums = &mut outputs[0];
                 sums.fill(0.0);
-                for part in self.links.exchange(buffers.rows(*x).to_vec().into())? {
+                for part in self.links.exchange(buffers.rows(x).to_vec().into())? {
                     sums.iter_mut()
-                        .zip(&*part)
+                        .zip(&part[start..])
                         .for_each(|(sum, term)| *sum += term);
                 }
-                round(sums, self.record.buffers[out.buffer].dtype);
+                round(sums, self.record.dtype(out));
             }
-            Op::AllGather { x, out } => {
-                let mut start = 0;
-                for part in self.links.exchange(buffers.rows(*x).to_vec().into())? {
-                    let width = part.len() / x.rows;
-                    for (out, row) in outputs[0].chunks_mut(out.width).zip(part.chunks(width)) {
-                        out[start..][..width].copy_from_slice(row);
-                    }
-                    start += width;
-                }
+            &Op::Exchange(Exchange::AllGather { x, .. }) => {
+                let parts = self.links.exchange(buffers.rows(x).to_vec().into())?;
+                outputs[0].copy_from_slice(&parts.concat());
             }
-            Op::Send(matrices) => {
-                for &matrix in matrices {
-                    self.links.send(buffers.rows(matrix).to_vec().into())?;
-                }
-            }
-            Op::Receive(_) => {
-                for out in outputs {
-                    out.copy_from_slice(&self.links.receive()?);
-                }
+            &Op::Exchange(Exchange::Send(x)) => self.links.send(buffers.rows(x).to_vec().into())?,
+            Op::Exchange(Exchange::Receive(_)) => {
+                outputs[0].copy_from_slice(&self.links.receive()?)
             }
         }
         Ok(())

@@ -39,7 +39,7 @@ fn assert_close(actual: &[f32], expected: &[f32]) {
 }
 
 fn matrix(from: i64, to: i64, dtype: Dtype) -> Slab {
-    let loader = Loader::new(Mapping::default().ranks().unwrap()[0]);
+    let loader = Loader::new(Mapping::default().ranks().unwrap().remove(0));
     let [from, to] = [from, to].map(|size| [Axis::new("axis", size).unwrap()]);
     Slab::matrix(
         [&Linear::load(&loader, &from, &to, false).unwrap().weight],
@@ -73,7 +73,7 @@ fn products_match_for_any_number_of_rows() {
                     pitch: from + 5,
                 };
                 let mut out = vec![f32::NAN; rows * to];
-                product::product(x, &weights, Some(&bias), Dtype::F32, &mut out);
+                product::product(x, &weights, Some(&bias), 1, Dtype::F32, &mut out);
 
                 let columns = weights.as_f32().chunks(weights.pitch).zip(&bias);
                 let row = |row| {

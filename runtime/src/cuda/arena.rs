@@ -23,10 +23,9 @@ impl Arena {
                     .for_each(|buffer| last_use[buffer] = time);
             }
         }
-        record
-            .logits
-            .iter()
-            .for_each(|logits| last_use[logits.buffer] = usize::MAX);
+        for result in record.results() {
+            last_use[result.buffer] = usize::MAX;
+        }
 
         let size = |buffer: BufferId| {
             let buffer = record.buffers[buffer];

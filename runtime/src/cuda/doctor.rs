@@ -8,7 +8,7 @@ use super::lower::{Addresses, Lowering, Target};
 use super::placement::place;
 use super::step::Shape;
 use super::{OLDEST_SM, blas, cubins, distinct_sources, driver, nvrtc};
-use crate::backend::Program;
+use crate::program::Program;
 use crate::record::Bucket;
 use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result};
 
@@ -72,7 +72,7 @@ pub fn compile_kernels(
     let program = &Program::for_ranks(
         checkpoint.config(),
         architectures,
-        Mapping::default(),
+        &Mapping::default(),
         dtype,
     )?[0];
     let target = Target {
@@ -83,7 +83,7 @@ pub fn compile_kernels(
     let decode = |tokens| Shape {
         bucket: Bucket {
             tokens,
-            wanted: None,
+            ..Bucket::default()
         },
         tiles: tokens,
         decodes: true,

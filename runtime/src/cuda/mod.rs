@@ -24,7 +24,8 @@ use self::lower::{Launch, Lowering, Source};
 use self::placement::place;
 use self::residents::Residents;
 use self::step::Shape;
-use crate::backend::{Answer, Backend, Capacity, Program, Span};
+use crate::backend::{Answer, Backend, Capacity, Span};
+use crate::program::Program;
 use crate::weights::WeightSource;
 use crate::{Error, Result};
 
@@ -108,7 +109,7 @@ impl Cuda {
         let logits = record
             .logits
             .ok_or_else(|| Error::Model("the model gives no logits".into()))?;
-        let (logits, vocabulary) = (lowering.address(logits), logits.width);
+        let (logits, vocabulary) = (lowering.address(logits.rows), logits.rows.width);
         tracing::debug!(?shape, launches = launches.len(), "capturing");
 
         self.load_kernels(&launches)?;

@@ -26,20 +26,11 @@ pub(super) enum Form<'a> {
 }
 
 pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group<'_>> {
-    let mut readers = vec![0; record.buffers.len()];
-    for op in &record.ops {
-        let mut reads = op.reads();
-        reads.sort_unstable();
-        reads.dedup();
-        reads.into_iter().for_each(|buffer| readers[buffer] += 1);
-    }
-    record
-        .logits
-        .iter()
-        .for_each(|logits| readers[logits.buffer] += 1);
+    let readers = record.readers();
     let has_one_reader = |buffer: BufferId| readers[buffer] == 1;
     let streams = |product: &Product| {
-        stream_stages(product.x, record.slabs[product.weight].dtype, target).is_some()
+        product.batches == 1
+            && stream_stages(product.x, record.slabs[product.weight].dtype, target).is_some()
     };
 
     let mut groups = Vec::new();

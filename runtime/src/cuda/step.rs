@@ -36,6 +36,8 @@ impl Shape {
         bucket: Bucket {
             tokens: MAX_STEP_TOKENS,
             wanted: Some(MAX_WANTED_ROWS),
+            gathers: true,
+            traced: false,
         },
         tiles: MAX_STEP_TOKENS,
         decodes: false,
@@ -47,6 +49,7 @@ impl Shape {
         let bucket = Bucket {
             tokens: padded(tokens),
             wanted: (wanted < tokens).then(|| padded(wanted)),
+            ..Bucket::default()
         };
         let decodes = tokens == spans.len();
         let tiles = sum(|span| span.tokens.len().div_ceil(TILE_ROWS)).next_power_of_two();

@@ -4,11 +4,12 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::Engine;
-use crate::backend::{Backend, Capacity, MAX_STEP_TOKENS, PAGE_TOKENS, Program};
+use crate::backend::{Backend, Capacity, MAX_STEP_TOKENS, PAGE_TOKENS};
 use crate::checkpoint::{Checkpoint, ConfigFile};
 use crate::cpu::Cpu;
 use crate::cuda::{self, Cuda};
 use crate::model::Architecture;
+use crate::program::Program;
 use crate::record::{Op, Record};
 use crate::weights::{Slab, WeightSource};
 use crate::{Dtype, Error, Mapping, Result};
@@ -96,7 +97,7 @@ impl Engine {
         }
         let config = checkpoint.config();
         let dtype = options.dtype.map_or_else(|| stored_dtype(config), Ok)?;
-        let programs = Program::for_ranks(config, architectures, options.mapping, dtype)?;
+        let programs = Program::for_ranks(config, architectures, &options.mapping, dtype)?;
         let outlines = programs
             .iter()
             .map(Program::outline)
@@ -169,10 +170,12 @@ impl Summary {
             for op in outline.ops.iter().rev() {
                 match op {
                     Op::Product(product) if std::mem::take(&mut head) => {
-                        summary.head_weights += product.x.width * product.out.width;
+                        summary.head_weights +=
+                            product.x.width / product.batches * product.out.width;
                     }
                     Op::Product(product) => {
-                        summary.body_weights += product.x.width * product.out.width
+                        summary.body_weights +=
+                            product.x.width / product.batches * product.out.width
                     }
                     Op::Attend(attend) => summary.query_width += attend.q.width,
                     _ => {}

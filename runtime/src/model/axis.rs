@@ -12,6 +12,8 @@ pub struct Axis {
     pub(crate) whole: usize,
     pub(crate) start: usize,
     pub(crate) len: usize,
+    /// Whether it is dealt out over ranks, even if this one got all of it.
+    pub(crate) dealt: bool,
 }
 
 impl Axis {
@@ -36,6 +38,7 @@ impl Axis {
             whole: size,
             start: 0,
             len: size,
+            dealt: false,
         }
     }
 
@@ -79,6 +82,7 @@ mod tests {
             whole: 3,
             start: 1,
             len: 2,
+            dealt: true,
         };
         let axes = [Axis::unsplit("part", 2), heads, Axis::unsplit("dim", 10)];
         assert_eq!(Axis::runs(&axes), [10..30, 40..60]);

@@ -1,7 +1,7 @@
 use std::fmt::Display;
 
 use super::Axis;
-use crate::mapping::{Rank, nested_parts};
+use crate::mapping::Rank;
 use crate::{Error, Result};
 
 /// A place in a checkpoint's tree of names, as seen by one rank.
@@ -28,7 +28,7 @@ impl Loader {
         };
         Self {
             path: format!("{}{dot}{name}", self.path),
-            rank: self.rank,
+            rank: self.rank.clone(),
         }
     }
 
@@ -51,9 +51,10 @@ impl Loader {
         }
         for (axis, range) in axes
             .iter_mut()
-            .zip(nested_parts(&sizes, tp, self.rank.share))
+            .zip(self.rank.parts(self.rank.share, &sizes))
         {
             (axis.start, axis.len) = (range.start, range.len());
+            axis.dealt = tp > 1;
         }
         Ok(axes)
     }

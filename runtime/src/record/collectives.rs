@@ -1,18 +1,9 @@
-//! Recording what crosses between ranks. A collective over one rank is dropped here.
+//! Recording what crosses between the ranks of a stage. A collective over one rank is dropped here.
 
-use std::ops::Range;
-
-use super::{Op, Recorder, Storage, Tensor};
-use crate::mapping::part;
+use super::recorder::View;
+use super::{Exchange, Matrix, Op, Recorder, Storage, Tensor};
 use crate::model::Axis;
-use crate::{Dtype, Error, Result};
-
-/// This rank's part of the pipeline.
-pub struct Stage {
-    pub first: bool,
-    pub last: bool,
-    pub layers: Range<usize>,
-}
+use crate::{Error, Result};
 
 impl Recorder {
     pub fn all_reduce(&self, partial: Tensor) -> Result<Tensor> {
@@ -20,15 +11,15 @@ impl Recorder {
         if self.rank.mapping.tp == 1 || view.storage == Storage::Zeros {
             return Ok(partial);
         }
-        let x = self.matrix(partial)?;
+        let x = self.flat_matrix(partial)?;
         let (sum, out) = self.allocate(&view.axes, self.dtype_of(x));
-        self.push(Op::AllReduce { x, out });
+        self.push(Op::Exchange(Exchange::AllReduce { x, out }));
         Ok(sum)
     }
 
     /// Makes `[tokens, axis]` whole on every rank.
     pub fn all_gather(&self, split: Tensor, axis: Axis) -> Result<Tensor> {
-        if self.rank.mapping.tp == 1 {
+        if !axis.dealt {
             return Ok(split);
         }
         let [tokens, _] = self.view(split).axes[..] else {
@@ -37,48 +28,33 @@ impl Recorder {
                 axis.name
             )));
         };
-        let x = self.matrix(split)?;
+        let whole = self.gather_columns(self.flat_matrix(split)?, axis);
         let axes = [tokens, Axis::unsplit(axis.name, axis.whole)];
-        let (whole, out) = self.allocate(&axes, self.dtype_of(x));
-        self.push(Op::AllGather { x, out });
-        Ok(whole)
+        Ok(self.tensor(View::dense(Storage::Buffer(whole.buffer), &axes)))
     }
 
-    pub fn stage(&self, layers: usize) -> Result<Stage> {
-        let (stage, pp) = (self.rank.stage, self.rank.mapping.pp);
-        if pp > layers.max(1) {
-            return Err(Error::Request(format!(
-                "pp={pp} is more stages than the model's {layers} layers"
-            )));
-        }
-        self.has_stages.set(true);
-        Ok(Stage {
-            first: stage == 0,
-            last: stage + 1 == pp,
-            layers: part(layers, pp, stage),
-        })
-    }
-
-    pub fn send(&self, live: &[Tensor]) -> Result<()> {
-        let matrices = live
-            .iter()
-            .map(|&tensor| self.matrix(tensor))
-            .collect::<Result<_>>()?;
-        self.push(Op::Send(matrices));
-        Ok(())
-    }
-
-    pub fn receive<const N: usize>(&self, shapes: [&[Axis]; N]) -> Result<[Tensor; N]> {
-        let received = shapes.map(|axes| self.allocate(axes, self.dtype));
-        self.push(Op::Receive(received.map(|(_, matrix)| matrix).to_vec()));
-        Ok(received.map(|(tensor, _)| tensor))
-    }
-
-    /// Notes that a received tensor was sent in f32.
-    pub fn widened(&self, received: Tensor) -> Tensor {
-        if let Storage::Buffer(buffer) = self.view(received).storage {
-            self.record.borrow_mut().buffers[buffer].dtype = Dtype::F32;
-        }
-        received
+    /// Every rank's run of `axis`, side by side. Runs travel padded to the widest.
+    pub(super) fn gather_columns(&self, own: Matrix, axis: Axis) -> Matrix {
+        let shares = 0..self.rank.mapping.tp;
+        let runs = Vec::from_iter(shares.flat_map(|share| self.rank.parts(share, &[axis.whole])));
+        let widest = runs.iter().map(ExactSizeIterator::len).max().unwrap_or(0);
+        let x = if own.width < widest {
+            self.arrange(vec![(0, own)], widest)
+        } else {
+            own
+        };
+        let dtype = self.dtype_of(x);
+        let out = (self.record.borrow_mut()).allocate(runs.len() * x.rows, widest, dtype);
+        self.push(Op::Exchange(Exchange::AllGather { x, out }));
+        let pieces = runs.iter().enumerate().map(|(share, run)| {
+            let piece = Matrix {
+                offset: share * x.elements(),
+                rows: x.rows,
+                width: run.len(),
+                ..out
+            };
+            (run.start, piece)
+        });
+        self.arrange(pieces.collect(), axis.whole)
     }
 }

@@ -4,6 +4,7 @@
 //! place a region in a neighbour's launch.
 
 mod attention;
+mod boundary;
 mod collectives;
 mod kernel;
 mod products;
@@ -11,12 +12,15 @@ mod recorder;
 mod region;
 
 pub use attention::{Attention, Cache};
-pub use collectives::Stage;
+pub use boundary::Stage;
 pub use kernel::{Kernel, Output, Row};
 pub use recorder::{Recorder, Tensor};
 pub(crate) use region::{Operand, Region, Storage};
 
+use std::ops::Range;
+
 use crate::Dtype;
+use crate::model::Axis;
 use crate::weights::Slab;
 
 /// An index into [`Record::buffers`].
@@ -27,11 +31,15 @@ pub(crate) type SlabId = usize;
 pub(crate) type CacheId = usize;
 
 /// The sizes that a record is made for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Bucket {
     pub tokens: usize,
     /// How many rows reach the head; `None` when all do.
     pub wanted: Option<usize>,
+    /// Whether a draw needs a whole row of logits on one rank.
+    pub gathers: bool,
+    /// Whether to keep [`Record::taps`].
+    pub traced: bool,
 }
 
 #[derive(Debug, Default)]
@@ -41,10 +49,35 @@ pub(crate) struct Record {
     pub buffers: Vec<Buffer>,
     pub slabs: Vec<Slab>,
     pub caches: Vec<CacheShape>,
-    /// `[wanted rows, vocabulary]`, dense and in f32, on every rank of the last stage.
-    pub logits: Option<Matrix>,
+    /// Only the last stage has them.
+    pub logits: Option<Logits>,
+    pub taps: Vec<Tap>,
+    /// The stage's iterations of the `@pipeline` loop, if the model has one.
+    pub layers: Option<Range<usize>>,
     /// Token ids must be below this; `None` on a rank that embeds none.
     pub vocabulary: Option<usize>,
+}
+
+/// A rank's run of the vocabulary, for each wanted row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Logits {
+    /// Dense, and in f32.
+    pub rows: Matrix,
+    pub first_id: usize,
+    /// Whether other ranks hold other runs.
+    pub split: bool,
+}
+
+/// A layer's output, kept for comparing one mapping with another.
+#[derive(Clone, Debug)]
+pub(crate) struct Tap {
+    /// The name of the layer's weight.
+    pub name: String,
+    pub rows: Matrix,
+    /// The axes of a row.
+    pub axes: Vec<Axis>,
+    /// Whether it is one term of a sum over the stage's ranks.
+    pub partial: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -102,19 +135,41 @@ pub(crate) enum Op {
         x: Matrix,
         out: Matrix,
     },
-    /// The sum over the stage's ranks. `out` has the type of `x`.
+    Arrange(Arrange),
+    Exchange(Exchange),
+}
+
+/// Lays pieces into the columns of `out`, and fills the rest with zeros.
+#[derive(Clone, Debug)]
+pub(crate) struct Arrange {
+    /// Each with its first column, in order and not overlapping. They have the rows and the type
+    /// of `out`.
+    pub pieces: Vec<(usize, Matrix)>,
+    pub out: Matrix,
+}
+
+/// What crosses between ranks. Each matrix counts as one flat run of elements, of the same length
+/// and type on every rank that takes part.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Exchange {
+    /// The sum over the stage's ranks.
     AllReduce {
         x: Matrix,
         out: Matrix,
     },
-    /// The rows of the stage's ranks, side by side. `out` has the type of `x`.
+    /// The runs of the stage's ranks, one after another.
     AllGather {
         x: Matrix,
         out: Matrix,
     },
+    /// This rank's one of `tp` equal pieces of the sum.
+    ReduceScatter {
+        x: Matrix,
+        out: Matrix,
+    },
     /// To the rank with the same share in the next stage.
-    Send(Vec<Matrix>),
-    Receive(Vec<Matrix>),
+    Send(Matrix),
+    Receive(Matrix),
 }
 
 /// `out = x * weight^T + bias`. Merged layers lie side by side in `out`, as in the slab's parts.
@@ -123,6 +178,9 @@ pub(crate) struct Product {
     pub x: Matrix,
     pub weight: SlabId,
     pub bias: Option<SlabId>,
+    /// The columns of `x`, the rows of the weight and the columns of `out` each fall into this many
+    /// equal runs, which are multiplied separately.
+    pub batches: usize,
     pub out: Matrix,
 }
 
@@ -162,19 +220,18 @@ impl Op {
             Self::Fused(region) => {
                 return region.inputs.iter().filter_map(Operand::buffer).collect();
             }
-            Self::Embed { .. } | Self::Receive(_) => vec![],
+            Self::Embed { .. } => vec![],
             Self::Product(Product { x, .. })
             | Self::Rotate(Rotation { x, .. })
             | Self::Attend(Attend { q: x, .. })
-            | Self::Select { x, .. }
-            | Self::AllReduce { x, .. }
-            | Self::AllGather { x, .. } => vec![*x],
+            | Self::Select { x, .. } => vec![*x],
             Self::Store(Store { k, v, rotation, .. }) => rotation
                 .iter()
                 .map(|rotation| rotation.x)
                 .chain([*k, *v])
                 .collect(),
-            Self::Send(matrices) => matrices.clone(),
+            Self::Arrange(arrange) => arrange.pieces.iter().map(|&(_, piece)| piece).collect(),
+            Self::Exchange(exchange) => Vec::from_iter(exchange.input()),
         };
         matrices.iter().map(|matrix| matrix.buffer).collect()
     }
@@ -187,11 +244,76 @@ impl Op {
             | Self::Rotate(Rotation { out, .. })
             | Self::Attend(Attend { out, .. })
             | Self::Select { out, .. }
-            | Self::AllReduce { out, .. }
-            | Self::AllGather { out, .. } => vec![out.buffer],
+            | Self::Arrange(Arrange { out, .. }) => vec![out.buffer],
             Self::Store(store) => store.rotation.iter().map(|q| q.out.buffer).collect(),
-            Self::Send(_) => vec![],
-            Self::Receive(matrices) => matrices.iter().map(|matrix| matrix.buffer).collect(),
+            Self::Exchange(exchange) => exchange.output().iter().map(|out| out.buffer).collect(),
         }
+    }
+}
+
+impl Exchange {
+    pub fn input(self) -> Option<Matrix> {
+        match self {
+            Self::AllReduce { x, .. }
+            | Self::AllGather { x, .. }
+            | Self::ReduceScatter { x, .. }
+            | Self::Send(x) => Some(x),
+            Self::Receive(_) => None,
+        }
+    }
+
+    pub fn output(self) -> Option<Matrix> {
+        match self {
+            Self::AllReduce { out, .. }
+            | Self::AllGather { out, .. }
+            | Self::ReduceScatter { out, .. }
+            | Self::Receive(out) => Some(out),
+            Self::Send(_) => None,
+        }
+    }
+}
+
+impl Matrix {
+    pub fn elements(self) -> usize {
+        self.rows * self.width
+    }
+}
+
+impl Record {
+    /// What the host reads after the step.
+    pub fn results(&self) -> impl Iterator<Item = Matrix> {
+        let logits = self.logits.iter().map(|logits| logits.rows);
+        logits.chain(self.taps.iter().map(|tap| tap.rows))
+    }
+
+    /// How many operations read each buffer. The host counts as one more.
+    pub fn readers(&self) -> Vec<usize> {
+        let mut readers = vec![0; self.buffers.len()];
+        for op in &self.ops {
+            let mut reads = op.reads();
+            reads.sort_unstable();
+            reads.dedup();
+            reads.into_iter().for_each(|buffer| readers[buffer] += 1);
+        }
+        self.results()
+            .for_each(|result| readers[result.buffer] += 1);
+        readers
+    }
+
+    /// A new dense buffer.
+    pub fn allocate(&mut self, rows: usize, width: usize, dtype: Dtype) -> Matrix {
+        let len = rows * width;
+        self.buffers.push(Buffer { len, dtype });
+        Matrix {
+            buffer: self.buffers.len() - 1,
+            offset: 0,
+            rows,
+            width,
+            pitch: width,
+        }
+    }
+
+    pub fn dtype(&self, matrix: Matrix) -> Dtype {
+        self.buffers[matrix.buffer].dtype
     }
 }

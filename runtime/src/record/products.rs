@@ -20,6 +20,7 @@ impl Recorder {
             first_id: embedding.vocab.start,
             out,
         });
+        self.tap(&embedding.table, rows, embedding.vocab.dealt)?;
         let vocabulary = &mut self.record.borrow_mut().vocabulary;
         *vocabulary = Some(embedding.vocab.whole.min(vocabulary.unwrap_or(usize::MAX)));
         Ok(rows)
@@ -57,15 +58,20 @@ impl Recorder {
             x,
             weight,
             bias,
+            batches: 1,
             out,
         }));
 
         let mut offset = 0;
-        Ok(shapes.map(|(to, _)| {
+        let outputs = shapes.map(|(to, _)| {
             let mut view = View::dense(Storage::Buffer(out.buffer), &[tokens, &to].concat());
             (view.offset, view.strides[0]) = (offset, out.pitch);
             offset += Axis::held(&to);
             self.tensor(view)
-        }))
+        });
+        for (layer, &output) in layers.iter().zip(&outputs) {
+            self.tap(&layer.weight, output, from.iter().any(|axis| axis.dealt))?;
+        }
+        Ok(outputs)
     }
 }

@@ -1,10 +1,10 @@
 //! The recorder's state: tensors as views of buffers, and the entry's inputs and outputs.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use super::kernel::{COPY, WIDE_COPY};
-use super::{Bucket, Buffer, Matrix, Op, Product, Record, SlabId, Storage};
+use super::{Arrange, Bucket, Logits, Matrix, Op, Product, Record, SlabId, Storage, Tap};
 use crate::mapping::Rank;
 use crate::model::{Axis, Weight, missing};
 use crate::weights::Slab;
@@ -68,7 +68,8 @@ pub struct Recorder {
     pub(super) dtype: Dtype,
     pub(super) bucket: Bucket,
     pub(super) record: RefCell<Record>,
-    pub(super) has_stages: Cell<bool>,
+    /// The places of the sends and receives whose values cross in pieces.
+    pub(super) scattered: RefCell<Vec<usize>>,
     views: RefCell<Vec<View>>,
     slab_ids: RefCell<HashMap<Slab, SlabId>>,
 }
@@ -80,19 +81,21 @@ impl Recorder {
             dtype,
             bucket,
             record: RefCell::default(),
-            has_stages: Cell::new(false),
+            scattered: RefCell::default(),
             views: RefCell::default(),
             slab_ids: RefCell::default(),
         }
     }
 
     pub(crate) fn finish(self) -> Result<Record> {
-        if self.rank.mapping.pp > 1 && !self.has_stages.get() {
+        let mut record = self.record.into_inner();
+        if self.rank.mapping.pp > 1 && record.layers.is_none() {
             return Err(Error::Request(
                 "pp must be 1: the model has no `@pipeline` loop".into(),
             ));
         }
-        Ok(self.record.into_inner())
+        super::boundary::scatter(&mut record, &self.rank, &self.scattered.into_inner());
+        Ok(record)
     }
 
     /// The packed tokens of this step's sequences.
@@ -107,11 +110,12 @@ impl Recorder {
         }
     }
 
+    /// Logits that are `[tokens, axis]` may be split along that axis.
     pub fn output(&self, name: &str, tensor: Tensor) -> Result<()> {
         if name != "logits" {
             return Err(missing(name));
         }
-        let logits = match self
+        let mut rows = match self
             .view(tensor)
             .as_matrix()
             .filter(|&logits| self.widen(logits))
@@ -119,7 +123,18 @@ impl Recorder {
             Some(logits) => logits,
             None => self.copy(tensor, Dtype::F32)?,
         };
-        self.record.borrow_mut().logits = Some(logits);
+        let mut split = match self.view(tensor).axes[..] {
+            [_, ids] if ids.dealt => Some(ids),
+            _ => None,
+        };
+        if let Some(ids) = split.take_if(|_| self.bucket.gathers) {
+            rows = self.gather_columns(rows, ids);
+        }
+        self.record.borrow_mut().logits = Some(Logits {
+            rows,
+            first_id: split.map_or(0, |ids| ids.start),
+            split: split.is_some(),
+        });
         Ok(())
     }
 
@@ -193,25 +208,35 @@ impl Recorder {
 
     /// A new dense buffer, as a tensor and as rows along its first axis.
     pub(super) fn allocate(&self, axes: &[Axis], dtype: Dtype) -> (Tensor, Matrix) {
-        let buffers = &mut self.record.borrow_mut().buffers;
-        let buffer = buffers.len();
-        buffers.push(Buffer {
-            len: Axis::held(axes),
-            dtype,
-        });
         let (rows, rest) = axes.split_at(axes.len().min(1));
         let (rows, width) = (Axis::held(rows), Axis::held(rest));
-        let tensor = self.tensor(View::dense(Storage::Buffer(buffer), axes));
+        let matrix = self.record.borrow_mut().allocate(rows, width, dtype);
         (
-            tensor,
-            Matrix {
-                buffer,
-                offset: 0,
-                rows,
-                width,
-                pitch: width,
-            },
+            self.tensor(View::dense(Storage::Buffer(matrix.buffer), axes)),
+            matrix,
         )
+    }
+
+    /// Rows of `width`, with each piece at its column and zeros elsewhere.
+    pub(super) fn arrange(&self, pieces: Vec<(usize, Matrix)>, width: usize) -> Matrix {
+        let (rows, dtype) = (pieces[0].1.rows, self.dtype_of(pieces[0].1));
+        let out = self.record.borrow_mut().allocate(rows, width, dtype);
+        self.push(Op::Arrange(Arrange { pieces, out }));
+        out
+    }
+
+    /// Keeps a layer's output, if the step is traced.
+    pub(super) fn tap(&self, weight: &Weight, output: Tensor, partial: bool) -> Result<()> {
+        if self.bucket.traced {
+            let tap = Tap {
+                name: weight.name.clone(),
+                rows: self.flat_matrix(output)?,
+                axes: self.view(output).axes.split_off(1),
+                partial,
+            };
+            self.record.borrow_mut().taps.push(tap);
+        }
+        Ok(())
     }
 
     pub(super) fn push(&self, op: Op) {
@@ -226,7 +251,7 @@ impl Recorder {
     }
 
     pub(super) fn dtype_of(&self, matrix: Matrix) -> Dtype {
-        self.record.borrow().buffers[matrix.buffer].dtype
+        self.record.borrow().dtype(matrix)
     }
 
     /// The tensor as rows, copied if it does not lie that way.
@@ -234,6 +259,14 @@ impl Recorder {
         self.view(tensor)
             .as_matrix()
             .map_or_else(|| self.copy(tensor, self.dtype), Ok)
+    }
+
+    /// The tensor as rows with no gaps between them.
+    pub(super) fn flat_matrix(&self, tensor: Tensor) -> Result<Matrix> {
+        Ok(match self.matrix(tensor)? {
+            matrix if matrix.pitch == matrix.width => matrix,
+            matrix => self.arrange(vec![(0, matrix)], matrix.width),
+        })
     }
 
     /// The tensor as rows of the run's type.
@@ -255,30 +288,18 @@ impl Recorder {
         Ok(matrix.expect("a kernel's output is dense"))
     }
 
-    /// Has the last operations write `result` in f32, which spares a rounding and a copy.
+    /// Has the last product write `result` in f32, which spares a rounding and a copy.
     fn widen(&self, result: Matrix) -> bool {
         let Record { ops, buffers, .. } = &mut *self.record.borrow_mut();
         // A bias has the run's type, and cuBLASLt adds it only to a result of the same.
-        let widened = match &ops[..] {
-            [
-                ..,
-                Op::Product(Product {
-                    out, bias: None, ..
-                }),
-            ] if *out == result => vec![result],
-            [
-                ..,
-                Op::Product(Product {
-                    out, bias: None, ..
-                }),
-                Op::AllGather { x, out: whole },
-            ] if out == x && *whole == result => vec![*x, result],
-            _ => vec![],
-        };
-        for matrix in &widened {
-            buffers[matrix.buffer].dtype = Dtype::F32;
+        let widens = matches!(
+            ops.last(),
+            Some(Op::Product(Product { out, bias: None, .. })) if *out == result
+        );
+        if widens {
+            buffers[result.buffer].dtype = Dtype::F32;
         }
-        !widened.is_empty()
+        widens
     }
 }
 

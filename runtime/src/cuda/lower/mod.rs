@@ -104,8 +104,8 @@ impl Lowering<'_> {
             .iter()
             .map(|group| self.launch(group))
             .collect::<Result<Vec<_>>>()?;
-        if let Some(logits) = self.record.logits.filter(|logits| logits.rows > 0) {
-            launches.extend(self.sample(logits).map(Launch::Kernel));
+        if let Some(logits) = self.record.logits.filter(|logits| logits.rows.rows > 0) {
+            launches.extend(self.sample(logits.rows).map(Launch::Kernel));
         }
         Ok(launches)
     }
@@ -150,9 +150,7 @@ impl Lowering<'_> {
                 at.wanted,
                 out,
             ),
-            Form::Alone(
-                Op::AllReduce { .. } | Op::AllGather { .. } | Op::Send(_) | Op::Receive(_),
-            ) => {
+            Form::Alone(Op::Arrange(_) | Op::Exchange(_)) => {
                 return Err(several_ranks());
             }
         }))
