@@ -1,13 +1,16 @@
 //! How ranks are arranged, and how whole units are dealt out to them.
 
+use std::cmp::Reverse;
+use std::fmt;
 use std::ops::Range;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-const MAX_RANKS: usize = 1024;
+pub(crate) const MAX_RANKS: usize = 1024;
 
 /// How a model is divided among ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +31,7 @@ pub struct Mapping {
 
 /// How a value that all ranks of a stage hold crosses to the next stage.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Boundary {
     /// Each rank sends all of it.
@@ -60,6 +64,16 @@ impl Mapping {
                 "tp={tp} with pp={pp} is not between 1 and {MAX_RANKS} ranks"
             )));
         }
+        for (name, list, degree) in [
+            ("shares", &self.shares, tp),
+            ("pp-layers", &self.pp_layers, pp),
+        ] {
+            if ![0, degree].contains(&list.len()) || list.contains(&0) {
+                return Err(Error::Request(format!(
+                    "with tp={tp} and pp={pp}, {name} needs {degree} positive numbers, not {list:?}"
+                )));
+            }
+        }
         let mapping = Arc::new(self.clone());
         let rank = |index| Rank {
             mapping: mapping.clone(),
@@ -67,6 +81,61 @@ impl Mapping {
             share: index % tp,
         };
         Ok((0..world).map(rank).collect())
+    }
+
+    /// An even split at other degrees, with the same boundary and replicated axes.
+    pub(crate) fn with_degrees(&self, tp: usize, pp: usize) -> Self {
+        Self {
+            tp,
+            pp,
+            shares: Vec::new(),
+            pp_layers: Vec::new(),
+            ..self.clone()
+        }
+    }
+
+    /// Every even split over exactly `ranks` ranks, the highest tp first.
+    pub(crate) fn arrangements(&self, ranks: usize) -> impl Iterator<Item = Self> {
+        (1..=ranks.min(MAX_RANKS))
+            .filter(move |&pp| ranks.is_multiple_of(pp))
+            .map(move |pp| self.with_degrees(ranks / pp, pp))
+    }
+}
+
+impl fmt::Display for Mapping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tp={} pp={}", self.tp, self.pp)?;
+        for (name, list) in [("shares", &self.shares), ("pp-layers", &self.pp_layers)] {
+            if !list.is_empty() {
+                let numbers = Vec::from_iter(list.iter().map(usize::to_string));
+                write!(f, " {name}={}", numbers.join(","))?;
+            }
+        }
+        if self.pp_boundary != Boundary::default() {
+            write!(f, " pp-boundary={}", self.pp_boundary)?;
+        }
+        (self.replicate.iter()).try_for_each(|axis| write!(f, " replicate={axis}"))
+    }
+}
+
+impl fmt::Display for Boundary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Whole => "whole",
+            Self::ReduceScatter => "reduce-scatter",
+        })
+    }
+}
+
+impl FromStr for Boundary {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "whole" => Ok(Self::Whole),
+            "reduce-scatter" => Ok(Self::ReduceScatter),
+            _ => Err("expected whole or reduce-scatter".into()),
+        }
     }
 }
 
@@ -92,72 +161,184 @@ impl Rank {
 
     /// The range of each nested axis that any `share` of this stage holds.
     pub fn parts(&self, share: usize, sizes: &[usize]) -> Vec<Range<usize>> {
-        nested_parts(sizes, self.mapping.tp, share)
+        let weight = |share| {
+            self.mapping
+                .shares
+                .get(share)
+                .map_or(1, |&weight| weight as u128)
+        };
+        let weights = Vec::from_iter((0..self.mapping.tp).map(weight));
+        nested_parts(sizes, &weights, share)
     }
 
     /// This stage's run of `count` layers.
     pub fn layers(&self, count: usize) -> Result<Range<usize>> {
-        let pp = self.mapping.pp;
-        if pp > count.max(1) {
+        let Mapping { pp, pp_layers, .. } = &*self.mapping;
+        if *pp > count.max(1) {
             return Err(Error::Request(format!(
                 "pp={pp} is more stages than the model's {count} layers"
             )));
         }
-        Ok(part(count, pp, self.stage))
+        if pp_layers.is_empty() {
+            return Ok(run(&apportion(count, &vec![1; *pp]), self.stage));
+        }
+        let total: u128 = pp_layers.iter().map(|&layers| layers as u128).sum();
+        if total != count as u128 {
+            return Err(Error::Request(format!(
+                "pp-layers adds up to {total}, but the model has {count} layers"
+            )));
+        }
+        Ok(run(pp_layers, self.stage))
     }
 }
 
-/// Part `index` of `units` cut into `parts`. The lowest parts take the remainder.
-fn part(units: usize, parts: usize, index: usize) -> Range<usize> {
-    let start = |index: usize| index * (units / parts) + index.min(units % parts);
-    start(index)..start(index + 1)
-}
-
-/// The range of each nested axis that rank `index` of `ranks` holds.
+/// The range of each nested axis that rank `index` holds, among ranks of these weights.
 ///
 /// Whole outer units are dealt out while there are enough. Beyond that, ranks are dealt to the
 /// units, and those that share one split the next axis.
-fn nested_parts(sizes: &[usize], mut ranks: usize, mut index: usize) -> Vec<Range<usize>> {
-    let mut deal = |&units: &usize| {
-        if ranks <= units {
-            let range = part(units, ranks, index);
-            (ranks, index) = (1, 0);
-            return range;
-        }
-        let unit = (0..units)
-            .take_while(|&unit| part(ranks, units, unit).end <= index)
-            .count();
-        let sharers = part(ranks, units, unit);
-        (ranks, index) = (sharers.len(), index - sharers.start);
-        unit..unit + 1
+fn nested_parts(sizes: &[usize], weights: &[u128], index: usize) -> Vec<Range<usize>> {
+    let Some((&units, inner)) = sizes.split_first() else {
+        return Vec::new();
     };
-    sizes.iter().map(&mut deal).collect()
+    let (outer, sharers) = if weights.len() <= units {
+        (run(&apportion(units, weights), index), index..index + 1)
+    } else {
+        let room = inner
+            .iter()
+            .fold(1, |room: usize, &size| room.saturating_mul(size));
+        let teams = teams(units, weights, room.max(weights.len().div_ceil(units)));
+        let unit = teams.partition_point(|team| team.end <= index);
+        (unit..unit + 1, teams[unit].clone())
+    };
+    let mut parts = nested_parts(inner, &weights[sharers.clone()], index - sharers.start);
+    parts.insert(0, outer);
+    parts
+}
+
+/// How many of `units` each weight gets: by largest remainder, the lowest first among equals, and
+/// at least one.
+fn apportion(units: usize, weights: &[u128]) -> Vec<usize> {
+    let mut counts = vec![1; weights.len()];
+    let (mut units, mut total) = (units as u128, weights.iter().sum::<u128>());
+    // The lightest keep their one unit, until each of the others has earned one of what is left.
+    let mut open = Vec::from_iter(0..weights.len());
+    open.sort_by_key(|&index| Reverse(weights[index]));
+    while let [_, .., lightest] = open[..]
+        && weights[lightest] * units < total
+    {
+        (units, total) = (units - 1, total - weights[lightest]);
+        open.pop();
+    }
+    let mut left = units as usize;
+    for &index in &open {
+        counts[index] = (weights[index] * units / total) as usize;
+        left -= counts[index];
+    }
+    open.sort_by_key(|&index| (Reverse(weights[index] * units % total), index));
+    open[..left].iter().for_each(|&index| counts[index] += 1);
+    counts
+}
+
+/// Deals runs of ranks to fewer `units`, at most `room` to each. Every unit is the same work, so
+/// each team in turn takes the size that makes it, or the mean of those to come, least light.
+fn teams(units: usize, weights: &[u128], room: usize) -> Vec<Range<usize>> {
+    let ranks = weights.len();
+    let mut before = vec![0];
+    weights
+        .iter()
+        .for_each(|weight| before.push(before[before.len() - 1] + weight));
+    let mut start = 0;
+    let team = |later: usize| {
+        let earliest = (start + 1).max(ranks.saturating_sub(later.saturating_mul(room)));
+        let latest = start.saturating_add(room).min(ranks - later);
+        let lighter = |&end: &usize| {
+            ((before[end] - before[start]) * later as u128).min(before[ranks] - before[end])
+        };
+        let end = (earliest..=latest).max_by_key(lighter);
+        let team = start..end.expect("the teams have room for every rank");
+        start = team.end;
+        team
+    };
+    (0..units).rev().map(team).collect()
+}
+
+/// Where part `index` lies, among parts of these lengths.
+fn run(lengths: &[usize], index: usize) -> Range<usize> {
+    let start = lengths[..index].iter().sum();
+    start..start + lengths[index]
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// The heads of each rank, of `kv` groups of `group`.
+    fn heads(kv: usize, group: usize, weights: &[u128]) -> Vec<Range<usize>> {
+        let of_rank = |index| {
+            let [outer, inner] = &nested_parts(&[kv, group], weights, index)[..] else {
+                panic!("a range for each axis")
+            };
+            assert!(outer.len() == 1 || inner.len() == group);
+            outer.start * group + inner.start..(outer.end - 1) * group + inner.end
+        };
+        (0..weights.len()).map(of_rank).collect()
+    }
+
     #[test]
-    fn the_lowest_ranks_take_the_remainder() {
-        let lengths: Vec<_> = (0..4).map(|stage| part(61, 4, stage).len()).collect();
-        assert_eq!(lengths, [16, 15, 15, 15]);
+    fn among_equals_the_lowest_take_the_remainder() {
+        assert_eq!(apportion(61, &[1; 4]), [16, 15, 15, 15]);
+        for many in 1..=24 {
+            for few in 1..=many {
+                let even =
+                    Vec::from_iter((0..few).map(|at| many / few + usize::from(at < many % few)));
+                assert_eq!(apportion(many, &vec![3; few]), even);
+                let teams = teams(few, &vec![3; many], many);
+                assert_eq!(Vec::from_iter(teams.iter().map(Range::len)), even);
+            }
+        }
+    }
+
+    #[test]
+    fn shares_go_by_largest_remainder_and_leave_each_rank_a_unit() {
+        assert_eq!(apportion(8, &[2, 1, 1]), [4, 2, 2]);
+        assert_eq!(apportion(10, &[3, 2, 1]), [5, 3, 2]);
+        assert_eq!(apportion(4, &[1, 100, 1]), [1, 2, 1]);
+        assert_eq!(
+            apportion(1 << 24, &[1, u64::MAX.into()]),
+            [1, (1 << 24) - 1]
+        );
+    }
+
+    #[test]
+    fn ranks_that_share_a_group_weigh_as_much_as_the_others() {
+        assert_eq!(heads(2, 4, &[2, 1, 1]), [0..4, 4..6, 6..8]);
+        assert_eq!(heads(2, 4, &[1, 3, 4]), [0..1, 1..4, 4..8]);
+        assert_eq!(heads(2, 2, &[9, 1, 1, 1]), [0..1, 1..2, 2..3, 3..4]);
     }
 
     #[test]
     fn every_head_has_exactly_one_rank() {
-        for (kv, group) in [(3, 3), (4, 2), (1, 5), (7, 1)] {
-            for ranks in 1..=kv * group {
-                let mut heads = Vec::new();
-                for index in 0..ranks {
-                    let parts = nested_parts(&[kv, group], ranks, index);
-                    assert!(parts.iter().all(|part| !part.is_empty()));
-                    for outer in parts[0].clone() {
-                        heads.extend(parts[1].clone().map(|inner| outer * group + inner));
-                    }
-                }
-                assert_eq!(heads, Vec::from_iter(0..kv * group));
+        let patterns: [&[u128]; 4] = [&[1], &[2, 1, 1], &[1, 50], &[1, 1, 1, 1, u64::MAX.into()]];
+        for (kv, group) in [(3, 3), (4, 2), (1, 5), (7, 1), (2, 8)] {
+            for (ranks, pattern) in (1..=kv * group).flat_map(|n| patterns.map(|of| (n, of))) {
+                let weights = Vec::from_iter(pattern.iter().copied().cycle().take(ranks));
+                let heads = heads(kv, group, &weights);
+                assert!(heads.iter().all(|run| !run.is_empty()));
+                assert!(heads.into_iter().flatten().eq(0..kv * group));
             }
+        }
+    }
+
+    #[test]
+    fn lists_must_have_a_positive_number_for_each_rank() {
+        for shares in [vec![1], vec![1, 0], vec![1; 3]] {
+            let mapping = Mapping {
+                tp: 2,
+                shares,
+                ..Mapping::default()
+            };
+            let error = mapping.ranks().unwrap_err().to_string();
+            assert!(error.contains("shares needs 2 positive numbers"), "{error}");
         }
     }
 }

@@ -1,13 +1,19 @@
 //! A model as one rank of a mapping sees it.
 
-use crate::mapping::Rank;
+use std::sync::Arc;
+
+use crate::mapping::{MAX_RANKS, Rank};
 use crate::model::{Architecture, Loader, Model};
 use crate::record::{Bucket, Record, Recorder};
 use crate::{ConfigFile, Dtype, Error, Mapping, Result};
 
+/// How many other arrangements of the same ranks a refusal offers.
+const SUGGESTIONS: usize = 2;
+
 /// One rank's model.
+#[derive(Clone)]
 pub(crate) struct Program {
-    pub model: Box<dyn Model>,
+    pub model: Arc<dyn Model>,
     pub rank: Rank,
     pub dtype: Dtype,
 }
@@ -20,26 +26,9 @@ impl Program {
         mapping: &Mapping,
         dtype: Dtype,
     ) -> Result<Vec<Self>> {
-        let model_type: String = config.require("model_type")?;
-        let Some(architecture) = architectures
-            .iter()
-            .find(|known| known.model_type == model_type)
-        else {
-            let known: Vec<_> = architectures.iter().map(|known| known.model_type).collect();
-            let cause = format!(
-                "no architecture serves the model_type {model_type:?}; this build has {known:?}"
-            );
-            return Err(Error::file(config.path(), cause));
-        };
-        let program = |rank: Rank| {
-            let model = (architecture.load)(config, &Loader::new(rank.clone()));
-            Ok(Self {
-                model: model.map_err(|error| error.sized_by(config.path()))?,
-                rank,
-                dtype,
-            })
-        };
-        mapping.ranks()?.into_iter().map(program).collect()
+        let family = Family::new(config, architectures, dtype)?;
+        family.check(mapping)?;
+        family.programs(mapping)
     }
 
     pub fn record(&self, bucket: Bucket) -> Result<Record> {
@@ -55,4 +44,111 @@ impl Program {
             ..Bucket::default()
         })
     }
+}
+
+/// An architecture at one config's sizes, before a mapping is chosen.
+pub(crate) struct Family<'a> {
+    pub config: &'a ConfigFile,
+    pub architecture: &'a Architecture,
+    pub dtype: Dtype,
+}
+
+impl<'a> Family<'a> {
+    pub fn new(
+        config: &'a ConfigFile,
+        architectures: &[&'a Architecture],
+        dtype: Dtype,
+    ) -> Result<Self> {
+        let model_type: String = config.require("model_type")?;
+        let Some(architecture) = architectures
+            .iter()
+            .find(|known| known.model_type == model_type)
+        else {
+            let known: Vec<_> = architectures.iter().map(|known| known.model_type).collect();
+            let cause = format!(
+                "no architecture serves the model_type {model_type:?}; this build has {known:?}"
+            );
+            return Err(Error::file(config.path(), cause));
+        };
+        Ok(Self {
+            config,
+            architecture,
+            dtype,
+        })
+    }
+
+    pub fn programs(&self, mapping: &Mapping) -> Result<Vec<Program>> {
+        let mut programs: Vec<Program> = Vec::new();
+        for rank in mapping.ranks()? {
+            // Stages differ only in the part of the model that they record.
+            programs.push(match programs.get(rank.share) {
+                Some(first_stage) => Program {
+                    rank,
+                    ..first_stage.clone()
+                },
+                None => self.program(rank)?,
+            });
+        }
+        Ok(programs)
+    }
+
+    /// Refuses a mapping that cannot work, with the tightest limit and the nearest degrees that do.
+    pub fn check(&self, mapping: &Mapping) -> Result<()> {
+        let Err(mut cause) = self.attempt(mapping) else {
+            return Ok(());
+        };
+        let Mapping { tp, pp, .. } = *mapping;
+        let attempt = |tp, pp| self.attempt(&mapping.with_degrees(tp, pp));
+        // What fails on one rank too, or works when split evenly, is no fault of the degrees.
+        attempt(1, 1)?;
+        if tp == 0 || pp == 0 || attempt(tp, pp).is_ok() {
+            return Err(cause);
+        }
+        let most_tp = largest(tp, |tp| attempt(tp, 1).is_ok());
+        let most_pp = largest(pp, |pp| attempt(most_tp, pp).is_ok());
+        if most_tp + 1 < tp
+            && let Err(tightest) = attempt(most_tp + 1, 1)
+        {
+            cause = Error::Request(format!("tp={tp} cannot work, as even {tightest}"));
+        }
+
+        let mut others = Vec::from_iter(mapping.arrangements(tp.saturating_mul(pp)));
+        others.sort_by_key(|other| other.tp.abs_diff(tp));
+        let same_ranks = others.iter().map(|other| (other.tp, other.pp));
+        let nearest: Vec<_> = (same_ranks.filter(|&(tp, pp)| attempt(tp, pp).is_ok()))
+            .take(SUGGESTIONS)
+            .chain([(most_tp, most_pp)])
+            .map(|(tp, pp)| format!("tp={tp} pp={pp}"))
+            .collect();
+        Err(Error::Request(format!(
+            "{cause}. The nearest degrees that work: {}",
+            nearest.join(", ")
+        )))
+    }
+
+    /// Records a step of the first rank and of the last, which between them meet every limit.
+    pub fn attempt(&self, mapping: &Mapping) -> Result<()> {
+        let mut ranks = mapping.ranks()?.into_iter();
+        for rank in [ranks.next(), ranks.next_back()].into_iter().flatten() {
+            let outline = self.program(rank)?.outline();
+            outline.map_err(|error| error.sized_by(self.config.path()))?;
+        }
+        Ok(())
+    }
+
+    fn program(&self, rank: Rank) -> Result<Program> {
+        let model = (self.architecture.load)(self.config, &Loader::new(rank.clone()));
+        let model = model.map_err(|error| error.sized_by(self.config.path()))?;
+        Ok(Program {
+            model: model.into(),
+            rank,
+            dtype: self.dtype,
+        })
+    }
+}
+
+/// The largest degree up to `most` that works, given that 1 does.
+fn largest(most: usize, works: impl Fn(usize) -> bool) -> usize {
+    let above_one = Vec::from_iter(2..=most.min(MAX_RANKS));
+    1 + above_one.partition_point(|&degree| works(degree))
 }

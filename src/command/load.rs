@@ -1,9 +1,9 @@
 //! The flags of every command that loads a model.
 
-use std::num::NonZero;
-
 use clap::Args;
 use shardwright::{Checkpoint, Device, Dtype, Engine, Options, Result};
+
+use super::mapping::MappingFlags;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -17,12 +17,8 @@ pub struct Load {
     /// f32, bf16 or f16 [default: the checkpoint's]
     #[arg(long)]
     dtype: Option<Dtype>,
-    /// Ranks that share each layer
-    #[arg(long, value_name = "N", default_value = "1")]
-    tp: NonZero<usize>,
-    /// Pipeline stages
-    #[arg(long, value_name = "N", default_value = "1")]
-    pp: NonZero<usize>,
+    #[command(flatten)]
+    mapping: MappingFlags,
 }
 
 impl Load {
@@ -43,7 +39,7 @@ impl Load {
 
     pub fn engine(&self, checkpoint: &Checkpoint, mut options: Options) -> Result<Engine> {
         (options.device, options.dtype) = (self.device, self.dtype);
-        (options.mapping.tp, options.mapping.pp) = (self.tp.get(), self.pp.get());
+        options.mapping = self.mapping.0.clone();
         options.progress = true;
         Engine::load(checkpoint, shardwright::models::ALL, &options)
     }

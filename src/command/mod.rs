@@ -7,6 +7,7 @@ mod emit;
 mod forward;
 mod generate;
 mod load;
+mod mapping;
 mod work;
 
 use clap::Parser;
