@@ -12,6 +12,8 @@ pub mod generated;
 mod mapping;
 mod maths;
 mod model;
+#[doc(hidden)]
+pub mod plan;
 mod program;
 mod record;
 mod rope;

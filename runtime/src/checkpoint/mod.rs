@@ -13,7 +13,7 @@ pub(crate) use config::{is_present, read_text};
 pub(crate) use tensors::StoredTensor;
 use tensors::Tensors;
 
-use crate::{Error, Result, Rope};
+use crate::{Dtype, Error, Result, Rope};
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -51,6 +51,24 @@ impl Checkpoint {
             let cause = "no such folder or file, and not a Hugging Face id (owner/name)";
             Err(Error::file(path, cause))
         }
+    }
+
+    /// Like [`Self::open`], but only the config is downloaded, and only the config need exist.
+    #[doc(hidden)]
+    pub fn open_without_weights(source: &str) -> Result<Self> {
+        let path = Path::new(source);
+        let folder = if path.is_dir() {
+            path.to_owned()
+        } else if !path.exists() && hub::is_id(source) && !source.ends_with(".json") {
+            hub::Hub::from_env()?.fetch_config(source)?
+        } else {
+            return Self::open(source);
+        };
+        Ok(Self {
+            config: open_folder_config(&folder)?,
+            folder,
+            tensors: None,
+        })
     }
 
     fn open_folder(folder: &Path) -> Result<Self> {
@@ -91,6 +109,17 @@ impl Checkpoint {
         tokens.sort_unstable();
         tokens.dedup();
         Ok(tokens)
+    }
+
+    /// The type that the config states, or f32.
+    pub(crate) fn dtype(&self) -> Result<Dtype> {
+        for key in ["dtype", "torch_dtype"] {
+            if let Some(name) = self.config.get::<String>(key)? {
+                let refuse = |cause| self.config.error_at(key, &format!("is {name:?}: {cause}"));
+                return name.parse().map_err(refuse);
+            }
+        }
+        Ok(Dtype::F32)
     }
 
     /// The longest sequence that the model is made for, if its config says.

@@ -8,6 +8,7 @@ mod driver;
 mod lower;
 mod nvrtc;
 mod placement;
+mod preview;
 mod residents;
 mod step;
 
@@ -15,6 +16,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use doctor::{Finding, compile_kernels, doctor};
+pub(crate) use preview::Preview;
 use rayon::prelude::*;
 
 use self::arena::Arena;

@@ -13,7 +13,7 @@ use crate::weights::{Slab, WeightSource};
 use crate::{Dtype, Error, Result};
 
 /// Left free for graphs, kernels, and what the driver adds to each allocation.
-const SPARE_BYTES: usize = 1 << 30;
+pub(super) const SPARE_BYTES: usize = 1 << 30;
 const STAGING_BYTES: usize = 64 << 20;
 
 pub(super) struct Residents {

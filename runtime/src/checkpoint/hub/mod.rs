@@ -12,7 +12,7 @@ use hf_hub::{Cache, CacheRepo};
 use super::tensors::{INDEX, Layout, list_folder};
 use super::{CONFIG, GENERATION_CONFIG, QUANTIZATION_CONFIG};
 use crate::{Error, Result};
-use client::Client;
+use client::{Client, Listing};
 
 const TOKENIZER: &str = "tokenizer.json";
 
@@ -81,7 +81,25 @@ impl Hub {
         }
     }
 
-    fn download(&self, id: &str, repo: &CacheRepo) -> Result<PathBuf> {
+    /// A folder with the config of the model `id`, and perhaps no weights.
+    pub fn fetch_config(&self, id: &str) -> Result<PathBuf> {
+        let repo = self.cache.model(id.to_owned());
+        if let Some(folder) = cached_config(&repo) {
+            return Ok(folder);
+        }
+        let (client, listing, folder) = self.snapshot(id, &repo)?;
+        for name in [QUANTIZATION_CONFIG, CONFIG] {
+            if listing.files.contains(name) {
+                client.download(id, &listing.commit, name, &folder)?;
+            }
+        }
+        let recorded = repo.create_ref(&listing.commit);
+        recorded.map_err(|cause| Error::file(self.cache.path(), cause))?;
+        Ok(folder)
+    }
+
+    /// What the hub has of a model, and the folder for it.
+    fn snapshot(&self, id: &str, repo: &CacheRepo) -> Result<(&Client, Listing, PathBuf)> {
         // The id may well be a mistyped relative path, so the message speaks of both.
         let not_found = |cause: &str| Error::Hub(format!("{id}: no such folder, and {cause}"));
         let Some(client) = &self.client else {
@@ -96,6 +114,11 @@ impl Hub {
         }
         let folder = repo.pointer_path(&listing.commit);
         std::fs::create_dir_all(&folder).map_err(|cause| Error::file(&folder, cause))?;
+        Ok((client, listing, folder))
+    }
+
+    fn download(&self, id: &str, repo: &CacheRepo) -> Result<PathBuf> {
+        let (client, listing, folder) = self.snapshot(id, repo)?;
         let fetch = |name: &str| client.download(id, &listing.commit, name, &folder);
 
         for name in SMALL_FILES {
@@ -114,13 +137,14 @@ impl Hub {
     }
 }
 
+/// The cached snapshot, if it has the config.
+fn cached_config(repo: &CacheRepo) -> Option<PathBuf> {
+    repo.get(CONFIG)?.parent().map(Path::to_owned)
+}
+
 /// The cached snapshot, if it has the config and all the weights.
 fn cached_weights(repo: &CacheRepo) -> Option<PathBuf> {
-    let folder = repo
-        .get(CONFIG)
-        .as_deref()
-        .and_then(Path::parent)?
-        .to_owned();
+    let folder = cached_config(repo)?;
     let layout = Layout::find(&folder, &list_folder(&folder).ok()?).ok()?;
     let is_whole = layout.files.iter().all(|name| folder.join(name).exists());
     is_whole.then_some(folder)

@@ -53,12 +53,16 @@ impl Mock {
     }
 
     fn fetch(&self, id: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
+        self.hub(variables)?.fetch(id)
+    }
+
+    fn hub(&self, variables: &[(&str, &str)]) -> Result<Hub> {
         let mut all = BTreeMap::from([
             ("HF_HOME", self.home.path().to_str().unwrap()),
             ("HF_ENDPOINT", &self.endpoint),
         ]);
         all.extend(variables.iter().copied());
-        Hub::from_variables(|name| all.get(name).map(|value| value.to_string()))?.fetch(id)
+        Hub::from_variables(|name| all.get(name).map(|value| value.to_string()))
     }
 
     fn take_requests(&self) -> Vec<String> {
@@ -102,6 +106,18 @@ fn downloads_only_what_is_needed_and_then_needs_no_network() {
 
     assert_eq!(mock.fetch("owner/model", &[]).unwrap(), folder);
     assert!(mock.take_requests().is_empty());
+}
+
+#[test]
+fn the_config_comes_alone_and_is_not_taken_for_the_model() {
+    let mock = Mock::serve(SHARDED);
+    for requests in [2, 0] {
+        let folder = mock.hub(&[]).unwrap().fetch_config("owner/model").unwrap();
+        assert!(folder.join(CONFIG).exists());
+        assert_eq!(mock.take_requests().len(), requests);
+    }
+    let folder = mock.fetch("owner/model", &[]).unwrap();
+    assert!(folder.join("first.safetensors").exists());
 }
 
 #[test]

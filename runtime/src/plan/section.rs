@@ -1,0 +1,72 @@
+//! Folds a step's launches, so that layers which do the same appear once.
+
+use serde::Serialize;
+
+use super::launch::{weight_names, whole_slabs};
+use super::{Launch, Step};
+use crate::cuda::Preview;
+use crate::record::{Op, Record};
+
+/// The launches that each of some layers makes, or a run of launches outside any list of layers.
+#[derive(Debug, Serialize)]
+pub struct Section {
+    /// The list's name in the checkpoint, such as `model.layers`.
+    pub list: Option<String>,
+    /// The layers' places in the list.
+    pub indices: Vec<usize>,
+    pub launches: Vec<Launch>,
+}
+
+/// A list's name, and an index into it.
+type Layer<'a> = (&'a str, usize);
+
+/// A record does not mark its layers, so a launch belongs to the layer whose weights it reads. One
+/// that reads none goes with the next that does, unless it precedes them all.
+pub(super) fn fold(preview: &Preview, step: Step) -> Vec<Section> {
+    let record = &preview.record;
+    let mut launches: Vec<(Option<Layer>, &[Op])> = Vec::new();
+    let mut unclaimed = None;
+    for ops in preview.launches() {
+        launches.push((None, ops));
+        if let Some(name) = first_weight(ops, record) {
+            let claimed = unclaimed.unwrap_or(launches.len() - 1)..;
+            launches[claimed]
+                .iter_mut()
+                .for_each(|launch| launch.0 = layer_of(name));
+            unclaimed = Some(launches.len());
+        }
+    }
+
+    let mut sections: Vec<Section> = Vec::new();
+    for run in launches.chunk_by(|a, b| a.0 == b.0) {
+        let (list, index) = run[0].0.unzip();
+        let launches = Vec::from_iter(run.iter().map(|(_, ops)| Launch::new(ops, record, step)));
+        let is_twin = |other: &&mut Section| {
+            list.is_some() && other.list.as_deref() == list && other.launches == launches
+        };
+        match sections.iter_mut().find(is_twin) {
+            Some(twin) => twin.indices.extend(index),
+            None => sections.push(Section {
+                list: list.map(str::to_owned),
+                indices: Vec::from_iter(index),
+                launches,
+            }),
+        }
+    }
+    sections
+}
+
+fn first_weight<'a>(ops: &[Op], record: &'a Record) -> Option<&'a str> {
+    let slabs = ops.iter().flat_map(whole_slabs);
+    slabs.flat_map(|slab| weight_names(record, slab)).next()
+}
+
+/// `model.layers` and 3, of `model.layers.3.mlp.up_proj.weight`.
+fn layer_of(weight: &str) -> Option<Layer<'_>> {
+    let mut start = 0;
+    weight.split('.').find_map(|name| {
+        let list = weight[..start].trim_end_matches('.');
+        start += name.len() + 1;
+        Some((list, name.parse().ok()?))
+    })
+}
