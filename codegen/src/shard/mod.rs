@@ -85,8 +85,13 @@ impl Shard<'_, '_> {
             }
             Op::Wanted => self.wanted(statement),
             Op::Output => {
-                let logits = self.settled(statement.inputs[0]);
-                let logits = self.gather(logits);
+                let mut logits = self.settled(statement.inputs[0]);
+                // The sampler takes each rank's run of the vocabulary, if no two runs overlap.
+                if let Some(Sharding::Split(split)) = self.program[logits].sharding
+                    && self.program.model.splits[split].axes.len() > 1
+                {
+                    logits = self.gather(logits);
+                }
                 self.insert(Op::Output, &[logits], &[]);
             }
             _ => self.primitive(statement),
