@@ -20,6 +20,7 @@ fn main() -> ExitCode {
         .with(targets.unwrap_or_default())
         .init();
 
+    shardwright::serve_if_rank(shardwright::models::ALL);
     match command::Command::parse().run() {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as `head` does.
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
                 Some(errors) => anstream::eprintln!("{}", errors.render(true).join("\n\n")),
                 None => eprintln!("error: {error:#}"),
             }
+            shardwright_runtime::tell_other_ranks(&format!("{error:#}"));
             ExitCode::FAILURE
         }
     }

@@ -86,6 +86,20 @@ fn on_the_gpu() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn split_on_one_gpu() {
+    for flags in [
+        "--tp 2 --devices 0,0",
+        "--tp 3 --devices 0,0,0 --all-reduce peer --chunk 7",
+        "--tp 2 --pp 2 --devices 0,0,0,0 --pp-boundary reduce-scatter --all-reduce peer",
+        "--pp 4 --devices 0,0,0,0",
+        "--shares 2,1,1 --all-reduce streams --chunk 1",
+    ] {
+        check("cuda", "f32", flags);
+    }
+}
+
+#[test]
 #[ignore = "needs NVRTC"]
 fn compiles_for_the_gpu() {
     for name in json(&reference("cases.json")).as_object().unwrap().keys() {
@@ -94,6 +108,7 @@ fn compiles_for_the_gpu() {
             let names = shardwright_runtime::compile_kernels(
                 &checkpoint,
                 shardwright::models::ALL,
+                &shardwright::Mapping::default(),
                 shardwright::Dtype::Bf16,
                 sm,
             );

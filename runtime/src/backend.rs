@@ -1,5 +1,9 @@
-//! What the engine asks of a back end.
+//! What the engine asks of the ranks, and what each rank's back end does.
 
+use serde::{Deserialize, Serialize};
+
+use crate::record::Bucket;
+use crate::reply::Reply;
 use crate::{Result, Sampling};
 
 /// Positions in one page of the cache.
@@ -16,31 +20,66 @@ pub(crate) struct Capacity {
     pub most: usize,
 }
 
-/// Runs every rank of one model. It owns the weights and the cache's memory; the engine says which
+/// Every rank of one model. They own the weights and the cache's memory; the engine says which
 /// pages hold which positions.
-pub(crate) trait Backend: Send {
+pub(crate) trait Ranks: Send {
     /// How many pages the cache has room for. The engine uses the lowest numbers first.
     fn pages(&self) -> usize;
 
-    /// Runs one step, whose tokens are those of the spans in order, and answers each span.
-    fn step(&mut self, spans: &[Span]) -> Result<Vec<Answer>>;
+    /// Hands over a step. Each rank runs its steps in order.
+    fn start(&mut self, step: &Step) -> Result<()>;
+
+    /// Waits for the oldest unfinished step, which is `step`, and returns each rank's reply.
+    fn finish(&mut self, step: &Step) -> Result<Vec<Reply>>;
+}
+
+/// One rank, on one kind of device.
+pub(crate) trait Backend: Send {
+    /// How many pages its cache has room for.
+    fn pages(&self) -> usize;
+
+    fn run(&mut self, step: &Step) -> Result<Reply>;
+}
+
+/// One run of the model, on the tokens of the spans in order.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Step {
+    pub spans: Vec<Span>,
+    /// Whether replies carry the output of each layer.
+    pub traced: bool,
+}
+
+impl Step {
+    /// The smallest bucket that holds it.
+    pub fn bucket(&self) -> Bucket {
+        let tokens = self.spans.iter().map(|span| span.tokens.len()).sum();
+        let wanted = self.spans.iter().map(Span::wanted).sum();
+        let mut draws = self.spans.iter().filter_map(|span| span.draw);
+        Bucket {
+            tokens,
+            wanted: (wanted < tokens).then_some(wanted),
+            gathers: draws.any(|draw| draw.filters()),
+            traced: self.traced,
+        }
+    }
 }
 
 /// The next tokens of one sequence.
-pub(crate) struct Span<'a> {
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Span {
     /// Never empty, and all within the vocabulary.
-    pub tokens: &'a [u32],
+    pub tokens: Vec<u32>,
     /// The position of the first token. The cache holds all before it.
     pub start: usize,
     /// The page of each [`PAGE_TOKENS`] positions, up to the last token's.
-    pub pages: &'a [u32],
+    pub pages: Vec<u32>,
     /// Whether to return the logits of every token.
     pub logits: bool,
     /// How to draw a token from the last row of logits, if one is needed.
     pub draw: Option<Sampling>,
 }
 
-impl Span<'_> {
+impl Span {
     /// How many of the span's last rows need the head.
     pub fn wanted(&self) -> usize {
         if self.logits {
@@ -52,17 +91,10 @@ impl Span<'_> {
 }
 
 /// The rows of a step that need the head, in order.
-pub(crate) fn wanted_rows<'a>(spans: &'a [Span]) -> impl Iterator<Item = usize> + 'a {
+pub(crate) fn wanted_rows(spans: &[Span]) -> impl Iterator<Item = usize> {
     let mut end = 0;
     spans.iter().flat_map(move |span| {
         end += span.tokens.len();
         end - span.wanted()..end
     })
-}
-
-pub(crate) struct Answer {
-    /// `[tokens, vocabulary]` if the span asked for them, or empty.
-    pub logits: Vec<f32>,
-    /// `None` if no draw was asked for, or if the logits overflowed.
-    pub token: Option<u32>,
 }

@@ -2,6 +2,7 @@
 
 mod backend;
 mod checkpoint;
+mod collectives;
 mod cpu;
 mod cuda;
 mod dtype;
@@ -15,7 +16,9 @@ mod model;
 #[doc(hidden)]
 pub mod plan;
 mod program;
+mod ranks;
 mod record;
+mod reply;
 mod rope;
 mod sampling;
 mod text;
@@ -27,10 +30,15 @@ pub use checkpoint::{ConfigFile, ConfigValue};
 #[doc(hidden)]
 pub use cuda::{Finding, compile_kernels, doctor};
 pub use dtype::Dtype;
-pub use engine::{Device, Engine, Event, Finish, Options, Request, SequenceId, Summary};
+#[doc(hidden)]
+pub use engine::LayerOutput;
+pub use engine::{AllReduce, Device, Engine, Event, Finish, Options, Request, SequenceId, Summary};
 pub use error::{Error, Result};
 pub use mapping::{Boundary, Mapping};
 pub use model::Architecture;
+pub use ranks::serve_if_rank;
+#[doc(hidden)]
+pub use ranks::{check_launcher, tell_other_ranks};
 #[doc(hidden)]
 pub use rope::Rope;
 pub use sampling::Sampling;

@@ -1,9 +1,11 @@
 //! Choosing the next token. `cuda/kernels/sample.cu` draws the same tokens on the device.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result};
 
 /// How to choose each token. The default is greedy.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Sampling {
     /// Divides the logits; 0 always takes the likeliest token.
@@ -14,6 +16,13 @@ pub struct Sampling {
     pub top_p: f32,
     /// A draw depends on the seed, the position and the logits, never on the rest of the batch.
     pub seed: u64,
+}
+
+/// A token that may be drawn.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Candidate {
+    pub id: u32,
+    pub logit: f32,
 }
 
 impl Default for Sampling {
@@ -53,24 +62,41 @@ impl Sampling {
         }
     }
 
-    /// Draws by the Gumbel-max trick. `None` if a logit is NaN or infinitely large.
-    pub(crate) fn draw(&self, logits: &[f32]) -> Option<u32> {
+    /// Whether a token's chance depends on the other logits by more than their sum.
+    pub(crate) fn filters(&self) -> bool {
+        self.temperature > 0.0 && (self.top_k > 0 || self.top_p < 1.0)
+    }
+
+    /// Draws from the logits of the ids from `first_id` on. `None` if one is NaN or infinitely
+    /// large.
+    pub(crate) fn draw(&self, logits: &[f32], first_id: usize) -> Option<Candidate> {
         if !logits.iter().all(|&logit| logit < f32::INFINITY) {
             return None;
         }
-        if self.temperature == 0.0 {
-            return first_largest(logits.iter().copied());
-        }
-        let top = logits.iter().copied().fold(f32::MIN, f32::max);
-        let floor = self.floor(logits, top);
-        first_largest(logits.iter().zip(0..).map(|(&logit, id)| {
-            let noise = -(-uniform(self.seed, id).ln()).ln();
-            if logit < floor {
-                f32::NEG_INFINITY
-            } else {
-                (logit - top) / self.temperature + noise
-            }
-        }))
+        let floor = if self.filters() {
+            self.floor(logits, top(logits.iter().copied()))
+        } else {
+            f32::NEG_INFINITY
+        };
+        let all = (first_id as u32..).zip(logits);
+        let all = all.map(|(id, &logit)| Candidate { id, logit });
+        self.choose(all.filter(|candidate| candidate.logit >= floor))
+    }
+
+    /// The Gumbel-max trick. A token's noise depends only on its id, so the winner among the
+    /// winners of some runs of the vocabulary is the winner of all of it.
+    pub(crate) fn choose(
+        &self,
+        candidates: impl Iterator<Item = Candidate> + Clone,
+    ) -> Option<Candidate> {
+        let top = top(candidates.clone().map(|candidate| candidate.logit));
+        let score = |Candidate { id, logit }| match self.temperature {
+            0.0 => logit,
+            temperature => (logit - top) / temperature - (-uniform(self.seed, id.into()).ln()).ln(),
+        };
+        let scored = candidates.map(|candidate| (score(candidate), candidate));
+        let best = scored.reduce(|best, next| if next.0 > best.0 { next } else { best });
+        best.map(|(_, candidate)| candidate)
     }
 
     /// The smallest logit that top-k and top-p keep.
@@ -99,11 +125,8 @@ impl Sampling {
     }
 }
 
-fn first_largest(scores: impl Iterator<Item = f32>) -> Option<u32> {
-    let best = scores
-        .zip(0..)
-        .reduce(|best, next| if next.0 > best.0 { next } else { best });
-    best.map(|(_, id)| id)
+fn top(logits: impl Iterator<Item = f32>) -> f32 {
+    logits.fold(f32::MIN, f32::max)
 }
 
 /// Output `index` of SplitMix64, which needs no state and so suits threads and the GPU.
@@ -127,7 +150,7 @@ mod tests {
         let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
         let mut shares = [0.0; 4];
         for position in 0..20_000 {
-            shares[sampling.at(position).draw(&logits).unwrap() as usize] += 1.0 / 20_000.0;
+            shares[sampling.at(position).draw(&logits, 0).unwrap().id as usize] += 1.0 / 20_000.0;
         }
         shares
     }
@@ -177,7 +200,7 @@ mod tests {
     #[test]
     fn overflowed_logits_give_no_token() {
         for bad in [f32::NAN, f32::INFINITY] {
-            assert_eq!(Sampling::default().draw(&[0.0, bad]), None);
+            assert_eq!(Sampling::default().draw(&[0.0, bad], 0), None);
         }
     }
 }

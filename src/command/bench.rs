@@ -25,6 +25,9 @@ pub struct Bench {
     /// Tokens in each prompt [default: 128 for decode, 2048 for prefill]
     #[arg(long, value_name = "N")]
     context: Option<NonZero<u32>>,
+    /// Time only this rank's share of the mapping, on one device, leaving out communication
+    #[arg(long, value_name = "R")]
+    rank: Option<usize>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -51,12 +54,18 @@ impl Bench {
         let context = self
             .context
             .map_or(usual_context, |context| context.get() as usize);
+        let stages = if self.rank.is_some() {
+            1
+        } else {
+            self.load.stages()
+        };
         // Sequences whose prompts were read first already decode while the others' are read.
-        let head_start = batch * context.div_ceil(1024);
+        let head_start =
+            batch * context.saturating_mul(stages.min(8)).div_ceil(1024) + 2 * stages.min(1024);
         let length = context + head_start + DECODE_STEPS + 1;
-        let mut engine = self
-            .load
-            .engine(&self.load.checkpoint()?, room_for(batch, length))?;
+        let mut options = room_for(batch, length);
+        options.only_rank = self.rank;
+        let mut engine = self.load.engine(&self.load.checkpoint()?, options)?;
         let summary = engine.summary().clone();
         ensure!(
             context <= summary.context,
@@ -68,10 +77,15 @@ impl Bench {
             engine: &mut engine,
             batch,
             context,
+            stages,
         };
         let (mut times, positions) = match self.job {
             Job::Decode => {
                 run.prefill(usize::MAX)?;
+                // Micro-batches take a round or two to reach their sizes.
+                for _ in 2..2 * stages {
+                    run.step()?;
+                }
                 let times = repeat(DECODE_STEPS, || run.decode())?;
                 let middle = context + times.len() / 2;
                 (times, middle..middle + 1)
@@ -90,12 +104,15 @@ impl Bench {
             serde_json::json!({
                 "job": job, "batch": batch, "context": context, "device": device, "dtype": dtype,
                 "ms": rate.ms, "gb_per_s": rate.gb_per_s, "tflop_per_s": rate.tflop_per_s,
+                "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
                 "weight_bytes": summary.weight_bytes,
                 "cache_bytes": summary.cache_positions * summary.position_bytes,
             })
             .to_string()
         } else {
-            format!("{job}, batch {batch}, context {context}, {device} {dtype}: {rate}")
+            let alone = |rank| format!(" (rank {rank} alone: this leaves out communication)");
+            let alone = self.rank.map(alone).unwrap_or_default();
+            format!("{job}, batch {batch}, context {context}, {device} {dtype}: {rate}{alone}")
         };
         Ok(writeln!(stdout(), "{line}")?)
     }
@@ -105,6 +122,7 @@ struct Run<'a> {
     engine: &'a mut Engine,
     batch: usize,
     context: usize,
+    stages: usize,
 }
 
 impl Run<'_> {
@@ -131,14 +149,20 @@ impl Run<'_> {
         Ok(())
     }
 
+    /// Adds a token to each sequence, which takes a step for each micro-batch.
     fn decode(&mut self) -> Result<()> {
-        let tokens = self
-            .step()?
-            .iter()
-            .filter(|event| event.token.is_some())
-            .count();
+        let mut tokens = 0;
+        for _ in 0..self.stages {
+            if tokens < self.batch {
+                tokens += self
+                    .step()?
+                    .iter()
+                    .filter(|event| event.token.is_some())
+                    .count();
+            }
+        }
         ensure!(
-            tokens == self.batch,
+            tokens >= self.batch,
             "the batch does not fit in a step, the cache or the model's context"
         );
         Ok(())

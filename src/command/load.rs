@@ -1,7 +1,7 @@
 //! The flags of every command that loads a model.
 
 use clap::Args;
-use shardwright::{Checkpoint, Device, Dtype, Engine, Options, Result};
+use shardwright::{AllReduce, Checkpoint, Device, Dtype, Engine, Options, Result};
 
 use super::mapping::MappingFlags;
 
@@ -19,6 +19,17 @@ pub struct Load {
     dtype: Option<Dtype>,
     #[command(flatten)]
     mapping: MappingFlags,
+    /// The GPU of each rank, as in 0,1,2. Repeat one to put several ranks on it, for testing
+    #[arg(long, value_name = "N,..", value_delimiter = ',', action = clap::ArgAction::Set, help_heading = "Mapping")]
+    devices: Vec<usize>,
+    /// What carries collectives between GPUs: auto, nccl, peer, or streams for testing
+    #[arg(
+        long,
+        value_name = "KIND",
+        default_value = "auto",
+        help_heading = "Mapping"
+    )]
+    all_reduce: AllReduce,
 }
 
 impl Load {
@@ -37,10 +48,17 @@ impl Load {
         Ok(checkpoint)
     }
 
+    pub fn stages(&self) -> usize {
+        self.mapping.0.pp
+    }
+
     pub fn engine(&self, checkpoint: &Checkpoint, mut options: Options) -> Result<Engine> {
-        (options.device, options.dtype) = (self.device, self.dtype);
+        (options.device, options.dtype) = (self.device, self.dtype.or(options.dtype));
         options.mapping = self.mapping.0.clone();
+        (options.devices, options.all_reduce) = (self.devices.clone(), self.all_reduce);
         options.progress = true;
+        // Otherwise each of a launcher's processes would do the whole job by itself.
+        shardwright_runtime::check_launcher(&options.mapping)?;
         Engine::load(checkpoint, shardwright::models::ALL, &options)
     }
 }

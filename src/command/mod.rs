@@ -8,6 +8,7 @@ mod forward;
 mod generate;
 mod load;
 mod mapping;
+mod verify;
 mod work;
 
 use clap::Parser;
@@ -24,6 +25,8 @@ pub enum Command {
     Check(check::Check),
     /// Print the Rust that a .model file becomes
     Emit(emit::Emit),
+    /// Run a mapping against one rank, and name the first layer that differs
+    Verify(verify::Verify),
     /// Time a job. CKPT may also be a bare config.json, which gets random weights
     Bench(bench::Bench),
     /// List the devices and libraries, and what is missing
@@ -37,6 +40,7 @@ impl Command {
             Self::Forward(forward) => forward.run(),
             Self::Check(check) => check.run(),
             Self::Emit(emit) => emit.run(),
+            Self::Verify(verify) => verify.run(),
             Self::Bench(bench) => bench.run(),
             Self::Doctor => doctor::run(),
         }

@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright_runtime::{
-    Architecture, Checkpoint, Device, Dtype, Engine, Finish, Options, Request, Sampling,
-    compile_kernels,
+    AllReduce, Architecture, Checkpoint, Device, Dtype, Engine, Finish, Mapping, Options, Request,
+    Sampling, compile_kernels,
 };
 
 mod kernels {
@@ -42,8 +42,12 @@ fn checkpoint(keys: &str) -> Checkpoint {
     Checkpoint::open(file.path().to_str().unwrap()).unwrap()
 }
 
-fn engine(keys: &str, device: Device, dtype: Dtype, chunk: usize) -> Engine {
+/// On the GPU, `tp` ranks run on streams of their own.
+fn engine(keys: &str, device: Device, dtype: Dtype, chunk: usize, tp: usize) -> Engine {
     let mut options = Options::default();
+    if device == Device::Cuda && tp > 1 {
+        (options.mapping.tp, options.all_reduce) = (tp, AllReduce::Streams);
+    }
     (options.device, options.dtype) = (Some(device), Some(dtype));
     (options.chunk, options.cache_tokens) = (chunk, Some(8192));
     Engine::load(&checkpoint(keys), MODEL, &options).unwrap()
@@ -80,8 +84,12 @@ fn run(engine: &mut Engine, requests: impl Iterator<Item = Request>) -> Vec<(Vec
 
 /// Compares the logits of every position, for each batch of prompt lengths.
 fn check(keys: &str, chunk: usize, batches: &[&[usize]]) {
+    check_split(keys, chunk, batches, 1);
+}
+
+fn check_split(keys: &str, chunk: usize, batches: &[&[usize]], tp: usize) {
     let logits = |device, dtype, chunk| {
-        let mut engine = engine(keys, device, dtype, chunk);
+        let mut engine = engine(keys, device, dtype, chunk, tp);
         let (width, mut rows) = (engine.summary().vocabulary, Vec::new());
         for lengths in batches {
             let requests = prompts(lengths).map(|prompt| {
@@ -159,6 +167,14 @@ fn flash_attention_over_ragged_and_continued_sequences() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn fused_all_reduces_between_streams() {
+    for (keys, tp) in [(ODD, 3), (WIDE, 2), (VERY_WIDE, 4)] {
+        check_split(keys, 40, &[&[1], &[2; 3], &[70, 3]], tp);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn sampling_draws_the_tokens_that_the_cpu_draws() {
     let settings = [
         (0.0, 0, 1.0),
@@ -170,7 +186,11 @@ fn sampling_draws_the_tokens_that_the_cpu_draws() {
         (1e-6, 0, 0.9),
         (1.0, 1 << 20, 1e-6),
     ];
-    for keys in [r#""vocab_size": 101"#, r#""vocab_size": 20011"#] {
+    for (keys, tp) in [
+        (r#""vocab_size": 101"#, 1),
+        (r#""vocab_size": 20011"#, 1),
+        (r#""vocab_size": 20011"#, 3),
+    ] {
         let [cpu, gpu] = [Device::Cpu, Device::Cuda].map(|device| {
             let requests =
                 prompts(&[5, 1, 30, 2, 9, 4, 3, 7])
@@ -183,7 +203,12 @@ fn sampling_draws_the_tokens_that_the_cpu_draws() {
                         request.sampling = sampling;
                         request
                     });
-            run(&mut engine(keys, device, Dtype::F32, 8), requests)
+            let (mut engine, requests) = (
+                engine(keys, device, Dtype::F32, 8, tp),
+                Vec::from_iter(requests),
+            );
+            // The first two need no filter, so by themselves they draw without gathering.
+            [&requests[..2], &requests].map(|some| run(&mut engine, some.iter().cloned()))
         });
         assert_eq!(gpu, cpu, "{keys}");
     }
@@ -233,7 +258,8 @@ fn compiles() {
     ];
     for sm in [80, 90] {
         for (keys, dtype) in cases {
-            let names = compile_kernels(&checkpoint(keys), MODEL, dtype, sm).unwrap();
+            let names =
+                compile_kernels(&checkpoint(keys), MODEL, &Mapping::default(), dtype, sm).unwrap();
             let all = [
                 "choose",
                 "decode",
@@ -245,6 +271,19 @@ fn compiles() {
                 "store_heads",
             ];
             assert_eq!(BTreeSet::from_iter(names), BTreeSet::from(all), "{keys}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_peers() {
+    let mut mapping = Mapping::default();
+    mapping.tp = 3;
+    for (keys, dtype, sm) in [(ODD, Dtype::F16, 80), (WIDE, Dtype::Bf16, 90)] {
+        let names = compile_kernels(&checkpoint(keys), MODEL, &mapping, dtype, sm).unwrap();
+        for name in ["arrange", "exchange", "reduce"] {
+            assert!(names.contains(&name), "{name} with {keys}");
         }
     }
 }

@@ -39,6 +39,12 @@ impl ConfigFile {
         }
     }
 
+    /// Each key that has a value, with that value as JSON.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, String)> {
+        let present = self.entries.iter().filter(|(_, value)| !value.is_null());
+        present.map(|(key, value)| (key.as_str(), value.to_string()))
+    }
+
     /// Where the file lies.
     pub fn path(&self) -> &Path {
         &self.path

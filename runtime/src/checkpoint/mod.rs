@@ -7,6 +7,7 @@ mod tensors;
 mod tests;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use config::{ConfigFile, ConfigValue};
 pub(crate) use config::{is_present, read_text};
@@ -20,12 +21,12 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 const QUANTIZATION_CONFIG: &str = "hf_quant_config.json";
 
 /// A model's config and its weights, which are mapped and not yet read.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     folder: PathBuf,
     config: ConfigFile,
     /// `None` for a bare config.
-    tensors: Option<Tensors>,
+    tensors: Option<Arc<Tensors>>,
 }
 
 impl Checkpoint {
@@ -79,7 +80,7 @@ impl Checkpoint {
         Ok(Self {
             folder: folder.to_owned(),
             config: open_folder_config(folder)?,
-            tensors: Some(Tensors::open(folder)?),
+            tensors: Some(Arc::new(Tensors::open(folder)?)),
         })
     }
 
@@ -122,6 +123,29 @@ impl Checkpoint {
         Ok(Dtype::F32)
     }
 
+    /// What another process on this machine would open.
+    pub(crate) fn source(&self) -> &Path {
+        if self.is_bare_config() {
+            self.config.path()
+        } else {
+            &self.folder
+        }
+    }
+
+    /// Tells checkpoints apart wherever they lie, by each tensor's name, shape and first bytes.
+    pub(crate) fn weights_digest(&self) -> u64 {
+        const SAMPLE_BYTES: usize = 1024;
+        let mut digest = xxhash_rust::xxh3::Xxh3::new();
+        for (name, tensor) in self
+            .tensor_names()
+            .filter_map(|name| Some((name, self.tensor(name)?)))
+        {
+            digest.update(format!("{name} {:?} {:?}", tensor.dtype, tensor.shape).as_bytes());
+            digest.update(&tensor.bytes[..tensor.bytes.len().min(SAMPLE_BYTES)]);
+        }
+        digest.digest()
+    }
+
     /// The longest sequence that the model is made for, if its config says.
     pub(crate) fn context_limit(&self) -> Result<Option<usize>> {
         let key = "max_position_embeddings";
@@ -140,7 +164,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.iter().flat_map(Tensors::names)
+        self.tensors.iter().flat_map(|tensors| tensors.names())
     }
 }
 

@@ -1,121 +1,69 @@
-//! The channels between ranks, made anew for each step.
-//!
-//! A rank owns its ends and drops them when it stops, so whoever waits for it stops too.
+//! Collectives on the CPU, through the post. Every rank adds the terms in rank order.
 
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use crate::collectives::Collectives;
+use crate::mapping::Rank;
+use crate::ranks::Post;
+use crate::reply::Floats;
+use crate::{Error, Result};
 
-use crate::Error;
-
-/// Why a rank stopped.
-#[derive(Debug)]
-pub(super) enum Failure {
-    Own(Error),
-    PeerGone,
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Own(error)
-    }
-}
-
-type Parcel = Arc<[f32]>;
-
-/// One end of a channel in both directions.
-pub(super) struct Link {
-    sender: Sender<Parcel>,
-    receiver: Receiver<Parcel>,
-}
-
-impl Link {
-    fn pair() -> (Self, Self) {
-        let ((to_right, from_left), (to_left, from_right)) = (channel(), channel());
-        (
-            Self {
-                sender: to_right,
-                receiver: from_right,
-            },
-            Self {
-                sender: to_left,
-                receiver: from_left,
-            },
-        )
-    }
-
-    fn send(&self, parcel: Parcel) -> Result<(), Failure> {
-        self.sender.send(parcel).map_err(|_| Failure::PeerGone)
-    }
-
-    fn receive(&self) -> Result<Parcel, Failure> {
-        self.receiver.recv().map_err(|_| Failure::PeerGone)
-    }
-}
-
-/// A stage is a star around its first rank.
-#[derive(Default)]
 pub(super) struct Links {
-    tp: usize,
-    leader: Option<Link>,
-    followers: Vec<Link>,
-    previous_stage: Option<Link>,
-    next_stage: Option<Link>,
+    pub post: Post,
+    pub rank: Rank,
 }
 
 impl Links {
-    /// The links of `world` ranks in stages of `tp`.
-    pub fn connect(world: usize, tp: usize) -> Vec<Self> {
-        let mut all: Vec<Self> = (0..world)
-            .map(|_| Self {
-                tp,
-                ..Self::default()
-            })
-            .collect();
-        for rank in 0..world {
-            if rank % tp > 0 {
-                let (down, up) = Link::pair();
-                all[rank - rank % tp].followers.push(down);
-                all[rank].leader = Some(up);
-            }
-            if rank >= tp {
-                let (forward, back) = Link::pair();
-                all[rank - tp].next_stage = Some(forward);
-                all[rank].previous_stage = Some(back);
-            }
+    /// The next run from a rank, which must have this length.
+    fn run_from(&self, rank: usize, len: usize) -> Result<Vec<f32>> {
+        let Floats(run) = self.post.receive(rank)?;
+        if run.len() != len {
+            let found = run.len();
+            return Err(Error::Device(format!(
+                "rank {rank} sent {found} values where {len} were expected"
+            )));
         }
-        all
+        Ok(run)
     }
 
-    /// What each rank of the stage contributes, in rank order.
-    pub fn exchange(&self, own: Parcel) -> Result<Vec<Parcel>, Failure> {
-        if let Some(leader) = &self.leader {
-            leader.send(own)?;
-            return (0..self.tp).map(|_| leader.receive()).collect();
+    fn add_up(&self, sums: &mut [f32]) -> Result<()> {
+        sums.fill(0.0);
+        for rank in self.rank.group() {
+            let terms = self.run_from(rank, sums.len())?;
+            sums.iter_mut()
+                .zip(terms)
+                .for_each(|(sum, term)| *sum += term);
         }
-        let received = self.followers.iter().map(Link::receive);
-        let parts: Vec<_> = [Ok(own)]
-            .into_iter()
-            .chain(received)
-            .collect::<Result<_, _>>()?;
-        for follower in &self.followers {
-            parts
-                .iter()
-                .try_for_each(|part| follower.send(part.clone()))?;
-        }
-        Ok(parts)
+        Ok(())
+    }
+}
+
+impl Collectives<Floats, &mut [f32]> for Links {
+    fn all_reduce(&self, x: Floats, out: &mut [f32]) -> Result<()> {
+        self.post.send(self.rank.group(), &x)?;
+        self.add_up(out)
     }
 
-    pub fn send(&self, parcel: Parcel) -> Result<(), Failure> {
-        self.next_stage
-            .as_ref()
-            .ok_or(Failure::PeerGone)?
-            .send(parcel)
+    fn all_gather(&self, x: Floats, out: &mut [f32]) -> Result<()> {
+        self.post.send(self.rank.group(), &x)?;
+        for (rank, out) in self.rank.group().zip(out.chunks_mut(x.0.len())) {
+            out.copy_from_slice(&self.run_from(rank, out.len())?);
+        }
+        Ok(())
     }
 
-    pub fn receive(&self) -> Result<Parcel, Failure> {
-        self.previous_stage
-            .as_ref()
-            .ok_or(Failure::PeerGone)?
-            .receive()
+    fn reduce_scatter(&self, x: Floats, out: &mut [f32]) -> Result<()> {
+        for (rank, piece) in self.rank.group().zip(x.0.chunks(out.len())) {
+            self.post.send([rank], &Floats(piece.to_vec()))?;
+        }
+        self.add_up(out)
+    }
+
+    fn send(&self, x: Floats) -> Result<()> {
+        self.post
+            .send([self.rank.index() + self.rank.mapping.tp], &x)
+    }
+
+    fn receive(&self, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(&self.run_from(self.rank.index() - self.rank.mapping.tp, out.len())?);
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The CPU back end. Each rank is a thread with a pool of workers, and replays its record.
+//! The CPU back end. Each rank has a pool of workers, and replays its record.
 //!
 //! Activations and the cache are stored in f32, and rounded to their value's type after each
 //! operation. Weights stay in their own type, since decoding is bound by reading them.
@@ -7,51 +7,68 @@ mod attention;
 mod buffers;
 mod lanes;
 mod links;
+mod memory;
 mod product;
-mod rank;
 mod region;
+mod replay;
 mod rotary;
 #[cfg(test)]
 mod tests;
 mod tiles;
 mod weights;
 
-use std::thread;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use indicatif::HumanBytes;
-use links::{Failure, Links};
-use rank::CpuRank;
-
-use crate::backend::{Answer, Backend, Capacity, PAGE_TOKENS, Span};
+use self::attention::Cache;
+use self::buffers::Buffers;
+use self::links::Links;
+use self::memory::out_of_memory;
+pub(crate) use self::memory::pages_that_fit;
+use self::replay::Replay;
+use self::weights::Weights;
+use crate::backend::{Backend, Span, Step};
 use crate::program::Program;
-use crate::record::Record;
-use crate::weights::{Slab, WeightSource};
+use crate::ranks::{Job, Post};
+use crate::record::{Bucket, Logits, Record, Tap};
+use crate::reply::{Floats, Reply, TapValues, Vote};
 use crate::{Error, Result};
 
 pub(crate) struct Cpu {
-    /// Stage by stage.
-    ranks: Vec<CpuRank>,
-    tp: usize,
+    program: Program,
+    links: Option<Links>,
     pages: usize,
+    workers: ThreadPool,
+    weights: Vec<Weights>,
+    caches: Vec<Cache>,
+    /// Recording is cheap, so buckets are exact, and only the last is kept for decoding to reuse.
+    last: Option<(Bucket, Record, Buffers)>,
 }
 
 impl Cpu {
-    /// Loads the weights of every rank of one mapping. `programs` are in the order of the ranks.
-    pub fn new(programs: Vec<Program>, weights: &WeightSource, capacity: Capacity) -> Result<Self> {
-        let outlines: Vec<_> = programs
+    pub fn load(job: &Job, program: Program, post: Option<Post>) -> Result<Self> {
+        let outline = program.outline()?;
+        let source = job.weights(&outline, post.as_ref())?;
+        let weights = outline
+            .slabs
             .iter()
-            .map(Program::outline)
-            .collect::<Result<_>>()?;
-        let pages = pages_that_fit(&outlines, capacity, available_memory())?;
-        let tp = programs[0].rank.mapping.tp;
-        // Stages take turns, so only the ranks of one stage compete for the cores.
-        let threads = (rayon::current_num_threads() / tp).max(1);
-        let load = |(program, outline)| CpuRank::load(program, outline, weights, threads);
-        let ranks = programs.into_iter().zip(&outlines).map(load);
+            .map(|slab| Weights::load(slab, &source));
+        // A lone sequence is in one stage at a time, so each stage may use every core.
+        let sharers = post.as_ref().map_or(1, |_| program.rank.mapping.tp);
+        let workers = ThreadPoolBuilder::new()
+            .num_threads((rayon::current_num_threads() / sharers).max(1))
+            .build()
+            .map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
         Ok(Self {
-            ranks: ranks.collect::<Result<_>>()?,
-            tp,
-            pages,
+            links: post.map(|post| Links {
+                post,
+                rank: program.rank.clone(),
+            }),
+            program,
+            pages: job.capacity.most,
+            workers,
+            weights: weights.collect::<Result<_>>()?,
+            caches: outline.caches.iter().copied().map(Cache::new).collect(),
+            last: None,
         })
     }
 }
@@ -61,119 +78,63 @@ impl Backend for Cpu {
         self.pages
     }
 
-    fn step(&mut self, spans: &[Span]) -> Result<Vec<Answer>> {
-        let links = Links::connect(self.ranks.len(), self.tp);
-        let outcomes = run_ranks(self.ranks.iter_mut().zip(links), |(rank, links)| {
-            rank.step(spans, links)
-        });
-        let logits = first_cause(outcomes)?.pop().unwrap_or_default();
-        Ok(answers(spans, &logits))
+    fn run(&mut self, step: &Step) -> Result<Reply> {
+        let bucket = step.bucket();
+        let (_, record, buffers) = match self.last.take().filter(|last| last.0 == bucket) {
+            Some(last) => self.last.insert(last),
+            None => {
+                let mut record = self.program.record(bucket)?;
+                if self.links.is_none() {
+                    record.leave_out_exchanges();
+                }
+                let buffers = Buffers::allocate(&record)?;
+                self.last.insert((bucket, record, buffers))
+            }
+        };
+        let mut replay = Replay {
+            spans: &step.spans,
+            record,
+            dtype: self.program.dtype,
+            weights: &self.weights,
+            caches: &mut self.caches,
+            links: self.links.as_ref(),
+            turns: Vec::new(),
+        };
+        // From inside the pool, handing out work wakes no thread through the system.
+        self.workers.install(|| {
+            record.ops.iter().try_for_each(|op| {
+                buffers.write(&op.writes(), |buffers, outputs| {
+                    replay.run(op, buffers, outputs)
+                })
+            })
+        })?;
+
+        let logits = record
+            .logits
+            .filter(|logits| logits.are_reported_by(self.program.rank.share));
+        let tap = |tap: &Tap| TapValues::new(tap, buffers.rows(tap.rows).to_vec());
+        Ok(Reply {
+            votes: logits.map_or_else(Vec::new, |logits| votes(&step.spans, logits, buffers)),
+            taps: record.taps.iter().map(tap).collect(),
+        })
     }
 }
 
-/// Runs the first rank on this thread, and each other on its own.
-fn run_ranks<R: Send, T: Send>(
-    mut ranks: impl Iterator<Item = R>,
-    run: impl Fn(R) -> Result<T, Failure> + Sync,
-) -> Vec<Result<T, Failure>> {
-    let first = ranks.next();
-    thread::scope(|scope| {
-        let spawn = |rank| thread::Builder::new().spawn_scoped(scope, || run(rank));
-        let others: Vec<_> = ranks.map(spawn).collect();
-        let others = others.into_iter().map(|thread| {
-            let joined = thread.map_err(no_thread)?.join();
-            joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
-        first.map(&run).into_iter().chain(others).collect()
-    })
-}
-
-/// Every rank's result, or the error of a rank that did not merely stop because another had.
-fn first_cause<T>(outcomes: Vec<Result<T, Failure>>) -> Result<Vec<T>> {
-    let world = outcomes.len();
-    let mut results = Vec::new();
-    for (rank, outcome) in outcomes.into_iter().enumerate() {
-        match outcome {
-            Ok(result) => results.push(result),
-            Err(Failure::Own(error)) if world == 1 => return Err(error),
-            Err(Failure::Own(error)) => return Err(Error::Device(format!("rank {rank}: {error}"))),
-            Err(Failure::PeerGone) => {}
-        }
-    }
-    if results.len() < world {
-        return Err(Error::Device(
-            "the ranks disagree about what to exchange".into(),
-        ));
-    }
-    Ok(results)
-}
-
-fn answers(spans: &[Span], mut logits: &[f32]) -> Vec<Answer> {
-    let rows: usize = spans.iter().map(Span::wanted).sum();
-    let vocabulary = logits.len() / rows.max(1);
-    let answer = |span: &Span| {
+fn votes(spans: &[Span], logits: Logits, buffers: &Buffers) -> Vec<Vote> {
+    let (mut rest, width) = (buffers.rows(logits.rows).values, logits.rows.width);
+    let vote = |span: &Span| {
         let own;
-        (own, logits) = logits.split_at(span.wanted() * vocabulary);
-        Answer {
-            token: span
-                .draw
-                .and_then(|sampling| sampling.draw(&own[own.len() - vocabulary..])),
-            logits: if span.logits {
+        (own, rest) = rest.split_at(span.wanted() * width);
+        Vote {
+            logits: Floats(if span.logits {
                 own.to_vec()
             } else {
                 Vec::new()
-            },
+            }),
+            candidate: span
+                .draw
+                .and_then(|draw| draw.draw(&own[own.len() - width..], logits.first_id)),
         }
     };
-    spans.iter().map(answer).collect()
-}
-
-/// How many pages the cache may grow to beside the weights.
-///
-/// The system hands out more memory than it has and later kills the process, so this asks first.
-fn pages_that_fit(outlines: &[Record], capacity: Capacity, available: usize) -> Result<usize> {
-    let slabs = outlines.iter().flat_map(|record| &record.slabs);
-    let weights = slabs.map(Slab::bytes).fold(0, usize::saturating_add);
-    let caches = outlines.iter().flat_map(|record| &record.caches);
-    let page =
-        caches.map(|shape| 2 * PAGE_TOKENS * shape.heads * shape.head_width * size_of::<f32>());
-    let page = page.fold(0, usize::saturating_add).max(1);
-    // A fifth of what is left stays free for activations and for other programs.
-    let pages = available.saturating_sub(weights) / 5 * 4 / page;
-    if pages < capacity.least {
-        return Err(Error::Device(format!(
-            "the model does not fit in memory: its weights take {} and {} positions of cache {}, \
-             but {} is available",
-            HumanBytes(weights as u64),
-            capacity.least * PAGE_TOKENS,
-            HumanBytes(page.saturating_mul(capacity.least) as u64),
-            HumanBytes(available as u64),
-        )));
-    }
-    Ok(pages.min(capacity.most))
-}
-
-/// Unlimited where the system does not say.
-fn available_memory() -> usize {
-    let Ok(mut system) = sysinfo::System::new() else {
-        return usize::MAX;
-    };
-    system.refresh_memory();
-    // A container's file cache counts as used, but gives way when memory is needed.
-    let container = system
-        .cgroup_limits()
-        .map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    let bytes = system.available_memory().min(container.unwrap_or(u64::MAX));
-    bytes.try_into().unwrap_or(usize::MAX)
-}
-
-fn out_of_memory(bytes: usize) -> Error {
-    Error::Device(format!(
-        "out of memory: {} more are needed",
-        HumanBytes(bytes as u64)
-    ))
-}
-
-fn no_thread(cause: impl std::fmt::Display) -> Error {
-    Error::Device(format!("cannot start a thread: {cause}"))
+    spans.iter().map(vote).collect()
 }

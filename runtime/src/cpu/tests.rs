@@ -5,10 +5,12 @@ use super::buffers::Rows;
 use super::rotary::Turns;
 use super::weights::Weights;
 use super::*;
+use crate::backend::Capacity;
 use crate::mapping::Mapping;
 use crate::model::{Axis, Linear, Loader};
 use crate::record::{Attend, CacheShape, Kernel, Matrix, Operand, Output, Region, Rotary, Storage};
 use crate::sampling::uniform;
+use crate::weights::{Slab, WeightSource};
 use crate::{Checkpoint, Dtype};
 
 fn random(seed: u64, len: usize) -> Vec<f32> {
@@ -118,9 +120,9 @@ fn attention_matches_across_chunks_pages_and_windows() {
         let mut out = vec![f32::NAN; q.len()];
         for step in [&[0, 1][..], &[1, 100, 149], &[149, 150]] {
             let spans = Vec::from_iter(step.windows(2).map(|ends| Span {
-                tokens: &ids[ends[0]..ends[1]],
+                tokens: ids[ends[0]..ends[1]].to_vec(),
                 start: ends[0],
-                pages: &[4, 0, 2],
+                pages: vec![4, 0, 2],
                 logits: false,
                 draw: None,
             }));
@@ -219,46 +221,6 @@ fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
     assert_eq!(outputs[1], [5.0, 14.0, 27.0].map(|sum| sum + 1.0 / 2048.0));
 }
 
-/// Two stages of three ranks, which exchange their numbers. The first stage passes on the result.
-fn exchange_numbers(failing: Option<usize>) -> Result<Vec<Vec<f32>>> {
-    first_cause(run_ranks(
-        Links::connect(6, 3).into_iter().enumerate(),
-        |(rank, links)| {
-            let received = if rank < 3 {
-                [].into()
-            } else {
-                links.receive()?
-            };
-            if failing == Some(rank) {
-                return Err(Error::Model("broken".into()).into());
-            }
-            let numbers = links.exchange([rank as f32].into())?.concat();
-            if rank < 3 {
-                links.send(numbers.clone().into())?;
-            }
-            Ok([&received, &numbers[..]].concat())
-        },
-    ))
-}
-
-#[test]
-fn ranks_exchange_in_rank_order() {
-    let all = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0];
-    let (first, second) = (&all[..3], &all[..]);
-    assert_eq!(
-        exchange_numbers(None).unwrap(),
-        [first, first, first, second, second, second]
-    );
-}
-
-#[test]
-fn a_failing_rank_stops_the_others_and_is_named() {
-    for rank in 0..6 {
-        let error = exchange_numbers(Some(rank)).unwrap_err();
-        assert_eq!(error.to_string(), format!("rank {rank}: broken"));
-    }
-}
-
 #[test]
 fn a_model_that_does_not_fit_is_an_error() {
     let outlines = [Record {
@@ -269,7 +231,7 @@ fn a_model_that_does_not_fit_is_an_error() {
         }],
         ..Record::default()
     }];
-    let pages = |least, most| pages_that_fit(&outlines, Capacity { least, most }, 13 << 20);
+    let pages = |least, most| memory::pages_within(&outlines, Capacity { least, most }, 13 << 20);
     assert_eq!((pages(1, 99).unwrap(), pages(1, 5).unwrap()), (8, 5));
     let error = pages(9, 99).unwrap_err().to_string();
     assert!(

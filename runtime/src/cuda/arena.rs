@@ -1,6 +1,6 @@
 //! Gives each buffer of a record a place in one allocation, reusing what is no longer read.
 
-use super::placement::Group;
+use super::placement::{Form, Group};
 use crate::record::{BufferId, Record};
 
 const ALIGNMENT: usize = 256;
@@ -8,6 +8,8 @@ const ALIGNMENT: usize = 256;
 pub(super) struct Arena {
     /// In bytes, for each buffer.
     pub offsets: Vec<usize>,
+    /// For a buffer that lies in the memory shared with peers instead, its slot there.
+    pub slots: Vec<Option<usize>>,
     pub bytes: usize,
 }
 
@@ -33,11 +35,16 @@ impl Arena {
         };
         let mut arena = Self {
             offsets: vec![0; record.buffers.len()],
+            slots: vec![None; record.buffers.len()],
             bytes: 0,
         };
         // In order of offset.
         let mut live: Vec<BufferId> = Vec::new();
         for (time, group) in groups.iter().enumerate() {
+            if let Form::BetweenPeers(turn) = &group.form {
+                turn.in_slot()
+                    .for_each(|buffer| arena.slots[buffer] = Some(turn.slot));
+            }
             live.retain(|&buffer| last_use[buffer] >= time);
             for buffer in group.ops.iter().flat_map(|op| op.writes()) {
                 let (mut offset, mut index) = (0, 0);

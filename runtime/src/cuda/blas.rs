@@ -7,10 +7,11 @@ use std::sync::Arc;
 use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{
     self, cublasLtMatmulDescAttributes_t as Setting,
-    cublasLtMatmulPreferenceAttributes_t as Preference,
+    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as Layout,
 };
 
-use super::driver::{Address, Gpu, Memory, missing_library};
+use super::driver::{Address, Gpu, missing_library};
+use super::memory::Memory;
 use crate::{Dtype, Error, Result};
 
 /// What NVIDIA recommends for Hopper.
@@ -46,6 +47,8 @@ pub(super) struct Rows {
     pub rows: usize,
     pub width: usize,
     pub pitch: usize,
+    /// Elements from one batch's rows to the next's.
+    pub batch_stride: usize,
 }
 
 /// `out = x * weight^T + bias`.
@@ -54,6 +57,7 @@ pub(super) struct Gemm {
     pub weight: Rows,
     pub bias: Option<Address>,
     pub out: Rows,
+    pub batches: usize,
 }
 
 pub(super) struct Blas {
@@ -89,8 +93,9 @@ impl Blas {
 
     /// cuBLASLt is column-major, so it sees `out^T = weight * x^T`.
     pub fn launch(&self, gemm: &Gemm) -> Result<()> {
+        let layout = |rows| layout(rows, gemm.batches);
         let (weight, x, out) = (layout(gemm.weight)?, layout(gemm.x)?, layout(gemm.out)?);
-        let (product, preferences) = (product(gemm.bias)?, preferences(gemm.x.address)?);
+        let (product, preferences) = (product(gemm)?, preferences(gemm)?);
         let pointer = |address: Address| address as *mut std::ffi::c_void;
         // SAFETY: the descriptors are alive, and describe buffers that the plan has allocated.
         unsafe {
@@ -134,7 +139,7 @@ impl Drop for Blas {
     }
 }
 
-fn layout(rows: Rows) -> Result<Descriptor<sys::cublasLtMatrixLayout_t>> {
+fn layout(rows: Rows, batches: usize) -> Result<Descriptor<sys::cublasLtMatrixLayout_t>> {
     let dtype = match rows.dtype {
         Dtype::F32 => sys::cudaDataType::CUDA_R_32F,
         Dtype::Bf16 => sys::cudaDataType::CUDA_R_16BF,
@@ -146,11 +151,26 @@ fn layout(rows: Rows) -> Result<Descriptor<sys::cublasLtMatrixLayout_t>> {
         rows.rows as u64,
         rows.pitch as i64,
     )?;
-    Ok(Descriptor(layout, result::destroy_matrix_layout))
+    let descriptor = Descriptor(layout, result::destroy_matrix_layout);
+    // SAFETY: the descriptor is alive, and the size is that of the value.
+    let set = |attribute, value: &[u8]| unsafe {
+        result::set_matrix_layout_attribute(layout, attribute, value.as_ptr().cast(), value.len())
+    };
+    if batches > 1 {
+        set(
+            Layout::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+            &(batches as i32).to_ne_bytes(),
+        )?;
+        set(
+            Layout::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+            &(rows.batch_stride as i64).to_ne_bytes(),
+        )?;
+    }
+    Ok(descriptor)
 }
 
 /// Sums in true f32: TF32 would need another compute type.
-fn product(bias: Option<Address>) -> Result<Descriptor<sys::cublasLtMatmulDesc_t>> {
+fn product(gemm: &Gemm) -> Result<Descriptor<sys::cublasLtMatmulDesc_t>> {
     let created = result::create_matmul_desc(
         sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
         sys::cudaDataType::CUDA_R_32F,
@@ -164,7 +184,7 @@ fn product(bias: Option<Address>) -> Result<Descriptor<sys::cublasLtMatmulDesc_t
         Setting::CUBLASLT_MATMUL_DESC_TRANSA,
         &TRANSPOSED.to_ne_bytes(),
     )?;
-    if let Some(bias) = bias {
+    if let Some(bias) = gemm.bias {
         let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
         set(
             Setting::CUBLASLT_MATMUL_DESC_EPILOGUE,
@@ -174,11 +194,17 @@ fn product(bias: Option<Address>) -> Result<Descriptor<sys::cublasLtMatmulDesc_t
             Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
             &bias.to_ne_bytes(),
         )?;
+        if gemm.batches > 1 {
+            set(
+                Setting::CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE,
+                &(gemm.out.width as i64).to_ne_bytes(),
+            )?;
+        }
     }
     Ok(product)
 }
 
-fn preferences(x: Address) -> Result<Descriptor<sys::cublasLtMatmulPreference_t>> {
+fn preferences(gemm: &Gemm) -> Result<Descriptor<sys::cublasLtMatmulPreference_t>> {
     let preferences = Descriptor(result::create_matmul_pref()?, result::destroy_matmul_pref);
     // SAFETY: the descriptor is alive, and the size is that of the value.
     let set = |preference, value: &[u8]| unsafe {
@@ -193,12 +219,32 @@ fn preferences(x: Address) -> Result<Descriptor<sys::cublasLtMatmulPreference_t>
         Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
         &(WORKSPACE_BYTES as u64).to_ne_bytes(),
     )?;
-    // Only `x` can start inside a buffer.
-    let alignment = 1u32 << x.trailing_zeros().min(8);
-    set(
-        Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-        &alignment.to_ne_bytes(),
-    )?;
+    // Rows start inside a buffer where they are a view, or a later batch.
+    for (preference, rows) in [
+        (
+            Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+            gemm.weight,
+        ),
+        (
+            Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+            gemm.x,
+        ),
+        (
+            Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+            gemm.out,
+        ),
+        (
+            Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+            gemm.out,
+        ),
+    ] {
+        let step = (gemm.batches > 1).then_some(rows.batch_stride * rows.dtype.size());
+        let starts = rows.address | step.unwrap_or(0) as u64;
+        set(
+            preference,
+            &(1u32 << starts.trailing_zeros().min(8)).to_ne_bytes(),
+        )?;
+    }
     // A product that is split by depth must not round its partial sums.
     let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
     set(

@@ -1,16 +1,9 @@
-//! Checks that need no model on the GPU: what is installed, and whether kernels compile.
+//! What is installed of all that the CUDA back end needs.
 
 use indicatif::HumanBytes;
-use rayon::prelude::*;
 
-use super::arena::Arena;
-use super::lower::{Addresses, Lowering, Target};
-use super::placement::place;
-use super::step::Shape;
-use super::{OLDEST_SM, blas, cubins, distinct_sources, driver, nvrtc};
-use crate::program::Program;
-use crate::record::Bucket;
-use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result};
+use super::{blas, cubins, driver, nccl, nvrtc};
+use crate::Result;
 
 /// Something that the CUDA back end needs, and what was found of it.
 pub struct Finding {
@@ -36,6 +29,10 @@ pub fn doctor() -> Vec<Finding> {
             "cuBLASLt",
             blas::version().map(|(major, minor)| format!("{major}.{minor}")),
         ),
+        finding(
+            "NCCL, for several GPUs",
+            nccl::version().map(|(major, minor)| format!("{major}.{minor}")),
+        ),
     ];
     match driver::cards() {
         Ok(cards) => findings.extend(cards.iter().enumerate().map(|(index, card)| {
@@ -45,12 +42,7 @@ pub fn doctor() -> Vec<Finding> {
                 card.target.sm,
                 HumanBytes(card.bytes as u64)
             );
-            let found = match card.target.sm {
-                OLDEST_SM.. => Ok(found),
-                _ => Err(Error::Device(format!(
-                    "{found}; sm_{OLDEST_SM} or later is needed"
-                ))),
-            };
+            let found = card.check().map(|()| found);
             finding(&format!("GPU {index}"), found)
         })),
         Err(error) if findings[0].found.is_ok() => findings.push(finding("GPU", Err(error))),
@@ -60,57 +52,4 @@ pub fn doctor() -> Vec<Finding> {
         cubins::folder().map(|folder| finding("kernel cache", Ok(folder.display().to_string()))),
     );
     findings
-}
-
-/// Compiles the kernels of a model's decode and prefill steps for `sm`, and returns their names.
-pub fn compile_kernels(
-    checkpoint: &Checkpoint,
-    architectures: &[&Architecture],
-    dtype: Dtype,
-    sm: usize,
-) -> Result<Vec<&'static str>> {
-    let program = &Program::for_ranks(
-        checkpoint.config(),
-        architectures,
-        &Mapping::default(),
-        dtype,
-    )?[0];
-    let target = Target {
-        sm,
-        multiprocessors: 132,
-        shared_bytes: if sm == 90 { 227 << 10 } else { 99 << 10 },
-    };
-    let decode = |tokens| Shape {
-        bucket: Bucket {
-            tokens,
-            ..Bucket::default()
-        },
-        tiles: tokens,
-        decodes: true,
-    };
-    let mut launches = Vec::new();
-    for shape in [decode(1), decode(8), Shape::LARGEST] {
-        let record = program.record(shape.bucket)?;
-        let groups = place(&record, shape.decodes, target);
-        let addresses = Addresses {
-            slabs: vec![0; record.slabs.len()],
-            caches: vec![[0; 2]; record.caches.len()],
-            ..Addresses::default()
-        };
-        let arena = Arena::assign(&record, &groups);
-        launches.extend(
-            Lowering {
-                record: &record,
-                shape,
-                target,
-                arena: &arena,
-                addresses: &addresses,
-            }
-            .launches(&groups)?,
-        );
-    }
-    let sources = distinct_sources(&launches).into_par_iter();
-    sources
-        .map(|(_, source)| cubins::cubin(source, sm).map(|_| source.name))
-        .collect()
 }

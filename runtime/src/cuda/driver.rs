@@ -14,6 +14,8 @@ use cudarc::driver::{DriverError, result};
 use super::lower::{KernelLaunch, Target};
 use crate::{Error, Result};
 
+const OLDEST_SM: usize = 80;
+
 /// A place in device memory.
 pub(super) type Address = u64;
 
@@ -57,7 +59,21 @@ pub(super) struct Card {
     device: sys::CUdevice,
     pub name: String,
     pub bytes: usize,
+    /// The same in every process, whatever number the GPU has there.
+    pub uuid: [u8; 16],
     pub target: Target,
+}
+
+impl Card {
+    pub fn check(&self) -> Result<()> {
+        let (name, sm) = (&self.name, self.target.sm);
+        if sm < OLDEST_SM {
+            return Err(Error::Device(format!(
+                "the {name} is sm_{sm}; sm_{OLDEST_SM} or later is needed"
+            )));
+        }
+        Ok(())
+    }
 }
 
 pub(super) fn cards() -> Result<Vec<Card>> {
@@ -79,6 +95,7 @@ pub(super) fn cards() -> Result<Vec<Card>> {
                 + read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            peer_bytes: 0,
         };
         // SAFETY: as above.
         let bytes = unsafe { result::device::total_mem(device) }?;
@@ -86,6 +103,7 @@ pub(super) fn cards() -> Result<Vec<Card>> {
             device,
             name: result::device::get_name(device)?,
             bytes,
+            uuid: bytemuck::cast(result::device::get_uuid(device)?.bytes),
             target,
         })
     };
@@ -133,8 +151,17 @@ impl Gpu {
         Ok(unsafe { result::stream::synchronize(self.stream) }?)
     }
 
+    /// Whether the stream has finished, without waiting for it.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream lives until `drop`.
+        match unsafe { sys::cuStreamQuery(self.stream) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => Ok(status.result().map(|()| true)?),
+        }
+    }
+
     /// Waits for the stream, then reads device memory.
-    pub fn download(&self, from: Address, to: &mut [f32]) -> Result<()> {
+    pub fn download<T: bytemuck::Pod>(&self, from: Address, to: &mut [T]) -> Result<()> {
         // SAFETY: `to` stays borrowed until the copy has ended; the driver checks `from`.
         unsafe { result::memcpy_dtoh_async(to, from, self.stream) }?;
         self.synchronize()
@@ -184,90 +211,6 @@ impl Drop for Gpu {
     }
 }
 
-/// Device memory.
-pub(super) struct Memory {
-    gpu: Arc<Gpu>,
-    pub address: Address,
-    pub bytes: usize,
-}
-
-impl Memory {
-    pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        // SAFETY: the memory is not read before it has been cleared below.
-        let address = unsafe { result::malloc_sync(bytes.max(1)) }?;
-        let memory = Self {
-            gpu: gpu.clone(),
-            address,
-            bytes,
-        };
-        // SAFETY: this is exactly the allocation.
-        unsafe { result::memset_d8_async(address, 0, bytes, gpu.stream) }?;
-        Ok(memory)
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and the stream is idle.
-        self.gpu
-            .release(|| Ok(unsafe { result::free_sync(self.address) }?));
-    }
-}
-
-/// Page-locked host memory, which the GPU can also address. Its owner synchronises the stream
-/// between the GPU's use of it and its own.
-pub(super) struct Pinned {
-    gpu: Arc<Gpu>,
-    pointer: *mut u8,
-    bytes: usize,
-}
-
-// SAFETY: this owns the memory, as a `Box` would.
-unsafe impl Send for Pinned {}
-
-impl Pinned {
-    pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        // SAFETY: the bytes are initialised at once, within the allocation.
-        unsafe {
-            let pointer =
-                result::malloc_host(bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP)?.cast::<u8>();
-            pointer.write_bytes(0, bytes);
-            Ok(Self {
-                gpu: gpu.clone(),
-                pointer,
-                bytes,
-            })
-        }
-    }
-
-    /// With unified addressing, the GPU uses the host's pointer.
-    pub fn address(&self) -> Address {
-        self.pointer as Address
-    }
-
-    pub fn as_mut<T: bytemuck::Pod>(&mut self) -> &mut [T] {
-        // SAFETY: the memory is initialised, and ours for as long as the borrow.
-        bytemuck::cast_slice_mut(unsafe {
-            std::slice::from_raw_parts_mut(self.pointer, self.bytes)
-        })
-    }
-
-    /// Starts to copy the first `bytes` to the device.
-    pub fn start_upload(&mut self, bytes: usize, to: Address) -> Result<()> {
-        let stream = self.gpu.stream;
-        // SAFETY: the source outlives the copy, as `drop` waits for the stream; the driver checks `to`.
-        Ok(unsafe { result::memcpy_htod_async(to, &self.as_mut::<u8>()[..bytes], stream) }?)
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and the stream is idle.
-        self.gpu
-            .release(|| Ok(unsafe { result::free_host(self.pointer.cast()) }?));
-    }
-}
-
 /// A loaded kernel.
 pub(super) struct Function {
     gpu: Arc<Gpu>,
@@ -305,7 +248,8 @@ impl Function {
         }?)
     }
 
-    pub fn launch(&self, launch: &KernelLaunch) -> Result<()> {
+    /// `early` lets it start before the kernel ahead of it has ended.
+    pub fn launch(&self, launch: &KernelLaunch, early: bool) -> Result<()> {
         self.set(
             Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
             launch.shared_bytes,
@@ -327,7 +271,7 @@ impl Function {
             sharedMemBytes: launch.shared_bytes as u32,
             hStream: self.gpu.stream,
             attrs: &mut early_start,
-            numAttrs: u32::from(self.gpu.card.target.sm >= 90),
+            numAttrs: u32::from(early && self.gpu.card.target.sm >= 90),
         };
         let mut arguments: Vec<*mut c_void> = launch
             .arguments

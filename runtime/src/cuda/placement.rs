@@ -1,7 +1,9 @@
 //! Groups a record's operations into launches.
 
 use super::lower::{Target, stream_stages};
-use crate::record::{Attend, BufferId, Matrix, Op, Operand, Product, Record, Region, Store};
+use crate::record::{
+    Attend, BufferId, Exchange, Matrix, Op, Operand, Product, Record, Region, Store,
+};
 
 /// Every block of a product repeats its prologue, token by token. Beyond this many tokens, a
 /// kernel of its own is quicker.
@@ -23,6 +25,28 @@ pub(super) enum Form<'a> {
     },
     /// Rotation, cache write and attention for one token of each sequence.
     Decode(&'a Store, &'a Attend),
+    BetweenPeers(PeerTurn<'a>),
+}
+
+/// A small collective, on our own kernels.
+#[derive(Clone, Copy)]
+pub(super) struct PeerTurn<'a> {
+    pub exchange: Exchange,
+    pub x: Matrix,
+    pub out: Matrix,
+    /// The only reader of an all-reduce, which runs in the same launch.
+    pub then: Option<&'a Region>,
+    pub slot: usize,
+    /// Whether what gives `x` writes it straight into the slot. If not, it is copied there.
+    pub is_in_place: bool,
+}
+
+impl PeerTurn<'_> {
+    /// The buffers that are read at the slot: the input, and a sum that is never stored.
+    pub fn in_slot(&self) -> impl Iterator<Item = BufferId> {
+        let x = self.is_in_place.then_some(self.x.buffer);
+        x.into_iter().chain(self.then.map(|_| self.out.buffer))
+    }
 }
 
 pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group<'_>> {
@@ -35,7 +59,41 @@ pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group
 
     let mut groups = Vec::new();
     let mut rest = &record.ops[..];
-    while let [first, ..] = rest {
+    // The turns between peers so far, and where the operations since the last one start.
+    let (mut turns, mut since) = (0, 0);
+    while let [first, others @ ..] = rest {
+        let at = record.ops.len() - rest.len();
+        if let &Op::Exchange(exchange) = first
+            && let (Some(x), Some(out)) = (exchange.input(), exchange.output())
+            && x.elements() * record.dtype(x).size() <= target.peer_bytes
+        {
+            let then = match (exchange, others) {
+                (Exchange::AllReduce { .. }, [next @ Op::Fused(region), ..])
+                    if has_one_reader(out.buffer) && next.reads().contains(&out.buffer) =>
+                {
+                    Some(region)
+                }
+                _ => None,
+            };
+            // Until the last turn, peers may have been reading the slot.
+            let is_fresh = record.ops[since..at]
+                .iter()
+                .any(|op| op.writes().contains(&x.buffer));
+            let is_whole = x.elements() == record.buffers[x.buffer].len;
+            let form = Form::BetweenPeers(PeerTurn {
+                exchange,
+                x,
+                out,
+                then,
+                slot: turns % 2,
+                is_in_place: is_fresh && is_whole && has_one_reader(x.buffer),
+            });
+            let ops;
+            (ops, rest) = rest.split_at(1 + then.iter().len());
+            groups.push(Group { ops, form });
+            (turns, since) = (turns + 1, at + ops.len());
+            continue;
+        }
         let (prologue, after) = match rest {
             [Op::Fused(region), Op::Product(product), ..]
                 if streams(product) && feed(region, product.x).is_some() =>

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use indicatif::HumanBytes;
+use serde::{Deserialize, Serialize};
 
-use super::driver::{Gpu, Memory, Pinned};
-use super::lower::{Addresses, TALLY_BYTES, cache_pitch, scratch_bytes};
+use super::driver::Gpu;
+use super::lower::{Addresses, PeerMemory, TALLY_BYTES, cache_pitch, scratch_bytes};
+use super::memory::{Memory, Pinned};
 use super::step::Shape;
 use crate::backend::{Capacity, MAX_WANTED_ROWS, PAGE_TOKENS};
 use crate::record::{CacheShape, Record};
@@ -16,12 +18,71 @@ use crate::{Dtype, Error, Result};
 pub(super) const SPARE_BYTES: usize = 1 << 30;
 const STAGING_BYTES: usize = 64 << 20;
 
+/// The bytes that one or more ranks need on a GPU.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Needs {
+    weights: usize,
+    working: usize,
+    page: usize,
+}
+
+impl Needs {
+    pub fn of(outline: &Record, dtype: Dtype, arena_bytes: usize) -> Self {
+        Self {
+            weights: outline.slabs.iter().map(Slab::bytes).sum(),
+            working: arena_bytes + SPARE_BYTES,
+            page: outline
+                .caches
+                .iter()
+                .map(|&shape| 2 * page_bytes(shape, dtype))
+                .sum(),
+        }
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            weights: self.weights + other.weights,
+            working: self.working + other.working,
+            page: self.page + other.page,
+        }
+    }
+
+    pub fn pages_that_fit(self, gpu: &Gpu, capacity: Capacity) -> Result<usize> {
+        let (
+            Self {
+                weights,
+                working,
+                page,
+            },
+            free,
+        ) = (self, gpu.free_bytes()?);
+        let pages = (free.saturating_sub(weights + working) / page.max(1)).min(capacity.most);
+        if pages < capacity.least {
+            let [weights, cache, working, free] =
+                [weights, capacity.least.saturating_mul(page), working, free]
+                    .map(|bytes| HumanBytes(bytes as u64));
+            return Err(Error::Device(format!(
+                "the model does not fit in the memory of the {}: it needs {weights} of weights, \
+                 {cache} of cache and {working} to work in, and {free} are free",
+                gpu.card.name
+            )));
+        }
+        Ok(pages)
+    }
+}
+
+/// The keys, or the values, of one page.
+fn page_bytes(shape: CacheShape, dtype: Dtype) -> usize {
+    shape.heads * PAGE_TOKENS * cache_pitch(shape) * dtype.size()
+}
+
 pub(super) struct Residents {
     pub addresses: Addresses,
     pub pages: usize,
     /// The host's copy of the step's description.
     pub step: Pinned,
-    pub tokens: Pinned,
+    /// An id and a logit for each wanted row.
+    pub winners: Pinned,
     pub arena: Memory,
     _owned: Vec<Memory>,
 }
@@ -33,30 +94,9 @@ impl Residents {
         dtype: Dtype,
         arena_bytes: usize,
         weights: &WeightSource,
-        capacity: Capacity,
+        pages: usize,
+        peers: PeerMemory,
     ) -> Result<Self> {
-        let page_bytes =
-            |shape: &CacheShape| shape.heads * PAGE_TOKENS * cache_pitch(*shape) * dtype.size();
-        let all_page_bytes = (2 * outline.caches.iter().map(page_bytes).sum::<usize>()).max(1);
-        let weight_bytes: usize = outline.slabs.iter().map(Slab::bytes).sum();
-        let (free, working) = (gpu.free_bytes()?, arena_bytes + SPARE_BYTES);
-        let pages =
-            (free.saturating_sub(weight_bytes + working) / all_page_bytes).min(capacity.most);
-        if pages < capacity.least {
-            let [weights, cache, working, free] = [
-                weight_bytes,
-                capacity.least.saturating_mul(all_page_bytes),
-                working,
-                free,
-            ]
-            .map(|bytes| HumanBytes(bytes as u64));
-            return Err(Error::Device(format!(
-                "the model does not fit in the memory of the {}: it needs {weights} of {dtype} weights, \
-                 {cache} of cache and {working} to work in, and {free} are free",
-                gpu.card.name
-            )));
-        }
-
         let mut owned = Vec::new();
         let mut allocate = |bytes| -> Result<_> {
             owned.push(Memory::zeroed(gpu, bytes)?);
@@ -65,29 +105,33 @@ impl Residents {
         let step_bytes = (Shape::LARGEST.layout().page_lists + pages) * size_of::<u32>();
         let [partial_bytes, counter_bytes] = scratch_bytes(gpu.card.target);
         let arena = Memory::zeroed(gpu, arena_bytes)?;
-        let tokens = Pinned::zeroed(gpu, MAX_WANTED_ROWS * size_of::<i32>())?;
+        let winners = Pinned::zeroed(gpu, MAX_WANTED_ROWS * size_of::<[u32; 2]>())?;
         let addresses = Addresses {
             slabs: outline
                 .slabs
                 .iter()
                 .map(|slab| allocate(slab.bytes()))
                 .collect::<Result<_>>()?,
-            caches: (outline.caches.iter().map(|shape| pages * page_bytes(shape)))
-                .map(|bytes| Ok([allocate(bytes)?, allocate(bytes)?]))
-                .collect::<Result<_>>()?,
+            caches: (outline
+                .caches
+                .iter()
+                .map(|shape| pages * page_bytes(*shape, dtype)))
+            .map(|bytes| Ok([allocate(bytes)?, allocate(bytes)?]))
+            .collect::<Result<_>>()?,
             arena: arena.address,
             step: allocate(step_bytes)?,
             partials: allocate(partial_bytes)?,
             counters: allocate(counter_bytes)?,
             tallies: allocate(MAX_WANTED_ROWS * TALLY_BYTES)?,
-            tokens: tokens.address(),
+            winners: winners.address(),
+            peers,
         };
         upload(gpu, &outline.slabs, &addresses, weights)?;
         Ok(Self {
             addresses,
             pages,
             step: Pinned::zeroed(gpu, step_bytes)?,
-            tokens,
+            winners,
             arena,
             _owned: owned,
         })

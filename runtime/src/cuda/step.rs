@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span, wanted_rows};
+use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, wanted_rows};
 use crate::record::Bucket;
 
 /// The most queries in a tile.
@@ -43,16 +43,19 @@ impl Shape {
         decodes: false,
     };
 
-    pub fn of(spans: &[Span]) -> Self {
-        let sum = |count: fn(&Span) -> usize| spans.iter().map(count).sum::<usize>();
-        let (tokens, wanted) = (sum(|span| span.tokens.len()), sum(|span| span.wanted()));
+    pub fn of(step: &Step) -> Self {
+        let exact = step.bucket();
         let bucket = Bucket {
-            tokens: padded(tokens),
-            wanted: (wanted < tokens).then(|| padded(wanted)),
-            ..Bucket::default()
+            tokens: padded(exact.tokens),
+            wanted: exact.wanted.map(padded),
+            ..exact
         };
-        let decodes = tokens == spans.len();
-        let tiles = sum(|span| span.tokens.len().div_ceil(TILE_ROWS)).next_power_of_two();
+        let decodes = exact.tokens == step.spans.len();
+        let tiles = step
+            .spans
+            .iter()
+            .map(|span| span.tokens.len().div_ceil(TILE_ROWS));
+        let tiles = tiles.sum::<usize>().next_power_of_two();
         Self {
             bucket,
             tiles: if decodes { bucket.tokens } else { tiles },
@@ -122,7 +125,7 @@ impl Shape {
                     draw.top_p.to_bits(),
                 ];
             }
-            words[at.page_lists + pages..][..span.pages.len()].copy_from_slice(span.pages);
+            words[at.page_lists + pages..][..span.pages.len()].copy_from_slice(&span.pages);
             pages += span.pages.len();
         }
         // The longest tiles start first, so that the short ones fill the gaps at the end.
@@ -148,16 +151,20 @@ mod tests {
     #[test]
     fn filler_rows_have_no_page_and_no_tile() {
         let span = |start, pages| Span {
-            tokens: &[9],
+            tokens: vec![9],
             start,
             pages,
             logits: false,
             draw: None,
         };
-        let spans = [span(3, &[5]), span(64, &[0, 2]), span(0, &[1])];
-        let shape = Shape::of(&spans);
+        let spans = vec![span(3, vec![5]), span(64, vec![0, 2]), span(0, vec![1])];
+        let step = Step {
+            spans,
+            traced: false,
+        };
+        let shape = Shape::of(&step);
         let (at, mut words) = (shape.layout(), [7; 64]);
-        let end = shape.describe(&spans, &mut words);
+        let end = shape.describe(&step.spans, &mut words);
         assert_eq!(
             words[..at.ids],
             [1, 1, 64, 1, 0, 1, 3, 0, 2, 1, 0, 3, 0, 0, 0, 0]

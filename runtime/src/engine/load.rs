@@ -1,65 +1,17 @@
 //! From a checkpoint and options to a running back end.
 
-use std::fmt;
-use std::str::FromStr;
-
-use super::Engine;
-use crate::backend::{Backend, Capacity, MAX_STEP_TOKENS, PAGE_TOKENS};
+use super::{Device, Engine, Options};
+use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::checkpoint::{Checkpoint, ConfigFile};
-use crate::cpu::Cpu;
-use crate::cuda::{self, Cuda};
 use crate::model::Architecture;
 use crate::program::Program;
+use crate::ranks::{self, Job};
 use crate::record::{Op, Record};
 use crate::weights::{Slab, WeightSource};
-use crate::{Dtype, Error, Mapping, Result};
+use crate::{Dtype, Error, Result};
 
 /// The context of a model whose config states none, and the longest of any.
 const MAX_CONTEXT: usize = 1 << 24;
-
-/// Where a model runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    Cpu,
-    Cuda,
-}
-
-/// How to load and run a model.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Options {
-    /// By default CUDA, when there is a GPU.
-    pub device: Option<Device>,
-    /// By default the checkpoint's own.
-    pub dtype: Option<Dtype>,
-    pub mapping: Mapping,
-    /// The most sequences in one step.
-    pub max_batch: usize,
-    /// The most tokens of one sequence in one step.
-    pub chunk: usize,
-    /// The most positions that a sequence will need. It spares memory that could not be used.
-    pub max_length: Option<usize>,
-    /// Positions in the cache, over all sequences. By default, as many as fit and could be used.
-    pub cache_tokens: Option<usize>,
-    /// Whether to show a progress bar, where standard error is a terminal.
-    pub progress: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            device: None,
-            dtype: None,
-            mapping: Mapping::default(),
-            max_batch: 64,
-            chunk: MAX_STEP_TOKENS,
-            max_length: None,
-            cache_tokens: None,
-            progress: false,
-        }
-    }
-}
 
 /// Facts about a loaded model. Sizes are sums over its ranks.
 #[derive(Clone, Debug)]
@@ -85,51 +37,71 @@ pub struct Summary {
 
 impl Engine {
     /// Loads a checkpoint with whichever of `architectures` serves its `model_type`.
+    ///
+    /// Under a launcher, every process calls this with the same mapping. It returns on rank 0, and
+    /// on the others it serves that rank's engine and then ends the process.
     pub fn load(
         checkpoint: &Checkpoint,
         architectures: &[&Architecture],
         options: &Options,
     ) -> Result<Self> {
-        if options.max_batch == 0 || options.chunk == 0 || options.cache_tokens == Some(0) {
-            return Err(Error::Request(
-                "max_batch, chunk and cache_tokens must be at least 1".into(),
-            ));
-        }
-        let config = checkpoint.config();
-        let dtype = options.dtype.map_or_else(|| stored_dtype(config), Ok)?;
-        let programs = Program::for_ranks(config, architectures, &options.mapping, dtype)?;
+        let (job, programs) = Job::new(checkpoint, architectures, options)?;
         let outlines = programs
             .iter()
             .map(Program::outline)
             .collect::<Result<Vec<_>>>();
-        let outlines = outlines.map_err(|error| error.sized_by(config.path()))?;
+        let outlines = outlines.map_err(|error| error.sized_by(checkpoint.config().path()))?;
         let slabs: Vec<&Slab> = outlines.iter().flat_map(|outline| &outline.slabs).collect();
-        let weights = WeightSource::new(checkpoint, &slabs, options.progress)?;
+        // This checks every rank's tensors before any rank starts.
+        WeightSource::new(checkpoint, &slabs, false)?;
+        let summary = Summary::new(
+            &outlines,
+            job.device,
+            programs[0].dtype,
+            context(checkpoint)?,
+        );
+        Ok(Self::new(ranks::start(job, programs)?, summary, options))
+    }
+}
 
-        let device = options.device.unwrap_or_else(Device::best);
-        let context = checkpoint
-            .context_limit()?
-            .unwrap_or(MAX_CONTEXT)
-            .min(MAX_CONTEXT);
-        let summary = Summary::new(&outlines, device, dtype, context);
-        let usable = context
-            .min(options.max_length.unwrap_or(context))
+impl Job {
+    /// The job, and the programs of its ranks.
+    pub fn new(
+        checkpoint: &Checkpoint,
+        architectures: &[&Architecture],
+        options: &Options,
+    ) -> Result<(Self, Vec<Program>)> {
+        let (device, config) = (options.check()?, checkpoint.config());
+        let dtype = options.dtype.map_or_else(|| stored_dtype(config), Ok)?;
+        let mut programs = Program::for_ranks(config, architectures, &options.mapping, dtype)?;
+        if let Some(rank) = options.only_rank {
+            programs = vec![programs.swap_remove(rank)];
+        }
+        let usable = context(checkpoint)?
+            .min(options.max_length.unwrap_or(usize::MAX))
             .max(1)
             .div_ceil(PAGE_TOKENS)
             .saturating_mul(options.max_batch);
         let asked = options
             .cache_tokens
             .map(|tokens| tokens.div_ceil(PAGE_TOKENS).min(usable));
-        let capacity = Capacity {
-            least: asked.unwrap_or(1),
-            most: asked.unwrap_or(usable),
+        let job = Self {
+            checkpoint: checkpoint.clone(),
+            options: options.clone(),
+            device,
+            capacity: Capacity {
+                least: asked.unwrap_or(1),
+                most: asked.unwrap_or(usable),
+            },
         };
-        let backend: Box<dyn Backend> = match device {
-            Device::Cpu => Box::new(Cpu::new(programs, &weights, capacity)?),
-            Device::Cuda => Box::new(Cuda::new(programs, &weights, capacity)?),
-        };
-        Ok(Self::new(backend, summary, options))
+        Ok((job, programs))
     }
+}
+
+fn context(checkpoint: &Checkpoint) -> Result<usize> {
+    Ok(checkpoint
+        .context_limit()?
+        .map_or(MAX_CONTEXT, |limit| limit.min(MAX_CONTEXT)))
 }
 
 fn stored_dtype(config: &ConfigFile) -> Result<Dtype> {
@@ -152,7 +124,8 @@ impl Summary {
                 .iter()
                 .filter_map(|outline| outline.vocabulary)
                 .min()
-                .unwrap_or(0),
+                // A later stage by itself reads no token id.
+                .unwrap_or(1),
             context,
             weight_bytes: 0,
             cache_positions: 0,
@@ -183,36 +156,5 @@ impl Summary {
             }
         }
         summary
-    }
-}
-
-impl Device {
-    fn best() -> Self {
-        if cuda::is_present() {
-            Self::Cuda
-        } else {
-            Self::Cpu
-        }
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Cpu => "cpu",
-            Self::Cuda => "cuda",
-        })
-    }
-}
-
-impl FromStr for Device {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda),
-            _ => Err("expected cpu or cuda".into()),
-        }
     }
 }

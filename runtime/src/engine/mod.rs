@@ -1,22 +1,36 @@
 //! Runs sequences of different lengths, which join and leave a batch between steps.
 
 mod load;
+mod options;
 mod pages;
 mod sequence;
 #[cfg(test)]
 mod tests;
+mod trace;
 
-pub use load::{Device, Options, Summary};
+use std::collections::VecDeque;
+
+pub use load::Summary;
+pub use options::{AllReduce, Device, Options};
 pub use sequence::{Event, Finish, Request, SequenceId};
+pub use trace::LayerOutput;
 
 use self::pages::Pages;
-use self::sequence::Sequence;
-use crate::backend::{Backend, MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS};
+use self::sequence::{Sequence, Ticket};
+use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Ranks, Step};
+use crate::reply::answers;
 use crate::{Error, Result};
+
+/// Fewer tokens than this in a stage's step would leave its products bound by memory.
+const LEAST_STEP_TOKENS: usize = 256;
 
 /// A loaded model, and the sequences that it is working on.
 pub struct Engine {
-    backend: Box<dyn Backend>,
+    ranks: Box<dyn Ranks>,
+    /// How many steps can be under way at once: one for each stage.
+    depth: usize,
+    /// The steps under way, oldest first, with a ticket for each span.
+    under_way: VecDeque<(Step, Vec<Ticket>)>,
     summary: Summary,
     max_batch: usize,
     chunk: usize,
@@ -27,14 +41,20 @@ pub struct Engine {
 }
 
 impl Engine {
-    fn new(backend: Box<dyn Backend>, summary: Summary, options: &Options) -> Self {
+    fn new(ranks: Box<dyn Ranks>, summary: Summary, options: &Options) -> Self {
         Self {
-            pages: Pages::new(backend.pages()),
+            pages: Pages::new(ranks.pages()),
             summary: Summary {
-                cache_positions: backend.pages() * PAGE_TOKENS,
+                cache_positions: ranks.pages() * PAGE_TOKENS,
                 ..summary
             },
-            backend,
+            ranks,
+            depth: if options.only_rank.is_some() {
+                1
+            } else {
+                options.mapping.pp
+            },
+            under_way: VecDeque::new(),
             max_batch: options.max_batch,
             chunk: options.chunk,
             sequences: Vec::new(),
@@ -98,41 +118,73 @@ impl Engine {
     }
 
     /// Runs the model once, and returns an event for each sequence that took part.
+    ///
+    /// With several stages, the sequences are divided into as many micro-batches. This returns the
+    /// events of one, while the stages go on with the others.
     pub fn step(&mut self) -> Result<Vec<Event>> {
-        let lengths = self.schedule();
-        if lengths.is_empty() {
-            return Ok(Vec::new());
+        let mut events = Vec::new();
+        while events.is_empty() && !self.is_idle() {
+            while self.under_way.len() < self.depth
+                && let Some((step, tickets)) = self.schedule()
+            {
+                let started = self.ranks.start(&step);
+                self.under_way.push_back((step, tickets));
+                started?;
+            }
+            let Some((step, tickets)) = self.under_way.pop_front() else {
+                break;
+            };
+            let replies = self
+                .ranks
+                .finish(&step)
+                .inspect_err(|_| self.forget_caches())?;
+            for ((span, ticket), answer) in
+                step.spans.iter().zip(tickets).zip(answers(&step, replies))
+            {
+                let sequence = self.sequences.iter_mut().find(|it| it.ticket() == ticket);
+                events.extend(sequence.map(|sequence| sequence.advance(span, answer)));
+            }
         }
-        let spans = self
-            .sequences
-            .iter()
-            .zip(&lengths)
-            .map(|(sequence, &len)| sequence.span(len));
-        let answers = self.backend.step(&spans.collect::<Vec<_>>())?;
-        let events: Vec<Event> = (self.sequences.iter_mut().zip(lengths).zip(answers))
-            .map(|((sequence, len), answer)| sequence.advance(len, answer))
-            .collect();
         for event in events.iter().filter(|event| event.finish.is_some()) {
             self.cancel(event.sequence)?;
         }
         Ok(events)
     }
 
-    /// How many tokens each of the oldest sequences runs in this step.
-    fn schedule(&mut self) -> Vec<usize> {
-        let (mut tokens, mut rows) = (MAX_STEP_TOKENS, MAX_WANTED_ROWS);
-        let mut lengths = Vec::new();
-        for index in 0..self.sequences.len().min(self.max_batch) {
-            if tokens == 0 || rows == 0 || !self.find_pages(index) {
+    /// The next tokens of the oldest sequences that have any. Chunks of one prompt follow each
+    /// other through the stages, but a drawn token must come back before it can go in.
+    fn schedule(&mut self) -> Option<(Step, Vec<Ticket>)> {
+        let running = self.sequences.len().min(self.max_batch);
+        let mut tokens = (MAX_STEP_TOKENS / self.depth).max(LEAST_STEP_TOKENS);
+        let mut rows = MAX_WANTED_ROWS;
+        let (mut spans, mut tickets) = (Vec::new(), Vec::new());
+        for index in 0..running {
+            if self.sequences[index].is_waiting() {
+                continue;
+            }
+            let is_full = tokens == 0 || rows == 0 || spans.len() == running.div_ceil(self.depth);
+            if is_full || !self.find_pages(index) {
                 break;
             }
-            let sequence = &self.sequences[index];
-            let len = sequence.next_len(self.chunk.min(tokens), rows);
-            tokens -= len;
-            rows -= sequence.span(len).wanted();
-            lengths.push(len);
+            let sequence = &mut self.sequences[index];
+            let span = sequence.take_span(self.chunk.min(tokens), rows);
+            tokens -= span.tokens.len();
+            rows -= span.wanted();
+            spans.push(span);
+            tickets.push(sequence.ticket());
         }
-        lengths
+        (!spans.is_empty()).then_some((
+            Step {
+                spans,
+                traced: false,
+            },
+            tickets,
+        ))
+    }
+
+    /// After a step has failed, nothing is known of what the cache holds.
+    fn forget_caches(&mut self) {
+        self.sequences.iter_mut().for_each(Sequence::forget_cache);
     }
 
     /// Gives a sequence pages for all its tokens. One that is already running takes them from the

@@ -1,6 +1,7 @@
 //! One sequence: what was asked, how far it has come, and what each step tells the caller.
 
-use crate::backend::{Answer, Span};
+use crate::backend::{PAGE_TOKENS, Span};
+use crate::reply::Answer;
 use crate::{Error, Result, Sampling};
 
 /// A prompt to continue.
@@ -61,6 +62,10 @@ pub enum Finish {
     Overflow,
 }
 
+/// Names a sequence until it goes back, which voids its spans that are under way.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Ticket(SequenceId, u64);
+
 pub(super) struct Sequence {
     pub id: SequenceId,
     pub pages: Vec<u32>,
@@ -68,6 +73,9 @@ pub(super) struct Sequence {
     tokens: Vec<u32>,
     /// How many of `tokens` are in the cache: never all of them.
     cached: usize,
+    /// How many are in the cache or under way.
+    sent: usize,
+    setbacks: u64,
     /// The positions whose logits the caller still waits for.
     owed: std::ops::Range<usize>,
     /// The length at which `max_tokens` is reached.
@@ -91,6 +99,8 @@ impl Sequence {
             id,
             pages: Vec::new(),
             cached: 0,
+            sent: 0,
+            setbacks: 0,
             owed: 0..if logits { prompt.len() } else { 0 },
             end: prompt.len().saturating_add(max_tokens),
             tokens: prompt,
@@ -104,33 +114,41 @@ impl Sequence {
         self.tokens.len()
     }
 
-    /// The length of the next span, given the step's spare tokens and rows of logits. A span
-    /// returns the logits of all its tokens or of none.
-    pub fn next_len(&self, tokens: usize, rows: usize) -> usize {
-        if self.owed.contains(&self.cached) {
-            (self.owed.end - self.cached).min(tokens).min(rows)
-        } else if self.owed.is_empty() {
-            (self.len() - self.cached).min(tokens)
-        } else {
-            (self.owed.start - self.cached).min(tokens)
-        }
+    pub fn ticket(&self) -> Ticket {
+        Ticket(self.id, self.setbacks)
     }
 
-    pub fn span(&self, len: usize) -> Span<'_> {
-        let end = self.cached + len;
+    /// Whether all its tokens are under way.
+    pub fn is_waiting(&self) -> bool {
+        self.sent == self.len()
+    }
+
+    /// The next span, given the step's spare tokens and rows of logits. A span returns the logits
+    /// of all its tokens or of none.
+    pub fn take_span(&mut self, tokens: usize, rows: usize) -> Span {
+        let (start, logits) = (self.sent, self.owed.contains(&self.sent));
+        let len = if logits {
+            (self.owed.end - start).min(rows)
+        } else if self.owed.is_empty() {
+            self.len() - start
+        } else {
+            self.owed.start - start
+        };
+        let end = start + len.min(tokens);
+        self.sent = end;
         Span {
-            tokens: &self.tokens[self.cached..end],
-            start: self.cached,
-            pages: &self.pages[..end.div_ceil(crate::backend::PAGE_TOKENS)],
-            logits: self.owed.contains(&self.cached),
+            tokens: self.tokens[start..end].to_vec(),
+            start,
+            pages: self.pages[..end.div_ceil(PAGE_TOKENS)].to_vec(),
+            logits,
             draw: (end == self.len() && end < self.end).then(|| self.sampling.at(end)),
         }
     }
 
-    pub fn advance(&mut self, len: usize, Answer { logits, token }: Answer) -> Event {
-        let overflowed = (self.span(len).draw.is_some() && token.is_none())
+    pub fn advance(&mut self, span: &Span, Answer { logits, token }: Answer) -> Event {
+        let overflowed = (span.draw.is_some() && token.is_none())
             || !logits.iter().all(|&logit| logit < f32::INFINITY);
-        self.cached += len;
+        self.cached += span.tokens.len();
         self.owed.start = self.owed.start.max(self.cached);
         let read_all = self.cached == self.len();
         self.tokens.extend(token);
@@ -159,12 +177,17 @@ impl Sequence {
             )));
         }
         self.tokens.truncate(keep);
-        self.cached = self.cached.min(keep - 1);
+        self.go_back(self.cached.min(keep - 1));
         self.owed.end = self.owed.end.min(keep);
         Ok(())
     }
 
     pub fn forget_cache(&mut self) {
-        self.cached = 0;
+        self.go_back(0);
+    }
+
+    fn go_back(&mut self, cached: usize) {
+        (self.cached, self.sent) = (cached, cached);
+        self.setbacks += 1;
     }
 }

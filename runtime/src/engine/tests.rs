@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use super::*;
-use crate::Dtype;
-use crate::backend::{Answer, Span};
-use crate::sampling::uniform;
+use crate::backend::Span;
+use crate::reply::{Floats, Reply, Vote};
+use crate::sampling::{Candidate, uniform};
+use crate::{Dtype, Mapping};
 
 struct Digest {
     pages: usize,
@@ -16,12 +17,16 @@ fn digest(tokens: impl Iterator<Item = u32>) -> u32 {
     tokens.fold(7, |sum, token| (sum * 31 + token) % 997)
 }
 
-impl Backend for Digest {
+impl Ranks for Digest {
     fn pages(&self) -> usize {
         self.pages
     }
 
-    fn step(&mut self, spans: &[Span]) -> Result<Vec<Answer>> {
+    fn start(&mut self, _: &Step) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(&mut self, Step { spans, .. }: &Step) -> Result<Vec<Reply>> {
         let slot = |span: &Span, at: usize| (span.pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
         for span in spans {
             assert!(span.pages.iter().all(|&page| (page as usize) < self.pages));
@@ -32,19 +37,27 @@ impl Backend for Digest {
         let answer = |span: &Span| {
             let after = |last| digest((0..=last).map(|at| self.slots[&slot(span, at)]));
             let end = span.start + span.tokens.len();
-            Answer {
-                logits: (span.start..end)
-                    .filter(|_| span.logits)
-                    .map(|at| after(at) as f32)
-                    .collect(),
-                token: span.draw.map(|_| after(end - 1)),
+            let asked = (span.start..end).filter(|_| span.logits);
+            Vote {
+                logits: Floats(asked.map(|at| after(at) as f32).collect()),
+                candidate: span.draw.map(|_| Candidate {
+                    id: after(end - 1),
+                    logit: 0.0,
+                }),
             }
         };
-        Ok(spans.iter().map(answer).collect())
+        Ok(vec![Reply {
+            votes: spans.iter().map(answer).collect(),
+            ..Reply::default()
+        }])
     }
 }
 
 fn engine(pages: usize, chunk: usize) -> Engine {
+    pipeline(pages, chunk, 1)
+}
+
+fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
     let summary = Summary {
         device: Device::Cpu,
         dtype: Dtype::F32,
@@ -60,6 +73,10 @@ fn engine(pages: usize, chunk: usize) -> Engine {
     let options = Options {
         chunk,
         max_batch: 5,
+        mapping: Mapping {
+            pp,
+            ..Mapping::default()
+        },
         ..Options::default()
     };
     Engine::new(
@@ -91,8 +108,9 @@ fn drain(engine: &mut Engine) -> Vec<Event> {
 
 #[test]
 fn sequences_that_crowd_the_cache_give_what_they_give_alone() {
-    for (pages, chunk) in [(5, 7), (6, 1), (7, 2048), (100, 50)] {
-        let mut engine = engine(pages, chunk);
+    let cases = [(5, 7), (6, 1), (7, 2048), (100, 50)].into_iter();
+    for ((pages, chunk), pp) in cases.flat_map(|case| [1, 2, 7].map(|pp| (case, pp))) {
+        let mut engine = pipeline(pages, chunk, pp);
         let (mut events, mut asked) = (Vec::new(), Vec::new());
         for seed in 0..30 {
             let below = |index, limit: f32| (uniform(seed, index) * limit) as usize;
@@ -148,6 +166,46 @@ fn a_rolled_back_sequence_goes_on_from_what_it_kept() {
         .filter_map(|event| event.token)
         .collect();
     assert_eq!(tokens, continued(vec![1, 2, 3], 100)[10..]);
+}
+
+#[test]
+fn every_stage_has_a_micro_batch() {
+    let under_way = |engine: &Engine| Vec::from_iter(engine.under_way.iter().map(|it| it.1.len()));
+    let mut engine = pipeline(100, 2048, 3);
+    for token in 0..5 {
+        engine.add(Request::new(vec![token], 20)).unwrap();
+    }
+    for sizes in [[2, 2, 1], [2, 1, 2], [1, 2, 2], [2, 2, 1]] {
+        assert_eq!(engine.step().unwrap().len(), sizes[0]);
+        assert_eq!(under_way(&engine), sizes[1..]);
+    }
+
+    let mut engine = pipeline(100, 10, 3);
+    engine.add(Request::new(vec![1; 100], 1)).unwrap();
+    engine.step().unwrap();
+    assert_eq!(under_way(&engine), [1, 1], "chunks of one prompt");
+}
+
+#[test]
+fn what_is_under_way_is_void_after_a_roll_back_or_a_cancel() {
+    let mut engine = pipeline(100, 2048, 3);
+    let ids = [1, 2, 3].map(|token| engine.add(Request::new(vec![token], 9)).unwrap());
+    for _ in 0..13 {
+        engine.step().unwrap();
+    }
+    engine.roll_back(ids[1], 2).unwrap();
+    engine.cancel(ids[2]).unwrap();
+    let events = drain(&mut engine);
+    let tokens = |id| {
+        Vec::from_iter(
+            events
+                .iter()
+                .filter(|it| it.sequence == id)
+                .flat_map(|it| it.token),
+        )
+    };
+    assert_eq!(tokens(ids[1]), continued(vec![2], 9)[2..]);
+    assert_eq!(tokens(ids[2]), [0; 0]);
 }
 
 #[test]

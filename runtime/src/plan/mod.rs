@@ -142,15 +142,21 @@ impl<'a> Planner<'a> {
             tokens,
             context,
         } = self.step;
-        let ids = vec![0; tokens];
         let span = |_| Span {
-            tokens: &ids,
+            tokens: vec![0; tokens],
             start: context - tokens,
-            pages: &[],
+            pages: Vec::new(),
             logits: false,
             draw: Some(Sampling::default()),
         };
-        let preview = Preview::new(program, &Vec::from_iter((0..batch).map(span)))?;
+        let spans = (0..batch).map(span).collect();
+        let preview = Preview::new(
+            program,
+            &crate::backend::Step {
+                spans,
+                traced: false,
+            },
+        )?;
         let record = &preview.record;
         let position_bytes = (record.caches.iter())
             .map(|&cache| Preview::position_bytes(cache, program.dtype))

@@ -151,25 +151,25 @@ pub(crate) struct Arrange {
 /// What crosses between ranks. Each matrix counts as one flat run of elements, of the same length
 /// and type on every rank that takes part.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Exchange {
+pub(crate) enum Exchange<M = Matrix> {
     /// The sum over the stage's ranks.
     AllReduce {
-        x: Matrix,
-        out: Matrix,
+        x: M,
+        out: M,
     },
     /// The runs of the stage's ranks, one after another.
     AllGather {
-        x: Matrix,
-        out: Matrix,
+        x: M,
+        out: M,
     },
     /// This rank's one of `tp` equal pieces of the sum.
     ReduceScatter {
-        x: Matrix,
-        out: Matrix,
+        x: M,
+        out: M,
     },
     /// To the rank with the same share in the next stage.
-    Send(Matrix),
-    Receive(Matrix),
+    Send(M),
+    Receive(M),
 }
 
 /// `out = x * weight^T + bias`. Merged layers lie side by side in `out`, as in the slab's parts.
@@ -252,6 +252,30 @@ impl Op {
 }
 
 impl Exchange {
+    /// The same, with its input and its output in another form.
+    pub fn map<M>(
+        self,
+        input: impl FnOnce(Matrix) -> M,
+        output: impl FnOnce(Matrix) -> M,
+    ) -> Exchange<M> {
+        match self {
+            Self::AllReduce { x, out } => Exchange::AllReduce {
+                x: input(x),
+                out: output(out),
+            },
+            Self::AllGather { x, out } => Exchange::AllGather {
+                x: input(x),
+                out: output(out),
+            },
+            Self::ReduceScatter { x, out } => Exchange::ReduceScatter {
+                x: input(x),
+                out: output(out),
+            },
+            Self::Send(x) => Exchange::Send(input(x)),
+            Self::Receive(out) => Exchange::Receive(output(out)),
+        }
+    }
+
     pub fn input(self) -> Option<Matrix> {
         match self {
             Self::AllReduce { x, .. }
@@ -273,13 +297,47 @@ impl Exchange {
     }
 }
 
+impl Logits {
+    /// Whether the rank with this share reports them. Of ranks that hold the same, the first does.
+    pub fn are_reported_by(&self, share: usize) -> bool {
+        self.split || share == 0
+    }
+}
+
 impl Matrix {
     pub fn elements(self) -> usize {
         self.rows * self.width
     }
+
+    /// The elements of a matrix without gaps, as one row.
+    pub fn flat(self) -> Self {
+        Self {
+            rows: 1,
+            width: self.elements(),
+            pitch: self.elements(),
+            ..self
+        }
+    }
 }
 
 impl Record {
+    /// Lets one rank of many run by itself: what it would get from the others is zeros.
+    pub fn leave_out_exchanges(&mut self) {
+        let stand_in = |op| {
+            let Op::Exchange(exchange) = op else {
+                return Some(op);
+            };
+            let out = exchange.output()?.flat();
+            let own = exchange.input().map(|x| Matrix {
+                width: x.elements().min(out.width),
+                ..x.flat()
+            });
+            let pieces = Vec::from_iter(own.map(|own| (0, own)));
+            Some(Op::Arrange(Arrange { pieces, out }))
+        };
+        self.ops = self.ops.drain(..).filter_map(stand_in).collect();
+    }
+
     /// What the host reads after the step.
     pub fn results(&self) -> impl Iterator<Item = Matrix> {
         let logits = self.logits.iter().map(|logits| logits.rows);

@@ -23,6 +23,17 @@ DEVICE void fill(float value, float (&values)[LANES]) {
     UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = value;
 }
 
+// The sum over the ranks, for a region that finishes an all-reduce; see `peers.cuh`.
+template <class T, int LANES>
+DEVICE void load_sum(const T* own, float (&sums)[LANES]);
+
+template <class T>
+DEVICE float summed(const T* own) {
+    float sum[1];
+    load_sum(own, sum);
+    return sum[0];
+}
+
 // One row, shared by `THREADS` threads: a warp or a whole block, if the region has reductions.
 template <class Region, int THREADS, class Writer>
 struct Row {

@@ -138,9 +138,15 @@ DEVICE u64 ranking(float score, u32 id) {
     return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~id;
 }
 
-// `tokens` is host memory. A row with an overflowed logit gets -1.
+struct Winner {
+    int id;
+    float logit;
+};
+
+// The logits are those of the ids from `first_id` on. `winners` is host memory, in which a row with
+// an overflowed logit gets the id -1.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    choose(const float* rows, const Draw* draws, Tally* tallies, int* tokens) {
+    choose(const float* rows, const Draw* draws, Tally* tallies, int first_id, Winner* winners) {
     constexpr u64 OVERFLOWED = ~0ull;
     const i64 row = blockIdx.x / BLOCKS;
     const Draw draw = draws[row];
@@ -156,7 +162,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         float score = logit;
         if (draw.temperature > 0.0f) {
             const bool kept = tally.key(logit) <= tally.cutoff;
-            score = kept ? (logit - tally.top) / draw.temperature + gumbel(draw, id) : -infinity();
+            score = kept ? (logit - tally.top) / draw.temperature + gumbel(draw, first_id + id)
+                         : -infinity();
         }
         best = max(best, logit < infinity() ? ranking(score, id) : OVERFLOWED);
     }
@@ -164,6 +171,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (threadIdx.x == 0) atomicMax(&tally.best, best);
     if (arrives_last(&tally.arrivals, BLOCKS) && threadIdx.x == 0) {
         best = atomicExch(&tally.best, 0ull);
-        tokens[row] = best == OVERFLOWED ? -1 : int(~u32(best));
+        const int id = ~u32(best);
+        winners[row] = {best == OVERFLOWED ? -1 : first_id + id, rows[row * VOCABULARY + id]};
     }
 }

@@ -80,7 +80,7 @@ impl Lowering<'_> {
     pub(super) fn decode(&self, store: &Store, attend: &Attend) -> Result<KernelLaunch> {
         let (shape, size) = (
             self.record.caches[attend.cache],
-            self.dtype(attend.q).size(),
+            self.record.dtype(attend.q).size(),
         );
         let group = attend.q.width / (shape.heads * shape.head_width);
         // Eight lanes read a chunk each of a value.
@@ -141,7 +141,7 @@ impl Lowering<'_> {
         let (q, shape, dtype) = (
             attend.q,
             self.record.caches[attend.cache],
-            self.dtype(attend.q),
+            self.record.dtype(attend.q),
         );
         let heads = q.width / shape.head_width;
         let width = shape.head_width.next_multiple_of(16);
@@ -247,7 +247,7 @@ impl Lowering<'_> {
             .map(|frequency| format!("{frequency:e}f, "))
             .collect();
         source
-            .dtype("T", self.dtype(inputs[0]))
+            .dtype("T", self.record.dtype(inputs[0]))
             .int(
                 "LANES",
                 lanes(starts.chain([shape.head_width, frequencies.len()])),

@@ -2,13 +2,16 @@
 //!
 //! Widths and strides are compiled into a kernel. Nothing here needs a GPU.
 
+mod arrange;
 mod attention;
+mod peers;
 mod product;
 mod region;
 mod sample;
 mod source;
 
 pub(super) use attention::{cache_pitch, scratch_bytes};
+pub(super) use peers::{MOST_PEERS, PATIENCE_SECONDS, PeerMemory};
 pub(super) use product::stream_stages;
 pub(super) use sample::TALLY_BYTES;
 pub(super) use source::Source;
@@ -19,8 +22,8 @@ use super::blas::Gemm;
 use super::driver::Address;
 use super::placement::{Form, Group};
 use super::step::Shape;
-use crate::record::{BufferId, Matrix, Op, Record};
-use crate::{Dtype, Error, Result};
+use crate::record::{BufferId, Exchange, Matrix, Op, Record};
+use crate::{Dtype, Result};
 
 const THREADS: usize = 256;
 /// Elements that a thread reads at once, where every row starts on a multiple of them.
@@ -36,6 +39,29 @@ pub(super) struct Target {
     pub multiprocessors: usize,
     /// The most shared memory that a block can have.
     pub shared_bytes: usize,
+    /// Collectives with inputs up to this size run on our own kernels.
+    pub peer_bytes: usize,
+}
+
+impl Target {
+    /// An H100, or a card with the least of what an older `sm` may have, among `tp` peers.
+    pub fn typical(sm: usize, tp: usize) -> Self {
+        Self {
+            sm,
+            multiprocessors: 132,
+            shared_bytes: if sm == 90 { 227 << 10 } else { 99 << 10 },
+            peer_bytes: one_shot_bytes(tp),
+        }
+    }
+}
+
+/// Each rank reads all the others' inputs, so beyond this NCCL's rings and trees move less.
+pub(super) fn one_shot_bytes(tp: usize) -> usize {
+    if (2..=MOST_PEERS).contains(&tp) {
+        (2 << 20) / tp
+    } else {
+        0
+    }
 }
 
 /// Where the back end keeps things.
@@ -51,12 +77,23 @@ pub(super) struct Addresses {
     pub counters: Address,
     pub tallies: Address,
     /// Host memory for the drawn tokens.
-    pub tokens: Address,
+    pub winners: Address,
+    pub peers: PeerMemory,
 }
 
 pub(super) enum Launch {
     Kernel(KernelLaunch),
     Gemm(Gemm),
+    Nccl(Exchange<Run>),
+    BetweenPeers(Exchange<Run>),
+}
+
+/// Elements in device memory.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub address: Address,
+    pub len: usize,
+    pub dtype: Dtype,
 }
 
 pub(super) struct KernelLaunch {
@@ -95,29 +132,49 @@ pub(super) struct Lowering<'a> {
     pub target: Target,
     pub arena: &'a Arena,
     pub addresses: &'a Addresses,
+    pub share: usize,
 }
 
 impl Lowering<'_> {
     /// The whole step, sampling included.
     pub fn launches(&self, groups: &[Group]) -> Result<Vec<Launch>> {
-        let mut launches = groups
+        let mut launches = Vec::new();
+        for group in groups {
+            launches.extend(self.launch(group)?);
+        }
+        let turns = groups
             .iter()
-            .map(|group| self.launch(group))
-            .collect::<Result<Vec<_>>>()?;
-        if let Some(logits) = self.record.logits.filter(|logits| logits.rows.rows > 0) {
-            launches.extend(self.sample(logits.rows).map(Launch::Kernel));
+            .filter(|group| matches!(group.form, Form::BetweenPeers(_)));
+        if turns.count() % 2 == 1 {
+            // The next step starts on slot 0 again.
+            launches.push(Launch::Kernel(self.addresses.peers.meeting()));
+        }
+        if let Some(logits) = self.record.logits
+            && logits.rows.rows > 0
+            && logits.are_reported_by(self.share)
+        {
+            launches.extend(self.sample(logits).map(Launch::Kernel));
         }
         Ok(launches)
     }
 
-    pub fn address(&self, matrix: Matrix) -> Address {
-        self.buffer(matrix.buffer) + (matrix.offset * self.dtype(matrix).size()) as u64
+    pub fn run(&self, matrix: Matrix) -> Run {
+        Run {
+            address: self.address(matrix),
+            len: matrix.elements(),
+            dtype: self.record.dtype(matrix),
+        }
     }
 
-    fn launch(&self, group: &Group) -> Result<Launch> {
+    pub fn address(&self, matrix: Matrix) -> Address {
+        self.buffer(matrix.buffer) + (matrix.offset * self.record.dtype(matrix).size()) as u64
+    }
+
+    fn launch(&self, group: &Group) -> Result<Vec<Launch>> {
         let at = self.shape.layout();
-        Ok(Launch::Kernel(match group.form {
-            Form::Alone(Op::Product(product)) => return Ok(Launch::Gemm(self.gemm(product))),
+        let kernel = match group.form {
+            Form::BetweenPeers(ref turn) => return Ok(self.between_peers(turn)),
+            Form::Alone(Op::Product(product)) => return Ok(vec![Launch::Gemm(self.gemm(product))]),
             Form::Stream {
                 prologue,
                 product,
@@ -150,10 +207,16 @@ impl Lowering<'_> {
                 at.wanted,
                 out,
             ),
-            Form::Alone(Op::Arrange(_) | Op::Exchange(_)) => {
-                return Err(several_ranks());
+            Form::Alone(Op::Arrange(arrange)) => {
+                let kernels = self.arrange(arrange, self.address(arrange.out));
+                return Ok(kernels.into_iter().map(Launch::Kernel).collect());
             }
-        }))
+            Form::Alone(Op::Exchange(exchange)) => {
+                let run = |matrix| self.run(matrix);
+                return Ok(vec![Launch::Nccl(exchange.map(run, run))]);
+            }
+        };
+        Ok(vec![Launch::Kernel(kernel)])
     }
 
     fn gather(
@@ -165,7 +228,7 @@ impl Lowering<'_> {
         out: Matrix,
     ) -> KernelLaunch {
         let source = Source::new("gather", files!["gather.cu"])
-            .dtype("T", self.dtype(out))
+            .dtype("T", self.record.dtype(out))
             .int("WIDTH", out.width)
             .int("PITCH", pitch)
             .int("LANES", lanes([offset, pitch, out.width]));
@@ -180,21 +243,16 @@ impl Lowering<'_> {
     }
 
     fn buffer(&self, buffer: BufferId) -> Address {
-        self.addresses.arena + self.arena.offsets[buffer] as u64
-    }
-
-    fn dtype(&self, matrix: Matrix) -> Dtype {
-        self.record.buffers[matrix.buffer].dtype
+        match self.arena.slots[buffer] {
+            Some(slot) => self.addresses.peers.slot(slot),
+            None => self.addresses.arena + self.arena.offsets[buffer] as u64,
+        }
     }
 
     /// A list in the step's description.
     fn step(&self, word: usize) -> Address {
         self.addresses.step + (word * size_of::<u32>()) as u64
     }
-}
-
-pub(super) fn several_ranks() -> Error {
-    Error::Request("the CUDA back end runs one rank; run tp or pp above 1 on the CPU".into())
 }
 
 /// How many elements can be read at once, given every offset, pitch and width involved.

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::region::region_lanes;
+use super::region::{Feed, region_lanes};
 use super::source::files;
 use super::{KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, lanes};
 use crate::Dtype;
@@ -62,12 +62,13 @@ impl Lowering<'_> {
             weight,
             bias,
             out,
+            ..
         } = self.gemm(product);
         let stages = stream_stages(product.x, x.dtype, self.target).expect("placement has checked");
         let columns = epilogue.map_or(out.width, Region::width);
         let blocks = columns.min(self.target.multiprocessors);
-        let describe = |name: &str, region: Option<&Region>, lanes, product| match region {
-            Some(region) => self.describe(name, region, lanes, product),
+        let describe = |name: &str, region: Option<&Region>, lanes, feed| match region {
+            Some(region) => self.describe(name, region, lanes, feed),
             None => format!("using {name} = NoRegion;"),
         };
         let source = Source::new("product", files!["tensor_cores.cuh", "product.cu"])
@@ -96,9 +97,14 @@ impl Lowering<'_> {
                 "Prologue",
                 prologue,
                 prologue.map_or(1, region_lanes),
-                None,
+                Feed::Memory,
             ))
-            .line(describe("Epilogue", epilogue, 1, Some(product.out.buffer)));
+            .line(describe(
+                "Epilogue",
+                epilogue,
+                1,
+                Feed::Product(product.out.buffer),
+            ));
         let arguments = [x.address, weight.address, bias.unwrap_or(0), out.address];
         let mut launch = KernelLaunch::new(source, blocks, THREADS, &arguments);
         launch
@@ -117,10 +123,11 @@ impl Lowering<'_> {
             } = matrix;
             Rows {
                 address: self.address(matrix),
-                dtype: self.dtype(matrix),
+                dtype: self.record.dtype(matrix),
                 rows,
-                width,
+                width: width / product.batches,
                 pitch,
+                batch_stride: width / product.batches,
             }
         };
         let slab = &self.record.slabs[product.weight];
@@ -129,12 +136,14 @@ impl Lowering<'_> {
             weight: Rows {
                 address: self.addresses.slabs[product.weight],
                 dtype: slab.dtype,
-                rows: slab.rows(),
+                rows: slab.rows() / product.batches,
                 width: slab.width,
                 pitch: slab.pitch,
+                batch_stride: slab.rows() / product.batches * slab.pitch,
             },
             bias: product.bias.map(|bias| self.addresses.slabs[bias]),
             out: rows(product.out),
+            batches: product.batches,
         }
     }
 }

@@ -10,6 +10,16 @@ use crate::record::{BufferId, Operand, Region, Storage};
 /// A row that a warp covers in this many turns does not get a whole block.
 const WARP_TURNS: usize = 2;
 
+/// Which buffer, if any, a region does not simply read from memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Feed {
+    Memory,
+    /// It comes from the sums of the product that the region finishes.
+    Product(BufferId),
+    /// It is the sum of what lies at its place on each rank.
+    Ranks(BufferId),
+}
+
 impl Lowering<'_> {
     pub(super) fn region(&self, region: &Region) -> KernelLaunch {
         let lanes = region_lanes(region);
@@ -19,7 +29,7 @@ impl Lowering<'_> {
             _ => THREADS,
         };
         let source = Source::new("region", files!["region.cu"])
-            .line(self.describe("Region", region, lanes, None))
+            .line(self.describe("Region", region, lanes, Feed::Memory))
             .int("ROW_THREADS", row_threads);
         let blocks = (region.rows() * row_threads).div_ceil(THREADS);
         let mut launch = KernelLaunch::new(source, blocks, THREADS, &[]);
@@ -27,18 +37,12 @@ impl Lowering<'_> {
         launch
     }
 
-    /// The region as a struct called `name`. Inputs in `product` come from that product's sums.
-    pub(super) fn describe(
-        &self,
-        name: &str,
-        region: &Region,
-        lanes: usize,
-        product: Option<BufferId>,
-    ) -> String {
+    /// The region as a struct called `name`.
+    pub(super) fn describe(&self, name: &str, region: &Region, lanes: usize, feed: Feed) -> String {
         let (mut origins, mut reads, mut writes) = (String::new(), String::new(), String::new());
         for (index, input) in region.inputs.iter().enumerate() {
             let origin = match input.storage {
-                Storage::Buffer(buffer) if Some(buffer) == product => {
+                Storage::Buffer(buffer) if feed == Feed::Product(buffer) => {
                     (input.offset / region.width()).to_string()
                 }
                 Storage::Buffer(_) => "ACTIVATION".into(),
@@ -47,6 +51,11 @@ impl Lowering<'_> {
             let place = self.place(region, input, "const ");
             let read = match input.storage {
                 Storage::Zeros => "fill(0.0f, values)".into(),
+                Storage::Buffer(buffer) if feed == Feed::Ranks(buffer) => match is_broadcast(input)
+                {
+                    true => format!("fill(summed({place}), values)"),
+                    false => format!("load_sum({place}, values)"),
+                },
                 _ if is_broadcast(input) => format!("fill(widen(*({place})), values)"),
                 _ => format!("load({place}, values)"),
             };

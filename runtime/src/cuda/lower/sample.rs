@@ -2,7 +2,7 @@
 
 use super::source::files;
 use super::{KernelLaunch, Lowering, Source};
-use crate::record::Matrix;
+use crate::record::Logits;
 
 /// The size of `Tally` in `sample.cu`.
 pub(in crate::cuda) const TALLY_BYTES: usize = 24;
@@ -10,7 +10,14 @@ const THREADS: usize = 1024;
 const LOGITS_PER_THREAD: usize = 4;
 
 impl Lowering<'_> {
-    pub(super) fn sample(&self, logits: Matrix) -> [KernelLaunch; 2] {
+    pub(super) fn sample(
+        &self,
+        Logits {
+            rows: logits,
+            first_id,
+            ..
+        }: Logits,
+    ) -> [KernelLaunch; 2] {
         let blocks = logits.width.div_ceil(THREADS * LOGITS_PER_THREAD);
         let source = |name| {
             Source::new(name, files!["sample.cu"])
@@ -23,7 +30,8 @@ impl Lowering<'_> {
             self.address(logits),
             draws,
             self.addresses.tallies,
-            self.addresses.tokens,
+            first_id as u64,
+            self.addresses.winners,
         ];
         [
             KernelLaunch::new(source("filter"), logits.rows, THREADS, &arguments[..3]),

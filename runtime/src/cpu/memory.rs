@@ -1,0 +1,67 @@
+//! What fits in the machine's memory.
+
+use indicatif::HumanBytes;
+
+use crate::backend::{Capacity, PAGE_TOKENS};
+use crate::program::Program;
+use crate::record::Record;
+use crate::weights::Slab;
+use crate::{Error, Result};
+
+/// How many pages the cache may grow to beside the weights.
+///
+/// The system hands out more memory than it has and later kills the process, so this asks first.
+pub(crate) fn pages_that_fit(programs: &[Program], capacity: Capacity) -> Result<usize> {
+    let outlines = programs
+        .iter()
+        .map(Program::outline)
+        .collect::<Result<Vec<_>>>()?;
+    pages_within(&outlines, capacity, available_memory())
+}
+
+pub(super) fn pages_within(
+    outlines: &[Record],
+    capacity: Capacity,
+    available: usize,
+) -> Result<usize> {
+    let slabs = outlines.iter().flat_map(|record| &record.slabs);
+    let weights = slabs.map(Slab::bytes).fold(0, usize::saturating_add);
+    let caches = outlines.iter().flat_map(|record| &record.caches);
+    let page =
+        caches.map(|shape| 2 * PAGE_TOKENS * shape.heads * shape.head_width * size_of::<f32>());
+    let page = page.fold(0, usize::saturating_add).max(1);
+    // A fifth of what is left stays free for activations and for other programs.
+    let pages = available.saturating_sub(weights) / 5 * 4 / page;
+    if pages < capacity.least {
+        return Err(Error::Device(format!(
+            "the model does not fit in memory: its weights take {} and {} positions of cache {}, \
+             but {} is available",
+            HumanBytes(weights as u64),
+            capacity.least * PAGE_TOKENS,
+            HumanBytes(page.saturating_mul(capacity.least) as u64),
+            HumanBytes(available as u64),
+        )));
+    }
+    Ok(pages.min(capacity.most))
+}
+
+/// Unlimited where the system does not say.
+fn available_memory() -> usize {
+    let Ok(mut system) = sysinfo::System::new() else {
+        return usize::MAX;
+    };
+    system.refresh_memory();
+    // A container's file cache counts as used, but gives way when memory is needed.
+    let container = system
+        .cgroup_limits()
+        .map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    let bytes = system.available_memory().min(container.unwrap_or(u64::MAX));
+    bytes.try_into().unwrap_or(usize::MAX)
+}
+
+pub(super) fn out_of_memory(bytes: usize) -> Error {
+    Error::Device(format!(
+        "out of memory: {} more are needed",
+        HumanBytes(bytes as u64)
+    ))
+}

@@ -1,0 +1,129 @@
+//! Runs each operation of a record.
+
+use super::attention::Cache;
+use super::buffers::Buffers;
+use super::lanes::round;
+use super::links::Links;
+use super::product::product;
+use super::region;
+use super::rotary::Turns;
+use super::weights::Weights;
+use crate::backend::{Span, wanted_rows};
+use crate::collectives::Collectives;
+use crate::record::{Op, Record, Rotary, Storage};
+use crate::reply::Floats;
+use crate::{Dtype, Result};
+
+pub(super) struct Replay<'a> {
+    pub spans: &'a [Span],
+    pub record: &'a Record,
+    pub dtype: Dtype,
+    pub weights: &'a [Weights],
+    pub caches: &'a mut [Cache],
+    pub links: Option<&'a Links>,
+    pub turns: Vec<Turns>,
+}
+
+impl Replay<'_> {
+    pub fn run(&mut self, op: &Op, buffers: &Buffers, outputs: &mut [Vec<f32>]) -> Result<()> {
+        let (spans, dtype) = (self.spans, self.dtype);
+        match op {
+            Op::Embed {
+                table,
+                first_id,
+                out,
+            } => {
+                let table = &self.weights[*table];
+                let ids = spans.iter().flat_map(|span| &span.tokens);
+                for (out, &id) in outputs[0].chunks_mut(out.width).zip(ids) {
+                    match (id as usize)
+                        .checked_sub(*first_id)
+                        .filter(|&row| row < table.rows())
+                    {
+                        Some(row) => table.widen_into(row, out),
+                        None => out.fill(0.0),
+                    }
+                }
+            }
+            Op::Product(op) => {
+                let bias = op.bias.map(|bias| self.weights[bias].as_f32());
+                let dtype = self.record.buffers[op.out.buffer].dtype;
+                product(
+                    buffers.rows(op.x),
+                    &self.weights[op.weight],
+                    bias,
+                    op.batches,
+                    dtype,
+                    &mut outputs[0],
+                );
+            }
+            Op::Fused(op) => {
+                let zeros = vec![0.0; op.width()];
+                let inputs = op.inputs.iter().map(|input| match input.storage {
+                    Storage::Buffer(buffer) => buffers.values(buffer),
+                    Storage::Slab(slab) => self.weights[slab].as_f32(),
+                    Storage::Zeros => &zeros,
+                    Storage::Ids => unreachable!("the recorder lets no ids into a region"),
+                });
+                region::run(op, &Vec::from_iter(inputs), dtype, outputs);
+            }
+            Op::Rotate(op) => {
+                let turns = turns_for(&mut self.turns, &op.rotary, spans);
+                turns.rotate_rows(buffers.rows(op.x), dtype, &mut outputs[0]);
+            }
+            Op::Store(op) => {
+                let turns = op.rotation.as_ref().map(|q| {
+                    let turns = turns_for(&mut self.turns, &q.rotary, spans);
+                    turns.rotate_rows(buffers.rows(q.x), dtype, &mut outputs[0]);
+                    turns
+                });
+                self.caches[op.cache].store(
+                    spans,
+                    buffers.rows(op.k),
+                    buffers.rows(op.v),
+                    turns,
+                    dtype,
+                )?;
+            }
+            Op::Attend(op) => {
+                self.caches[op.cache].attend(op, spans, buffers.rows(op.q), dtype, &mut outputs[0]);
+            }
+            Op::Select { x, .. } => {
+                for (out, row) in outputs[0].chunks_mut(x.width).zip(wanted_rows(spans)) {
+                    out.copy_from_slice(buffers.rows(*x).row(row));
+                }
+            }
+            Op::Arrange(op) => {
+                outputs[0].fill(0.0);
+                for &(column, piece) in &op.pieces {
+                    for (row, out) in outputs[0].chunks_mut(op.out.width).enumerate() {
+                        out[column..][..piece.width].copy_from_slice(buffers.rows(piece).row(row));
+                    }
+                }
+            }
+            &Op::Exchange(exchange) => {
+                let links = self.links.expect("a rank by itself has no exchanges");
+                let input = |x| Floats(buffers.rows(x).to_vec());
+                links.exchange(exchange, input, |_| &mut outputs[0][..])?;
+                if let Some(out) = exchange.output() {
+                    round(&mut outputs[0], self.record.dtype(out));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn turns_for<'a>(known: &'a mut Vec<Turns>, rotary: &Rotary, spans: &[Span]) -> &'a Turns {
+    let index = known
+        .iter()
+        .position(|turns| turns.rotary == *rotary)
+        .unwrap_or_else(|| {
+            let positions = spans
+                .iter()
+                .flat_map(|span| span.start..span.start + span.tokens.len());
+            known.push(Turns::new(rotary, positions));
+            known.len() - 1
+        });
+    &known[index]
+}

@@ -1,0 +1,63 @@
+//! Compiles a model's kernels with NVRTC alone, for checking them where there is no GPU.
+
+use rayon::prelude::*;
+
+use super::arena::Arena;
+use super::lower::{Addresses, Launch, Lowering, PeerMemory, Target};
+use super::placement::place;
+use super::step::Shape;
+use super::{cubins, distinct_sources};
+use crate::program::Program;
+use crate::record::Bucket;
+use crate::{Architecture, Checkpoint, Dtype, Mapping, Result};
+
+/// Compiles the kernels of the last rank's decode and prefill steps for `sm`, and returns their
+/// names.
+pub fn compile_kernels(
+    checkpoint: &Checkpoint,
+    architectures: &[&Architecture],
+    mapping: &Mapping,
+    dtype: Dtype,
+    sm: usize,
+) -> Result<Vec<&'static str>> {
+    let programs = Program::for_ranks(checkpoint.config(), architectures, mapping, dtype)?;
+    let (program, target) = (
+        &programs[programs.len() - 1],
+        Target::typical(sm, mapping.tp),
+    );
+    let peers = PeerMemory {
+        of_rank: vec![0; mapping.tp],
+        ..PeerMemory::default()
+    };
+    let decode = |tokens| Shape {
+        bucket: Bucket {
+            tokens,
+            ..Bucket::default()
+        },
+        tiles: tokens,
+        decodes: true,
+    };
+    let mut launches = Vec::from_iter((mapping.tp > 1).then(|| Launch::Kernel(peers.meeting())));
+    for shape in [decode(1), decode(8), Shape::LARGEST] {
+        let record = program.record(shape.bucket)?;
+        let groups = place(&record, shape.decodes, target);
+        let lowering = Lowering {
+            record: &record,
+            shape,
+            target,
+            arena: &Arena::assign(&record, &groups),
+            addresses: &Addresses {
+                slabs: vec![0; record.slabs.len()],
+                caches: vec![[0; 2]; record.caches.len()],
+                peers: peers.clone(),
+                ..Addresses::default()
+            },
+            share: 0,
+        };
+        launches.extend(lowering.launches(&groups)?);
+    }
+    let sources = distinct_sources(&launches).into_par_iter();
+    sources
+        .map(|(_, source)| cubins::cubin(source, sm).map(|_| source.name))
+        .collect()
+}

@@ -1,0 +1,277 @@
+//! How one rank's GPU is joined to the others', and how it waits for them without hanging.
+
+use std::convert::identity;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use serde::{Deserialize, Serialize};
+
+use super::driver::Gpu;
+use super::lower::{MOST_PEERS, PeerMemory, Run, one_shot_bytes};
+use super::memory::Memory;
+use super::nccl::{self, Nccl};
+use super::peers::Peers;
+use super::residents::Needs;
+use crate::backend::Capacity;
+use crate::collectives::Collectives;
+use crate::mapping::Rank;
+use crate::ranks::Post;
+use crate::record::{Exchange, Op, Record};
+use crate::{AllReduce, Dtype, Error, Options, Result};
+
+/// The longest that a step may take, waiting for other stages included.
+const STEP_DEADLINE: Duration = Duration::from_secs(120);
+/// How long a wait leaves NCCL's own threads to report an error before it asks them.
+const CHECK_EVERY: Duration = Duration::from_millis(50);
+/// Large enough to make NCCL connect the channels that it would use for a prefill.
+const WARM_UP_ELEMENTS: usize = 1 << 16;
+
+/// Where a rank runs.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Seat {
+    machine: String,
+    gpu: [u8; 16],
+}
+
+pub(super) struct Links {
+    gpu: Arc<Gpu>,
+    rank: Rank,
+    post: Post,
+    seats: Vec<Seat>,
+    peers: Option<Peers>,
+    nccl: Option<Nccl>,
+}
+
+impl Links {
+    /// Returns once every rank has called it. `largest` is the record of the largest step.
+    pub fn open(
+        gpu: &Arc<Gpu>,
+        rank: &Rank,
+        post: Post,
+        options: &Options,
+        largest: &Record,
+    ) -> Result<Self> {
+        let seat = Seat {
+            machine: machine(),
+            gpu: gpu.card.uuid,
+        };
+        let mut links = Self {
+            gpu: gpu.clone(),
+            rank: rank.clone(),
+            seats: post.gather(post.world(), &seat)?,
+            post,
+            peers: None,
+            nccl: None,
+        };
+        if options.all_reduce != AllReduce::Streams {
+            links.join_nccl(!options.devices.is_empty())?;
+        }
+        links.peers = links.open_peers(options.all_reduce, largest)?;
+        Ok(links)
+    }
+
+    fn join_nccl(&mut self, may_share: bool) -> Result<()> {
+        let (seats, index) = (&self.seats, self.rank.index());
+        let first_sharer = |rank: usize| seats[..rank].iter().position(|seat| *seat == seats[rank]);
+        if let Some(other) = first_sharer(index) {
+            if !may_share {
+                return Err(Error::Request(format!(
+                    "it has the same GPU as rank {other}; name each rank's with `--devices` if that is meant"
+                )));
+            }
+            // NCCL takes one rank for each GPU, so this one poses as another machine.
+            nccl::suggest(
+                "NCCL_HOSTID",
+                &format!("{} rank {index}", seats[index].machine),
+            );
+        }
+        let is_one_machine = seats.iter().all(|seat| seat.machine == seats[0].machine);
+        if is_one_machine && self.post.world().any(|rank| first_sharer(rank).is_some()) {
+            nccl::suggest("NCCL_SOCKET_IFNAME", "lo");
+            nccl::suggest("NCCL_IB_DISABLE", "1");
+        }
+        // Registered buffers must lie at the same offset on every rank, and uneven ones do not.
+        nccl::suggest("NCCL_GRAPH_REGISTER", "0");
+        self.nccl = Some(Nccl::join(&self.gpu, &self.rank, &self.post)?);
+        self.warm_up()
+    }
+
+    /// NCCL connects on first use, which is better done outside a capture.
+    fn warm_up(&self) -> Result<()> {
+        let (tp, pp, stage) = (self.rank.mapping.tp, self.rank.mapping.pp, self.rank.stage);
+        let memory = Memory::zeroed(&self.gpu, (1 + tp) * WARM_UP_ELEMENTS * size_of::<f32>())?;
+        let run = |first: usize, pieces| Run {
+            address: memory.address + (first * WARM_UP_ELEMENTS * size_of::<f32>()) as u64,
+            len: pieces * WARM_UP_ELEMENTS,
+            dtype: Dtype::F32,
+        };
+        let (piece, whole) = (run(0, 1), run(1, tp));
+        let exchanges = [
+            (
+                tp > 1,
+                Exchange::AllReduce {
+                    x: whole,
+                    out: whole,
+                },
+            ),
+            (
+                tp > 1,
+                Exchange::AllGather {
+                    x: piece,
+                    out: whole,
+                },
+            ),
+            (
+                tp > 1,
+                Exchange::ReduceScatter {
+                    x: whole,
+                    out: piece,
+                },
+            ),
+            (stage > 0, Exchange::Receive(piece)),
+            (stage + 1 < pp, Exchange::Send(piece)),
+        ];
+        let mut needed = exchanges.into_iter().filter(|&(is_needed, _)| is_needed);
+        let started = needed.try_for_each(|(_, exchange)| self.over_nccl(exchange));
+        started
+            .and_then(|()| self.wait())
+            .inspect_err(|_| self.abort())
+    }
+
+    fn open_peers(&self, choice: AllReduce, largest: &Record) -> Result<Option<Peers>> {
+        let seats = &self.seats[self.rank.group()];
+        let are_distinct = (0..seats.len()).all(|share| !seats[..share].contains(&seats[share]));
+        let slot_bytes = match choice {
+            _ if seats.len() == 1 => return Ok(None),
+            AllReduce::Nccl => return Ok(None),
+            // Processes take turns at a shared GPU, so there a kernel that spins only wastes its turn.
+            AllReduce::Auto if !are_distinct => return Ok(None),
+            AllReduce::Auto | AllReduce::Peer => one_shot_bytes(seats.len()),
+            AllReduce::Streams => largest_input(largest),
+        };
+        let peers = if seats.len() > MOST_PEERS {
+            Err(format!("there are more than {MOST_PEERS}"))
+        } else if seats.iter().any(|seat| seat.machine != seats[0].machine) {
+            Err("they are on several machines".into())
+        } else {
+            Peers::open(
+                &self.gpu,
+                &self.rank,
+                &self.post,
+                slot_bytes,
+                choice == AllReduce::Streams,
+            )?
+        };
+        match peers {
+            Ok(peers) => Ok(Some(peers)),
+            Err(cause) if choice == AllReduce::Auto => {
+                tracing::info!(cause, "small collectives go through NCCL");
+                Ok(None)
+            }
+            Err(cause) => Err(Error::Device(format!(
+                "the stage's ranks cannot share memory: {cause}"
+            ))),
+        }
+    }
+
+    pub fn peer_memory(&self) -> PeerMemory {
+        self.peers
+            .as_ref()
+            .map(|peers| peers.memory.clone())
+            .unwrap_or_default()
+    }
+
+    /// The pages that every rank has room for, with those that share a GPU counted together.
+    pub fn agree_on_pages(&self, own: Needs, capacity: Capacity) -> Result<usize> {
+        // Nobody allocates between these two rounds.
+        let all = self.post.gather(self.post.world(), &own)?;
+        let sharers = all
+            .into_iter()
+            .zip(&self.seats)
+            .filter(|(_, seat)| **seat == self.seats[self.rank.index()]);
+        let together = sharers
+            .map(|(needs, _)| needs)
+            .fold(Needs::default(), Needs::and);
+        let pages = together.pages_that_fit(&self.gpu, capacity)?;
+        Ok(self
+            .post
+            .gather(self.post.world(), &pages)?
+            .into_iter()
+            .fold(pages, usize::min))
+    }
+
+    /// Waits for the stage's other ranks, so that no kernel spins while one of them compiles.
+    pub fn meet(&self) -> Result<()> {
+        self.post.gather(self.rank.group(), &()).map(drop)
+    }
+
+    pub fn over_nccl(&self, exchange: Exchange<Run>) -> Result<()> {
+        let nccl = self
+            .nccl
+            .as_ref()
+            .ok_or_else(|| Error::Device("ranks on streams have no NCCL".into()))?;
+        nccl.exchange(exchange, identity, identity)
+    }
+
+    pub fn between_peers(&self, exchange: Exchange<Run>) -> Result<()> {
+        let peers = self.peers.as_ref().expect("placement has checked");
+        peers.exchange(exchange, identity, identity)
+    }
+
+    /// Waits for the stream. If that fails, kernels that wait for other ranks give up.
+    pub fn wait(&self) -> Result<()> {
+        self.watch().inspect_err(|_| self.abort())
+    }
+
+    fn watch(&self) -> Result<()> {
+        let (started, mut next_check) = (Instant::now(), CHECK_EVERY);
+        while !self.gpu.is_idle()? {
+            self.post.check()?;
+            if started.elapsed() > next_check {
+                if next_check > STEP_DEADLINE {
+                    return Err(Error::Device(format!(
+                        "a step did not end within {STEP_DEADLINE:?}"
+                    )));
+                }
+                self.nccl.iter().try_for_each(Nccl::check)?;
+                next_check += CHECK_EVERY;
+            }
+            thread::yield_now();
+        }
+        self.nccl.iter().try_for_each(Nccl::check)?;
+        self.peers.iter().try_for_each(Peers::check)
+    }
+
+    fn abort(&self) {
+        self.nccl.iter().for_each(Nccl::abort);
+        self.peers.iter().for_each(Peers::abort);
+    }
+}
+
+impl Drop for Links {
+    /// An orderly end would wait for the ranks that have failed.
+    fn drop(&mut self) {
+        if self.post.check().is_err() {
+            self.abort();
+        }
+    }
+}
+
+fn largest_input(record: &Record) -> usize {
+    let bytes = |op: &Op| match op {
+        Op::Exchange(exchange) => exchange
+            .input()
+            .map(|x| x.elements() * record.dtype(x).size()),
+        _ => None,
+    };
+    record.ops.iter().filter_map(bytes).max().unwrap_or(0)
+}
+
+/// Machines may share a name, and containers a boot.
+fn machine() -> String {
+    let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    ["hostname", "random/boot_id"]
+        .map(|name| read(name).trim().to_owned())
+        .join(" ")
+}

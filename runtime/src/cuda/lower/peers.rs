@@ -1,0 +1,145 @@
+//! Collectives on our own kernels; see `peers.cuh`.
+
+use super::region::{Feed, region_lanes};
+use super::source::files;
+use super::{KernelLaunch, Launch, Lowering, Run, Source, THREADS};
+use crate::Dtype;
+use crate::cuda::driver::Address;
+use crate::cuda::placement::PeerTurn;
+use crate::record::{Arrange, Matrix, Region};
+
+/// The most ranks that meet on our kernels.
+pub(in crate::cuda) const MOST_PEERS: usize = 16;
+/// How long a kernel waits for the other ranks.
+pub(in crate::cuda) const PATIENCE_SECONDS: usize = 30;
+/// The room for `Meetings`, before the slots.
+const HEAD_BYTES: usize = 4096;
+/// Blocks that wait for each other must all be resident, so they are few.
+const MOST_BLOCKS: usize = 32;
+const BLOCK_BYTES: usize = 4096;
+const MOST_THREADS: usize = 512;
+
+/// The memory that the ranks of a stage share, as one of them sees it.
+#[derive(Clone, Default)]
+pub(in crate::cuda) struct PeerMemory {
+    pub of_rank: Vec<Address>,
+    pub own: usize,
+    pub slot_bytes: usize,
+    pub given_up: Address,
+    /// Whether the ranks' kernels run side by side on one GPU.
+    pub shares_gpu: bool,
+}
+
+impl PeerMemory {
+    pub fn bytes(slot_bytes: usize) -> usize {
+        HEAD_BYTES + 2 * slot_bytes.next_multiple_of(HEAD_BYTES)
+    }
+
+    pub fn slot(&self, slot: usize) -> Address {
+        let offset = HEAD_BYTES + slot * self.slot_bytes.next_multiple_of(HEAD_BYTES);
+        self.of_rank[self.own] + offset as u64
+    }
+
+    /// Adds up, or lays out, every rank's `count` elements from `first` on in `x`.
+    pub fn exchange(
+        &self,
+        x: Run,
+        [first, count]: [usize; 2],
+        gathers: bool,
+        out: Address,
+    ) -> KernelLaunch {
+        let source = Source::new("exchange", files!["peers.cuh", "exchange.cu"]);
+        let dtype = match x.dtype {
+            Dtype::F32 => 0,
+            Dtype::Bf16 => 1,
+            Dtype::F16 => 2,
+        };
+        let from = x.address + (first * x.dtype.size()) as u64;
+        self.launch(
+            source,
+            x,
+            THREADS,
+            &[from, count as u64, gathers.into(), dtype, out],
+        )
+    }
+
+    /// A meeting that moves nothing.
+    pub fn meeting(&self) -> KernelLaunch {
+        let nothing = Run {
+            address: 0,
+            len: 0,
+            dtype: Dtype::F32,
+        };
+        self.exchange(nothing, [0, 0], false, 0)
+    }
+
+    /// The grid depends on `x` alone, which is the same size on every rank.
+    fn launch(&self, source: Source, x: Run, threads: usize, arguments: &[u64]) -> KernelLaunch {
+        let source = source
+            .int("RANKS", self.of_rank.len())
+            .int("MOST_BLOCKS", MOST_BLOCKS)
+            .int("HEAD_BYTES", HEAD_BYTES)
+            .int("PATIENCE_SECONDS", PATIENCE_SECONDS)
+            .flag("SHARES_GPU", self.shares_gpu);
+        let blocks = (x.len * x.dtype.size())
+            .div_ceil(BLOCK_BYTES)
+            .clamp(1, MOST_BLOCKS);
+        let mut launch = KernelLaunch::new(source, blocks, threads, arguments);
+        let peers = [&self.of_rank[..], &[self.given_up, self.own as u64]].concat();
+        launch.arguments.insert(0, peers);
+        launch
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn between_peers(&self, turn: &PeerTurn) -> Vec<Launch> {
+        let PeerTurn {
+            exchange,
+            x,
+            out,
+            then,
+            slot,
+            is_in_place,
+        } = *turn;
+        let input = Run {
+            address: self.addresses.peers.slot(slot),
+            ..self.run(x)
+        };
+        let mut launches = Vec::new();
+        if !is_in_place {
+            let copy = Arrange {
+                pieces: vec![(0, x.flat())],
+                out: x.flat(),
+            };
+            launches.extend(
+                self.arrange(&copy, input.address)
+                    .into_iter()
+                    .map(Launch::Kernel),
+            );
+        }
+        launches.push(match then {
+            Some(region) => Launch::Kernel(self.reduce(input, out, region)),
+            None => Launch::BetweenPeers(exchange.map(|_| input, |out| self.run(out))),
+        });
+        launches
+    }
+
+    fn reduce(&self, x: Run, sum: Matrix, region: &Region) -> KernelLaunch {
+        let lanes = region_lanes(region);
+        let threads = (region.width() / lanes)
+            .next_power_of_two()
+            .clamp(32, MOST_THREADS);
+        let source = Source::new("reduce", files!["peers.cuh", "reduce.cu"]).line(self.describe(
+            "Region",
+            region,
+            lanes,
+            Feed::Ranks(sum.buffer),
+        ));
+        let mut launch = self
+            .addresses
+            .peers
+            .launch(source, x, threads, &[region.rows() as u64]);
+        launch.arguments.insert(1, self.operands(Some(region)));
+        launch
+    }
+}

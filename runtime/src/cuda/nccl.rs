@@ -1,0 +1,305 @@
+//! Collectives through NCCL, inside CUDA graphs too.
+//!
+//! The types are cudarc's. Its loader does not look for `libnccl.so.2`, the only name that NCCL has
+//! outside development packages, so the functions are found here.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::{Arc, OnceLock};
+use std::{env, ptr, thread};
+
+use cudarc::nccl::sys::{
+    cudaStream_t as Stream, ncclComm_t as Comm, ncclDataType_t as Type, ncclRedOp_t as Reduction,
+    ncclUniqueId as Id,
+};
+use libloading::Library;
+
+use super::driver::{Address, Gpu, missing_library};
+use super::lower::Run;
+use crate::collectives::Collectives;
+use crate::mapping::Rank;
+use crate::ranks::Post;
+use crate::{Dtype, Error, Result};
+
+/// Newer releases have more results than an enum could list.
+type Status = c_int;
+const SUCCESS: Status = 0;
+
+macro_rules! functions {
+    ($($field:ident = $name:literal ($($parameter:ty),*) -> $result:ty;)*) => {
+        struct Api {
+            $($field: unsafe extern "C" fn($($parameter),*) -> $result,)*
+            _library: Library,
+        }
+
+        impl Api {
+            fn find(library: Library) -> Result<Self, libloading::Error> {
+                Ok(Self {
+                    // SAFETY: each signature is that of `nccl.h`, and the library stays loaded.
+                    $($field: *unsafe { library.get($name) }?,)*
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    version = "ncclGetVersion" (*mut c_int) -> Status;
+    meaning = "ncclGetErrorString" (Status) -> *const c_char;
+    last_error = "ncclGetLastError" (Comm) -> *const c_char;
+    async_error = "ncclCommGetAsyncError" (Comm, *mut Status) -> Status;
+    new_id = "ncclGetUniqueId" (*mut Id) -> Status;
+    join = "ncclCommInitRank" (*mut Comm, c_int, Id, c_int) -> Status;
+    split = "ncclCommSplit" (Comm, c_int, c_int, *mut Comm, *mut c_void) -> Status;
+    destroy = "ncclCommDestroy" (Comm) -> Status;
+    abort = "ncclCommAbort" (Comm) -> Status;
+    all_reduce = "ncclAllReduce" (Address, Address, usize, Type, Reduction, Comm, Stream) -> Status;
+    reduce_scatter = "ncclReduceScatter" (Address, Address, usize, Type, Reduction, Comm, Stream) -> Status;
+    all_gather = "ncclAllGather" (Address, Address, usize, Type, Comm, Stream) -> Status;
+    send = "ncclSend" (Address, usize, Type, c_int, Comm, Stream) -> Status;
+    receive = "ncclRecv" (Address, usize, Type, c_int, Comm, Stream) -> Status;
+}
+
+impl Api {
+    fn get() -> Result<&'static Self> {
+        static API: OnceLock<Option<Result<Api, libloading::Error>>> = OnceLock::new();
+        // SAFETY: this only loads NVIDIA's library.
+        let open = |name| unsafe { Library::new(name) }.ok();
+        match API.get_or_init(|| {
+            open("libnccl.so.2")
+                .or_else(|| open("libnccl.so"))
+                .map(Self::find)
+        }) {
+            Some(Ok(api)) => Ok(api),
+            Some(Err(error)) => Err(Error::Device(format!(
+                "NCCL 2.18 or later is needed: {error}"
+            ))),
+            None => Err(missing_library(
+                "libnccl.so.2",
+                "NCCL, or pip's nvidia-nccl-cu12 or -cu13",
+            )),
+        }
+    }
+
+    fn check(&self, status: Status) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: both return C strings that NCCL keeps, and the second ignores its argument.
+        let [meaning, detail] = unsafe {
+            [(self.meaning)(status), (self.last_error)(ptr::null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Err(Error::Device(
+            format!("NCCL failed: {meaning}. {detail}")
+                .trim_end()
+                .into(),
+        ))
+    }
+}
+
+/// The library's version, as major and minor.
+pub(super) fn version() -> Result<(i32, i32)> {
+    let (api, mut version) = (Api::get()?, 0);
+    // SAFETY: the pointer is to a live integer.
+    api.check(unsafe { (api.version)(&mut version) })?;
+    Ok((version / 10_000, version % 10_000 / 100))
+}
+
+/// Sets one of NCCL's options, which it takes only from the environment, unless the user has.
+pub(super) fn suggest(name: &str, value: &str) {
+    if env::var_os(name).is_none() {
+        // SAFETY: NCCL has not started, and the ranks' other threads only wait for letters. A
+        // program whose own threads call C's `getenv` can set these variables itself.
+        unsafe { env::set_var(name, value) };
+    }
+}
+
+pub(super) struct Nccl {
+    api: &'static Api,
+    gpu: Arc<Gpu>,
+    rank: Rank,
+    /// That of all ranks, then that of the stage if it is another.
+    comms: Vec<Comm>,
+    is_aborted: Cell<bool>,
+}
+
+// SAFETY: a communicator may be used from any thread, one at a time.
+unsafe impl Send for Nccl {}
+
+impl Nccl {
+    /// Returns once every rank has called it.
+    pub fn join(gpu: &Arc<Gpu>, rank: &Rank, post: &Post) -> Result<Self> {
+        let api = Api::get()?;
+        let mut id = Id { internal: [0; _] };
+        if rank.index() == 0 {
+            // SAFETY: the id is ours to fill.
+            api.check(unsafe { (api.new_id)(&mut id) })?;
+            post.send(post.world(), &id.internal[..].to_vec())?;
+        }
+        let damaged = |_| Error::Device("rank 0 sent a damaged NCCL id".into());
+        id.internal = post
+            .receive::<Vec<c_char>>(0)?
+            .try_into()
+            .map_err(damaged)?;
+
+        let mut nccl = Self {
+            api,
+            gpu: gpu.clone(),
+            rank: rank.clone(),
+            comms: Vec::new(),
+            is_aborted: Cell::new(false),
+        };
+        let [world, index, stage] =
+            [post.world().len(), rank.index(), rank.stage].map(|n| n as c_int);
+        let mut comm = ptr::null_mut();
+        // SAFETY: the context is bound, and the pointer is to a live handle.
+        api.check(unsafe { (api.join)(&mut comm, world, id, index) })?;
+        nccl.comms.push(comm);
+        if rank.mapping.tp > 1 && rank.mapping.pp > 1 {
+            // SAFETY: as above; a null config inherits the parent's.
+            api.check(unsafe {
+                (api.split)(nccl.all(), stage, index, &mut comm, ptr::null_mut())
+            })?;
+            nccl.comms.push(comm);
+        }
+        Ok(nccl)
+    }
+
+    /// Any error that has arisen in the background.
+    pub fn check(&self) -> Result<()> {
+        self.comms.iter().try_for_each(|&comm| {
+            let mut status = SUCCESS;
+            // SAFETY: `call` has checked that the communicator is alive.
+            self.call(|| unsafe { (self.api.async_error)(comm, &mut status) })?;
+            self.api.check(status)
+        })
+    }
+
+    /// Makes NCCL's kernels give up. Each abort then waits until the graphs that use its
+    /// communicator are gone, so it gets a thread.
+    pub fn abort(&self) {
+        if self.is_aborted.replace(true) {
+            return;
+        }
+        for &comm in &self.comms {
+            let (abort, comm) = (self.api.abort, comm as usize);
+            // SAFETY: the communicator is alive, and from now on nothing else uses it.
+            let _ = thread::Builder::new().spawn(move || unsafe { abort(comm as Comm) });
+        }
+    }
+
+    fn call(&self, function: impl FnOnce() -> Status) -> Result<()> {
+        if self.is_aborted.get() {
+            return Err(Error::Device("NCCL was stopped after a failure".into()));
+        }
+        self.api.check(function())
+    }
+
+    fn all(&self) -> Comm {
+        self.comms[0]
+    }
+
+    fn stage(&self) -> Comm {
+        self.comms[self.comms.len() - 1]
+    }
+
+    fn stream(&self) -> Stream {
+        self.gpu.stream.cast()
+    }
+}
+
+impl Collectives<Run, Run> for Nccl {
+    fn all_reduce(&self, x: Run, out: Run) -> Result<()> {
+        // SAFETY: the runs are allocated, with the lengths that the exchange needs.
+        self.call(|| unsafe {
+            (self.api.all_reduce)(
+                x.address,
+                out.address,
+                x.len,
+                type_of(x),
+                Reduction::ncclSum,
+                self.stage(),
+                self.stream(),
+            )
+        })
+    }
+
+    fn all_gather(&self, x: Run, out: Run) -> Result<()> {
+        // SAFETY: as above.
+        self.call(|| unsafe {
+            (self.api.all_gather)(
+                x.address,
+                out.address,
+                x.len,
+                type_of(x),
+                self.stage(),
+                self.stream(),
+            )
+        })
+    }
+
+    fn reduce_scatter(&self, x: Run, out: Run) -> Result<()> {
+        // SAFETY: as above.
+        self.call(|| unsafe {
+            (self.api.reduce_scatter)(
+                x.address,
+                out.address,
+                out.len,
+                type_of(x),
+                Reduction::ncclSum,
+                self.stage(),
+                self.stream(),
+            )
+        })
+    }
+
+    fn send(&self, x: Run) -> Result<()> {
+        let next = (self.rank.index() + self.rank.mapping.tp) as c_int;
+        // SAFETY: as above.
+        self.call(|| unsafe {
+            (self.api.send)(
+                x.address,
+                x.len,
+                type_of(x),
+                next,
+                self.all(),
+                self.stream(),
+            )
+        })
+    }
+
+    fn receive(&self, out: Run) -> Result<()> {
+        let previous = (self.rank.index() - self.rank.mapping.tp) as c_int;
+        // SAFETY: as above.
+        self.call(|| unsafe {
+            (self.api.receive)(
+                out.address,
+                out.len,
+                type_of(out),
+                previous,
+                self.all(),
+                self.stream(),
+            )
+        })
+    }
+}
+
+impl Drop for Nccl {
+    fn drop(&mut self) {
+        for &comm in self.comms.iter().rev() {
+            // SAFETY: the communicator is ours, and the graphs that used it are gone.
+            let _ = self.call(|| unsafe { (self.api.destroy)(comm) });
+        }
+    }
+}
+
+fn type_of(run: Run) -> Type {
+    match run.dtype {
+        Dtype::F32 => Type::ncclFloat32,
+        Dtype::Bf16 => Type::ncclBfloat16,
+        Dtype::F16 => Type::ncclFloat16,
+    }
+}

@@ -1,0 +1,126 @@
+//! The transport between GPUs that can read each other's memory; see `kernels/peers.cuh`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::cubins;
+use super::driver::{Function, Gpu};
+use super::lower::{PATIENCE_SECONDS, PeerMemory, Run};
+use super::memory::{Mapped, Memory, Pinned};
+use crate::collectives::Collectives;
+use crate::mapping::Rank;
+use crate::ranks::Post;
+use crate::{Error, Result};
+
+pub(super) struct Peers {
+    pub memory: PeerMemory,
+    exchange: Function,
+    given_up: Pinned,
+    _mapped: Vec<Mapped>,
+    _own: Memory,
+}
+
+impl Peers {
+    /// Shares memory among a stage's ranks, all on one machine. Either all succeed or none does,
+    /// and the inner error says why.
+    pub fn open(
+        gpu: &Arc<Gpu>,
+        rank: &Rank,
+        post: &Post,
+        slot_bytes: usize,
+        in_one_process: bool,
+    ) -> Result<Result<Self, String>> {
+        let own = Memory::zeroed(gpu, PeerMemory::bytes(slot_bytes))?;
+        gpu.synchronize()?;
+        let mut mapped = Vec::new();
+        let of_rank = if in_one_process {
+            post.gather(rank.group(), &own.address)?
+        } else {
+            let handle = own.export().map_err(|error| error.to_string());
+            let mut open = |(share, handle): (usize, Result<Vec<u8>, String>)| {
+                if share == rank.share {
+                    return Ok(own.address);
+                }
+                mapped.push(Mapped::open(gpu, &handle?).map_err(|error| error.to_string())?);
+                Ok(mapped[mapped.len() - 1].address)
+            };
+            let handles = post.gather(rank.group(), &handle)?.into_iter().enumerate();
+            let opened: Result<Vec<_>, String> = handles.map(&mut open).collect();
+            let mut outcomes = post.gather(rank.group(), &opened)?;
+            let worst = outcomes
+                .iter()
+                .position(Result::is_err)
+                .unwrap_or(rank.share);
+            match outcomes.swap_remove(worst) {
+                Ok(addresses) => addresses,
+                Err(cause) => return Ok(Err(cause)),
+            }
+        };
+        let given_up = Pinned::zeroed(gpu, size_of::<u32>())?;
+        let memory = PeerMemory {
+            of_rank,
+            own: rank.share,
+            slot_bytes,
+            given_up: given_up.address(),
+            shares_gpu: in_one_process,
+        };
+        let source = memory.meeting().source;
+        let cubin = cubins::cubin(&source, gpu.card.target.sm)?;
+        Ok(Ok(Self {
+            memory,
+            exchange: Function::load(gpu, &cubin, source.name)?,
+            given_up,
+            _mapped: mapped,
+            _own: own,
+        }))
+    }
+
+    /// Whether a kernel has stopped waiting, which spoils its result.
+    pub fn check(&self) -> Result<()> {
+        if self.given_up.flag().load(Ordering::Relaxed) != 0 {
+            return Err(Error::Device(format!(
+                "a peer GPU did not come to a collective within {PATIENCE_SECONDS}s; \
+                 `--all-reduce nccl` does without peer access"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn abort(&self) {
+        self.given_up.flag().store(1, Ordering::Relaxed);
+    }
+
+    fn launch(&self, x: Run, elements: [usize; 2], gathers: bool, out: Run) -> Result<()> {
+        self.exchange.launch(
+            &self.memory.exchange(x, elements, gathers, out.address),
+            false,
+        )
+    }
+}
+
+/// Each input must lie in the slot whose turn it is.
+impl Collectives<Run, Run> for Peers {
+    fn all_reduce(&self, x: Run, out: Run) -> Result<()> {
+        self.launch(x, [0, x.len], false, out)
+    }
+
+    fn all_gather(&self, x: Run, out: Run) -> Result<()> {
+        self.launch(x, [0, x.len], true, out)
+    }
+
+    fn reduce_scatter(&self, x: Run, out: Run) -> Result<()> {
+        self.launch(x, [self.memory.own * out.len, out.len], false, out)
+    }
+
+    fn send(&self, _: Run) -> Result<()> {
+        Err(within_a_stage())
+    }
+
+    fn receive(&self, _: Run) -> Result<()> {
+        Err(within_a_stage())
+    }
+}
+
+fn within_a_stage() -> Error {
+    Error::Device("peers share memory only within a stage".into())
+}

@@ -1,0 +1,147 @@
+//! The choices that a caller has when loading a model.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::backend::MAX_STEP_TOKENS;
+use crate::{Dtype, Error, Mapping, Result, cuda};
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Device {
+    Cpu,
+    Cuda,
+}
+
+/// What carries the collectives among the GPUs of a stage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum AllReduce {
+    /// [`Self::Peer`] where the GPUs are distinct and can read each other's memory, else NCCL.
+    #[default]
+    Auto,
+    Nccl,
+    /// Our own kernels for small messages, and NCCL for large ones.
+    Peer,
+    /// For testing: our own kernels alone, between streams of one process on one GPU.
+    Streams,
+}
+
+/// How to load and run a model.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Options {
+    /// By default CUDA, when there is a GPU.
+    pub device: Option<Device>,
+    /// By default the checkpoint's own.
+    pub dtype: Option<Dtype>,
+    pub mapping: Mapping,
+    /// The GPU of each rank. By default, a rank takes the GPU with its number on its machine.
+    pub devices: Vec<usize>,
+    pub all_reduce: AllReduce,
+    /// Loads this rank alone and leaves out communication, so that only the timing means anything.
+    #[doc(hidden)]
+    pub only_rank: Option<usize>,
+    /// The most sequences that run at once.
+    pub max_batch: usize,
+    /// The most tokens of one sequence in one step.
+    pub chunk: usize,
+    /// The most positions that a sequence will need. It spares memory that could not be used.
+    pub max_length: Option<usize>,
+    /// Positions in the cache, over all sequences. By default, as many as fit and could be used.
+    pub cache_tokens: Option<usize>,
+    /// Whether to show a progress bar, where standard error is a terminal.
+    pub progress: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            device: None,
+            dtype: None,
+            mapping: Mapping::default(),
+            devices: Vec::new(),
+            all_reduce: AllReduce::default(),
+            only_rank: None,
+            max_batch: 64,
+            chunk: MAX_STEP_TOKENS,
+            max_length: None,
+            cache_tokens: None,
+            progress: false,
+        }
+    }
+}
+
+impl Options {
+    /// Checks what needs no model, and settles the device.
+    pub(super) fn check(&self) -> Result<Device> {
+        let refuse = |cause: String| Err(Error::Request(cause));
+        let Mapping { tp, pp, .. } = self.mapping;
+        let (world, named) = (tp.saturating_mul(pp), self.devices.len());
+        let needs_gpus = named > 0 || self.all_reduce != AllReduce::Auto;
+        if self.max_batch == 0 || self.chunk == 0 || self.cache_tokens == Some(0) {
+            return refuse("max_batch, chunk and cache_tokens must be at least 1".into());
+        }
+        if named > 0 && named != world {
+            return refuse(format!(
+                "tp={tp} with pp={pp} needs a device for each of {world} ranks, but {named} are named"
+            ));
+        }
+        if let Some(rank) = self.only_rank.filter(|&rank| rank >= world) {
+            return refuse(format!(
+                "there is no rank {rank}: tp={tp} with pp={pp} has {world}, counted from 0"
+            ));
+        }
+        if self.all_reduce == AllReduce::Streams
+            && (pp > 1 || self.devices.iter().any(|&device| device != self.devices[0]))
+        {
+            return refuse("ranks on streams must be one stage on one GPU".into());
+        }
+        match self.device {
+            Some(Device::Cpu) if needs_gpus => refuse(
+                "a list of devices and a choice of all-reduce are for GPUs, not the CPU".into(),
+            ),
+            Some(device) => Ok(device),
+            None if needs_gpus || cuda::is_present() => Ok(Device::Cuda),
+            None => Ok(Device::Cpu),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+        })
+    }
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda),
+            _ => Err("expected cpu or cuda".into()),
+        }
+    }
+}
+
+impl FromStr for AllReduce {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "nccl" => Ok(Self::Nccl),
+            "peer" => Ok(Self::Peer),
+            "streams" => Ok(Self::Streams),
+            _ => Err("expected auto, nccl, peer or streams".into()),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Starts the ranks of a mapping, and keeps them in step.
+//!
+//! One engine, in the process of rank 0, decides each step and posts it to every rank. A rank is a
+//! thread, in that process or in one of its own.
+
+mod identity;
+mod join;
+mod launcher;
+mod post;
+mod team;
+mod wire;
+mod worker;
+
+pub use join::tell_other_ranks;
+pub use launcher::check_launcher;
+pub(crate) use post::Post;
+pub use worker::serve_if_rank;
+
+use self::launcher::Launcher;
+use self::team::Team;
+use crate::backend::{Backend, Capacity, Ranks, Step};
+use crate::cpu::Cpu;
+use crate::cuda::Cuda;
+use crate::program::Program;
+use crate::record::Record;
+use crate::reply::{Reply, Vote};
+use crate::sampling::Candidate;
+use crate::weights::WeightSource;
+use crate::{AllReduce, Checkpoint, Device, Error, Options, Result, cpu, cuda};
+
+/// What a rank needs to load, beside its program.
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub checkpoint: Checkpoint,
+    pub options: Options,
+    pub device: Device,
+    pub capacity: Capacity,
+}
+
+impl Job {
+    /// Loads one rank. Without a post, it has no other ranks to talk to.
+    fn load(&self, program: Program, post: Option<Post>) -> Result<Box<dyn Backend>> {
+        Ok(match self.device {
+            Device::Cpu => Box::new(Cpu::load(self, program, post)?),
+            Device::Cuda => {
+                let launched = Launcher::from_env()?.map(|launcher| launcher.local);
+                let local = post
+                    .as_ref()
+                    .map_or(0, |post| launched.unwrap_or(post.address));
+                Box::new(Cuda::load(self, program, post, local)?)
+            }
+        })
+    }
+
+    /// Where a rank's slabs come from. Only the first rank shows its progress.
+    pub fn weights(&self, outline: &Record, post: Option<&Post>) -> Result<WeightSource<'_>> {
+        let shows = self.options.progress && post.is_none_or(|post| post.address == 0);
+        WeightSource::new(&self.checkpoint, &Vec::from_iter(&outline.slabs), shows)
+    }
+
+    /// Refuses what cannot fit in this process, before anything is started.
+    fn fit(mut self, programs: &[Program]) -> Result<Self> {
+        if self.device == Device::Cpu {
+            self.capacity.most = cpu::pages_that_fit(programs, self.capacity)?;
+        }
+        Ok(self)
+    }
+}
+
+/// Loads every rank. Under a launcher, it returns only on rank 0.
+pub(crate) fn start(job: Job, mut programs: Vec<Program>) -> Result<Box<dyn Ranks>> {
+    let world = programs.len();
+    if world == 1 || job.options.only_rank.is_some() {
+        let job = job.fit(&programs)?;
+        return Ok(Box::new(Alone {
+            backend: job.load(programs.remove(0), None)?,
+            is_part: job.options.mapping.tp * job.options.mapping.pp > 1,
+        }));
+    }
+    let in_threads = job.device == Device::Cpu || job.options.all_reduce == AllReduce::Streams;
+    let team = match Launcher::from_env()? {
+        Some(launcher) => {
+            launcher.check(&job.options.mapping)?;
+            if job.options.all_reduce == AllReduce::Streams {
+                return Err(Error::Request(
+                    "ranks on streams are threads of one process, so they take no launcher".into(),
+                ));
+            }
+            let program = programs.swap_remove(launcher.rank);
+            let job = job.fit(std::slice::from_ref(&program))?;
+            if launcher.rank > 0 {
+                worker::serve_under(&launcher, job, program);
+            }
+            Team::under(&launcher, job, program)
+        }
+        None if in_threads => Team::of_threads(job.fit(&programs)?, programs),
+        None => {
+            cuda::check_devices(&job.options, world)?;
+            Team::of_children(job, programs.remove(0), world)
+        }
+    };
+    Ok(Box::new(team?))
+}
+
+/// One rank, which runs on the engine's own thread.
+struct Alone {
+    backend: Box<dyn Backend>,
+    /// Whether the mapping has other ranks. Then the logits mean nothing, and every token is 0.
+    is_part: bool,
+}
+
+impl Ranks for Alone {
+    fn pages(&self) -> usize {
+        self.backend.pages()
+    }
+
+    fn start(&mut self, _: &Step) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(&mut self, step: &Step) -> Result<Vec<Reply>> {
+        let mut reply = self.backend.run(step)?;
+        if self.is_part {
+            let candidate = Some(Candidate { id: 0, logit: 0.0 });
+            let vote = |_| Vote {
+                candidate,
+                ..Vote::default()
+            };
+            reply.votes = step.spans.iter().map(vote).collect();
+        }
+        Ok(vec![reply])
+    }
+}

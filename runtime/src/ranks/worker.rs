@@ -1,0 +1,146 @@
+//! The life of a rank: load, then run each step that the engine posts.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Once};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{env, process};
+
+use super::identity::Identity;
+use super::launcher::{ADDRESS, CHILD, Launcher};
+use super::post::{Inbox, Office, Post, Route};
+use super::wire::Wire;
+use super::{Job, join};
+use crate::backend::{Backend, Step};
+use crate::program::Program;
+use crate::{Architecture, Checkpoint, Device, Error, Options, Result};
+
+pub(super) const KEY: &str = "SHARDWRIGHT_KEY";
+/// How long ranks get to stop by themselves.
+const GRACE: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_millis(2);
+
+static SERVES: Once = Once::new();
+
+/// Call this first in `main`, if the program loads mappings of several GPUs without a launcher.
+///
+/// Each of those ranks needs a process, so [`crate::Engine::load`] starts the program again. In such
+/// a process this serves the rank and never returns. In any other it does nothing.
+pub fn serve_if_rank(architectures: &[&Architecture]) {
+    SERVES.call_once(|| {
+        let [Ok(place), Ok(address), Ok(key)] = [CHILD, ADDRESS, KEY].map(env::var) else {
+            return;
+        };
+        let Some((Ok(rank), Ok(world))) =
+            place.split_once('/').map(|(a, b)| (a.parse(), b.parse()))
+        else {
+            return;
+        };
+        let outcome = join(&address, &key, rank, world, Device::Cuda).and_then(|(post, wire)| {
+            let (source, options): (String, Options) = post.receive(post.engine())?;
+            let (job, mut programs) = Checkpoint::open(&source)
+                .and_then(|checkpoint| Job::new(&checkpoint, architectures, &options))
+                .inspect_err(|error| report(&post, error))?;
+            serve(&post, &wire, job, programs.swap_remove(rank))
+        });
+        // The parent shows the cause.
+        process::exit(outcome.is_err().into())
+    });
+}
+
+pub(super) fn check_children_would_serve() -> Result<()> {
+    if !SERVES.is_completed() {
+        return Err(Error::Request(
+            "ranks on GPUs are processes: call `serve_if_rank` first in `main`, or use a launcher"
+                .into(),
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn serve_under(launcher: &Launcher, job: Job, program: Program) -> ! {
+    let Launcher {
+        world,
+        rank,
+        address,
+        key,
+        ..
+    } = launcher;
+    let outcome = join(address, key, *rank, *world, job.device)
+        .and_then(|(post, wire)| serve(&post, &wire, job, program))
+        .inspect_err(|error| eprintln!("error: {error}"));
+    process::exit(outcome.is_err().into())
+}
+
+fn join(
+    address: &str,
+    key: &str,
+    rank: usize,
+    world: usize,
+    device: Device,
+) -> Result<(Post, Arc<Wire>)> {
+    let wire = join::connect(address, key, rank, join::patience()?)?;
+    let mut routes = Vec::from_iter((0..=world).map(|_| Route::Away(wire.clone())));
+    routes[rank] = Route::Here(Inbox::default());
+    let office = Office::new(routes, device);
+    wire.listen(0, &office);
+    Ok((office.post(rank), wire))
+}
+
+/// Watches the rank's thread from this one, since a library may hold that one after a failure.
+fn serve(post: &Post, wire: &Wire, job: Job, program: Program) -> Result<()> {
+    post.send([post.engine()], &Identity::of(&job, &program))?;
+    post.receive::<()>(post.engine())?;
+    let thread = spawn(job, program, post.clone());
+    let has_ended = || thread.iter().all(JoinHandle::is_finished);
+    while !has_ended() && post.check().is_ok() {
+        thread::sleep(10 * POLL);
+    }
+    wait_briefly(has_ended);
+    post.check().inspect(|()| wire.close())
+}
+
+/// Starts a rank's thread. Any failure, that of starting included, is reported through the post.
+pub(super) fn spawn(job: Job, program: Program, post: Post) -> Option<JoinHandle<()>> {
+    let own_post = post.clone();
+    let live = move || {
+        // It outlives the report, so that the cause gets out before its consequences.
+        let mut backend = None;
+        let run = || {
+            run_steps(
+                backend.insert(job.load(program, Some(own_post.clone()))?),
+                &own_post,
+            )
+        };
+        match panic::catch_unwind(AssertUnwindSafe(run)) {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => report(&own_post, error),
+            Err(_) => report(&own_post, "its thread panicked"),
+        }
+    };
+    let thread = thread::Builder::new()
+        .name(format!("rank {}", post.address))
+        .spawn(live);
+    thread
+        .inspect_err(|error| report(&post, format!("cannot start a thread: {error}")))
+        .ok()
+}
+
+fn run_steps(backend: &mut Box<dyn Backend>, post: &Post) -> Result<()> {
+    post.send([post.engine()], &backend.pages())?;
+    while let Some(step) = post.receive::<Option<Step>>(post.engine())? {
+        post.send([post.engine()], &backend.run(&step)?)?;
+    }
+    Ok(())
+}
+
+fn report(post: &Post, cause: impl std::fmt::Display) {
+    post.office.fail(&format!("rank {}: {cause}", post.address));
+}
+
+pub(super) fn wait_briefly(mut is_done: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_done() && started.elapsed() < GRACE {
+        thread::sleep(POLL);
+    }
+}

@@ -1,0 +1,103 @@
+use std::io::{Write, stdout};
+
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+use shardwright::{Device, Dtype, Engine};
+use shardwright_runtime::LayerOutput;
+
+use super::load::{Load, room_for};
+
+const TOKENS: usize = 19;
+
+#[derive(Args)]
+pub struct Verify {
+    /// Where the single rank runs, if not on the mapping's device: cpu or cuda
+    #[arg(long, value_name = "DEVICE")]
+    against: Option<Device>,
+    /// The relative L2 error that a layer may have [default: 1e-4 in f32, 1e-2 in f16, 8e-2 in bf16]
+    #[arg(long, value_name = "ERROR", value_parser = tolerance)]
+    tolerance: Option<f64>,
+    #[command(flatten)]
+    load: Load,
+}
+
+impl Verify {
+    pub fn run(self) -> Result<()> {
+        let checkpoint = self.load.checkpoint()?;
+        // In a narrow type, rounding hides small mistakes.
+        let mut options = room_for(1, TOKENS);
+        options.dtype = Some(Dtype::F32);
+        let split = self.load.engine(&checkpoint, options.clone())?;
+        let summary = split.summary().clone();
+        let tokens =
+            (1..=TOKENS.min(summary.context)).map(|at| (at * 7919 % summary.vocabulary) as u32);
+        let tokens = Vec::from_iter(tokens);
+        let found = split.trace(&tokens)?;
+
+        (options.device, options.dtype) =
+            (self.against.or(Some(summary.device)), Some(summary.dtype));
+        options.progress = true;
+        let expected =
+            Engine::load(&checkpoint, shardwright::models::ALL, &options)?.trace(&tokens)?;
+
+        let tolerance = self.tolerance.unwrap_or(match summary.dtype {
+            Dtype::F32 => 1e-4,
+            Dtype::F16 => 1e-2,
+            _ => 8e-2,
+        });
+        let (error, name) = worst(&found, &expected, tolerance)?;
+        Ok(writeln!(
+            stdout(),
+            "same as one rank, {} {}: {} outputs, of which `{name}` differs most, by {error:.1e} (limit {tolerance:.0e})",
+            summary.device,
+            summary.dtype,
+            found.len(),
+        )?)
+    }
+}
+
+/// The largest error and its layer, or the first layer that exceeds the tolerance.
+fn worst<'a>(
+    found: &'a [LayerOutput],
+    expected: &[LayerOutput],
+    tolerance: f64,
+) -> Result<(f64, &'a str)> {
+    let mut worst = (-1.0, "");
+    for (found, expected) in found.iter().zip(expected) {
+        let name = found.name.as_str();
+        ensure!(
+            name == expected.name && found.values.len() == expected.values.len(),
+            "the mapping runs `{name}` where one rank runs `{}`, or gives it another size",
+            expected.name
+        );
+        ensure!(
+            expected.values.iter().all(|value| value.is_finite()),
+            "`{name}` is not finite even on one rank"
+        );
+        let error = relative_error(&found.values, &expected.values);
+        if error.is_nan() || error > tolerance {
+            bail!(
+                "`{name}` is the first to differ from one rank: its error is {error:.1e} (limit {tolerance:.0e})"
+            );
+        }
+        if error > worst.0 {
+            worst = (error, name);
+        }
+    }
+    Ok(worst)
+}
+
+fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
+    let square = |value: f32| f64::from(value).powi(2);
+    let distance: f64 = found.iter().zip(expected).map(|(a, b)| square(a - b)).sum();
+    let size: f64 = expected.iter().copied().map(square).sum();
+    (distance / size.max(f64::MIN_POSITIVE)).sqrt()
+}
+
+fn tolerance(text: &str) -> Result<f64, &'static str> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number| (0.0..1.0).contains(number));
+    number.ok_or("expected a number from 0 up to 1")
+}
