@@ -28,7 +28,7 @@ impl Program {
     ) -> Result<Vec<Self>> {
         let family = Family::new(config, architectures, dtype)?;
         family.check(mapping)?;
-        family.programs(mapping)
+        family.programs(mapping.ranks()?)
     }
 
     pub fn record(&self, bucket: Bucket) -> Result<Record> {
@@ -48,7 +48,7 @@ impl Program {
 
 /// An architecture at one config's sizes, before a mapping is chosen.
 pub(crate) struct Family<'a> {
-    pub config: &'a ConfigFile,
+    config: &'a ConfigFile,
     pub architecture: &'a Architecture,
     pub dtype: Dtype,
 }
@@ -77,17 +77,19 @@ impl<'a> Family<'a> {
         })
     }
 
-    pub fn programs(&self, mapping: &Mapping) -> Result<Vec<Program>> {
+    pub fn programs(&self, ranks: Vec<Rank>) -> Result<Vec<Program>> {
         let mut programs: Vec<Program> = Vec::new();
-        for rank in mapping.ranks()? {
+        for rank in ranks {
             // Stages differ only in the part of the model that they record.
-            programs.push(match programs.get(rank.share) {
-                Some(first_stage) => Program {
-                    rank,
-                    ..first_stage.clone()
+            programs.push(
+                match programs.iter().find(|other| other.rank.share == rank.share) {
+                    Some(other_stage) => Program {
+                        rank,
+                        ..other_stage.clone()
+                    },
+                    None => self.program(rank)?,
                 },
-                None => self.program(rank)?,
-            });
+            );
         }
         Ok(programs)
     }
@@ -127,7 +129,7 @@ impl<'a> Family<'a> {
     }
 
     /// Records a step of the first rank and of the last, which between them meet every limit.
-    pub fn attempt(&self, mapping: &Mapping) -> Result<()> {
+    fn attempt(&self, mapping: &Mapping) -> Result<()> {
         let mut ranks = mapping.ranks()?.into_iter();
         for rank in [ranks.next(), ranks.next_back()].into_iter().flatten() {
             let outline = self.program(rank)?.outline();
@@ -136,7 +138,7 @@ impl<'a> Family<'a> {
         Ok(())
     }
 
-    fn program(&self, rank: Rank) -> Result<Program> {
+    pub fn program(&self, rank: Rank) -> Result<Program> {
         let model = (self.architecture.load)(self.config, &Loader::new(rank.clone()));
         let model = model.map_err(|error| error.sized_by(self.config.path()))?;
         Ok(Program {

@@ -8,6 +8,7 @@ mod forward;
 mod generate;
 mod load;
 mod mapping;
+mod plan;
 mod verify;
 mod work;
 
@@ -25,6 +26,8 @@ pub enum Command {
     Check(check::Check),
     /// Print the Rust that a .model file becomes
     Emit(emit::Emit),
+    /// Show what each rank of a mapping holds and does, or rank the mappings for some GPUs
+    Plan(plan::Plan),
     /// Run a mapping against one rank, and name the first layer that differs
     Verify(verify::Verify),
     /// Time a job. CKPT may also be a bare config.json, which gets random weights
@@ -40,6 +43,7 @@ impl Command {
             Self::Forward(forward) => forward.run(),
             Self::Check(check) => check.run(),
             Self::Emit(emit) => emit.run(),
+            Self::Plan(plan) => plan.run(),
             Self::Verify(verify) => verify.run(),
             Self::Bench(bench) => bench.run(),
             Self::Doctor => doctor::run(),

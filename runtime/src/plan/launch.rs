@@ -4,16 +4,15 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Step;
+use super::{Step, stored};
 use crate::cuda::Preview;
 use crate::record::{Exchange, Op, Record, SlabId, Storage};
-use crate::weights::Part;
 
 /// Calls that run as one kernel or one collective.
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Debug, Serialize)]
 pub struct Launch {
     pub calls: Vec<Call>,
-    /// Read from and written to the rank's own memory.
+    /// Read from and written to the rank's own memory; the mean, over a section's layers.
     pub memory_bytes: f64,
     /// Of products and attention.
     pub flops: f64,
@@ -46,7 +45,7 @@ pub enum Call {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Collective {
     AllReduce,
@@ -89,7 +88,8 @@ impl Launch {
             Op::Product(product) => {
                 let depth = product.x.width / product.batches;
                 self.flops += 2.0 * depth as f64 * product.out.elements() as f64;
-                let layers = weight_names(record, product.weight).map(layer_name);
+                let layers =
+                    stored(&record.slabs[product.weight]).map(|weight| layer_name(&weight.name));
                 Call::Product {
                     layers: layers.collect(),
                 }
@@ -146,16 +146,6 @@ pub(super) fn whole_slabs(op: &Op) -> Vec<SlabId> {
             .collect(),
         _ => Vec::new(),
     }
-}
-
-pub(super) fn weight_names(record: &Record, slab: SlabId) -> impl Iterator<Item = &str> {
-    record.slabs[slab]
-        .parts
-        .iter()
-        .filter_map(|part| match part {
-            Part::Stored(weight) => Some(weight.name.as_str()),
-            Part::Zeros(_) => None,
-        })
 }
 
 /// `up_proj`, of `model.layers.3.mlp.up_proj.weight`. An index is no name, so `to_out.0` is `to_out`.

@@ -3,6 +3,9 @@
 mod launch;
 mod section;
 
+use std::collections::HashSet;
+use std::ops::Range;
+
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -10,7 +13,8 @@ pub use self::launch::{Call, Collective, Launch};
 pub use self::section::Section;
 use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span};
 use crate::cuda::Preview;
-use crate::model::Axis;
+use crate::mapping::Rank;
+use crate::model::{Axis, Weight};
 use crate::program::{Family, Program};
 use crate::record::Record;
 use crate::weights::{Part, Slab};
@@ -46,7 +50,7 @@ pub struct RankPlan {
     pub stage: usize,
     pub share: usize,
     /// The stage's part of the `@pipeline` loop, if the model has one.
-    pub layers: Option<std::ops::Range<usize>>,
+    pub layers: Option<Range<usize>>,
     pub slices: Vec<Slice>,
     pub weight_bytes: usize,
     /// For the step's sequences, in whole pages.
@@ -54,6 +58,7 @@ pub struct RankPlan {
     /// Bytes of cache for one position.
     pub position_bytes: usize,
     pub working_bytes: usize,
+    pub total_bytes: usize,
     pub sections: Vec<Section>,
 }
 
@@ -108,24 +113,43 @@ impl<'a> Planner<'a> {
 
     pub fn plan(&self, mapping: &Mapping) -> Result<Plan> {
         self.family.check(mapping)?;
-        self.plan_of(mapping, &self.family.programs(mapping)?)
+        self.plan_of(mapping, mapping.ranks()?)
     }
 
-    /// A plan for each even split over exactly `ranks` ranks that works. There is at least one.
-    /// Each has the boundary and the replicated axes of `like`.
+    /// A plan for each even split over exactly `ranks` ranks that works, with the boundary and the
+    /// replicated axes of `like`. Of a stage's ranks that hold equal amounts, it has only the first.
     pub fn arrangements(&self, ranks: usize, like: &Mapping) -> Result<Vec<Plan>> {
+        // What cannot be split in two has no arrangement with a second share.
+        let nests = self.nests(like).unwrap_or_default();
+        let plan = |mapping: Mapping| {
+            let mut ranks = mapping.ranks().ok()?;
+            let (first, mut seen) = (ranks[0].clone(), HashSet::new());
+            let is_new = |share| {
+                let parts = nests.iter().flat_map(|sizes| first.parts(share, sizes));
+                seen.insert(Vec::from_iter(parts.map(|part| part.len())))
+            };
+            let is_new = Vec::from_iter((0..mapping.tp).map(is_new));
+            ranks.retain(|rank| is_new[rank.share]);
+            self.plan_of(&mapping, ranks).ok()
+        };
         let mappings = Vec::from_iter(like.arrangements(ranks));
-        let plans: Vec<_> = (mappings.par_iter())
-            .filter(|mapping| self.family.attempt(mapping).is_ok())
-            .map(|mapping| self.plan_of(mapping, &self.family.programs(mapping)?))
-            .collect::<Result<_>>()?;
+        let plans: Vec<_> = mappings.into_par_iter().filter_map(plan).collect();
         if plans.is_empty() {
             self.family.check(&like.with_degrees(ranks, 1))?;
         }
         Ok(plans)
     }
 
-    fn plan_of(&self, mapping: &Mapping, programs: &[Program]) -> Result<Plan> {
+    /// The sizes of the axes that are split together in each weight.
+    fn nests(&self, like: &Mapping) -> Result<HashSet<Vec<usize>>> {
+        let half = like.with_degrees(2, 1).ranks()?.remove(0);
+        let outline = self.family.program(half)?.outline()?;
+        let sizes = |weight| Vec::from_iter(dealt_axes(weight).map(|axis| axis.whole));
+        Ok(weights(&outline).map(sizes).collect())
+    }
+
+    fn plan_of(&self, mapping: &Mapping, ranks: Vec<Rank>) -> Result<Plan> {
+        let programs = self.family.programs(ranks)?;
         let ranks = programs.par_iter().map(|program| self.rank(program));
         Ok(Plan {
             model: self.family.architecture.name,
@@ -161,29 +185,51 @@ impl<'a> Planner<'a> {
         let position_bytes = (record.caches.iter())
             .map(|&cache| Preview::position_bytes(cache, program.dtype))
             .sum();
-        let cache = [batch, context.div_ceil(PAGE_TOKENS), PAGE_TOKENS];
+        let positions = [batch, context.div_ceil(PAGE_TOKENS), PAGE_TOKENS];
+        let cache_bytes = positions
+            .into_iter()
+            .fold(position_bytes, usize::saturating_mul);
+        let weight_bytes: usize = record.slabs.iter().map(Slab::bytes).sum();
+        let working_bytes = Preview::working_bytes(program)?;
         Ok(RankPlan {
             rank: program.rank.index(),
             stage: program.rank.stage,
             share: program.rank.share,
             layers: record.layers.clone(),
             slices: slices(record),
-            weight_bytes: record.slabs.iter().map(Slab::bytes).sum(),
-            cache_bytes: cache
-                .into_iter()
-                .fold(position_bytes, usize::saturating_mul),
+            weight_bytes,
+            cache_bytes,
             position_bytes,
-            working_bytes: Preview::working_bytes(program)?,
+            working_bytes,
+            total_bytes: cache_bytes.saturating_add(weight_bytes + working_bytes),
             sections: section::fold(&preview, self.step),
         })
     }
 }
 
-impl RankPlan {
-    pub fn total_bytes(&self) -> usize {
-        (self.weight_bytes + self.working_bytes).saturating_add(self.cache_bytes)
+impl Plan {
+    pub fn stages(&self) -> impl Iterator<Item = &[RankPlan]> {
+        self.ranks.chunk_by(|a, b| a.stage == b.stage)
     }
 
+    /// The first of the ranks that need the most memory.
+    pub fn fullest(&self) -> &RankPlan {
+        let fullest = self.ranks.iter().rev().max_by_key(|rank| rank.total_bytes);
+        fullest.expect("a mapping has a rank")
+    }
+
+    /// The name and the size of each axis that some rank holds only part of.
+    pub fn split_axes(&self) -> Vec<(&'static str, usize)> {
+        let slices = || self.ranks.iter().flat_map(|rank| &rank.slices);
+        let is_split = |axis| slices().any(|of| of.axis == axis && of.end - of.start < of.size);
+        let mut axes = Vec::from_iter(slices().map(|slice| (slice.axis, slice.size)));
+        let mut seen = HashSet::new();
+        axes.retain(|&(axis, _)| seen.insert(axis) && is_split(axis));
+        axes
+    }
+}
+
+impl RankPlan {
     /// Each distinct launch, and how many times the step makes it.
     pub fn launches(&self) -> impl Iterator<Item = (&Launch, usize)> {
         self.sections.iter().flat_map(|section| {
@@ -195,20 +241,28 @@ impl RankPlan {
 
 /// The split axes of the rank's weights, as they first appear.
 fn slices(record: &Record) -> Vec<Slice> {
-    let mut axes: Vec<Axis> = Vec::new();
-    for part in record.slabs.iter().flat_map(|slab| &slab.parts) {
-        let Part::Stored(weight) = part else { continue };
-        for axis in weight.shape.iter().flatten() {
-            if axis.dealt && !axes.contains(axis) {
-                axes.push(*axis);
-            }
-        }
-    }
-    let slice = |axis: Axis| Slice {
+    let mut seen = HashSet::new();
+    let axes = weights(record).flat_map(dealt_axes);
+    let slice = |axis: &Axis| Slice {
         axis: axis.name,
         start: axis.start,
         end: axis.start + axis.len,
         size: axis.whole,
     };
-    axes.into_iter().map(slice).collect()
+    axes.filter(|axis| seen.insert(*axis)).map(slice).collect()
+}
+
+fn weights(record: &Record) -> impl Iterator<Item = &Weight> {
+    record.slabs.iter().flat_map(stored)
+}
+
+fn stored(slab: &Slab) -> impl Iterator<Item = &Weight> {
+    slab.parts.iter().filter_map(|part| match part {
+        Part::Stored(weight) => Some(weight),
+        Part::Zeros(_) => None,
+    })
+}
+
+fn dealt_axes(weight: &Weight) -> impl Iterator<Item = &Axis> {
+    weight.shape.iter().flatten().filter(|axis| axis.dealt)
 }

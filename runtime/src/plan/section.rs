@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::launch::{weight_names, whole_slabs};
-use super::{Launch, Step};
+use super::launch::whole_slabs;
+use super::{Launch, Step, stored};
 use crate::cuda::Preview;
 use crate::record::{Op, Record};
 
@@ -41,24 +41,42 @@ pub(super) fn fold(preview: &Preview, step: Step) -> Vec<Section> {
     for run in launches.chunk_by(|a, b| a.0 == b.0) {
         let (list, index) = run[0].0.unzip();
         let launches = Vec::from_iter(run.iter().map(|(_, ops)| Launch::new(ops, record, step)));
-        let is_twin = |other: &&mut Section| {
-            list.is_some() && other.list.as_deref() == list && other.launches == launches
+        let section = Section {
+            list: list.map(str::to_owned),
+            indices: Vec::from_iter(index),
+            launches,
         };
-        match sections.iter_mut().find(is_twin) {
-            Some(twin) => twin.indices.extend(index),
-            None => sections.push(Section {
-                list: list.map(str::to_owned),
-                indices: Vec::from_iter(index),
-                launches,
-            }),
+        match sections.iter_mut().find(|other| other.is_like(&section)) {
+            Some(twin) => twin.absorb(section),
+            None => sections.push(section),
         }
     }
     sections
 }
 
+impl Section {
+    /// Bytes may differ: the first layer's norm, for one, has no residual to read.
+    fn is_like(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other]
+            .map(|of| (of.launches.iter()).map(|launch| (&launch.calls, launch.flops)));
+        self.list.is_some() && self.list == other.list && ours.eq(theirs)
+    }
+
+    fn absorb(&mut self, layer: Self) {
+        self.indices.extend(layer.indices);
+        for (mean, one) in self.launches.iter_mut().zip(layer.launches) {
+            mean.memory_bytes += (one.memory_bytes - mean.memory_bytes) / self.indices.len() as f64;
+        }
+    }
+}
+
 fn first_weight<'a>(ops: &[Op], record: &'a Record) -> Option<&'a str> {
-    let slabs = ops.iter().flat_map(whole_slabs);
-    slabs.flat_map(|slab| weight_names(record, slab)).next()
+    let slabs = ops.iter().flat_map(|op| match *op {
+        Op::Embed { table, .. } => vec![table],
+        _ => whole_slabs(op),
+    });
+    let mut weights = slabs.flat_map(|slab| stored(&record.slabs[slab]));
+    weights.next().map(|weight| weight.name.as_str())
 }
 
 /// `model.layers` and 3, of `model.layers.3.mlp.up_proj.weight`.

@@ -1,0 +1,96 @@
+//! `plan`: one mapping rank by rank, or the best mappings for some GPUs.
+
+mod cost;
+mod flow;
+mod picture;
+mod ranking;
+mod table;
+mod words;
+
+use std::io::{Write, stdout};
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use clap::Args;
+use serde::Serialize;
+use shardwright::{Checkpoint, Dtype};
+use shardwright_runtime::plan::Planner;
+
+use self::cost::Hardware;
+use self::ranking::Ranking;
+use super::mapping::MappingFlags;
+
+#[derive(Args)]
+pub struct Plan {
+    /// A checkpoint folder, a config.json or a Hugging Face id. Only the config is read
+    #[arg(value_name = "CKPT_OR_CONFIG")]
+    checkpoint: String,
+    /// f32, bf16 or f16 [default: the checkpoint's]
+    #[arg(long)]
+    dtype: Option<Dtype>,
+    /// Sequences in the step
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZero<usize>,
+    /// New tokens of each sequence in the step: 1 decodes, and more read a prompt
+    #[arg(long, value_name = "N", default_value = "1")]
+    tokens: NonZero<usize>,
+    /// Positions in each sequence, the new ones included [default: 4096, or the model's limit]
+    #[arg(long, value_name = "N")]
+    context: Option<NonZero<usize>>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Also draw the plan, or the best one for --gpus, as a web page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Rank the mappings over this many GPUs
+    #[arg(
+        long,
+        value_name = "N",
+        requires = "memory",
+        conflicts_with_all = ["tp", "pp", "shares", "pp_layers"]
+    )]
+    gpus: Option<NonZero<usize>>,
+    /// The memory of each GPU, as in 80GiB
+    #[arg(long, value_name = "SIZE", requires = "gpus")]
+    memory: Option<ByteSize>,
+    #[command(flatten)]
+    mapping: MappingFlags,
+    #[command(flatten)]
+    hardware: Hardware,
+}
+
+impl Plan {
+    pub fn run(self) -> Result<()> {
+        let checkpoint = Checkpoint::open_without_weights(&self.checkpoint)?;
+        let context = self.context.map(NonZero::get);
+        let step = (self.batch.get(), self.tokens.get(), context);
+        let planner = Planner::new(&checkpoint, shardwright::models::ALL, self.dtype, step)?;
+        let Some((gpus, memory)) = self.gpus.zip(self.memory) else {
+            let plan = planner.plan(&self.mapping.0)?;
+            if let Some(path) = &self.html {
+                picture::write(&plan, &self.checkpoint, path)?;
+            }
+            return self.print(&plan, table::of_plan);
+        };
+        let plans = planner.arrangements(gpus.get(), &self.mapping.0);
+        let plans = plans.with_context(|| format!("no mapping has exactly {gpus} ranks"))?;
+        let ranking = Ranking::new(&plans, memory.0.try_into()?, &self.hardware)?;
+        if let Some(path) = &self.html {
+            let best = planner.plan(&ranking.fitting[0].mapping)?;
+            picture::write(&best, &self.checkpoint, path)?;
+        }
+        self.print(&ranking, table::of_ranking)
+    }
+
+    fn print<T: Serialize>(&self, answer: &T, as_table: fn(&T) -> String) -> Result<()> {
+        let text = if self.json {
+            serde_json::to_string(answer)?
+        } else {
+            as_table(answer)
+        };
+        Ok(writeln!(stdout(), "{text}")?)
+    }
+}

@@ -1,0 +1,149 @@
+//! Plans and rankings as text.
+
+use comfy_table::{CellAlignment, Table, presets};
+use itertools::Itertools;
+use shardwright_runtime::plan::{Plan, RankPlan};
+
+use super::cost::{Hardware, LAUNCH_MICROSECONDS};
+use super::flow::{Flow, flows};
+use super::ranking::{Candidate, Ranking};
+use super::words::{bytes, run, step};
+
+pub fn of_plan(plan: &Plan) -> String {
+    let heading = format!(
+        "{} in {} at {}\nStep: {}",
+        plan.model,
+        plan.dtype,
+        plan.mapping,
+        step(plan.step)
+    );
+    let paragraphs = [heading, of_ranks(plan)].into_iter();
+    paragraphs
+        .chain(flows(plan).iter().map(of_flow))
+        .join("\n\n")
+}
+
+pub fn of_ranking(ranking: &Ranking) -> String {
+    let heading = format!(
+        "{} in {} on {} x {}, quickest first\nStep: {}",
+        ranking.model,
+        ranking.dtype,
+        ranking.gpus,
+        bytes(ranking.memory_bytes),
+        step(ranking.step)
+    );
+    let header = [
+        "tp",
+        "pp",
+        "step ms",
+        "exchanges ms",
+        "slowest stage ms",
+        "fullest rank",
+        "cache positions",
+    ];
+    let row = |candidate: &Candidate| {
+        vec![
+            candidate.mapping.tp.to_string(),
+            candidate.mapping.pp.to_string(),
+            format!("{:.2}", candidate.step_ms),
+            format!("{:.2}", candidate.exchange_ms),
+            format!("{:.2}", candidate.slowest_stage_ms),
+            bytes(candidate.rank_bytes),
+            (candidate.cache_positions).map_or("-".into(), |positions| positions.to_string()),
+        ]
+    };
+    let table = numbers(
+        header.map(String::from).to_vec(),
+        ranking.fitting.iter().map(row),
+    );
+    let too_large = ranking.too_large.iter().map(|candidate| {
+        let needs = bytes(candidate.rank_bytes);
+        format!("\n{} does not fit: a rank needs {needs}", candidate.mapping)
+    });
+    let too_large: String = too_large.collect();
+    format!(
+        "{heading}\n\n{table}{too_large}\n\n{}",
+        of_hardware(ranking.hardware)
+    )
+}
+
+fn of_ranks(plan: &Plan) -> String {
+    let axes = plan.split_axes();
+    let header = (["rank", "stage", "layers"].map(String::from).into_iter())
+        .chain(axes.iter().map(|(name, size)| format!("{name} ({size})")))
+        .chain(["weights", "cache", "working", "total"].map(String::from));
+    let row = |rank: &RankPlan| {
+        let layers = (rank.layers.as_ref()).map_or("all".into(), |of| run(of.start, of.end));
+        let slices = axes.iter().map(|&(axis, _)| {
+            let slice = rank.slices.iter().find(|slice| slice.axis == axis);
+            slice.map_or("-".into(), |slice| run(slice.start, slice.end))
+        });
+        let memory = [
+            rank.weight_bytes,
+            rank.cache_bytes,
+            rank.working_bytes,
+            rank.total_bytes,
+        ];
+        let place = [rank.rank.to_string(), rank.stage.to_string(), layers];
+        (place.into_iter().chain(slices).chain(memory.map(bytes))).collect()
+    };
+    numbers(header.collect(), plan.ranks.iter().map(row))
+}
+
+/// A line for each launch.
+fn of_flow(flow: &Flow) -> String {
+    let mut lines = vec![format!("{}: {}", flow.title, flow.totals)];
+    for passage in &flow.passages {
+        let indent = if passage.layers.is_empty() {
+            "  "
+        } else {
+            "    "
+        };
+        match passage.times {
+            _ if passage.layers.is_empty() => {}
+            1 => lines.push(format!("  {}:", passage.layers)),
+            times => lines.push(format!("  {}, {times} times:", passage.layers)),
+        }
+        for launch in &passage.launches {
+            let mut calls = launch.iter().map(|label| match &label.note {
+                Some(note) => format!("{} ({note})", label.text),
+                None => label.text.clone(),
+            });
+            lines.push(format!("{indent}{}", calls.join(" + ")));
+        }
+    }
+    lines.join("\n")
+}
+
+fn of_hardware(hardware: &Hardware) -> String {
+    let Hardware {
+        memory_gb_per_s,
+        tflop_per_s,
+        machine_gpus,
+        link_gb_per_s,
+        link_us,
+        network_gb_per_s,
+        network_us,
+    } = hardware;
+    format!(
+        "The times are estimates. A launch takes {LAUNCH_MICROSECONDS} us, plus its bytes at \
+         {memory_gb_per_s} GB/s or its products\nat {tflop_per_s} TFLOP/s, whichever is longer. \
+         The links are assumptions, not measurements: {link_us} us a hop and\n{link_gb_per_s} GB/s \
+         within a machine of {machine_gpus} GPUs, {network_us} us and {network_gb_per_s} GB/s \
+         between machines. --help lists their flags."
+    )
+}
+
+/// Right-aligned columns under a header.
+fn numbers(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header)
+        .add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_cell_alignment(CellAlignment::Right);
+        column.set_padding((if index == 0 { 0 } else { 2 }, 0));
+    }
+    table.trim_fmt()
+}

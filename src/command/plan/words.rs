@@ -1,0 +1,44 @@
+//! How the table and the picture put numbers.
+
+use bytesize::ByteSize;
+use itertools::Itertools;
+use shardwright_runtime::plan::Step;
+
+pub fn bytes(bytes: usize) -> String {
+    ByteSize(bytes as u64).to_string()
+}
+
+/// `1 token`, `2 tokens`, `2 launches`.
+pub fn count(count: usize, noun: &str) -> String {
+    let ending = match count {
+        1 => "",
+        _ if noun.ends_with("ch") => "es",
+        _ => "s",
+    };
+    format!("{count} {noun}{ending}")
+}
+
+/// `3-5`, of `3..6`.
+pub fn run(start: usize, end: usize) -> String {
+    match end - start {
+        0 => "none".into(),
+        1 => start.to_string(),
+        _ => format!("{start}-{}", end - 1),
+    }
+}
+
+/// `0-3, 8`.
+pub fn runs(numbers: &[usize]) -> String {
+    let numbers = Vec::from_iter(numbers.iter().copied().sorted().dedup());
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b);
+    runs.map(|of| run(of[0], of[0] + of.len())).join(", ")
+}
+
+pub fn step(step: Step) -> String {
+    format!(
+        "batch {}, {} a sequence, context {}",
+        step.batch,
+        count(step.tokens, "new token"),
+        step.context
+    )
+}
