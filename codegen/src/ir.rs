@@ -5,14 +5,19 @@ use std::ops::Index;
 
 use shardwright_dsl::fixed::Fixed;
 use shardwright_dsl::graph::{self, Math, Origin, Reduction, Rotation, Type, ValueId};
-use shardwright_dsl::model::{AxisId, BlockId, FunctionId, Place};
+use shardwright_dsl::model::{AxisId, BlockId, Contents, FunctionId, Place};
 use shardwright_dsl::{Model, Span};
+
+use crate::splits::{SplitId, Splits};
 
 pub type Body = graph::Body<Op>;
 pub type Statement = graph::Statement<Op>;
 
 pub struct Program<'m> {
     pub model: &'m Model,
+    pub splits: Splits,
+    /// The hints that `@shard(auto)` added, with the declarations that they would go before.
+    pub inferred: BTreeSet<(Span, String)>,
     pub values: Vec<Value>,
     /// Callees come before their callers.
     pub functions: BTreeMap<FunctionId, Function>,
@@ -34,13 +39,37 @@ pub struct Value {
 }
 
 /// What each tensor-parallel rank holds of a value.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Sharding {
+    /// All of it, even along hinted axes.
     Replicated,
-    /// Its own run of the axes in this one of the model's splits.
-    Split(usize),
-    /// One term of a sum.
+    /// Its own run of the axes in this split, and the whole of the others.
+    Split(SplitId),
+    /// One term of a sum, or one candidate for a maximum.
     Partial,
+}
+
+impl Sharding {
+    pub fn of(split: Option<SplitId>) -> Self {
+        split.map_or(Self::Replicated, Self::Split)
+    }
+
+    pub fn split(self) -> Option<SplitId> {
+        match self {
+            Self::Split(split) => Some(split),
+            _ => None,
+        }
+    }
+}
+
+impl Value {
+    pub fn split(&self) -> Option<SplitId> {
+        self.sharding?.split()
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.sharding == Some(Sharding::Partial)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -59,7 +88,11 @@ pub enum Op {
     Receive,
     ZerosLike,
     AllReduce,
-    AllGather(AxisId),
+    /// The largest of the ranks' values.
+    AllMax,
+    AllGather,
+    /// This rank's run of a replicated value.
+    Slice,
     /// Linear layers of one input, as one product.
     Linears(Vec<Place>),
     /// From queries, keys and values to rotated queries and a cache.
@@ -83,6 +116,8 @@ pub struct Fused {
     pub scalars: Vec<Fixed>,
     /// Whether the first input is a partial sum, to be all-reduced first.
     pub reduces_first: bool,
+    /// For each output, the places of the inputs that are its terms, if it is a partial sum of them.
+    pub terms: Vec<Vec<usize>>,
 }
 
 /// The maths of a region, apart from any axes or sizes.
@@ -127,6 +162,8 @@ impl<'m> Program<'m> {
     pub fn new(model: &'m Model) -> Self {
         Self {
             model,
+            splits: Splits::written(model),
+            inferred: BTreeSet::new(),
             values: Vec::new(),
             functions: BTreeMap::new(),
             entry: model.entry,
@@ -152,8 +189,25 @@ impl<'m> Program<'m> {
             .body
     }
 
-    pub fn drop_uncalled_functions(&mut self) {
-        let mut called = BTreeSet::from([self.entry]);
+    /// The functions of the blocks that the model uses and that have a `@collectives` hint.
+    pub fn pinned_functions(&self) -> Vec<FunctionId> {
+        let fields = self.model.blocks.iter().flat_map(|block| &block.fields);
+        let held = fields.filter_map(|field| match field.contents {
+            Contents::Block { block, .. } if field.used => Some(block),
+            _ => None,
+        });
+        let used = BTreeSet::from_iter(held.chain([self.functions[&self.entry].block]));
+        let is_pinned = |block| used.contains(&block) && self.model[block].pin.is_some();
+        let pinned = self
+            .functions
+            .iter()
+            .filter(|(_, function)| is_pinned(function.block));
+        pinned.map(|(&id, _)| id).collect()
+    }
+
+    /// Keeps the entry, the `others`, and whatever they call.
+    pub fn drop_uncalled_functions(&mut self, others: &[FunctionId]) {
+        let mut called = BTreeSet::from_iter(others.iter().copied().chain([self.entry]));
         for (id, function) in self.functions.iter().rev() {
             if called.contains(id) {
                 called.extend(function.body.walk().into_iter().filter_map(callee));

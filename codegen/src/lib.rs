@@ -2,6 +2,7 @@
 //!
 //! This crate does no I/O and does not link the runtime. It only writes calls to it.
 
+mod auto;
 mod emit;
 mod fuse;
 mod ir;
@@ -11,6 +12,7 @@ mod pipeline;
 mod primitives;
 mod print;
 mod shard;
+mod splits;
 mod wanted;
 
 use shardwright_dsl::{Diagnostic, Diagnostics, Model};
@@ -26,7 +28,8 @@ pub enum Pass {
     Wanted,
     /// Cuts the `@pipeline` loop into stages.
     Pipeline,
-    /// Gives each value a sharding type, and inserts the collectives that follow from them.
+    /// Infers hints for `@shard(auto)`, gives each value a sharding type, and inserts the
+    /// collectives that follow from them.
     Shard,
     /// Merges linear layers, and turns pointwise and row operations into kernels.
     Fuse,
@@ -67,6 +70,15 @@ pub fn ir(model: &Model, after: Pass) -> Result<String, Diagnostics> {
     Ok(compile(model, after)?.to_string())
 }
 
+/// Checks all that [`rust`] does, and lists the hints that `@shard(auto)` stands for, each as
+/// `file:line: hint`.
+pub fn inferred_hints(model: &Model) -> Result<Vec<String>, Diagnostics> {
+    let inferred = compile(model, Pass::Fuse)?.inferred.into_iter();
+    Ok(Vec::from_iter(inferred.map(|(span, hint)| {
+        format!("{}: {hint}", model.sources.cite(span))
+    })))
+}
+
 fn compile(model: &Model, last: Pass) -> Result<Program<'_>, Diagnostics> {
     let mut program = Program::new(model);
     for pass in Pass::ALL {
@@ -75,7 +87,10 @@ fn compile(model: &Model, last: Pass) -> Result<Program<'_>, Diagnostics> {
             Pass::Lower => lower::run(&mut program),
             Pass::Wanted => wanted::run(&mut program),
             Pass::Pipeline => pipeline::run(&mut program, &mut errors),
-            Pass::Shard => shard::run(&mut program, &mut errors),
+            Pass::Shard => {
+                auto::run(&mut program);
+                shard::run(&mut program, &mut errors);
+            }
             Pass::Fuse => fuse::run(&mut program, &mut errors),
         }
         if !errors.is_empty() {

@@ -27,7 +27,8 @@ pub fn run(program: &mut Program) {
             },
         );
     }
-    program.drop_uncalled_functions();
+    // A pinned block is checked by itself, even where its calls were inlined.
+    program.drop_uncalled_functions(&program.pinned_functions());
 
     let span = model[program.functions[&program.entry].block].span;
     let body = program.entry_body();
@@ -86,6 +87,7 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
             Written::Weight(place)
             | Written::Embed(place, _)
             | Written::Linear(place)
+            | Written::Product(place, _)
             | Written::Call(place, _),
             _,
         ) => last_name(model, place),
@@ -103,7 +105,7 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
 pub fn last_name(model: &Model, place: &Place) -> String {
     let field = place.steps.iter().rev().find_map(|step| match step {
         Step::Field(block, field) => Some(&model[*block].fields[*field].name),
-        Step::Item(_) => None,
+        Step::Item(_) | Step::Part(_) => None,
     });
     field
         .or(place.root.map(|root| &model.variables[root.0]))

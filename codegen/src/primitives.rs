@@ -3,21 +3,31 @@
 //! A new primitive has its types in the `dsl` crate, its rule here, and its call in `emit/calls.rs`.
 
 use shardwright_dsl::graph::{Op as Written, Reduction};
-use shardwright_dsl::model::AxisId;
+use shardwright_dsl::model::{AxisId, FieldId};
 
 use crate::ir::{Op, Program, Statement};
 
 /// Axes that a rule does not mention pass through: each rank works on its own run of them.
 #[derive(Default)]
 pub struct Rule {
-    /// What error messages call the operation.
-    pub name: &'static str,
     /// If these axes are split, the result is a partial sum.
     pub sums_over: Vec<AxisId>,
-    /// These axes must not be split.
+    /// If these axes are split, the result is the largest of the ranks' results.
+    pub maximises_over: Vec<AxisId>,
+    /// A value that is split along these axes is gathered first.
     pub needs_whole: Vec<AxisId>,
     /// It reads other tokens, or a token's position, so it must see every row.
     pub needs_every_token: bool,
+    /// The weight that it reads, whose split decides how it runs.
+    pub weight: Option<Weight>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Weight {
+    pub field: FieldId,
+    /// Whether it goes from the summed axes to the result's, which are then different axes even if
+    /// they have the same names.
+    pub has_sides: bool,
 }
 
 pub fn rule(program: &Program, statement: &Statement) -> Rule {
@@ -25,32 +35,37 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
         return Rule::default();
     };
     let axes = || &program[statement.inputs[0]].ty.axes;
-    let along_heads = |name| Rule {
-        name,
-        needs_whole: Vec::from_iter(axes().last().copied()),
-        needs_every_token: true,
-        ..Rule::default()
+    let weight = |place, has_sides| {
+        let field = program.model.field_at(place);
+        Some(Weight { field, has_sides })
     };
     match op {
-        Written::Embed(_, vocab) => Rule {
-            name: "an embedding",
+        Written::Weight(place) => Rule {
+            weight: weight(place, false),
+            ..Rule::default()
+        },
+        Written::Product(place, over) => Rule {
+            sums_over: over.clone(),
+            weight: weight(place, false),
+            ..Rule::default()
+        },
+        Written::Embed(place, vocab) => Rule {
+            weight: weight(place, true),
             sums_over: vec![*vocab],
             needs_every_token: true,
             ..Rule::default()
         },
-        Written::Linear(_) => Rule {
-            name: "a linear layer",
+        Written::Linear(place) => Rule {
+            weight: weight(place, true),
             sums_over: axes()[1..].to_vec(),
             ..Rule::default()
         },
         Written::Reduce(Reduction::Sum, over) => Rule {
-            name: "a sum",
             sums_over: over.clone(),
             ..Rule::default()
         },
         Written::Reduce(Reduction::Max, over) => Rule {
-            name: "`max`",
-            needs_whole: over.clone(),
+            maximises_over: over.clone(),
             ..Rule::default()
         },
         Written::Relabel => {
@@ -60,15 +75,16 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
                 .flat_map(|(&old, &new)| [old, new])
                 .collect();
             Rule {
-                name: "renaming",
                 needs_whole,
                 ..Rule::default()
             }
         }
-        Written::Rotate(_) => along_heads("`rotate`"),
-        Written::Cache | Written::Attend(_) => along_heads("attention"),
+        Written::Rotate(_) | Written::Cache | Written::Attend(_) => Rule {
+            needs_whole: Vec::from_iter(axes().last().copied()),
+            needs_every_token: true,
+            ..Rule::default()
+        },
         Written::Scalar(_)
-        | Written::Weight(_)
         | Written::Math(_)
         | Written::Call(..)
         | Written::If(_)
@@ -91,7 +107,7 @@ pub enum Effect {
 /// The operation's own effect, not counting its bodies or its callee.
 pub fn effect(op: &Op) -> Option<Effect> {
     match op {
-        Op::AllReduce | Op::AllGather(_) => Some(Effect::Collective),
+        Op::AllReduce | Op::AllMax | Op::AllGather => Some(Effect::Collective),
         Op::Fused(fused) if fused.reduces_first => Some(Effect::Collective),
         Op::Stage(_) | Op::Send | Op::Receive => Some(Effect::Pipeline),
         Op::Written(Written::Cache) | Op::RotateAndCache(_) => Some(Effect::State),

@@ -90,7 +90,10 @@ impl Printer<'_> {
                 None | Some(Sharding::Replicated) => String::new(),
                 Some(Sharding::Partial) => " partial".to_owned(),
                 Some(Sharding::Split(split)) => {
-                    format!(" split{}", model.show_axes(&model.splits[split].axes))
+                    format!(
+                        " split{}",
+                        model.show_axes(&self.program.splits[split].axes)
+                    )
                 }
             };
             format!(
@@ -164,7 +167,6 @@ impl Printer<'_> {
             Op::Stage(layers) => format!("stage of {}", layers.show(model)),
             Op::IfStage(End::First) => "if first stage".into(),
             Op::IfStage(End::Last) => "if last stage".into(),
-            Op::AllGather(axis) => format!("all_gather {}", model[*axis].name),
             Op::Linears(layers) => format!(
                 "linear {}",
                 list(layers.iter().map(|layer| layer.show(model)))
@@ -193,6 +195,9 @@ impl Printer<'_> {
             | Op::Send
             | Op::Receive
             | Op::ZerosLike
+            | Op::AllMax
+            | Op::AllGather
+            | Op::Slice
             | Op::AllReduce => lower_case(op),
         }
     }
@@ -208,6 +213,11 @@ impl Printer<'_> {
             }
             Written::Embed(place, _) => format!("embed {}", place.show(model)),
             Written::Linear(place) => format!("linear {}", place.show(model)),
+            Written::Product(place, over) => format!(
+                "product {} over {}",
+                place.show(model),
+                model.show_axes(over)
+            ),
             Written::Rotate(rotation) => format!("rotate {}", self.rotation(rotation)),
             Written::Attend(options) => {
                 let options = [

@@ -22,6 +22,7 @@ pub struct File {
 /// `model Name: task for "model_type"`
 #[derive(Debug)]
 pub struct Header {
+    pub hints: Vec<Hint>,
     pub name: Name,
     pub task: Name,
     pub model_type: Name,
@@ -36,8 +37,15 @@ pub struct Import {
 #[derive(Debug)]
 pub struct Hint {
     pub name: Name,
-    pub arguments: Vec<Name>,
+    pub arguments: Vec<HintArgument>,
     pub span: Span,
+}
+
+/// `name`, or `name: number`.
+#[derive(Debug)]
+pub struct HintArgument {
+    pub name: Name,
+    pub number: Option<Name>,
 }
 
 #[derive(Debug)]
@@ -113,7 +121,9 @@ pub struct Shape {
 pub enum AxisExpr {
     Named(Name),
     Product(Vec<AxisExpr>),
-    Join(Span),
+    Join(Vec<AxisExpr>),
+    /// `out: hidden`, which lets a hint tell the two sides of a layer apart.
+    Labelled(Name, Box<AxisExpr>),
 }
 
 #[derive(Debug)]
@@ -213,7 +223,7 @@ pub enum ExprForm {
     Negate(Box<Expr>),
     Not(Box<Expr>),
     Binary(Operator, Box<Expr>, Box<Expr>),
-    Join,
+    Join(Vec<Expr>),
     Widen(Box<Expr>),
     Relabel(Box<Expr>, Shape),
     If(Box<Expr>, Body, Option<Body>),

@@ -113,6 +113,9 @@ pub enum Op {
     /// Looks up token ids along this axis of a table.
     Embed(Place, AxisId),
     Linear(Place),
+    /// Multiplies by a plain weight, summing over these axes. There is a separate product for each
+    /// index of the other axes that the input shares with the weight.
+    Product(Place, Vec<AxisId>),
     Rotate(Rotation),
     /// Appends keys and values to their sequences' state.
     Cache,

@@ -5,6 +5,7 @@
 mod ast;
 mod check;
 mod diagnostic;
+mod dimension;
 pub mod fixed;
 pub mod graph;
 mod limits;

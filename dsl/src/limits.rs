@@ -15,8 +15,11 @@ pub const CHAIN: usize = 64;
 pub const DEPTH: usize = 32;
 /// Loops inside each other in one block.
 pub const LOOP_DEPTH: usize = 4;
-/// Terms in an expression of config values, items in a tuple or axes in a product, once names are replaced.
+/// Terms in an expression of config values, items in a tuple, axes in a product or parts in a join,
+/// once names are replaced.
 pub const TERMS: usize = 64;
+/// Axes that one hint splits together.
+pub const NESTED_AXES: usize = 4;
 /// Names in scope in a block or function, and at the top level of a file.
 pub const NAMES: usize = 512;
 /// Tensor operations in a block, once its functions are inlined.

@@ -1,9 +1,12 @@
 //! A checked model: names resolved, axes agreed, generic blocks instantiated, functions inlined.
 
+use std::collections::HashMap;
 use std::ops::Index;
 
+pub use crate::dimension::{Dimension, Factor};
 use crate::fixed::{Fixed, Kind};
 use crate::graph::{Body, Value};
+pub use crate::limits::NESTED_AXES;
 use crate::source::{Sources, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,6 +23,10 @@ pub struct BlockId(pub usize);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FunctionId(pub usize);
 
+/// A block, and an index into its fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FieldId(pub BlockId, pub usize);
+
 /// The variable of a loop or of a list of layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct VariableId(pub usize);
@@ -35,6 +42,8 @@ pub struct Model {
     /// A size uses only the axes before it.
     pub axes: Vec<Axis>,
     pub splits: Vec<Split>,
+    /// The `@shard(auto)` hint.
+    pub auto: Option<Span>,
     pub blocks: Vec<Block>,
     /// Callees come before their callers.
     pub functions: Vec<Function>,
@@ -42,6 +51,8 @@ pub struct Model {
     pub entry: FunctionId,
     pub values: Vec<Value>,
     pub variables: Vec<String>,
+    /// The list of layers that a loop's variable runs over.
+    pub lists: HashMap<VariableId, FieldId>,
     pub sources: Sources,
 }
 
@@ -59,13 +70,11 @@ pub struct Axis {
     pub name: String,
     /// `None` when the inputs give it.
     pub size: Option<Fixed>,
-    /// An index into [`Model::splits`].
-    pub split: Option<usize>,
     pub span: Span,
 }
 
 /// Axes that one `@shard(tp)` deals out to the ranks, outermost first.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Split {
     pub axes: Vec<AxisId>,
     pub span: Span,
@@ -79,6 +88,15 @@ pub struct Block {
     pub arguments: Vec<String>,
     /// Its settings come first, in order.
     pub fields: Vec<Field>,
+    pub pin: Option<Pin>,
+    pub span: Span,
+}
+
+/// A `@collectives` hint: how many of each kind a block takes.
+#[derive(Clone, Copy, Debug)]
+pub struct Pin {
+    pub all_reduces: usize,
+    pub all_gathers: usize,
     pub span: Span,
 }
 
@@ -99,9 +117,26 @@ pub struct Field {
     /// It is a list, with an item for each index.
     pub each: Option<Each>,
     pub contents: Contents,
+    pub hint: Option<LayerHint>,
     /// Whether anything needs it. Fields that are used never hold each other in a cycle.
     pub used: bool,
     pub span: Span,
+}
+
+/// Overrides the hints on axes for one field: only these axes of this side are split.
+/// `@replicated` names none.
+#[derive(Clone, Debug)]
+pub struct LayerHint {
+    pub side: Side,
+    pub axes: Vec<AxisId>,
+    pub span: Span,
+}
+
+/// An embedding goes from its vocabulary to its width, and a plain weight has only `To`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Side {
+    From,
+    To,
 }
 
 #[derive(Clone, Debug)]
@@ -114,14 +149,13 @@ pub struct Each {
 #[derive(Clone, Debug)]
 pub enum Contents {
     Setting(Kind),
-    /// The axes of each stored dimension.
     Weight {
-        shape: Vec<Vec<AxisId>>,
+        shape: Vec<Dimension>,
         wide: bool,
     },
     Linear {
-        from: Vec<AxisId>,
-        to: Vec<AxisId>,
+        from: Dimension,
+        to: Dimension,
         bias: Fixed,
         tie: Option<Tie>,
     },
@@ -133,6 +167,24 @@ pub enum Contents {
         block: BlockId,
         settings: Vec<Fixed>,
     },
+}
+
+impl Contents {
+    /// The axes on one side of its weight. A setting or a block has none.
+    pub fn side(&self, side: Side) -> Dimension {
+        match (self, side) {
+            (Self::Linear { from, .. }, Side::From) => from.clone(),
+            (Self::Linear { to, .. }, Side::To) => to.clone(),
+            (Self::Embedding { vocab, .. }, Side::From) => Dimension::of(&[*vocab]),
+            (Self::Embedding { width, .. }, Side::To) => Dimension::of(width),
+            (Self::Weight { shape, .. }, Side::To) => Dimension::product(shape.clone()),
+            _ => Dimension::default(),
+        }
+    }
+
+    pub fn is_joined(&self) -> bool {
+        self.side(Side::From).is_joined() || self.side(Side::To).is_joined()
+    }
 }
 
 /// A linear layer's use of an embedding's weight.
@@ -154,6 +206,8 @@ pub struct Place {
 pub enum Step {
     Field(BlockId, usize),
     Item(Fixed),
+    /// A part of a joined weight. A linear layer has one for each part of `from`, for each of `to`.
+    Part(usize),
 }
 
 impl Place {
@@ -186,6 +240,7 @@ impl Place {
             text += &match step {
                 Step::Field(block, field) => format!(".{}", model[*block].fields[*field].name),
                 Step::Item(index) => format!("[{}]", index.show(model)),
+                Step::Part(part) => format!(".{part}"),
             };
         }
         text.trim_start_matches('.').to_owned()
@@ -193,6 +248,16 @@ impl Place {
 }
 
 impl Model {
+    /// The field that a place ends in.
+    pub fn field_at(&self, place: &Place) -> FieldId {
+        let last = place.steps.iter().rev().find_map(|step| match *step {
+            Step::Field(block, index) => Some(FieldId(block, index)),
+            _ => None,
+        });
+        last.or_else(|| Some(self.lists[&place.root?]))
+            .expect("a place has a root or a step")
+    }
+
     /// Axes as `[tokens, hidden]`.
     pub fn show_axes(&self, axes: &[AxisId]) -> String {
         let names: Vec<_> = axes.iter().map(|&axis| self[axis].name.as_str()).collect();
@@ -213,5 +278,13 @@ impl Index<BlockId> for Model {
 
     fn index(&self, block: BlockId) -> &Block {
         &self.blocks[block.0]
+    }
+}
+
+impl Index<FieldId> for Model {
+    type Output = Field;
+
+    fn index(&self, FieldId(block, index): FieldId) -> &Field {
+        &self[block].fields[index]
     }
 }

@@ -138,21 +138,15 @@ impl<'a> WeightSource<'a> {
 
     fn read_part(&self, slab: &Slab, weight: &Weight, first: usize, out: &mut [u8]) -> Result<()> {
         let values = self.values(weight)?;
-        let (row_axes, column_axes) = weight.rows_and_columns();
-        let rows: Vec<usize> = Axis::runs(&row_axes)
-            .into_iter()
-            .flatten()
-            .skip(first)
-            .collect();
-        let columns = Axis::runs(&column_axes);
-        let stored_width: usize = column_axes.iter().map(|axis| axis.whole).product();
-        let tasks = out.par_chunks_mut(slab.row_bytes()).zip(rows);
+        let (rows, columns) = weight.stored_runs();
+        let tasks = out
+            .par_chunks_mut(slab.row_bytes())
+            .zip(&rows[first.min(rows.len())..]);
         tasks
             .with_min_len(TASK_BYTES.div_ceil(slab.row_bytes()))
-            .for_each(|(mut out, row)| {
+            .for_each(|(mut out, start)| {
                 for run in &columns {
                     let (filled, rest) = out.split_at_mut(run.len() * slab.dtype.size());
-                    let start = row * stored_width;
                     values.copy(start + run.start..start + run.end, slab.dtype, filled);
                     out = rest;
                 }

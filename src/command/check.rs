@@ -1,21 +1,31 @@
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use shardwright_codegen::Pass;
 
 #[derive(Args)]
 pub struct Check {
     #[arg(value_name = "FILE.model")]
     file: PathBuf,
+    /// Print the hints that `@shard(auto)` stands for
+    #[arg(long)]
+    hints: bool,
 }
 
 impl Check {
     pub fn run(self) -> Result<()> {
         let model = shardwright_dsl::check_file(&self.file)?;
-        // Sharding and fusion hints are checked by the passes that act on them.
-        shardwright_codegen::ir(&model, Pass::Fuse)?;
+        let inferred = shardwright_codegen::inferred_hints(&model)?;
         eprintln!("{}: no errors", self.file.display());
+        if self.hints {
+            if model.auto.is_none() {
+                eprintln!("no hints are inferred without `@shard(auto)` before `model`");
+            }
+            for hint in inferred {
+                writeln!(stdout(), "{hint}")?;
+            }
+        }
         Ok(())
     }
 }

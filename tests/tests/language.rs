@@ -1,6 +1,11 @@
 //! Models quite unlike the shipped ones, run on the CPU with random weights.
 
-use shardwright_runtime::{Architecture, Checkpoint, Device, Engine, Options, Request, Result};
+#[path = "language/splitting.rs"]
+mod splitting;
+
+use shardwright_runtime::{
+    Architecture, Checkpoint, Device, Engine, Mapping, Options, Request, Result,
+};
 
 macro_rules! models {
     ($($name:ident: $file:tt),* $(,)?) => {$(
@@ -11,11 +16,14 @@ macro_rules! models {
 }
 
 models! {
+    auto: "../models/auto.model",
     maths: "../models/maths.model",
+    nested: "../models/nested.model",
     parallel: "../models/parallel.model",
     parallel_unfused: "../models/parallel_unfused.model",
     sandwich: "../models/sandwich.model",
     sandwich_unfused: "../models/sandwich_unfused.model",
+    stored: "../models/stored.model",
     unhinted: "../models/unhinted.model",
 }
 
@@ -27,18 +35,29 @@ const VOCABULARY: usize = 23;
 const PROMPT: [u32; 7] = [3, 22, 0, 9, 9, 15, 4];
 const UNSPLIT: (usize, usize) = (1, 1);
 
-fn engine(model: &Architecture, keys: &str, (tp, pp): (usize, usize)) -> Result<Engine> {
+/// `SIZES` with these keys, and so random weights.
+fn config(keys: &str) -> Checkpoint {
     let file = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
     let comma = if keys.is_empty() { "" } else { "," };
     std::fs::write(&file, format!("{{{SIZES}{comma}{keys}}}")).unwrap();
+    Checkpoint::open(file.path().to_str().unwrap()).unwrap()
+}
+
+fn mapping(degrees: (usize, usize)) -> Mapping {
+    let mut mapping = Mapping::default();
+    (mapping.tp, mapping.pp) = degrees;
+    mapping
+}
+
+fn load(model: &Architecture, checkpoint: &Checkpoint, mapping: Mapping) -> Result<Engine> {
     let mut options = Options::default();
     options.device = Some(Device::Cpu);
-    (options.mapping.tp, options.mapping.pp, options.cache_tokens) = (tp, pp, Some(64));
-    Engine::load(
-        &Checkpoint::open(file.path().to_str().unwrap())?,
-        &[model],
-        &options,
-    )
+    (options.mapping, options.cache_tokens) = (mapping, Some(64));
+    Engine::load(checkpoint, &[model], &options)
+}
+
+fn engine(model: &Architecture, keys: &str, degrees: (usize, usize)) -> Result<Engine> {
+    load(model, &config(keys), mapping(degrees))
 }
 
 /// The prompt's logits, if they are asked for, and the greedy tokens that follow it.

@@ -3,10 +3,11 @@
 
 use std::io;
 
-use shardwright_codegen::{DEFAULT_RUNTIME, Pass};
+use shardwright_codegen::{DEFAULT_RUNTIME, Pass, inferred_hints};
 use shardwright_dsl::Model;
 
 const LLAMA: &str = include_str!("../../models/llama.model");
+const PIN: &str = "@collectives(all_reduce: 2)";
 
 fn llama(text: &str) -> Model {
     shardwright_dsl::check("llama.model", |_| Ok(text.to_owned())).unwrap_or_else(|e| panic!("{e}"))
@@ -53,20 +54,65 @@ fn llama_is_short() {
 fn a_layer_takes_one_all_reduce_for_each_branch_in_series() {
     let counts = |ir| ["Attention", "Mlp", "Decoder"].map(|function| collectives(ir, function));
     let series = fused(&llama(LLAMA));
-    let parallel = fused(&llama(&LLAMA.replace(
-        "let x = x + self_attn(input_layernorm(x))\n    x + mlp",
-        "x + self_attn(input_layernorm(x)) + mlp",
-    )));
+    let parallel = fused(&llama(
+        &LLAMA.replace(PIN, "@collectives(all_reduce: 1)").replace(
+            "let x = x + self_attn(input_layernorm(x))\n    x + mlp",
+            "x + self_attn(input_layernorm(x)) + mlp",
+        ),
+    ));
     assert_eq!([counts(&series), counts(&parallel)], [[0, 0, 2], [0, 0, 1]]);
 }
 
 #[test]
 fn without_hints_the_residual_still_fuses_across_layers() {
     let ir = fused(&llama(
-        &LLAMA.replace("@shard(tp)", "").replace("@pipeline", ""),
+        &LLAMA
+            .replace("@shard(tp)", "")
+            .replace("@pipeline", "")
+            .replace(PIN, ""),
     ));
     assert_eq!(ir.matches("= fused add_rms_norm").count(), 3);
     assert!(!ir.contains("!collective") && !ir.contains("fused add "));
+}
+
+#[test]
+fn llama_needs_no_hints_on_its_axes() {
+    let auto = llama(&format!("@shard(auto) {}", LLAMA.replace("@shard(tp)", "")));
+    assert_eq!(rust(&auto), rust(&llama(LLAMA)));
+    assert_eq!(
+        inferred_hints(&auto).unwrap(),
+        [
+            "llama.model:16: @shard(tp) axis vocab",
+            "llama.model:17: @shard(tp) axis inner",
+            "llama.model:18: @shard(tp) axis kv, group",
+        ]
+    );
+}
+
+#[test]
+fn written_hints_win_over_inferred_ones() {
+    let text = format!("@shard(auto) {}", LLAMA.replace(PIN, ""))
+        .replace("@shard(tp) axis inner", "axis inner")
+        .replace("@shard(tp) axis kv", "axis kv")
+        .replace("block Mlp", "@replicated block Mlp");
+    let hints = inferred_hints(&llama(&text)).unwrap();
+    assert_eq!(hints, ["llama.model:18: @shard(tp) axis kv, group"]);
+}
+
+#[test]
+fn regions_are_split_and_the_layers_left_over_are_gathered() {
+    let text = include_str!("../models/auto.model");
+    let model = shardwright_dsl::check("auto.model", |_| Ok(text.to_owned())).unwrap();
+    insta::assert_snapshot!("inferred_hints", inferred_hints(&model).unwrap().join("\n"));
+}
+
+#[test]
+fn a_kernel_does_not_make_the_sum_that_it_reduces() {
+    let gated = "let gate = sigmoid(x)\n    gate * (gate * mlp(post_attention_layernorm(x)) + 1)";
+    let ir = fused(&llama(
+        &LLAMA.replace("x + mlp(post_attention_layernorm(x))", gated),
+    ));
+    assert_eq!(collectives(&ir, "Decoder"), 2);
 }
 
 #[test]
@@ -91,7 +137,7 @@ fn the_manuals_examples_compile() {
         .iter()
         .filter(|text| text.contains(": causal_lm"))
         .collect();
-    assert!(models.len() >= 2);
+    assert!(models.len() >= 3);
     for text in models {
         let model = shardwright_dsl::check("example.model", |path| {
             let first_line = format!("// {}\n", path.display());

@@ -182,8 +182,75 @@ fn sharding() {
                 "layer a: Linear[hidden -> inner]\n    layer b: Linear[inner -> vocab]\n    b(a(x))",
             ),
             body("layer a: Linear[hidden -> inner, kv]\n    sum(a(x), kv)"),
-            body("layer a: Linear[hidden -> kv, group, dim]\n    sum(sum(a(x), group), dim)"),
-            body("layer a: Linear[hidden -> inner]\n    softmax(rotate(a(x), rope), inner)"),
+            body("@replicated @shard(tp, dim) layer a: Linear[hidden -> dim]\n    a(x)"),
+            model(
+                "block B(x) { @shard(tp, dim) layer a: Linear[hidden -> dim] a(x) }",
+                "@replicated layer b: B\n    b(x)",
+            ),
+            model(BLOCK, "@shard(tp, hidden) layer b: B\n    b(x)"),
+            body("@shard(tp, hidden, dim) layer a: Linear[hidden -> dim]\n    a(x)"),
+            body("@shard(tp, hidden) layer a: Linear[hidden -> hidden]\n    a(x)"),
+            body("@shard(tp, inner) weight w: [hidden]\n    @shard(tp) weight v: [hidden]\n    x"),
+            items("@shard(auto) axis a = n\n@shard(tp, b) axis b = n\n@shard(tp: 2) axis c = n"),
+            items("@shard(tp) axis a = n, b = n, c = n, d = n, e = n"),
+        ],
+    );
+}
+
+#[test]
+fn pins() {
+    let pinned = |pin: &str, result: &str| {
+        let blocks = format!(
+            "block Mlp(x) {{
+    layer up: Linear[hidden -> inner]
+    layer down: Linear[inner -> hidden]
+    {result}
+}}
+@collectives({pin})
+block B(x) {{
+    layer mlp: Mlp
+    x + mlp(x)
+}}"
+        );
+        model(&blocks, "layer b: B\n    b(b(x))")
+    };
+    compile(&pinned("all_reduce: 1", "down(up(x))")).unwrap();
+    check(
+        "pins",
+        [
+            pinned(
+                "all_reduce: 1",
+                "let y = rms_norm(up(x), inner, eps)\n    down(y)",
+            ),
+            pinned("all_reduce: 1", "let y = rotate(up(x), rope)\n    down(y)"),
+            pinned("all_reduce: 2", "down(up(x))"),
+            pinned("all_reduce, allgather: 1, all_gather: 0.5", "x"),
+            model(
+                "@collectives(all_reduce: 0) block Norm(x) { rms_norm(x, inner, eps) }",
+                "layer a: Linear[hidden -> inner]\n    layer norm: Norm\n    norm(a(x))",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn joins_and_products() {
+    let two = "layer two: Linear[hidden -> dim | inner]\n    ";
+    check(
+        "joins_and_products",
+        [
+            body(&format!("{two}let a, b, c = two(x)\n    a")),
+            body(&format!(
+                "{two}rotate(two(x), rope) + (two(x) + (x | x | x))"
+            )),
+            body(&format!("{two}two(x | x)")),
+            body(&format!("{two}two(x)")),
+            body("layer a: Linear[hidden | dim -> hidden]\n    a(x) + a(x | x) + a(x | 1)"),
+            body(
+                "layer a: Embedding[vocab, hidden | dim]\n    weight w: [dim, (dim | inner)]\n    x",
+            ),
+            body("for i in 0..n { x = x | x }\n    x"),
+            body("weight w: [hidden, dim]\n    linear(x, w) + linear(x, x)"),
         ],
     );
 }
@@ -210,7 +277,7 @@ fn not_implemented() {
     check(
         "not_implemented",
         [
-            body("layer a: Linear[hidden -> dim | dim]\n    @overlap route(x) + (x | x)"),
+            body("weight w: f32[dim, hidden]\n    @overlap route(x) + linear(x, w)"),
             items("axis batch\n@shard(ep) axis expert = n"),
             body("x").replace("causal_lm", "diffusion"),
         ],
@@ -248,6 +315,14 @@ fn limits() {
         (
             body(&format!("@fuse x{}", " * sum(x, hidden)".repeat(9))),
             "8 reductions",
+        ),
+        (
+            body(&format!("{} x", "x = x | x\n".repeat(60))),
+            "at most 64 parts",
+        ),
+        (
+            body(&format!("weight w: [{}] x", "dim | dim, ".repeat(200))),
+            "at most 64 axes and 64 parts",
         ),
         (body(&"y".repeat(1_000)), "at most 128 letters"),
         (body(&" ".repeat(300_000)), "larger than 256 KiB"),

@@ -1,6 +1,6 @@
 //! The call to the runtime that each operation becomes.
 
-use proc_macro2::TokenStream;
+use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 use shardwright_dsl::graph::{Attention, Op as Written, Rotation};
 
@@ -12,7 +12,7 @@ impl Writer<'_> {
     pub fn call(&self, statement: &Statement) -> Call {
         let (scope, emitter) = (&self.scope, self.scope.emitter);
         let inputs = self.read(&statement.inputs);
-        let output_axes = |n: usize| &emitter.program[statement.outputs[n]].ty.axes;
+        let output = |n: usize| &emitter.program[statement.outputs[n]];
         let one = |expression| Call {
             expression,
             can_fail: true,
@@ -29,8 +29,8 @@ impl Writer<'_> {
             Op::Wanted => one(quote!(cx.wanted(#(#inputs)*))),
             Op::Send => one(quote!(cx.send(&[#(#inputs),*]))),
             Op::Receive => {
-                let shapes =
-                    (0..statement.outputs.len()).map(|n| emitter.axis_slice(output_axes(n)));
+                let shapes = (0..statement.outputs.len())
+                    .map(|n| emitter.held_axes(&output(n).ty.axes, output(n).split()));
                 array(quote!(cx.receive([#(#shapes),*])))
             }
             Op::ZerosLike => Call {
@@ -38,30 +38,16 @@ impl Writer<'_> {
                 ..one(quote!(cx.zeros_like(#(#inputs)*)))
             },
             Op::AllReduce => one(quote!(cx.all_reduce(#(#inputs)*))),
-            Op::AllGather(axis) => {
-                let axis = emitter.axis(*axis);
-                one(quote!(cx.all_gather(#(#inputs)*, #axis)))
+            Op::AllMax => one(quote!(cx.all_max(#(#inputs)*))),
+            Op::AllGather => one(quote!(cx.all_gather(#(#inputs)*))),
+            Op::Slice => {
+                let axes = emitter.held_axes(&output(0).ty.axes, output(0).split());
+                Call {
+                    can_fail: false,
+                    ..one(quote!(cx.slice(#(#inputs)*, #axes)))
+                }
             }
-            Op::Fused(Fused {
-                kernel,
-                over,
-                scalars,
-                reduces_first,
-            }) => {
-                let method = ident(if *reduces_first {
-                    "reduce_fused"
-                } else {
-                    "fused"
-                });
-                let (kernel, over) = (
-                    ident(&emitter.kernels[*kernel].to_uppercase()),
-                    emitter.axis_slice(over),
-                );
-                let scalars = scalars.iter().map(|scalar| scope.as_f32(scalar));
-                array(
-                    quote!(cx.#method(&kernels::#kernel, #over, &[#(#inputs),*], &[#(#scalars),*])),
-                )
-            }
+            Op::Fused(fused) => array(self.fused(fused, inputs)),
             Op::Linears(layers) => {
                 let layers = layers.iter().map(|layer| scope.reference(layer));
                 array(quote!(cx.linear(#(#inputs)*, [#(#layers),*])))
@@ -70,12 +56,16 @@ impl Writer<'_> {
                 let layer = scope.reference(layer);
                 array(quote!(cx.linear(#(#inputs)*, [#layer])))
             }
+            Op::Written(Written::Product(weight, over)) => {
+                let (weight, over) = (scope.reference(weight), emitter.axis_slice(over));
+                one(quote!(cx.product(#(#inputs)*, #weight, #over)))
+            }
             Op::Written(Written::Embed(table, _)) => {
                 let table = scope.reference(table);
                 one(quote!(cx.embed(#(#inputs)*, #table)))
             }
             Op::Written(Written::Relabel) => {
-                let axes = emitter.axis_slice(&output_axes(0)[1..]);
+                let axes = emitter.held_axes(&output(0).ty.axes[1..], output(0).split());
                 one(quote!(cx.relabel(#(#inputs)*, #axes)))
             }
             Op::Written(Written::Rotate(rotation)) => {
@@ -105,6 +95,34 @@ impl Writer<'_> {
                 unreachable!("{:?} is not a call", statement.op)
             }
         }
+    }
+
+    fn fused(&self, fused: &Fused, mut inputs: Vec<TokenStream>) -> TokenStream {
+        let emitter = self.scope.emitter;
+        let kernel = ident(&emitter.kernels[fused.kernel].to_uppercase());
+        let over = emitter.axis_slice(&fused.over);
+        let scalars = fused.scalars.iter().map(|scalar| self.scope.as_f32(scalar));
+        let (method, terms) = if fused.terms.iter().all(Vec::is_empty) {
+            (
+                if fused.reduces_first {
+                    "reduce_fused"
+                } else {
+                    "fused"
+                },
+                None,
+            )
+        } else {
+            if let (true, first) = (fused.reduces_first, &mut inputs[0]) {
+                *first = quote!(cx.all_reduce(#first)?);
+            }
+            let terms = fused.terms.iter().map(|places| {
+                let places = places.iter().copied().map(Literal::usize_unsuffixed);
+                quote!(&[#(#places),*])
+            });
+            ("fused_sums", Some(quote!([#(#terms),*])))
+        };
+        let method = ident(method);
+        quote!(cx.#method(&kernels::#kernel, #over, &[#(#inputs),*], &[#(#scalars),*], #terms))
     }
 
     fn rotation(&self, rotation: &Rotation) -> TokenStream {

@@ -269,6 +269,10 @@ impl<'a> Scope<'a> {
             let (parent, _) = path;
             path = match *step {
                 Step::Item(ref index) => (self.item(parent, index, &place.show(model)), true),
+                Step::Part(part) => {
+                    let part = proc_macro2::Literal::usize_unsuffixed(part);
+                    (quote!(#parent[#part]), false)
+                }
                 Step::Field(block, index) => {
                     let (name, field) =
                         (&blocks[&block].fields[index], &model[block].fields[index]);

@@ -95,7 +95,7 @@ impl Emitter<'_> {
         let describe = |value: ValueId| {
             let value = &self.program[value];
             let kind = match value.ty.element {
-                _ if value.sharding == Some(ir::Sharding::Partial) => ", a partial sum",
+                _ if value.is_partial() => ", a partial sum",
                 Element::TokenId => ", token ids",
                 _ => "",
             };

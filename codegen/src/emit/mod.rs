@@ -1,5 +1,6 @@
 //! The program as the items of a Rust module.
 
+mod axes;
 mod calls;
 mod fixed;
 mod forward;
@@ -12,10 +13,11 @@ use std::collections::{BTreeMap, HashMap};
 use proc_macro2::{Ident, TokenStream, TokenTree};
 use quote::{format_ident, quote};
 use shardwright_dsl::Model;
-use shardwright_dsl::model::{AxisId, BlockId, Contents, FunctionId};
+use shardwright_dsl::model::{BlockId, Contents, FunctionId};
 
 use crate::ir::Program;
 use crate::names::Namer;
+use crate::splits::SplitId;
 
 const PENDING: &str = "\
 // Where a block ends in `x + branch`, it returns both, and the kernel that reads the sum adds them.
@@ -28,6 +30,8 @@ struct Emitter<'a> {
     runtime: &'a str,
     keys: Vec<Ident>,
     axes: Vec<Ident>,
+    /// The split versions of axes that only some layers split.
+    layer_axes: BTreeMap<SplitId, Ident>,
     /// The blocks that the model's own block holds, at any depth.
     blocks: BTreeMap<BlockId, Struct>,
     kernels: Vec<String>,
@@ -93,15 +97,23 @@ impl<'a> Emitter<'a> {
     fn new(program: &'a Program, runtime: &'a str) -> Self {
         let model = program.model;
         let mut kernels = Namer::values();
+        let mut axis_names = Namer::values();
+        let axes = idents(&mut axis_names, model.axes.iter().map(|axis| &axis.name));
+        let for_layers = program
+            .splits
+            .iter()
+            .filter(|&(id, _)| program.splits.is_for_layers(id));
+        let layer_axes = for_layers.map(|(id, split)| {
+            let wish = format!("split_{}", model[split.axes[0]].name);
+            (id, ident(&axis_names.name(&wish)))
+        });
         let mut emitter = Emitter {
             program,
             model,
             runtime,
             keys: idents(&mut Namer::values(), model.keys.iter().map(|key| &key.name)),
-            axes: idents(
-                &mut Namer::values(),
-                model.axes.iter().map(|axis| &axis.name),
-            ),
+            axes,
+            layer_axes: layer_axes.collect(),
             blocks: BTreeMap::new(),
             kernels: program
                 .kernels
@@ -150,20 +162,6 @@ impl<'a> Emitter<'a> {
 
     fn root(&self) -> BlockId {
         self.program.functions[&self.program.entry].block
-    }
-
-    fn axis(&self, axis: AxisId) -> TokenStream {
-        let name = &self.axes[axis.0];
-        if axis == AxisId::TOKENS {
-            quote!(cx.tokens())
-        } else {
-            quote!(axes.#name)
-        }
-    }
-
-    fn axis_slice(&self, axes: &[AxisId]) -> TokenStream {
-        let axes = axes.iter().map(|&axis| self.axis(axis));
-        quote!(&[#(#axes),*])
     }
 
     /// What the runtime is handed: a way to load the model, and to record its entry.

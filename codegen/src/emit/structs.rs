@@ -1,12 +1,11 @@
-//! The config, the axes and a struct for each block. The derives turn them into loading code.
+//! The config, and a struct for each block. The derives turn them into loading code.
 
 use proc_macro2::TokenStream;
 use quote::quote;
-use shardwright_dsl::fixed::{Fixed, Term};
-use shardwright_dsl::model::{AxisId, BlockId, Contents, Field, Tie};
+use shardwright_dsl::model::{BlockId, Contents, Field, FieldId, Side, Tie};
 
 use super::fixed::{Scope, Site, rust_type, tokens};
-use super::{Emitter, Struct, ident, layout, parameter};
+use super::{Emitter, Struct, ident, layout};
 use crate::DEFAULT_RUNTIME;
 
 impl Emitter<'_> {
@@ -45,67 +44,6 @@ impl Emitter<'_> {
             #(#requirements)*
             pub struct Config { #(#fields),* }
         }
-    }
-
-    pub(super) fn axes(&self) -> [TokenStream; 2] {
-        let scope = Scope::new(self, Site::Axes);
-        let size = |axis: AxisId| self.model[axis].size.iter();
-        let sized = |axis: AxisId| {
-            // The runtime tells axes apart by name, and two files may use the same one.
-            let name = &self.model[axis].name;
-            let earlier = self.model.axes[..axis.0]
-                .iter()
-                .filter(|other| other.name == *name)
-                .count();
-            let (label, size) = (
-                format!("{name}{}", "'".repeat(earlier)),
-                size(axis).map(|size| scope.value(size)),
-            );
-            quote!(#label, #(#size)*)
-        };
-        let mut body = TokenStream::new();
-        for axis in (1..self.axes.len()).map(AxisId) {
-            let nested = self.model[axis]
-                .split
-                .map_or(&[][..], |split| &self.model.splits[split].axes);
-            // An inner axis may use the size of an outer one before the two are split together.
-            if nested.is_empty()
-                || nested
-                    .iter()
-                    .flat_map(|&other| size(other))
-                    .any(|size| uses_size(size, axis))
-            {
-                let (name, arguments) = (&self.axes[axis.0], sized(axis));
-                body.extend(quote!(let #name = Axis::new(#arguments)?;));
-            }
-            if nested.last() == Some(&axis) {
-                let (names, pairs) = (
-                    nested.iter().map(|axis| &self.axes[axis.0]),
-                    nested.iter().map(|&axis| sized(axis)),
-                );
-                body.extend(quote!(let [#(#names),*] = at.split([#((#pairs)),*])?;));
-            }
-        }
-        let (names, at, config) = (
-            &self.axes[1..],
-            parameter("at", &body),
-            parameter("config", &body),
-        );
-        [
-            quote! {
-                /// The model's axes, each with the run of it that this rank holds.
-                #[allow(dead_code)]
-                pub struct Axes { #(pub #names: Axis),* }
-            },
-            quote! {
-                impl Axes {
-                    pub fn load(#at: &Loader, #config: &Config) -> Result<Self> {
-                        #body
-                        Ok(Self { #(#names),* })
-                    }
-                }
-            },
-        ]
     }
 
     pub(super) fn block(&self, id: BlockId) -> TokenStream {
@@ -153,6 +91,7 @@ impl Emitter<'_> {
             contents,
             ..
         } = &self.model[block].fields[index];
+        let id = FieldId(block, index);
         let Struct { fields, namer, .. } = &self.blocks[&block];
         let name = &fields[index];
         let mut scope = Scope::new(self, Site::Load);
@@ -180,7 +119,7 @@ impl Emitter<'_> {
                 tokens(&rust_type(kind))
             }
             Contents::Weight { shape, wide } => {
-                let shape = shape.iter().map(|axes| self.axis_slice(axes));
+                let shape = shape.iter().map(|axes| self.dimension(id, Side::To, axes));
                 arguments.push(quote!(args(&[#(#shape),*])));
                 arguments.extend(wide.then(|| quote!(wide)));
                 quote!(Weight)
@@ -192,8 +131,8 @@ impl Emitter<'_> {
                 tie,
             } => {
                 let (from, to, bias) = (
-                    self.axis_slice(from),
-                    self.axis_slice(to),
+                    self.dimension(id, Side::From, from),
+                    self.dimension(id, Side::To, to),
                     scope.value(bias),
                 );
                 arguments.push(quote!(args(#from, #to, #bias)));
@@ -206,8 +145,9 @@ impl Emitter<'_> {
                 }));
                 quote!(Linear)
             }
-            Contents::Embedding { vocab, width } => {
-                let (vocab, width) = (self.axis(*vocab), self.axis_slice(width));
+            Contents::Embedding { vocab, .. } => {
+                let vocab = self.field_axis(id, Side::From, *vocab);
+                let width = self.dimension(id, Side::To, &contents.side(Side::To));
                 arguments.push(quote!(args(#vocab, #width)));
                 quote!(Embedding)
             }
@@ -220,6 +160,9 @@ impl Emitter<'_> {
                 quote!(#name)
             }
         };
+        if contents.is_joined() {
+            ty = quote!(Joined<#ty>);
+        }
         if each.is_some() {
             ty = quote!(Vec<#ty>);
         }
@@ -229,12 +172,4 @@ impl Emitter<'_> {
         let attribute = layout::attribute("layer", &arguments);
         quote!(#attribute pub #name: #ty)
     }
-}
-
-fn uses_size(fixed: &Fixed, axis: AxisId) -> bool {
-    fixed.term == Term::Size(axis)
-        || fixed
-            .operands
-            .iter()
-            .any(|operand| uses_size(operand, axis))
 }

@@ -22,6 +22,8 @@ struct Builder {
     step_of: HashMap<ValueId, usize>,
     inputs: Vec<ValueId>,
     scalars: Vec<Fixed>,
+    /// For each partial sum, the places of the inputs that are its terms.
+    terms: HashMap<ValueId, Vec<usize>>,
 }
 
 pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usize]) -> Statement {
@@ -56,6 +58,15 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
             _ => operands[0],
         };
         builder.step_of.insert(value, step);
+        if program[value].is_partial() {
+            let terms = part
+                .inputs
+                .iter()
+                .filter_map(|input| builder.terms.get(input));
+            builder
+                .terms
+                .insert(value, terms.flatten().copied().collect());
+        }
         if groups.escapes(value, members) {
             // A square on its way to a statistic would overflow f16.
             let readers = groups
@@ -86,8 +97,12 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
         names,
         inputs,
         scalars,
+        mut terms,
         ..
     } = builder;
+    let terms = outputs
+        .iter()
+        .map(|output| terms.remove(output).unwrap_or_default());
     let same = program
         .kernels
         .iter()
@@ -108,6 +123,7 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
             over,
             scalars,
             reduces_first,
+            terms: terms.collect(),
         }),
         &inputs,
         &outputs,
@@ -127,6 +143,9 @@ impl Builder {
             return step;
         }
         let step = self.push(Step::Input(self.inputs.len()), &program[value].name);
+        if program[value].is_partial() {
+            self.terms.insert(value, vec![self.inputs.len()]);
+        }
         self.inputs.push(value);
         self.step_of.insert(value, step);
         step

@@ -57,6 +57,8 @@ fn explain(
     if let Some(obstacle) = groups.between(&pair).map(|n| &body.statements[n]) {
         let what = match obstacle.op {
             Op::AllReduce => "this needs an all-reduce",
+            Op::AllGather | Op::AllMax => "this needs an all-gather",
+            Op::Slice => "this takes a rank's run of a replicated value",
             Op::Written(Written::Linear(_)) => "this linear layer has to run",
             Op::Written(Written::Call(..)) => "this block has to run",
             _ => "this has to run",
@@ -72,6 +74,8 @@ fn explain(
             show(a.space),
             show(b.space)
         )
+    } else if has_room && a.split != b.split {
+        "its parts are split in different ways".to_owned()
     } else if a.reduces_first && b.reduces_first {
         "it needs two all-reduces".to_owned()
     } else if has_room && a.over != b.over {

@@ -9,6 +9,7 @@ use shardwright_dsl::model::AxisId;
 
 use super::groups::Groups;
 use crate::ir::{Body, Op, Program, Statement};
+use crate::splits::SplitId;
 
 /// Each pass over a row recomputes what the earlier ones did, so past some length it is better to
 /// store a value. These also bound the size of a kernel's text and of its list of operands.
@@ -25,6 +26,7 @@ pub fn is_maths(statement: &Statement) -> bool {
 /// What a group of statements would run over.
 pub struct Region<'a> {
     pub space: &'a [AxisId],
+    pub split: Option<SplitId>,
     pub over: &'a [AxisId],
     pub reduces_first: bool,
     reductions: usize,
@@ -35,6 +37,7 @@ impl<'a> Region<'a> {
     pub fn of(program: &'a Program, body: &'a Body, members: &[usize]) -> Self {
         let mut region = Region {
             space: &[],
+            split: None,
             over: &[],
             reduces_first: false,
             reductions: 0,
@@ -52,6 +55,7 @@ impl<'a> Region<'a> {
             }
             if program[widest].ty.axes.len() > region.space.len() {
                 region.space = &program[widest].ty.axes;
+                region.split = program[widest].split();
             }
         }
         region
@@ -63,11 +67,20 @@ impl<'a> Region<'a> {
     }
 
     fn agrees_with(&self, other: &Region) -> bool {
-        self.space == other.space
+        (self.space, self.split) == (other.space, other.split)
             && self.has_room_for(other)
             && (self.over == other.over || self.over.is_empty() || other.over.is_empty())
             && !(self.reduces_first && other.reduces_first)
     }
+}
+
+/// Whether the first statement's group makes what the second's all-reduces on the way in.
+fn feeds_all_reduce(body: &Body, groups: &Groups, first: usize, second: usize) -> bool {
+    let members = groups.members(second).iter().map(|&n| &body.statements[n]);
+    members
+        .filter(|member| member.op == Op::AllReduce)
+        .filter_map(|all_reduce| groups.producer(all_reduce.inputs[0]))
+        .any(|producer| groups.leader(producer) == groups.leader(first))
 }
 
 pub fn grow(program: &Program, body: &Body, groups: &mut Groups) {
@@ -75,7 +88,11 @@ pub fn grow(program: &Program, body: &Body, groups: &mut Groups) {
     let may_fuse = |n: usize| is_maths(&statements[n]) && statements[n].origin.fusion.is_allowed();
     let unite = |groups: &mut Groups, a: usize, b: usize| {
         let [first, second] = [a, b].map(|n| Region::of(program, body, groups.members(n)));
-        if groups.leader(a) != groups.leader(b) && first.agrees_with(&second) {
+        if groups.leader(a) != groups.leader(b)
+            && first.agrees_with(&second)
+            && !feeds_all_reduce(body, groups, a, b)
+            && !feeds_all_reduce(body, groups, b, a)
+        {
             groups.merge(&[a, b]);
         }
     };

@@ -7,7 +7,7 @@ use shardwright_dsl::graph::{Op as Written, ValueId};
 use shardwright_dsl::model::{FunctionId, Place};
 
 use super::{Form, Scope, Shard, State};
-use crate::ir::{self, Body, End, Function, Op, Statement};
+use crate::ir::{self, Body, End, Function, Op, Sharding, Statement};
 
 pub type Uses = BTreeMap<ValueId, usize>;
 
@@ -84,8 +84,8 @@ impl Shard<'_, '_> {
 
     /// Rewrites the statements, and returns the forms in which they leave the results.
     fn run(&mut self, body: &Body) -> Vec<Form> {
-        for statement in &body.statements {
-            self.statement(statement);
+        for (n, statement) in body.statements.iter().enumerate() {
+            self.statement(statement, &body.statements[n + 1..]);
         }
         self.forms(&body.results)
     }
@@ -96,14 +96,20 @@ impl Shard<'_, '_> {
     }
 
     /// New values that stand for `values` in these forms: two for each that is pending.
-    fn define(&mut self, values: &[ValueId], forms: &[Form]) -> Vec<ValueId> {
+    pub(super) fn define(&mut self, values: &[ValueId], forms: &[Form]) -> Vec<ValueId> {
         let mut defined = Vec::new();
         for (&value, &form) in values.iter().zip(forms) {
-            let first = self.fresh(value, form == Form::Partial);
+            let first = self.fresh(
+                value,
+                match form {
+                    Form::One(sharding) => sharding,
+                    Form::Pending(_) => Sharding::of(form.split()),
+                },
+            );
             defined.push(first);
             let mut state = State::One(first);
-            if let Form::Pending { partial } = form {
-                let branch = self.fresh(value, partial);
+            if let Form::Pending(sharding) = form {
+                let branch = self.fresh(value, sharding);
                 self.program.values[branch.0].name = "branch".into();
                 defined.push(branch);
                 state = State::Pending {
@@ -122,35 +128,34 @@ impl Shard<'_, '_> {
         for (&value, &form) in values.iter().zip(forms) {
             let (residual, branch) = self.terms(value);
             match (self.form(self.scope.states[&value]), form) {
-                (Form::Partial, Form::Partial) => passed.push(branch),
-                (have, Form::Pending { .. }) if have == form => passed.extend([residual, branch]),
-                (Form::Partial, Form::Pending { partial: true }) => {
-                    passed.extend([self.zeros(branch, false), branch])
+                (Form::PARTIAL, Form::PARTIAL) => passed.push(branch),
+                (have, Form::Pending(_)) if have == form => passed.extend([residual, branch]),
+                (Form::PARTIAL, Form::PENDING_PARTIAL) => {
+                    passed.extend([self.zeros(branch, Sharding::Replicated), branch])
                 }
-                (_, Form::Pending { partial }) => {
-                    let sum = self.settled(value);
-                    passed.extend([sum, self.zeros(sum, partial)]);
+                (_, Form::Pending(sharding)) => {
+                    let sum = self.moved(value, form.split());
+                    passed.extend([sum, self.zeros(sum, sharding)]);
                 }
-                _ => passed.push(self.settled(value)),
+                (_, Form::One(_)) => passed.push(self.moved(value, form.split())),
             }
         }
         passed
     }
 
-    fn zeros(&mut self, like: ValueId, partial: bool) -> ValueId {
-        let zeros = self.fresh(like, partial);
+    fn zeros(&mut self, like: ValueId, sharding: Sharding) -> ValueId {
+        let zeros = self.derive(Op::ZerosLike, like, sharding);
         self.program.values[zeros.0].name = "zeros".into();
-        self.insert(Op::ZerosLike, &[like], &[zeros]);
         zeros
     }
 
     /// At most one argument is passed pending, which bounds the versions that a function can have.
     pub(super) fn call(&mut self, statement: &Statement, place: &Place, function: FunctionId) {
         let offered = self.forms(&statement.inputs);
-        let mut forms = vec![Form::Settled; offered.len()];
+        let mut forms = Vec::from_iter(offered.iter().map(|form| Form::settled(form.split())));
         if let Some(n) = offered
             .iter()
-            .position(|form| matches!(form, Form::Pending { .. }))
+            .position(|form| matches!(form, Form::Pending(_)))
         {
             forms[n] = offered[n];
         }
@@ -169,11 +174,16 @@ impl Shard<'_, '_> {
     /// Runs `inner` in a nested body, whose work is not there for the statements after it.
     fn nested<T>(&mut self, inner: impl FnOnce(&mut Self) -> T) -> (Scope, T) {
         let Scope {
-            uses, states, span, ..
+            uses,
+            states,
+            moved,
+            span,
+            ..
         } = &self.scope;
         let scope = Scope {
             uses: uses.clone(),
             states: states.clone(),
+            moved: moved.clone(),
             statements: Vec::new(),
             span: *span,
         };
@@ -194,10 +204,12 @@ impl Shard<'_, '_> {
         });
         let join = |(&first, &second): (&Form, &Form)| match (first, &statement.op) {
             _ if first == second => first,
+            (_, Op::IfStage(End::First)) if first.split() != second.split() => second,
             // What the first stage begins with goes on into the loop unreduced.
-            (Form::Partial, Op::IfStage(End::First)) => Form::Pending { partial: true },
+            (Form::PARTIAL, Op::IfStage(End::First)) => Form::PENDING_PARTIAL,
             (_, Op::IfStage(End::First)) => first,
-            _ => Form::Settled,
+            // Slicing is free, and gathering is not.
+            _ => Form::settled(first.split().or(second.split())),
         };
         let forms: Vec<_> = arms[0].forms.iter().zip(&arms[1].forms).map(join).collect();
         let mut bodies = Vec::new();
@@ -221,19 +233,17 @@ impl Shard<'_, '_> {
                 self.settled(value);
             }
         }
+        let offered = self.forms(&statement.inputs);
+        let settled = Vec::from_iter(offered.iter().map(|form| Form::settled(form.split())));
         let (_, mut forms) = self.nested(|this| {
-            this.define(
-                &body.parameters,
-                &vec![Form::Settled; body.parameters.len()],
-            );
+            this.define(&body.parameters, &settled);
             this.run(body)
         });
         forms
             .iter_mut()
-            .filter(|form| **form == Form::Partial)
-            .for_each(|form| *form = Form::Settled);
+            .filter(|form| **form == Form::PARTIAL)
+            .for_each(|form| *form = Form::settled(None));
 
-        self.forms(&statement.inputs);
         let inputs = self.pass(&statement.inputs, &forms);
         let (scope, (parameters, results)) = self.nested(|this| {
             let parameters = this.define(&body.parameters, &forms);

@@ -4,8 +4,12 @@
 //! added to other partial sums and scaled. `residual + branch` is put off in the same way, even
 //! across calls and iterations, so that the all-reduce, the addition and the norm that follows
 //! them end up side by side, where they fuse.
+//!
+//! A split starts at a weight, and passes through each primitive that can run in it. A value is
+//! gathered for one that cannot, and a replicated value is sliced where it meets a split one.
 
 mod control;
+mod pins;
 mod rules;
 
 use std::collections::{BTreeMap, HashMap};
@@ -16,6 +20,7 @@ use shardwright_dsl::model::FunctionId;
 use shardwright_dsl::{Diagnostic, Span};
 
 use crate::ir::{self, Function, Op, Program, Sharding, Statement, Value};
+use crate::splits::SplitId;
 
 /// How a value of the input program exists in the output program.
 #[derive(Clone, Copy)]
@@ -31,14 +36,28 @@ enum State {
 /// What must agree about a state where control flow meets.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Form {
-    Settled,
-    Partial,
-    Pending { partial: bool },
+    One(Sharding),
+    /// The branch's sharding. The residual is split in the same way.
+    Pending(Sharding),
+}
+
+impl Form {
+    const PARTIAL: Self = Self::One(Sharding::Partial);
+    const PENDING_PARTIAL: Self = Self::Pending(Sharding::Partial);
+
+    fn settled(split: Option<SplitId>) -> Self {
+        Self::One(Sharding::of(split))
+    }
+
+    fn split(self) -> Option<SplitId> {
+        let (Self::One(sharding) | Self::Pending(sharding)) = self;
+        sharding.split()
+    }
 }
 
 pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
+    let (entry, pinned) = (program.entry, program.pinned_functions());
     let functions = mem::take(&mut program.functions);
-    let entry = program.entry;
     let mut pass = Shard {
         program,
         errors,
@@ -46,8 +65,19 @@ pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
         specialised: HashMap::new(),
         scope: Scope::default(),
     };
-    program.entry = pass.function(entry, Vec::new()).0;
-    program.drop_uncalled_functions();
+    pass.program.entry = pass.function(entry, Vec::new()).0;
+    if !pass.errors.is_empty() {
+        return;
+    }
+    for id in pinned {
+        let inputs = functions[&id].body.parameters.iter();
+        let forms = inputs
+            .map(|&input| Form::settled(pass.hinted_split(input)))
+            .collect();
+        let (alone, _) = pass.function(id, forms);
+        pins::check(pass.program, &pass.program.functions[&alone], pass.errors);
+    }
+    program.drop_uncalled_functions(&[]);
 }
 
 struct Shard<'a, 'm> {
@@ -66,13 +96,15 @@ struct Scope {
     /// How often each value can be read in one run of the function.
     uses: control::Uses,
     states: HashMap<ValueId, State>,
+    /// The gathers and slices that have been made of each settled value.
+    moved: HashMap<(ValueId, Option<SplitId>), ValueId>,
     statements: Vec<Statement>,
     /// The statement on whose behalf others are being inserted.
     span: Span,
 }
 
 impl Shard<'_, '_> {
-    fn statement(&mut self, statement: &Statement) {
+    fn statement(&mut self, statement: &Statement, later: &[Statement]) {
         self.scope.span = statement.origin.span;
         match &statement.op {
             Op::Written(Written::Call(place, function)) => self.call(statement, place, *function),
@@ -84,48 +116,40 @@ impl Shard<'_, '_> {
                 self.scope.states.insert(statement.outputs[0], state);
             }
             Op::Wanted => self.wanted(statement),
+            Op::Input | Op::Stage(_) | Op::Send | Op::Receive => self.edge(statement),
             Op::Output => {
-                let mut logits = self.settled(statement.inputs[0]);
                 // The sampler takes each rank's run of the vocabulary, if no two runs overlap.
-                if let Some(Sharding::Split(split)) = self.program[logits].sharding
-                    && self.program.model.splits[split].axes.len() > 1
-                {
-                    logits = self.gather(logits);
-                }
+                let logits = statement.inputs[0];
+                let split = self.form(self.scope.states[&logits]).split();
+                let split = split.filter(|&split| self.program.splits[split].axes.len() == 1);
+                let logits = self.moved(logits, split);
                 self.insert(Op::Output, &[logits], &[]);
             }
-            _ => self.primitive(statement),
+            // A cache cannot be moved, so it is made in the split of the queries that will read it.
+            Op::Written(Written::Cache) => {
+                let cache = statement.outputs[0];
+                let reader = later.iter().find(|reader| reader.inputs.contains(&cache));
+                let mut peers = reader.map_or(Vec::new(), |reader| reader.inputs.clone());
+                peers.retain(|&peer| peer != cache);
+                self.primitive(statement, &peers);
+            }
+            _ => self.primitive(statement, &[]),
         }
     }
 
-    fn primitive(&mut self, statement: &Statement) {
-        let inputs = statement
-            .inputs
-            .iter()
-            .map(|&input| self.settled(input))
-            .collect();
-        let partial = self.gives_partial(statement);
-        let outputs: Vec<_> = statement
-            .outputs
-            .iter()
-            .map(|&output| self.fresh(output, partial))
-            .collect();
-        self.scope.states.extend(
-            statement
-                .outputs
-                .iter()
-                .zip(&outputs)
-                .map(|(&old, &new)| (old, State::One(new))),
-        );
+    /// What enters or leaves a stage is split as its axes say, so that both ends agree.
+    fn edge(&mut self, statement: &Statement) {
+        let inputs =
+            (statement.inputs.iter()).map(|&input| self.moved(input, self.hinted_split(input)));
+        let inputs = inputs.collect();
+        let forms =
+            (statement.outputs.iter()).map(|&output| Form::settled(self.hinted_split(output)));
+        let outputs = self.define(&statement.outputs, &Vec::from_iter(forms));
         self.scope.statements.push(Statement {
             inputs,
             outputs,
             ..statement.clone()
         });
-        // Scaling a statistic before it is reduced would cost a kernel of its own.
-        if let Op::Written(Written::Reduce(..)) = statement.op {
-            self.settled(statement.outputs[0]);
-        }
     }
 
     /// The result of an addition or a scaling that need not reduce its operands yet.
@@ -143,9 +167,12 @@ impl Shard<'_, '_> {
             let state = self.take(operand);
             self.form(state)
         });
-        let scales = |partial, full| forms[partial] == Form::Partial && full;
+        if forms[0].split() != forms[1].split() {
+            return None;
+        }
+        let scales = |partial, full| forms[partial] == Form::PARTIAL && full;
         let operands = match math {
-            Math::Add | Math::Subtract if forms == [Form::Partial; 2] && full_a && full_b => {
+            Math::Add | Math::Subtract if forms == [Form::PARTIAL; 2] && full_a && full_b => {
                 [self.terms(a).1, self.terms(b).1]
             }
             Math::Multiply | Math::Divide if scales(0, full_a) => {
@@ -162,7 +189,7 @@ impl Shard<'_, '_> {
             }
             _ => return None,
         };
-        let result = self.fresh(output, true);
+        let result = self.fresh(output, Sharding::Partial);
         self.scope.statements.push(Statement {
             inputs: operands.to_vec(),
             outputs: vec![result],
@@ -175,13 +202,13 @@ impl Shard<'_, '_> {
         let (a, b) = (sum.inputs[0], sum.inputs[1]);
         match forms {
             // `x + p + q` is `x + (p + q)`, which takes one all-reduce.
-            [Form::Pending { partial: true }, Form::Partial] => self.extend(sum, a, b),
-            [Form::Partial, Form::Pending { partial: true }] => self.extend(sum, b, a),
-            [Form::Partial, _] => State::Pending {
+            [Form::PENDING_PARTIAL, Form::PARTIAL] => self.extend(sum, a, b),
+            [Form::PARTIAL, Form::PENDING_PARTIAL] => self.extend(sum, b, a),
+            [Form::PARTIAL, _] => State::Pending {
                 residual: self.settled(b),
                 branch: self.terms(a).1,
             },
-            [_, Form::Partial] => State::Pending {
+            [_, Form::PARTIAL] => State::Pending {
                 residual: self.settled(a),
                 branch: self.terms(b).1,
             },
@@ -194,7 +221,7 @@ impl Shard<'_, '_> {
 
     fn extend(&mut self, sum: &Statement, pending: ValueId, partial: ValueId) -> State {
         let ((residual, first), (_, second)) = (self.terms(pending), self.terms(partial));
-        let branch = self.fresh(second, true);
+        let branch = self.fresh(second, Sharding::Partial);
         self.program.values[branch.0].name = "branches".into();
         if self.program[first].ty.element == Element::Wide {
             self.program.values[branch.0].ty.element = Element::Wide;
@@ -246,7 +273,8 @@ impl Shard<'_, '_> {
         let settled = match self.scope.states[&value] {
             State::One(only) => self.reduced(only),
             State::Pending { residual, branch } => {
-                let (branch, sum) = (self.reduced(branch), self.fresh(value, false));
+                let sharding = Sharding::of(self.program[residual].split());
+                let (branch, sum) = (self.reduced(branch), self.fresh(value, sharding));
                 self.insert(
                     Op::Written(Written::Math(Math::Add)),
                     &[residual, branch],
@@ -260,39 +288,37 @@ impl Shard<'_, '_> {
     }
 
     fn reduced(&mut self, value: ValueId) -> ValueId {
-        if !self.is_partial(value) {
-            return value;
+        match self.program[value].is_partial() {
+            true => self.derive(Op::AllReduce, value, Sharding::Replicated),
+            false => value,
         }
-        let sum = self.fresh(value, false);
-        self.insert(Op::AllReduce, &[value], &[sum]);
-        sum
-    }
-
-    fn is_partial(&self, value: ValueId) -> bool {
-        self.program[value].sharding == Some(Sharding::Partial)
     }
 
     fn form(&self, state: State) -> Form {
+        let sharding = |value| {
+            self.program[value]
+                .sharding
+                .expect("it is of the output program")
+        };
         match state {
-            State::One(only) if self.is_partial(only) => Form::Partial,
-            State::One(_) => Form::Settled,
-            State::Pending { branch, .. } => Form::Pending {
-                partial: self.is_partial(branch),
-            },
+            State::One(only) => Form::One(sharding(only)),
+            State::Pending { branch, .. } => Form::Pending(sharding(branch)),
         }
     }
 
     /// A value of the output program, with the name and type of `like`.
-    fn fresh(&mut self, like: ValueId, partial: bool) -> ValueId {
-        let sharding = if partial {
-            Sharding::Partial
-        } else {
-            self.sharding(like)
-        };
+    fn fresh(&mut self, like: ValueId, sharding: Sharding) -> ValueId {
         self.program.add_value(Value {
             sharding: Some(sharding),
             ..self.program[like].clone()
         })
+    }
+
+    /// Inserts an operation whose result has the name and type of its input.
+    fn derive(&mut self, op: Op, input: ValueId, sharding: Sharding) -> ValueId {
+        let output = self.fresh(input, sharding);
+        self.insert(op, &[input], &[output]);
+        output
     }
 
     fn insert(&mut self, op: Op, inputs: &[ValueId], outputs: &[ValueId]) {

@@ -1,113 +1,156 @@
-//! Applies each primitive's rule to the model's splits, and refuses what cannot be split.
+//! Applies each primitive's rule: chooses the split that it runs in, and moves its inputs there.
+
+use std::cmp::Reverse;
 
 use shardwright_dsl::Diagnostic;
-use shardwright_dsl::graph::ValueId;
-use shardwright_dsl::model::AxisId;
+use shardwright_dsl::graph::{Op as Written, ValueId};
+use shardwright_dsl::model::{AxisId, FieldId, Side};
 
-use super::Shard;
-use crate::ir::{Op, Sharding, Statement, Value};
-use crate::primitives;
+use super::{Shard, State};
+use crate::ir::{Op, Sharding, Statement};
+use crate::primitives::{self, Rule};
+use crate::splits::SplitId;
 
 impl Shard<'_, '_> {
-    /// The first of the axes that is split, and its split.
-    fn first_split(&self, axes: &[AxisId]) -> Option<(AxisId, usize)> {
-        axes.iter()
-            .find_map(|&axis| Some((axis, self.program.model[axis].split?)))
-    }
-
-    fn refuse(&mut self, message: String, axes: &[AxisId]) {
-        let model = self.program.model;
-        let mut error = Diagnostic::new(self.scope.span, message);
-        for &axis in axes {
-            if let Some(split) = model[axis].split {
-                error = error.related(
-                    model.splits[split].span,
-                    format!("`{}` is split here", model[axis].name),
-                );
-            }
-        }
-        self.errors.push(error);
-    }
-
-    /// The sharding of a value that is not a partial sum follows from its axes.
-    pub(super) fn sharding(&mut self, value: ValueId) -> Sharding {
-        let (model, axes) = (self.program.model, self.program[value].ty.axes.clone());
-        let Some((axis, split)) = self.first_split(&axes) else {
-            return Sharding::Replicated;
-        };
-        if let Some(&other) = axes
+    /// `peers` are values that will be read together with its result.
+    pub(super) fn primitive(&mut self, statement: &Statement, peers: &[ValueId]) {
+        let rule = primitives::rule(self.program, statement);
+        let (reads, writes) = self.splits(statement, &rule, peers);
+        let inputs = statement
+            .inputs
             .iter()
-            .find(|&&other| model[other].split.is_some_and(|other| other != split))
-        {
-            let (shape, a, b) = (
-                model.show_axes(&axes),
-                &model[axis].name,
-                &model[other].name,
-            );
-            self.refuse(
-                format!("`{shape}` cannot be split along both `{a}` and `{b}`"),
-                &[axis, other],
-            );
-        }
-        Sharding::Split(split)
-    }
+            .map(|&input| self.moved(input, reads))
+            .collect();
 
-    pub(super) fn gives_partial(&mut self, statement: &Statement) -> bool {
-        let (model, rule) = (
-            self.program.model,
-            primitives::rule(self.program, statement),
-        );
-        let name = rule.name;
-        if let Some((axis, _)) = self.first_split(&rule.needs_whole) {
-            self.refuse(
-                format!(
-                    "{name} needs the whole of `{}` on each rank",
-                    model[axis].name
-                ),
-                &[axis],
-            );
-        }
-        let Some((summed, split)) = self.first_split(&rule.sums_over) else {
-            return false;
+        let (old, splits) = (statement.outputs[0], &self.program.splits);
+        let kept = splits.among(writes, &self.program[old].ty.axes);
+        let sums = splits.among(reads, &rule.sums_over).is_some();
+        let maximises = splits.among(reads, &rule.maximises_over).is_some();
+        let mut output = match sums || maximises {
+            true => self.fresh(old, Sharding::Partial),
+            false => self.fresh(old, Sharding::of(kept)),
         };
-        if self.covers(name, &rule.sums_over, summed, split)
-            && let Some((kept, _)) = self.first_split(&self.program[statement.outputs[0]].ty.axes)
-        {
-            let (from, to) = (&model[summed].name, &model[kept].name);
-            self.refuse(
-                format!("{name} cannot go from the split axis `{from}` to the split axis `{to}`"),
-                &[summed, kept],
-            );
-        }
-        true
-    }
-
-    /// Ranks may hold the same part of an outer axis, so a collective must span its whole split.
-    fn covers(&mut self, name: &str, axes: &[AxisId], axis: AxisId, split: usize) -> bool {
-        let model = self.program.model;
-        let nested = &model.splits[split].axes;
-        let covered = nested.iter().all(|axis| axes.contains(axis));
-        if !covered {
-            let (part, whole) = (&model[axis].name, model.show_axes(nested));
-            self.refuse(format!("{name} over `{part}`, which is only part of the split `{whole}`, is not implemented yet"), &[axis]);
-        }
-        covered
-    }
-
-    /// Gives every rank the whole of the value.
-    pub(super) fn gather(&mut self, value: ValueId) -> ValueId {
-        let axes = self.program[value].ty.axes.clone();
-        let Some((axis, split)) = self.first_split(&axes) else {
-            return value;
-        };
-        self.covers("gathering", &axes, axis, split);
-        let (name, ty) = ("logits".to_owned(), self.program[value].ty.clone());
-        let whole = self.program.add_value(Value {
-            name,
-            ty,
-            sharding: Some(Sharding::Replicated),
+        self.scope.statements.push(Statement {
+            inputs,
+            outputs: vec![output],
+            ..statement.clone()
         });
-        self.insert(Op::AllGather(axis), &[value], &[whole]);
-        whole
+
+        // Only a product's sum over all ranks can wait. Scaling a statistic before it is reduced
+        // would cost a kernel of its own.
+        if maximises || sums && (kept.is_some() || rule.weight.is_none()) {
+            let op = if sums { Op::AllReduce } else { Op::AllMax };
+            output = self.derive(op, output, Sharding::of(kept));
+        }
+        self.scope.states.insert(old, State::One(output));
+        let is_weight = matches!(statement.op, Op::Written(Written::Weight(_)));
+        if kept.is_some_and(|split| self.program.splits.is_for_layers(split)) && !is_weight {
+            let whole = self.moved(old, None);
+            self.scope.states.insert(old, State::One(whole));
+        }
+    }
+
+    /// The split of a primitive's inputs, and that of its result.
+    fn splits(
+        &mut self,
+        statement: &Statement,
+        rule: &Rule,
+        peers: &[ValueId],
+    ) -> (Option<SplitId>, Option<SplitId>) {
+        let result = self.program[statement.outputs[0]].ty.axes.clone();
+        let split = match rule.weight {
+            Some(weight) if weight.has_sides => {
+                let from = self.weight_split(weight.field, Side::From, &rule.sums_over);
+                let to = self.weight_split(weight.field, Side::To, &result);
+                if let Some((from, to)) = from.zip(to) {
+                    self.refuse(weight.field, "on both sides", [from, to]);
+                }
+                return (from.map(|(_, split)| split), to.map(|(_, split)| split));
+            }
+            Some(weight) => {
+                let axes = [&result[..], &rule.sums_over].concat();
+                self.weight_split(weight.field, Side::To, &axes)
+                    .map(|(_, split)| split)
+            }
+            None => {
+                let mut operands = [peers, &statement.inputs].concat();
+                operands.sort_by_key(|&operand| Reverse(self.program[operand].ty.axes.len()));
+                let mut offered = operands
+                    .iter()
+                    .filter_map(|operand| self.form(self.scope.states[operand]).split());
+                offered.find(|&split| self.can_run_in(split, rule, &result))
+            }
+        };
+        (split, split)
+    }
+
+    fn can_run_in(&self, split: SplitId, rule: &Rule, result: &[AxisId]) -> bool {
+        let divides = |axes| self.program.splits.among(Some(split), axes).is_some();
+        // Ranks can compare their maxima only if each has a candidate for every element.
+        !(divides(&rule.needs_whole) || divides(&rule.maximises_over) && divides(result))
+    }
+
+    /// The first of these axes of a weight that is split, and its split.
+    fn weight_split(
+        &mut self,
+        field: FieldId,
+        side: Side,
+        axes: &[AxisId],
+    ) -> Option<(AxisId, SplitId)> {
+        let splits = &self.program.splits;
+        let mut split = axes
+            .iter()
+            .filter_map(|&axis| Some((axis, splits.in_field(field, side, axis)?)));
+        let first = split.next()?;
+        if let Some(second) = split.find(|other| other.1 != first.1) {
+            self.refuse(field, "in two ways", [first, second]);
+        }
+        Some(first)
+    }
+
+    fn refuse(&mut self, field: FieldId, how: &str, hints: [(AxisId, SplitId); 2]) {
+        let model = self.program.model;
+        let (field, [a, b]) = (&model[field], hints.map(|(axis, _)| &model[axis].name));
+        let message = format!(
+            "`{}` cannot be split {how}, along `{a}` and along `{b}`",
+            field.name
+        );
+        let mut error = Diagnostic::new(field.span, message);
+        for (axis, split) in hints {
+            let label = format!("`{}` is split here", model[axis].name);
+            error = error.related(self.program.splits[split].span, label);
+        }
+        let help =
+            "choose one with `@shard(tp, axis)` on this declaration, or neither with `@replicated`";
+        self.errors.push(error.help(help));
+    }
+
+    /// The value, settled, with only its axes in `split` divided. It is gathered at most once.
+    pub(super) fn moved(&mut self, value: ValueId, split: Option<SplitId>) -> ValueId {
+        let settled = self.settled(value);
+        let split = self
+            .program
+            .splits
+            .among(split, &self.program[value].ty.axes);
+        if self.program[settled].split() == split {
+            return settled;
+        }
+        if let Some(&known) = self.scope.moved.get(&(settled, split)) {
+            return known;
+        }
+        let moved = match split {
+            None => self.derive(Op::AllGather, settled, Sharding::Replicated),
+            Some(split) => {
+                let whole = self.moved(value, None);
+                self.derive(Op::Slice, whole, Sharding::Split(split))
+            }
+        };
+        self.scope.moved.insert((settled, split), moved);
+        moved
+    }
+
+    /// How a value is split between stages, and when a block is taken by itself.
+    pub(super) fn hinted_split(&self, value: ValueId) -> Option<SplitId> {
+        self.program.splits.of_axes(&self.program[value].ty.axes)
     }
 }

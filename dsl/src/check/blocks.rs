@@ -3,42 +3,92 @@
 use std::collections::HashSet;
 use std::mem;
 
+use super::hints::{FUSION, find};
 use super::item::{Item, Operand};
+use super::joins::Nesting;
 use super::{Checker, Draft, Frame, Outcome, Reported, count, every};
-use crate::ast::{Annotation, Definition, KindForm, Parameter};
+use crate::ast::{Annotation, Definition, KindForm, Parameter, Shape};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::{Body, Element, Fusion, Loop, Math, Op, Type, ValueId};
 use crate::load::Module;
-use crate::model::{AxisId, Block, BlockId, Contents, Field, Function, FunctionId, Place, Step};
+use crate::model::{
+    AxisId, Block, BlockId, Contents, Dimension, Field, Function, FunctionId, Place, Step,
+};
 use crate::source::Span;
 
 #[derive(Clone, PartialEq)]
 pub struct Instance {
     pub definition: usize,
-    pub axes: Vec<Vec<AxisId>>,
+    pub axes: Vec<Dimension>,
     /// Its settings of type `fn`.
     pub functions: Vec<Item>,
+    /// The `@replicated` that covers its layer.
+    pub replicated: Option<Span>,
+}
+
+impl Instance {
+    fn without_arguments(definition: usize) -> Self {
+        Self {
+            definition,
+            axes: Vec::new(),
+            functions: Vec::new(),
+            replicated: None,
+        }
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Signature {
     block: BlockId,
+    /// The type of each part of each input.
     inputs: Vec<Type>,
+    nestings: Vec<Nesting>,
     may_fuse: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Checked {
     function: FunctionId,
+    results: Vec<Nesting>,
     /// Expressions in it, with every call expanded.
     cost: usize,
+}
+
+/// A call's inputs, apart from the values of their parts.
+struct Inputs {
+    nestings: Vec<Nesting>,
+    spans: Vec<Span>,
+}
+
+impl Inputs {
+    fn plain(parameters: &[Parameter]) -> Self {
+        Self {
+            nestings: vec![Nesting::Plain; parameters.len()],
+            spans: parameters.iter().map(|input| input.name.span).collect(),
+        }
+    }
+
+    fn holding(&self, parts: &[ValueId]) -> Vec<Operand> {
+        let mut parts = parts.iter().copied().map(Item::Tensor);
+        let inputs = self.nestings.iter().zip(&self.spans);
+        inputs
+            .map(|(nesting, &span)| nesting.fill(&mut parts).at(span))
+            .collect()
+    }
 }
 
 impl Checker<'_> {
     /// What can be said of a definition before it is used.
     pub(super) fn check_definition(&mut self, definition: &Definition) {
-        self.one_hint(&definition.hints, &["fuse", "nofuse"]);
+        if definition.is_block {
+            self.check_hints(
+                &definition.hints,
+                &[FUSION, ["replicated", "collectives"]].concat(),
+            );
+        } else {
+            self.check_hints(&definition.hints, &FUSION);
+        }
         let parameters = definition
             .settings
             .iter()
@@ -88,6 +138,7 @@ impl Checker<'_> {
                 when: None,
                 each: None,
                 contents: Contents::Setting(kind),
+                hint: None,
                 used: true,
                 span: setting.name.span,
             }));
@@ -95,20 +146,23 @@ impl Checker<'_> {
         let axes = instance
             .axes
             .iter()
-            .flatten()
-            .map(|&axis| self.model[axis].name.clone());
+            .flat_map(Dimension::axes)
+            .map(|axis| self.model[axis].name.clone());
         let functions = instance.functions.iter().map(|function| match function {
             Item::Definition(n, _) => self.definitions[*n].name.text.clone(),
             _ => "builtin".to_owned(),
         });
+        let replicated = instance.replicated.map(|_| "replicated".to_owned());
         let (name, arguments) = (
             definition.name.text.clone(),
-            axes.chain(functions).collect(),
+            axes.chain(functions).chain(replicated).collect(),
         );
+        let pin = self.pin(&definition.hints);
         self.model.blocks.push(Block {
             name,
             arguments,
             fields,
+            pin,
             span: definition.name.span,
         });
         self.instances.push(instance);
@@ -122,33 +176,31 @@ impl Checker<'_> {
         inputs: &[Operand],
         span: Span,
     ) -> Outcome<Item> {
-        let mut values = every(inputs.iter().map(|input| self.tensor(input)))?;
-        let spans = || inputs.iter().map(|input| input.span);
-        let types = |this: &Self, values: &[ValueId]| {
-            values
+        let parts = inputs.iter().flat_map(Operand::parts);
+        let mut values = every(parts.map(|part| self.tensor(&part)))?;
+        let inputs = Inputs {
+            nestings: inputs
                 .iter()
-                .map(|&value| this.ty(value))
-                .zip(spans())
-                .collect()
+                .map(|input| Nesting::of(&input.item))
+                .collect(),
+            spans: inputs.iter().map(|input| input.span).collect(),
         };
-        let function = self.function(block, types(self, &values), span)?.function;
+        let types =
+            |this: &Self, values: &[ValueId]| values.iter().map(|&value| this.ty(value)).collect();
+        let function = self
+            .function(block, types(self, &values), &inputs, span)?
+            .function;
         let body = &self.model.functions[function.0].body;
 
         // A pipeline is inlined so that its cuts are in the entry function, and pointwise and row
         // maths so that it fuses with its neighbours.
-        let tensors = || {
-            values
-                .iter()
-                .zip(spans())
-                .map(|(&value, span)| Item::Tensor(value).at(span))
-        };
         if has_pipeline(body) {
-            return self.run_block(block, place, &Vec::from_iter(tensors()), span);
+            return self.run_block(block, place, &inputs.holding(&values), span);
         }
         if is_only_maths(body) {
             let name = self.model[block].name.clone();
             return self.inline(span, &name, |this| {
-                this.run_block(block, place, &Vec::from_iter(tensors()), span)
+                this.run_block(block, place, &inputs.holding(&values), span)
             });
         }
 
@@ -165,7 +217,11 @@ impl Checker<'_> {
         {
             *value = self.cast(*value, Element::Narrow, span)?;
         }
-        let Checked { function, cost } = self.function(block, types(self, &values), span)?;
+        let Checked {
+            function,
+            results,
+            cost,
+        } = self.function(block, types(self, &values), &inputs, span)?;
         let body = &self.model.functions[function.0].body;
         let outputs: Vec<_> = body
             .results
@@ -181,29 +237,29 @@ impl Checker<'_> {
             Vec::new(),
             span,
         )?;
-        Ok(match outputs.as_slice() {
-            [only] => Item::Tensor(*only),
-            _ => Item::Tuple(outputs.into_iter().map(Item::Tensor).collect()),
-        })
+        let mut parts = outputs.into_iter().map(Item::Tensor);
+        let results = Vec::from_iter(results.iter().map(|nesting| nesting.fill(&mut parts)));
+        Ok(<[Item; 1]>::try_from(results).map_or_else(Item::Tuple, |[only]| only))
     }
 
     fn function(
         &mut self,
         block: BlockId,
-        inputs: Vec<(Type, Span)>,
+        types: Vec<Type>,
+        inputs: &Inputs,
         span: Span,
     ) -> Outcome<Checked> {
         let fusion = Some(self.draft.fusion)
             .filter(|fusion| !fusion.is_allowed())
             .unwrap_or(Fusion::Automatic);
-        let types = inputs.iter().map(|(ty, _)| ty.clone()).collect();
         let signature = Signature {
             block,
-            inputs: types,
+            inputs: types.clone(),
+            nestings: inputs.nestings.clone(),
             may_fuse: fusion.is_allowed(),
         };
         if let Some(known) = self.checked.get(&signature) {
-            return *known;
+            return known.clone();
         }
         let caller = mem::replace(
             &mut self.draft,
@@ -213,31 +269,12 @@ impl Checker<'_> {
             },
         );
         let spent = self.expressions;
-        let parameters: Vec<_> = inputs
-            .iter()
-            .map(|(ty, _)| self.value(ty.clone()))
-            .collect();
-        let inputs: Vec<_> = parameters
-            .iter()
-            .zip(inputs)
-            .map(|(&value, (_, span))| Item::Tensor(value).at(span))
-            .collect();
+        let parameters = Vec::from_iter(types.into_iter().map(|ty| self.value(ty)));
         let results = self
-            .run_block(block, &Place::default(), &inputs, span)
-            .and_then(|result| {
-                let span = self.result_span(block);
-let items = match result {
-    Item::Nothing => {
-        let error = Diagnostic::new(span, "this block ends without a result");
-        return self.fail(error.help("end it with an expression; one that starts with `(` or `-` needs `;` before it"));
-    }
-    Item::Tuple(items) => items,
-    item => vec![item],
-};
-every(items.into_iter().map(|item| self.floats(&item.at(span))))
-            });
+            .run_block(block, &Place::default(), &inputs.holding(&parameters), span)
+            .and_then(|result| self.results(result, self.result_span(block)));
         let statements = mem::replace(&mut self.draft, caller).statements;
-        let checked = results.map(|results| {
+        let checked = results.map(|(results, nestings)| {
             self.model.functions.push(Function {
                 block,
                 body: Body {
@@ -248,11 +285,28 @@ every(items.into_iter().map(|item| self.floats(&item.at(span))))
             });
             Checked {
                 function: FunctionId(self.model.functions.len() - 1),
+                results: nestings,
                 cost: self.expressions - spent,
             }
         });
-        self.checked.insert(signature, checked);
+        self.checked.insert(signature, checked.clone());
         checked
+    }
+
+    /// The parts of what a block ends in, and how they make up each result.
+    fn results(&mut self, last: Item, span: Span) -> Outcome<(Vec<ValueId>, Vec<Nesting>)> {
+        let items = match last {
+            Item::Nothing => {
+                let help = "end it with an expression; one that starts with `(` or `-` needs `;` before it";
+                return self
+                    .fail(Diagnostic::new(span, "this block ends without a result").help(help));
+            }
+            Item::Tuple(items) => items,
+            item => vec![item],
+        };
+        let nestings = items.iter().map(Nesting::of).collect();
+        let parts = items.into_iter().flat_map(|item| item.at(span).parts());
+        Ok((every(parts.map(|part| self.floats(&part)))?, nestings))
     }
 
     fn result_span(&self, block: BlockId) -> Span {
@@ -271,10 +325,13 @@ every(items.into_iter().map(|item| self.floats(&item.at(span))))
             definition,
             axes,
             functions,
+            replicated,
         } = self.instances[block.0].clone();
+        let own = find(&self.definitions[definition].hints, &["replicated"]);
         let (mut functions, mut field) = (functions.into_iter(), 0);
         let mut frame = Frame {
             owner: Some((block, place.clone())),
+            replicated: own.map(|hint| hint.span).or(replicated),
             ..Frame::default()
         };
         for setting in &self.definitions[definition].settings {
@@ -322,6 +379,7 @@ every(items.into_iter().map(|item| self.floats(&item.at(span))))
             );
             return self.fail(error.help("the only kind so far is `causal_lm`"));
         }
+        self.model.auto = self.shard_hint(&header.hints, "auto");
         self.model.name = header.name.text.clone();
         self.model.model_type = header.model_type.text.clone();
         let definition = match self.lookup(&header.name)? {
@@ -339,17 +397,13 @@ every(items.into_iter().map(|item| self.floats(&item.at(span))))
             let error = Diagnostic::new(name.span, "a model's own block takes only the token ids");
             return self.fail(error.help(format!("write `block {}(ids: [tokens])`", name.text)));
         }
-        let block = self.instantiate(Instance {
-            definition,
-            axes: Vec::new(),
-            functions: Vec::new(),
-        })?;
+        let block = self.instantiate(Instance::without_arguments(definition))?;
         let ids = Type {
             element: Element::TokenId,
             axes: vec![AxisId::TOKENS],
         };
         self.model.entry = self
-            .function(block, vec![(ids, inputs[0].name.span)], name.span)?
+            .function(block, vec![ids], &Inputs::plain(inputs), name.span)?
             .function;
         let found = match self.model.functions[self.model.entry.0].body.results[..] {
             [logits] if matches!(self.ty(logits).axes[..], [AxisId::TOKENS, _]) => return Ok(()),
@@ -384,30 +438,27 @@ every(items.into_iter().map(|item| self.floats(&item.at(span))))
         for setting in &definition.settings {
             self.setting_kind(setting).ok()??;
         }
-        let inputs = definition
-            .inputs
-            .iter()
-            .map(|input| match &input.annotation {
-                Some(Annotation::Shape(shape)) if !shape.open => {
-                    let axes = self.product(&shape.axes).ok()?;
-                    let element = if axes == [AxisId::TOKENS] {
-                        Element::TokenId
-                    } else {
-                        Element::Narrow
-                    };
-                    Some((Type { element, axes }, input.name.span))
-                }
-                _ => None,
-            });
-        let inputs = inputs.collect::<Option<_>>()?;
-        let block = self
-            .instantiate(Instance {
-                definition: n,
-                axes: Vec::new(),
-                functions: Vec::new(),
-            })
-            .ok()?;
-        self.function(block, inputs, definition.name.span).ok()
+        let (mut types, mut inputs) = (Vec::new(), Inputs::plain(&definition.inputs));
+        for (input, nesting) in definition.inputs.iter().zip(&mut inputs.nestings) {
+            let Some(Annotation::Shape(shape @ Shape { open: false, .. })) = &input.annotation
+            else {
+                return None;
+            };
+            let axes = self.product(&shape.axes).ok()?;
+            let axes = self.distinct(axes, shape.span).ok()?;
+            *nesting = Nesting::of_axes(&axes);
+            types.extend(axes.parts().into_iter().map(|axes| {
+                let element = if axes == [AxisId::TOKENS] {
+                    Element::TokenId
+                } else {
+                    Element::Narrow
+                };
+                Type { element, axes }
+            }));
+        }
+        let block = self.instantiate(Instance::without_arguments(n)).ok()?;
+        self.function(block, types, &inputs, definition.name.span)
+            .ok()
     }
 }
 

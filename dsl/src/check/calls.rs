@@ -3,11 +3,12 @@
 use std::mem;
 
 use super::item::{Item, Layer, Operand};
+use super::joins::Nesting;
 use super::{Checker, Frame, Outcome, count, every};
 use crate::ast::{self, Annotation, Definition, Expr, ExprForm, Name, Parameter};
 use crate::diagnostic::Diagnostic;
 use crate::graph::Element;
-use crate::model::{AxisId, Contents};
+use crate::model::{Contents, Dimension};
 use crate::source::Span;
 
 #[derive(Clone)]
@@ -64,7 +65,8 @@ impl Checker<'_> {
                         Item::Axes(more),
                     ) => {
                         *span = span.to(value.span);
-                        *axes = self.distinct([axes.as_slice(), more].concat(), *span)?;
+                        *axes =
+                            self.distinct(Dimension::product([axes.clone(), more.clone()]), *span)?;
                     }
                     _ => {
                         let takes = count(parameters.len(), "argument", "arguments");
@@ -98,11 +100,11 @@ impl Checker<'_> {
     pub(super) fn generic_arguments(
         &mut self,
         definition: &Definition,
-        axes: Vec<Vec<AxisId>>,
+        axes: Vec<Dimension>,
         span: Span,
-    ) -> Outcome<Vec<Vec<AxisId>>> {
+    ) -> Outcome<Vec<Dimension>> {
         let axes = if definition.generics.len() == 1 && !axes.is_empty() {
-            vec![axes.concat()]
+            vec![Dimension::product(axes)]
         } else {
             axes
         };
@@ -178,7 +180,6 @@ impl Checker<'_> {
         }
         let input = self.match_all(name, &["x"], arguments, span)?.remove(0);
         self.primitive_layer(&field, layer.place.clone(), &input, span)
-            .map(Item::Tensor)
     }
 
     /// Attributes the statements that `inner` adds to this call, unless an outer one is inlined.
@@ -202,7 +203,7 @@ impl Checker<'_> {
         &mut self,
         n: usize,
         mut frame: Frame,
-        axes: Vec<Vec<AxisId>>,
+        axes: Vec<Dimension>,
         inputs: &[Operand],
         span: Span,
     ) -> Outcome<Item> {
@@ -247,18 +248,22 @@ impl Checker<'_> {
         match &parameter.annotation {
             None => Ok(input.item.clone()),
             Some(Annotation::Shape(shape)) => {
-                let value = if shape.wide {
-                    self.floats(input)?
-                } else {
-                    self.tensor(input)?
-                };
-                self.check_shape(value, shape, input.span)?;
-                let value = if shape.wide {
-                    self.cast(value, Element::Wide, input.span)?
-                } else {
-                    value
-                };
-                Ok(Item::Tensor(value))
+                let axes = self.product(&shape.axes)?;
+                let axes = self.distinct(axes, shape.span)?;
+                let parts = self.parts_for(input, &axes)?;
+                let parts = every(parts.iter().zip(axes.parts()).map(|(part, wanted)| {
+                    let mut value = if shape.wide {
+                        self.floats(part)?
+                    } else {
+                        self.tensor(part)?
+                    };
+                    self.check_shape(value, wanted, shape, input.span)?;
+                    if shape.wide {
+                        value = self.cast(value, Element::Wide, input.span)?;
+                    }
+                    Ok(Item::Tensor(value))
+                }))?;
+                Ok(Nesting::of_axes(&axes).fill(&mut parts.into_iter()))
             }
             Some(Annotation::Kind(_)) => match self.setting_kind(parameter)? {
                 Some(kind) => self.fixed(input, &kind).map(Item::Fixed),

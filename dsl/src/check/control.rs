@@ -1,13 +1,14 @@
 //! `if` and `for`. Names that they assign become the outputs of their statement.
 
 use super::item::{Item, Layer};
+use super::joins::Nesting;
 use super::{Checker, Outcome, Reported, every};
 use crate::ast;
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::{Body, Element, Loop, Op, Sequence, Type, ValueId};
 use crate::limits;
-use crate::model::Place;
+use crate::model::{FieldId, Place};
 use crate::source::Span;
 
 /// An `if` whose arms have been run.
@@ -16,6 +17,16 @@ struct Branch {
     arms: [Body; 2],
     outputs: Vec<ValueId>,
     span: Span,
+}
+
+/// A name that a loop assigns to.
+struct Carried<'a> {
+    /// Its place among the bindings.
+    slot: usize,
+    name: &'a ast::Name,
+    nesting: Nesting,
+    /// Its parts before the loop.
+    first: Vec<ValueId>,
 }
 
 fn empty_body() -> Body {
@@ -82,6 +93,9 @@ impl Checker<'_> {
             (Item::Tuple(a), Item::Tuple(b)) if a.len() == b.len() => {
                 every(a.into_iter().zip(b).map(|(a, b)| self.join(branch, a, b))).map(Item::Tuple)
             }
+            (Item::Joined(a), Item::Joined(b)) if a.len() == b.len() => {
+                every(a.into_iter().zip(b).map(|(a, b)| self.join(branch, a, b))).map(Item::Joined)
+            }
             (Item::Fixed(a), Item::Fixed(b)) if let Some([a, b]) = unify(&a, &b) => self.bounded(
                 Fixed::new(a.kind.clone(), Term::If, [branch.condition.clone(), a, b]),
                 span,
@@ -141,25 +155,27 @@ impl Checker<'_> {
             );
         }
         let (op, element) = self.sequence(repeat, pipeline)?;
-        let (mut carried, mut inputs, mut body) = (Vec::new(), Vec::new(), empty_body());
+        let (mut carried, mut body) = (Vec::<Carried>::new(), empty_body());
         for name in &repeat.assigned {
             let slot = self
                 .frame
                 .bindings
                 .iter()
                 .rposition(|(bound, _)| *bound == name.text);
-            let is_new = |slot: &usize| carried.iter().all(|(other, _)| other != slot);
+            let is_new = |slot: &usize| carried.iter().all(|other| other.slot != *slot);
             if let Some(slot) = slot
                 .filter(is_new)
                 .filter(|&slot| self.frame.bindings[slot].1.is_tensor())
             {
-                let first = self.floats(&self.frame.bindings[slot].1.clone().at(name.span))?;
-                let parameter = self.value(self.ty(first));
-                self.name_value(parameter, name);
-                self.frame.bindings[slot].1 = Item::Tensor(parameter);
-                carried.push((slot, name));
-                inputs.push(first);
-                body.parameters.push(parameter);
+                let first = self.frame.bindings[slot].1.clone().at(name.span);
+                let one = Carried {
+                    slot,
+                    name,
+                    nesting: Nesting::of(&first.item),
+                    first: every(first.parts().iter().map(|part| self.floats(part)))?,
+                };
+                body.parameters.extend(self.rebind(&one));
+                carried.push(one);
             }
         }
 
@@ -180,25 +196,19 @@ impl Checker<'_> {
                     );
                 }
             }
-            every(
-                carried
-                    .iter()
-                    .zip(&inputs)
-                    .map(|(&(slot, name), &first)| this.next(slot, name, first)),
-            )
+            every(carried.iter().map(|one| this.next(one)))
         });
         self.draft.loops -= 1;
         self.frame.owner = owner;
         let after = std::mem::replace(&mut self.frame.bindings, before);
-        body.results = results?;
+        body.results = results?.concat();
 
-        let mut outputs = Vec::new();
         for (slot, (name, item)) in after
             .into_iter()
             .take(self.frame.bindings.len())
             .enumerate()
         {
-            let is_carried = carried.iter().any(|&(other, _)| other == slot);
+            let is_carried = carried.iter().any(|one| one.slot == slot);
             if !is_carried
                 && ![&item, &self.frame.bindings[slot].1].contains(&&Item::Failed)
                 && item != self.frame.bindings[slot].1
@@ -209,13 +219,25 @@ impl Checker<'_> {
                 );
             }
         }
-        for (&(slot, name), &first) in carried.iter().zip(&inputs) {
-            let output = self.value(self.ty(first));
-            self.name_value(output, name);
-            self.frame.bindings[slot].1 = Item::Tensor(output);
-            outputs.push(output);
-        }
+        let inputs = carried.iter().flat_map(|one| &one.first).copied().collect();
+        let outputs = carried.iter().flat_map(|one| self.rebind(one)).collect();
         self.append(Op::For(op), inputs, outputs, vec![body], span)
+    }
+
+    /// Binds a carried name to new values, of the types that it began with.
+    fn rebind(&mut self, carried: &Carried) -> Vec<ValueId> {
+        let values = Vec::from_iter(
+            carried
+                .first
+                .iter()
+                .map(|&first| self.value(self.ty(first))),
+        );
+        values
+            .iter()
+            .for_each(|&value| self.name_value(value, carried.name));
+        let mut parts = values.iter().copied().map(Item::Tensor);
+        self.frame.bindings[carried.slot].1 = carried.nesting.fill(&mut parts);
+        values
     }
 
     /// The loop, and what its variable stands for.
@@ -235,6 +257,9 @@ impl Checker<'_> {
             ),
             (Item::Layers(list), None, _) => {
                 self.mark_used(list);
+                self.model
+                    .lists
+                    .insert(variable, FieldId(list.owner, list.field));
                 let place = Place {
                     root: Some(variable),
                     steps: Vec::new(),
@@ -260,19 +285,27 @@ impl Checker<'_> {
     }
 
     /// What a carried name holds at the end of an iteration, in the type that it began with.
-    fn next(&mut self, slot: usize, name: &ast::Name, first: ValueId) -> Outcome<ValueId> {
-        let next = self.floats(&self.frame.bindings[slot].1.clone().at(name.span))?;
-        if self.ty(next).axes != self.ty(first).axes {
-            let (first, next) = (self.shape(first), self.shape(next));
-            return self.error(
-                name.span,
-                format!(
-                    "`{}` enters the loop as `{first}`, but becomes `{next}`",
-                    name.text
-                ),
-            );
+    fn next(&mut self, carried: &Carried) -> Outcome<Vec<ValueId>> {
+        let ast::Name { text, span } = carried.name;
+        let last = self.frame.bindings[carried.slot].1.clone().at(*span);
+        if last.item != Item::Failed && Nesting::of(&last.item) != carried.nesting {
+            return self.error(*span, format!("the loop changes how `{text}` is joined"));
         }
-        self.cast(next, self.ty(first).element, name.span)
+        every(
+            last.parts()
+                .iter()
+                .zip(&carried.first)
+                .map(|(part, &first)| {
+                    let next = self.floats(part)?;
+                    if self.ty(next).axes != self.ty(first).axes {
+                        let (first, next) = (self.shape(first), self.shape(next));
+                        let message =
+                            format!("`{text}` enters the loop as `{first}`, but becomes `{next}`");
+                        return self.error(*span, message);
+                    }
+                    self.cast(next, self.ty(first).element, *span)
+                }),
+        )
     }
 }
 

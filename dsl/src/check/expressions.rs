@@ -6,7 +6,7 @@ use crate::ast::{Expr, ExprForm, Literal};
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::{Element, Math};
 use crate::limits;
-use crate::model::Step;
+use crate::model::{Dimension, Step};
 use crate::source::Span;
 
 impl Checker<'_> {
@@ -25,10 +25,10 @@ impl Checker<'_> {
                 span,
                 "a list can be written only as the default of a list key",
             ),
-            ExprForm::Join => self.error(span, "joining tensors with `|` is not implemented yet"),
+            ExprForm::Join(parts) => self.joined(parts, span),
             ExprForm::Subscript(list, index) => self.subscript(list, index, span),
             ExprForm::Call(callee, arguments) => self.call(callee, arguments, span),
-            ExprForm::Hinted(hints, inner) => self.with_fusion(hints, |this| this.evaluate(inner)),
+            ExprForm::Hinted(hints, inner) => self.hinted(hints, |this| this.evaluate(inner)),
             ExprForm::Negate(inner) => {
                 let inner = self.operand(inner)?;
                 self.math(Math::Negate, &[inner], span)
@@ -43,8 +43,10 @@ impl Checker<'_> {
             }
             ExprForm::Widen(inner) => {
                 let inner = self.operand(inner)?;
-                let value = self.floats(&inner)?;
-                self.cast(value, Element::Wide, span).map(Item::Tensor)
+                self.part_by_part(&[inner], |this, part| {
+                    let value = this.floats(&part[0])?;
+                    this.cast(value, Element::Wide, span).map(Item::Tensor)
+                })
             }
             ExprForm::Relabel(inner, shape) => {
                 let inner = self.operand(inner)?;
@@ -89,8 +91,10 @@ impl Checker<'_> {
             .iter()
             .all(|factor| matches!(factor.item, Item::Axes(_)))
         {
-            let axes = every(items.iter().map(|factor| self.axes(factor)))?.concat();
-            return self.distinct(axes, span).map(Item::Axes);
+            let axes = every(items.iter().map(|factor| self.axes(factor)))?;
+            return self
+                .distinct(Dimension::product(axes), span)
+                .map(Item::Axes);
         }
         Ok(Item::Tuple(
             items.into_iter().map(|operand| operand.item).collect(),
@@ -222,7 +226,9 @@ impl Checker<'_> {
 
     pub(super) fn math(&mut self, math: Math, operands: &[Operand], span: Span) -> Outcome<Item> {
         if operands.iter().any(|operand| operand.item.is_tensor()) {
-            return self.pointwise(math, operands, span).map(Item::Tensor);
+            return self.part_by_part(operands, |this, parts| {
+                this.pointwise(math, parts, span).map(Item::Tensor)
+            });
         }
         if math == Math::Where {
             return self.error(

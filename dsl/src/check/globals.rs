@@ -7,7 +7,7 @@ use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::limits;
 use crate::load::Module;
-use crate::model::{Axis, AxisId, Key, Split};
+use crate::model::{Axis, AxisId, Dimension, Key, Split};
 use crate::source::{Sources, Span};
 
 impl<'a> Checker<'a> {
@@ -20,7 +20,6 @@ impl<'a> Checker<'a> {
             self.model.axes.push(Axis {
                 name: "tokens".into(),
                 size: None,
-                split: None,
                 span: Span::default(),
             });
         }
@@ -230,14 +229,18 @@ impl<'a> Checker<'a> {
     }
 
     fn axis_item(&mut self, item: &AxisItem) {
-        let shard = self.axis_hints(&item.hints);
+        let shard = self.shard_hint(&item.hints, "tp");
         let first = self.model.axes.len();
         for (name, size) in &item.axes {
             let axis = self.axis(name, size.as_ref(), shard.is_some());
             self.define(name, axis);
         }
         if let Some(span) = shard {
-            let axes = (first..self.model.axes.len()).map(AxisId).collect();
+            let axes = Vec::from_iter((first..self.model.axes.len()).map(AxisId));
+            if axes.len() > limits::NESTED_AXES {
+                let message = format!("a hint splits at most {} nested axes", limits::NESTED_AXES);
+                self.report(Diagnostic::new(span, message));
+            }
             self.model.splits.push(Split { axes, span });
         }
     }
@@ -262,14 +265,14 @@ impl<'a> Checker<'a> {
             Item::Failed => Err(Reported),
             _ => {
                 let size = Some(self.fixed(&size, &Kind::Int)?);
-                let split = split.then_some(self.model.splits.len());
                 self.model.axes.push(Axis {
                     name: name.text.clone(),
                     size,
-                    split,
                     span: name.span,
                 });
-                Ok(Item::Axes(vec![AxisId(self.model.axes.len() - 1)]))
+                Ok(Item::Axes(Dimension::of(&[AxisId(
+                    self.model.axes.len() - 1,
+                )])))
             }
         }
     }

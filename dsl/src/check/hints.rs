@@ -4,26 +4,50 @@ use super::{Checker, Outcome, Reported};
 use crate::ast::Hint;
 use crate::diagnostic::Diagnostic;
 use crate::graph::{Fusion, Op, Statement};
-use crate::source::Span;
 
-const PLACES: [(&str, &str); 4] = [
-    ("shard", "an `axis` at the top level"),
+const PLACES: [(&str, &str); 6] = [
+    (
+        "shard",
+        "`model`, an `axis` at the top level, a layer or a weight",
+    ),
+    ("replicated", "a block, a layer or a weight"),
+    ("collectives", "a block"),
     ("pipeline", "a `for` loop over layers"),
     ("fuse", "an expression, a `let`, a block or a function"),
     ("nofuse", "an expression, a `let`, a block or a function"),
 ];
 
-const PLANNED: [&str; 4] = ["overlap", "replicated", "schedule", "stage"];
+pub const FUSION: [&str; 2] = ["fuse", "nofuse"];
+const OPPOSITES: [[&str; 2]; 2] = [FUSION, ["shard", "replicated"]];
+const PLANNED: [&str; 3] = ["overlap", "schedule", "stage"];
+
+/// The first hint with one of these names.
+pub fn find<'h>(hints: &'h [Hint], names: &[&str]) -> Option<&'h Hint> {
+    hints
+        .iter()
+        .find(|hint| names.contains(&hint.name.text.as_str()))
+}
 
 impl Checker<'_> {
-    /// Reports every hint but one of the `allowed` ones, which it returns.
-    pub(super) fn one_hint<'h>(&mut self, hints: &'h [Hint], allowed: &[&str]) -> Option<&'h Hint> {
-        let mut found: Option<&Hint> = None;
+    /// Reports each hint that is not `allowed` here, or that clashes with an earlier one.
+    pub(super) fn check_hints(&mut self, hints: &[Hint], allowed: &[&str]) {
+        let mut accepted: Vec<&Hint> = Vec::new();
         for hint in hints {
             let name = hint.name.text.as_str();
             let error = |message: String| Diagnostic::new(hint.span, message);
+            let rival = accepted.iter().find(|earlier| {
+                let other = earlier.name.text.as_str();
+                other == name
+                    || OPPOSITES
+                        .iter()
+                        .any(|pair| pair.contains(&name) && pair.contains(&other))
+            });
+            let number = hint
+                .arguments
+                .iter()
+                .find_map(|argument| argument.number.as_ref());
             self.report(
-                match (PLACES.iter().find(|(known, _)| *known == name), found) {
+                match (PLACES.iter().find(|(known, _)| *known == name), rival) {
                     (None, _) if PLANNED.contains(&name) => {
                         error(format!("`@{name}` is not implemented yet"))
                     }
@@ -33,33 +57,41 @@ impl Checker<'_> {
                         error(format!("`@{name}` does not belong here"))
                             .help(format!("it goes before {place}"))
                     }
-                    _ if name != "shard" && !hint.arguments.is_empty() => {
+                    _ if !["shard", "collectives"].contains(&name)
+                        && !hint.arguments.is_empty() =>
+                    {
                         error(format!("`@{name}` takes no arguments"))
                     }
-                    (_, Some(first)) => error("only one hint may stand here".into())
-                        .related(first.span, "the first"),
+                    _ if name == "shard"
+                        && let Some(number) = number =>
+                    {
+                        Diagnostic::new(number.span, "`@shard` takes no number")
+                    }
+                    (_, Some(first)) if first.name.text == name => {
+                        error(format!("`@{name}` is given twice")).related(first.span, "the first")
+                    }
+                    (_, Some(first)) => error(format!(
+                        "`@{name}` and `@{}` contradict each other",
+                        first.name.text
+                    ))
+                    .related(first.span, "the other"),
                     (_, None) => {
-                        found = Some(hint);
+                        accepted.push(hint);
                         continue;
                     }
                 },
             );
         }
-        found
     }
 
-    /// The place of the `@shard(tp)` among them.
-    pub(super) fn axis_hints(&mut self, hints: &[Hint]) -> Option<Span> {
-        let hint = self.one_hint(hints, &["shard"])?;
-        let message = match hint.arguments.as_slice() {
-            [mesh] if mesh.text == "tp" => return Some(hint.span),
-            [mesh] if ["ep", "sp", "auto"].contains(&mesh.text.as_str()) => {
-                format!("`@shard({})` is not implemented yet", mesh.text)
-            }
-            _ => "expected `@shard(tp)`".to_owned(),
-        };
-        self.report(Diagnostic::new(hint.span, message));
-        None
+    /// Runs `inner` under the hints of an expression or a `let`.
+    pub(super) fn hinted<T>(
+        &mut self,
+        hints: &[Hint],
+        inner: impl FnOnce(&mut Self) -> Outcome<T>,
+    ) -> Outcome<T> {
+        self.check_hints(hints, &FUSION);
+        self.with_fusion(hints, inner)
     }
 
     /// Runs `inner` under any `@fuse` or `@nofuse` among the hints.
@@ -68,7 +100,7 @@ impl Checker<'_> {
         hints: &[Hint],
         inner: impl FnOnce(&mut Self) -> Outcome<T>,
     ) -> Outcome<T> {
-        let Some(hint) = self.one_hint(hints, &["fuse", "nofuse"]) else {
+        let Some(hint) = find(hints, &FUSION) else {
             return inner(self);
         };
         let (outer, start) = (self.draft.fusion, self.draft.statements.len());

@@ -7,7 +7,7 @@ use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::{Element, Math, Op, Type, ValueId};
 use crate::limits;
-use crate::model::{AxisId, BlockId, Place};
+use crate::model::{AxisId, BlockId, Dimension, Place};
 use crate::source::Span;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,14 +19,16 @@ pub enum Item {
     Tensor(ValueId),
     /// It becomes a tensor anew at each use, so that it never crosses a loop or a pipeline cut.
     Weight(Place, Type),
-    Axes(Vec<AxisId>),
+    /// A tensor with a joined axis. It exists only as its parts, which may be split differently.
+    Joined(Vec<Item>),
+    Axes(Dimension),
     Tuple(Vec<Item>),
     Layer(Layer),
     Layers(Layer),
     /// The first layer if the condition holds, else the second.
     Either(Fixed, Box<[Layer; 2]>),
     /// A `block` or an `fn`, with the axes that it has been given.
-    Definition(usize, Vec<Vec<AxisId>>),
+    Definition(usize, Vec<Dimension>),
     Builtin(Builtin),
 }
 
@@ -50,7 +52,7 @@ impl Item {
     }
 
     pub fn is_tensor(&self) -> bool {
-        matches!(self, Item::Tensor(_) | Item::Weight(..))
+        matches!(self, Item::Tensor(_) | Item::Weight(..) | Item::Joined(_))
     }
 }
 
@@ -67,6 +69,8 @@ impl Checker<'_> {
             }
             Item::Tensor(value) => format!("a tensor `{}`", self.shape(*value)),
             Item::Weight(_, ty) => format!("a weight `{}`", self.model.show_axes(&ty.axes)),
+            Item::Joined(parts) => format!("a tensor of {} joined parts", parts.len()),
+            Item::Axes(axes) if axes.is_joined() => "joined axes".to_owned(),
             Item::Axes(_) => "an axis".to_owned(),
             Item::Tuple(items) => format!("{} values", items.len()),
             Item::Layer(_) | Item::Either(..) => "a layer".to_owned(),
@@ -171,14 +175,14 @@ impl Checker<'_> {
         }
     }
 
-    pub(super) fn axes(&mut self, operand: &Operand) -> Outcome<Vec<AxisId>> {
+    pub(super) fn axes(&mut self, operand: &Operand) -> Outcome<Dimension> {
         match &operand.item {
             Item::Axes(axes) => Ok(axes.clone()),
             _ => self.expected("an axis", operand),
         }
     }
 
-    pub(super) fn axis_expression(&mut self, axis: &AxisExpr) -> Outcome<Vec<AxisId>> {
+    pub(super) fn axis_expression(&mut self, axis: &AxisExpr) -> Outcome<Dimension> {
         match axis {
             AxisExpr::Named(name) => {
                 self.spend(1, name.span)?;
@@ -186,40 +190,62 @@ impl Checker<'_> {
                 self.axes(&operand)
             }
             AxisExpr::Product(factors) => self.product(factors),
-            AxisExpr::Join(span) => {
-                self.error(*span, "joining axes with `|` is not implemented yet")
-            }
+            AxisExpr::Join(parts) => self.axis_expressions(parts).map(Dimension::join),
+            AxisExpr::Labelled(_, axes) => self.axis_expression(axes),
         }
     }
 
-    pub(super) fn product(&mut self, factors: &[AxisExpr]) -> Outcome<Vec<AxisId>> {
-        Ok(every(factors.iter().map(|factor| self.axis_expression(factor)))?.concat())
+    pub(super) fn axis_expressions(&mut self, axes: &[AxisExpr]) -> Outcome<Vec<Dimension>> {
+        every(axes.iter().map(|axis| self.axis_expression(axis)))
+    }
+
+    pub(super) fn product(&mut self, factors: &[AxisExpr]) -> Outcome<Dimension> {
+        self.axis_expressions(factors).map(Dimension::product)
+    }
+
+    /// Axes in a place that takes no join.
+    pub(super) fn plain(&mut self, axes: Dimension, span: Span) -> Outcome<Vec<AxisId>> {
+        if axes.is_joined() {
+            return self.error(span, "joined axes cannot stand here");
+        }
+        Ok(axes.axes())
     }
 
     /// Axes are told apart by name, so a tensor cannot have one twice.
-    pub(super) fn distinct(&mut self, axes: Vec<AxisId>, span: Span) -> Outcome<Vec<AxisId>> {
-        if axes.len() > limits::TERMS {
-            return self.error(span, format!("a shape has at most {} axes", limits::TERMS));
-        }
-        match (0..axes.len()).find(|&n| axes[..n].contains(&axes[n])) {
-            Some(n) => self.error(
+    pub(super) fn distinct(&mut self, axes: Dimension, span: Span) -> Outcome<Dimension> {
+        if axes.axes().len().max(axes.count_parts()) > limits::TERMS {
+            let limit = limits::TERMS;
+            return self.error(
                 span,
-                format!("the axis `{}` appears twice", self.model[axes[n]].name),
-            ),
-            None => Ok(axes),
+                format!("a shape has at most {limit} axes and {limit} parts"),
+            );
         }
+        for part in axes.parts() {
+            if let Some(n) = (0..part.len()).find(|&n| part[..n].contains(&part[n])) {
+                let name = &self.model[part[n]].name;
+                return self.error(span, format!("the axis `{name}` appears twice"));
+            }
+        }
+        Ok(axes)
     }
 
     /// The axes of a weight, whose sizes must be known when it is loaded.
-    pub(super) fn stored(&mut self, axes: Vec<AxisId>, span: Span) -> Outcome<Vec<AxisId>> {
-        if axes.contains(&AxisId::TOKENS) {
+    pub(super) fn stored(&mut self, axes: Dimension, span: Span) -> Outcome<Dimension> {
+        if axes.axes().contains(&AxisId::TOKENS) {
             return self.error(span, "a weight cannot have the axis `tokens`");
         }
         self.distinct(axes, span)
     }
 
-    pub(super) fn check_shape(&mut self, value: ValueId, shape: &Shape, span: Span) -> Outcome<()> {
-        let (wanted, found) = (self.product(&shape.axes)?, self.ty(value).axes);
+    /// `wanted` are the axes of `shape`, or of one of its parts.
+    pub(super) fn check_shape(
+        &mut self,
+        value: ValueId,
+        wanted: Vec<AxisId>,
+        shape: &Shape,
+        span: Span,
+    ) -> Outcome<()> {
+        let found = self.ty(value).axes;
         if found == wanted || shape.open && found.ends_with(&wanted) {
             return Ok(());
         }

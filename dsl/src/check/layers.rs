@@ -5,14 +5,21 @@
 
 use super::blocks::Instance;
 use super::item::{Item, Layer};
+use super::joins::Nesting;
 use super::primitives::Builtin;
-use super::{Checker, Outcome, Reported, every};
-use crate::ast::{self, Expr, LayerType, Literal, Name, Shape};
+use super::{Checker, Outcome, Reported};
+use crate::ast::{self, Expr, Hint, LayerType, Literal, Name, Shape};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::{Element, Type};
-use crate::model::{Contents, Each, Field, Step, Tie};
+use crate::model::{Contents, Dimension, Each, Field, LayerHint, Side, Step, Tie};
 use crate::source::Span;
+
+/// What a declaration says that a field holds, and how that is split.
+struct Declared {
+    contents: Contents,
+    hint: Option<LayerHint>,
+}
 
 impl Checker<'_> {
     pub(super) fn declare(
@@ -24,7 +31,7 @@ impl Checker<'_> {
             let name = &field.name;
             let is_field = |item: &Item| {
                 matches!(
-                    item,
+                    item.clone().at(name.span).parts()[0].item,
                     Item::Layer(_) | Item::Layers(_) | Item::Either(..) | Item::Weight(..)
                 )
             };
@@ -52,25 +59,46 @@ impl Checker<'_> {
         field: &ast::Field,
         shape: &Shape,
         guard: Option<&Expr>,
+        shard: Option<&Hint>,
     ) -> Outcome<Item> {
         let guard = guard.map(|guard| self.condition(guard)).transpose();
         if shape.open {
             return self.error(shape.span, "a weight's shape names every axis");
         }
-        let dimensions = every(shape.axes.iter().map(|axis| self.axis_expression(axis)))?;
-        let axes = self.stored(dimensions.concat(), shape.span)?;
+        let dimensions = self.axis_expressions(&shape.axes)?;
+        let axes = self.stored(Dimension::product(dimensions.clone()), shape.span)?;
         let contents = Contents::Weight {
             shape: dimensions,
             wide: shape.wide,
         };
-        let layer = self.field(field, field.name.span, guard?, None, contents)?;
+        let hint = self.layer_hint(shard, &contents, &[(Side::To, &shape.axes)])?;
+        let layer = self.field(
+            field,
+            field.name.span,
+            guard?,
+            None,
+            Declared { contents, hint },
+        )?;
         self.mark_used(&layer);
         let element = if shape.wide {
             Element::Wide
         } else {
             Element::Narrow
         };
-        Ok(Item::Weight(layer.place, Type { element, axes }))
+        let mut parts = axes.parts().into_iter().enumerate().map(|(n, part)| {
+            let place = match axes.is_joined() {
+                true => layer.place.then(Step::Part(n)),
+                false => layer.place.clone(),
+            };
+            Item::Weight(
+                place,
+                Type {
+                    element,
+                    axes: part,
+                },
+            )
+        });
+        Ok(Nesting::of_axes(&axes).fill(&mut parts))
     }
 
     pub(super) fn layer(
@@ -79,20 +107,21 @@ impl Checker<'_> {
         layer: &LayerType,
         tie: Option<&Name>,
         guard: Option<&Expr>,
+        shard: Option<&Hint>,
     ) -> Outcome<Item> {
         let guard = guard.map(|guard| self.condition(guard)).transpose();
         let span = field.name.span;
         match (layer, tie) {
             (LayerType::One(instance), None) => {
-                let contents = self.contents(instance)?;
-                self.field(field, span, guard?, None, contents)
+                let declared = self.declared(instance, shard)?;
+                self.field(field, span, guard?, None, declared)
                     .map(Item::Layer)
             }
             // Here the guard is about the tie, and the layer exists either way.
             (LayerType::One(instance), Some(embedding)) => {
-                let contents = self.contents(instance)?;
+                let Declared { contents, hint } = self.declared(instance, shard)?;
                 let contents = self.tie(contents, embedding, guard?)?;
-                self.field(field, span, None, None, contents)
+                self.field(field, span, None, None, Declared { contents, hint })
                     .map(Item::Layer)
             }
             (_, Some(embedding)) => self.error(embedding.span, "only a `Linear` can be tied"),
@@ -117,23 +146,23 @@ impl Checker<'_> {
                         Item::Fixed(Fixed::new(Kind::Int, Term::Variable(variable), [])),
                     );
                 }
-                let contents = self.contents(item);
+                let declared = self.declared(item, shard);
                 self.frame.bindings.truncate(scope);
                 let each = Each {
                     index: variable,
                     start: start?,
                     end: end?,
                 };
-                self.field(field, span, guard?, Some(each), contents?)
+                self.field(field, span, guard?, Some(each), declared?)
                     .map(Item::Layers)
             }
             (LayerType::Choice(condition, arms), None) => {
                 let (condition, guard) = (self.condition(condition)?, guard?);
                 let [a, b] =
                     [(0, condition.clone()), (1, condition.clone().not())].map(|(n, holds)| {
-                        let contents = self.contents(&arms[n])?;
+                        let declared = self.declared(&arms[n], shard)?;
                         let when = all_of(guard.iter().cloned().chain([holds]));
-                        self.field(field, span.to(arms[n].span), when, None, contents)
+                        self.field(field, span.to(arms[n].span), when, None, declared)
                     });
                 Ok(Item::Either(condition, Box::new([a?, b?])))
             }
@@ -146,7 +175,7 @@ impl Checker<'_> {
         span: Span,
         guard: Option<Fixed>,
         each: Option<Each>,
-        contents: Contents,
+        Declared { contents, hint }: Declared,
     ) -> Outcome<Layer> {
         let (owner, this) = self.frame.owner.clone().ok_or(Reported)?;
         let own_name = &field.at.as_ref().unwrap_or(&field.name).text;
@@ -169,6 +198,7 @@ impl Checker<'_> {
                     when,
                     each,
                     contents,
+                    hint,
                     used: false,
                     span,
                 });
@@ -183,6 +213,14 @@ impl Checker<'_> {
 
     pub(super) fn mark_used(&mut self, layer: &Layer) {
         self.model.blocks[layer.owner.0].fields[layer.field].used = true;
+    }
+
+    fn declared(&mut self, instance: &ast::Instance, shard: Option<&Hint>) -> Outcome<Declared> {
+        let contents = self.contents(instance)?;
+        let to = instance.to.as_deref().unwrap_or_default();
+        let written = [(Side::From, &instance.axes[..]), (Side::To, to)];
+        let hint = self.layer_hint(shard, &contents, &written)?;
+        Ok(Declared { contents, hint })
     }
 
     fn contents(&mut self, instance: &ast::Instance) -> Outcome<Contents> {
@@ -214,7 +252,8 @@ impl Checker<'_> {
             (Item::Builtin(Builtin::Embedding), None) => {
                 self.match_arguments(name, &[], 0, arguments?, span)?;
                 let axes = self.product(&instance.axes)?;
-                match self.stored(axes, span)?.as_slice() {
+                let axes = self.stored(axes, span)?;
+                match self.plain(axes, span)?.as_slice() {
                     [vocab, width @ ..] if !width.is_empty() => Ok(Contents::Embedding {
                         vocab: *vocab,
                         width: width.to_vec(),
@@ -227,7 +266,7 @@ impl Checker<'_> {
             }
             (Item::Definition(n, _), None) if self.definitions[n].is_block => {
                 let definition = self.definitions[n];
-                let axes = every(instance.axes.iter().map(|axis| self.axis_expression(axis)))?;
+                let axes = self.axis_expressions(&instance.axes)?;
                 let axes = self.generic_arguments(definition, axes, span)?;
                 let names: Vec<_> = definition
                     .settings
@@ -247,6 +286,7 @@ impl Checker<'_> {
                     definition: n,
                     axes,
                     functions,
+                    replicated: self.frame.replicated,
                 })?;
                 Ok(Contents::Block { block, settings })
             }
@@ -288,9 +328,9 @@ impl Checker<'_> {
                 format!("`{}` is not an `Embedding` that always exists", name.text),
             );
         };
-        if from != width || to != [vocab] {
-            let [from, to, width, vocab] =
-                [&from, &to, &width, &vec![vocab]].map(|axes| self.model.show_axes(axes));
+        if from != Dimension::of(&width) || to != Dimension::of(&[vocab]) {
+            let [from, to, width, vocab] = [from.axes(), to.axes(), width, vec![vocab]]
+                .map(|axes| self.model.show_axes(&axes));
             let error = Diagnostic::new(
                 name.span,
                 format!("cannot tie a layer from `{from}` to `{to}` to this embedding"),

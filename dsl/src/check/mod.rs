@@ -11,8 +11,11 @@ mod expressions;
 mod globals;
 mod hints;
 mod item;
+mod joins;
 mod layers;
 mod primitives;
+mod products;
+mod shards;
 mod statements;
 
 use std::collections::HashMap;
@@ -80,6 +83,8 @@ struct Frame {
     prefix: Vec<String>,
     /// From the enclosing `if`s.
     guards: Vec<Fixed>,
+    /// The `@replicated` that covers what is being declared.
+    replicated: Option<Span>,
 }
 
 /// The function being built. Inlined calls add to their caller's.

@@ -6,17 +6,16 @@ use crate::ast::{Literal, Shape};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::{Attention, Element, Math, Op, Reduction, Rotation, Type, ValueId};
-use crate::model::{AxisId, Contents, Field, Place};
+use crate::model::{AxisId, Dimension};
 use crate::source::Span;
 
 /// Names that get a better error than "cannot find".
-pub const PLANNED: [&str; 14] = [
+pub const PLANNED: [&str; 13] = [
     "CausalConv",
     "attention",
     "gather",
     "join",
     "latent_attention",
-    "linear",
     "position",
     "rope_angles",
     "route",
@@ -32,6 +31,7 @@ pub enum Builtin {
     Linear,
     Embedding,
     Math(Math),
+    Product,
     Sum,
     Size,
     Length,
@@ -45,6 +45,7 @@ impl Builtin {
         Some(match self {
             Builtin::Linear | Builtin::Embedding => return None,
             Builtin::Math(math) => (math.parameters(), math.parameters().len()),
+            Builtin::Product => (&["x", "weight", "over"], 2),
             Builtin::Sum => (&["x", "over"], 2),
             Builtin::Size => (&["axis"], 1),
             Builtin::Length => (&["list"], 1),
@@ -58,12 +59,13 @@ pub fn builtins() -> Vec<(String, Item)> {
     let named = [
         ("Linear", Item::Builtin(Builtin::Linear)),
         ("Embedding", Item::Builtin(Builtin::Embedding)),
+        ("linear", Item::Builtin(Builtin::Product)),
         ("sum", Item::Builtin(Builtin::Sum)),
         ("size", Item::Builtin(Builtin::Size)),
         ("len", Item::Builtin(Builtin::Length)),
         ("rotate", Item::Builtin(Builtin::Rotate)),
         ("causal_attention", Item::Builtin(Builtin::CausalAttention)),
-        ("tokens", Item::Axes(vec![AxisId::TOKENS])),
+        ("tokens", Item::Axes(Dimension::of(&[AxisId::TOKENS]))),
         ("inf", Item::Fixed(Literal::Float(f64::INFINITY).into())),
         (
             "none",
@@ -97,7 +99,12 @@ impl Checker<'_> {
         span: Span,
     ) -> Outcome<Item> {
         let value = match (builtin, arguments.as_slice()) {
-            (Builtin::Sum, [Some(x), Some(over)]) => self.reduce(Reduction::Sum, x, over, span),
+            (Builtin::Product, [Some(x), Some(weight), over]) => {
+                return self.weight_product(x, weight, over.as_ref(), span);
+            }
+            (Builtin::Sum, [Some(x), Some(over)]) => {
+                return self.reduce_parts(Reduction::Sum, x, over, span);
+            }
             (
                 Builtin::Math(Math::Max),
                 [
@@ -109,7 +116,7 @@ impl Checker<'_> {
                         },
                     ),
                 ],
-            ) => self.reduce(Reduction::Max, x, over, span),
+            ) => return self.reduce_parts(Reduction::Max, x, over, span),
             (Builtin::Math(math), _) => {
                 return self.math(math, &Vec::from_iter(arguments.into_iter().flatten()), span);
             }
@@ -147,15 +154,20 @@ impl Checker<'_> {
 
     fn size(&mut self, operand: &Operand) -> Outcome<Item> {
         let axes = self.axes(operand)?;
-        if axes.contains(&AxisId::TOKENS) {
+        if axes.axes().contains(&AxisId::TOKENS) {
             return self.error(operand.span, "`tokens` has no fixed size");
         }
-        let sizes = axes
-            .into_iter()
-            .map(|axis| Fixed::new(Kind::Int, Term::Size(axis), []));
-        let product =
-            sizes.reduce(|a, b| Fixed::new(Kind::Int, Term::Binary(Operator::Multiply), [a, b]));
-        self.bounded(product.ok_or(Reported)?, operand.span)
+        let binary = |operator| move |a, b| Fixed::new(Kind::Int, Term::Binary(operator), [a, b]);
+        let sizes = axes.parts().into_iter().filter_map(|part| {
+            let sizes = part
+                .into_iter()
+                .map(|axis| Fixed::new(Kind::Int, Term::Size(axis), []));
+            sizes.reduce(binary(Operator::Multiply))
+        });
+        self.bounded(
+            sizes.reduce(binary(Operator::Add)).ok_or(Reported)?,
+            operand.span,
+        )
     }
 
     fn length(&mut self, list: &Operand) -> Outcome<Item> {
@@ -223,17 +235,18 @@ impl Checker<'_> {
         self.operation(Op::Math(math), &inputs, Type { element, axes }, span)
     }
 
-    fn reduce(
+    pub(super) fn reduce(
         &mut self,
         reduction: Reduction,
         x: &Operand,
-        over: &Operand,
+        axes: Vec<AxisId>,
+        axes_span: Span,
         span: Span,
     ) -> Outcome<ValueId> {
-        let (value, axes) = (self.floats(x)?, self.axes(over)?);
+        let value = self.floats(x)?;
         if axes.contains(&AxisId::TOKENS) {
             return self.error(
-                over.span,
+                axes_span,
                 "cannot reduce over `tokens`, which holds many sequences",
             );
         }
@@ -245,7 +258,7 @@ impl Checker<'_> {
                 self.model[absent].name
             );
             return self.fail(self.explain_namesakes(
-                Diagnostic::new(over.span, message),
+                Diagnostic::new(axes_span, message),
                 &axes,
                 &found,
             ));
@@ -264,7 +277,8 @@ impl Checker<'_> {
 
     pub(super) fn relabel(&mut self, x: &Operand, shape: &Shape, span: Span) -> Outcome<ValueId> {
         let value = self.floats(x)?;
-        let (from, mut axes) = (self.ty(value), self.product(&shape.axes)?);
+        let (from, axes) = (self.ty(value), self.product(&shape.axes)?);
+        let mut axes = self.plain(axes, shape.span)?;
         if shape.open {
             axes.splice(
                 ..0,
@@ -273,7 +287,7 @@ impl Checker<'_> {
                     .copied(),
             );
         }
-        let axes = self.distinct(axes, shape.span)?;
+        let axes = self.distinct(Dimension::of(&axes), shape.span)?.axes();
         let starts_with_tokens = |axes: &[AxisId]| axes.first() == Some(&AxisId::TOKENS);
         if axes.len() != from.axes.len()
             || !starts_with_tokens(&axes)
@@ -298,7 +312,7 @@ impl Checker<'_> {
     }
 
     /// The input of a product, a rotation or attention: `[tokens, ..]`, in the model's own floats.
-    fn rows(&mut self, x: &Operand) -> Outcome<ValueId> {
+    pub(super) fn rows(&mut self, x: &Operand) -> Outcome<ValueId> {
         let value = self.floats(x)?;
         if !matches!(self.ty(value).axes[..], [AxisId::TOKENS, _, ..]) {
             return self.error(
@@ -310,48 +324,6 @@ impl Checker<'_> {
             );
         }
         self.cast(value, Element::Narrow, x.span)
-    }
-
-    pub(super) fn primitive_layer(
-        &mut self,
-        field: &Field,
-        place: Place,
-        x: &Operand,
-        span: Span,
-    ) -> Outcome<ValueId> {
-        let per_token = |axes: &[AxisId]| [&[AxisId::TOKENS], axes].concat();
-        let (op, input, axes) = match &field.contents {
-            Contents::Linear { from, to, .. } => {
-                let value = self.floats(x)?;
-                let (wanted, found) = (per_token(from), self.ty(value).axes);
-                if found != wanted {
-                    let error =
-                        self.mismatch(x.span, &self.model.show_axes(&wanted), &wanted, &found);
-                    return self.fail(error.related(field.span, "the layer is declared here"));
-                }
-                (
-                    Op::Linear(place),
-                    self.cast(value, Element::Narrow, x.span)?,
-                    to,
-                )
-            }
-            Contents::Embedding { vocab, width } => match x.item {
-                Item::Tensor(ids) if self.ty(ids).element == Element::TokenId => {
-                    (Op::Embed(place, *vocab), ids, width)
-                }
-                _ => return self.expected("token ids", x),
-            },
-            _ => unreachable!("`{}` is a primitive layer", field.name),
-        };
-        self.operation(
-            op,
-            &[input],
-            Type {
-                element: Element::Narrow,
-                axes: per_token(axes),
-            },
-            span,
-        )
     }
 
     fn rotate(

@@ -1,5 +1,6 @@
 //! Bodies, and the statements that need no new body in the graph.
 
+use super::hints::find;
 use super::item::Item;
 use super::{Checker, Outcome, count};
 use crate::ast::{Body, Expr, Name, Statement, StatementForm};
@@ -32,7 +33,7 @@ impl Checker<'_> {
         let hints = &statement.hints;
         match &statement.form {
             StatementForm::Value(value) => {
-                return self.with_fusion(hints, |this| this.evaluate(value));
+                return self.hinted(hints, |this| this.evaluate(value));
             }
             StatementForm::Let(names, value) => {
                 for (name, item) in names.iter().zip(self.unpack(statement, names, value)) {
@@ -45,7 +46,8 @@ impl Checker<'_> {
                 }
             }
             StatementForm::For(repeat) => {
-                let pipeline = self.one_hint(hints, &["pipeline"]).map(|hint| hint.span);
+                self.check_hints(hints, &["pipeline"]);
+                let pipeline = find(hints, &["pipeline"]).map(|hint| hint.span);
                 self.repeat(repeat, pipeline, statement.span)?;
             }
             StatementForm::Layer {
@@ -54,9 +56,10 @@ impl Checker<'_> {
                 tie,
                 guard,
             } => {
-                self.one_hint(hints, &[]);
-                self.declare(fields, |this, field| {
-                    this.layer(field, layer, tie.as_ref(), guard.as_ref())
+                self.with_layer_hints(hints, |this, shard| {
+                    this.declare(fields, |this, field| {
+                        this.layer(field, layer, tie.as_ref(), guard.as_ref(), shard)
+                    })
                 });
             }
             StatementForm::Weight {
@@ -64,20 +67,21 @@ impl Checker<'_> {
                 shape,
                 guard,
             } => {
-                self.one_hint(hints, &[]);
-                self.declare(fields, |this, field| {
-                    this.weight(field, shape, guard.as_ref())
+                self.with_layer_hints(hints, |this, shard| {
+                    this.declare(fields, |this, field| {
+                        this.weight(field, shape, guard.as_ref(), shard)
+                    })
                 });
             }
             StatementForm::Prefix(prefix, body) => {
-                self.one_hint(hints, &[]);
+                self.check_hints(hints, &[]);
                 self.frame.prefix.push(prefix.text.clone());
                 let outcome = self.statements(&body.statements, false);
                 self.frame.prefix.pop();
                 outcome?;
             }
             StatementForm::Axis(name, axes) => {
-                self.one_hint(hints, &[]);
+                self.check_hints(hints, &[]);
                 let axes = self
                     .axis_expression(axes)
                     .and_then(|axes| self.distinct(axes, name.span));
@@ -89,8 +93,8 @@ impl Checker<'_> {
 
     /// An item for each name.
     fn unpack(&mut self, statement: &Statement, names: &[Name], value: &Expr) -> Vec<Item> {
-        let items = self.with_fusion(&statement.hints, |this| match this.evaluate(value)? {
-            Item::Tuple(items) if items.len() == names.len() => Ok(items),
+        let items = self.hinted(&statement.hints, |this| match this.evaluate(value)? {
+            Item::Tuple(items) | Item::Joined(items) if items.len() == names.len() => Ok(items),
             item if names.len() == 1 && item != Item::Nothing => Ok(vec![item]),
             item => this.expected(&count(names.len(), "value", "values"), &item.at(value.span)),
         });

@@ -102,7 +102,8 @@ fn describe(rule: Rule) -> Option<String> {
         statement => "a statement",
         expression | operand | plain | condition | values | argument | range | sign | path
         | list | choice | number | boolean => "a value",
-        name | names | label | field | fields | parameter | axis_size | bare_hint => "a name",
+        name | names | label | field | fields | parameter | axis_size | bare_hint
+        | hint_argument => "a name",
         axis_list | axis_join | axis_term => "an axis",
         keys | requirement => "a config key",
         kind | choices | list_kind => "a type",

@@ -50,7 +50,7 @@ impl Parser {
             .iter()
             .map(|op| Operator::parse(op.as_str()))
             .collect();
-        let value = associate(operands, &operators);
+        let value = join(operands, &operators);
         let hints = self.hints(pair);
         if hints.is_empty() {
             return Ok(value);
@@ -187,20 +187,34 @@ impl Parser {
     }
 }
 
-/// Splits at the last of the loosest operators. `None` is `|`, which joins axes.
-fn associate(mut operands: Vec<Expr>, operators: &[Option<Operator>]) -> Expr {
+/// Splits at every `|`, which is the `None` among the operators and binds more loosely than any.
+fn join(operands: Vec<Expr>, operators: &[Option<Operator>]) -> Expr {
+    let mut operands = operands.into_iter();
+    let parts = operators.split(Option::is_none).map(|run| {
+        let run = Vec::from_iter(run.iter().flatten().copied());
+        associate(operands.by_ref().take(run.len() + 1).collect(), &run)
+    });
+    match <[Expr; 1]>::try_from(Vec::from_iter(parts)) {
+        Ok([only]) => only,
+        Err(parts) => Expr {
+            span: parts[0].span.to(parts[parts.len() - 1].span),
+            form: ExprForm::Join(parts),
+        },
+    }
+}
+
+/// Splits at the last of the loosest operators.
+fn associate(mut operands: Vec<Expr>, operators: &[Operator]) -> Expr {
     let loosest = (0..operators.len())
         .rev()
-        .min_by_key(|&n| operators[n].map(Operator::precedence));
+        .min_by_key(|&n| operators[n].precedence());
     let Some(n) = loosest else {
         return operands.pop().expect("an expression has an operand");
     };
     let right = associate(operands.split_off(n + 1), &operators[n + 1..]);
     let left = associate(operands, &operators[..n]);
-    let span = left.span.to(right.span);
-    let binary = |operator| ExprForm::Binary(operator, Box::new(left), Box::new(right));
     Expr {
-        form: operators[n].map_or(ExprForm::Join, binary),
-        span,
+        span: left.span.to(right.span),
+        form: ExprForm::Binary(operators[n], Box::new(left), Box::new(right)),
     }
 }

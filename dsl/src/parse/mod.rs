@@ -112,9 +112,13 @@ impl Parser {
     }
 
     fn hints(&self, pair: &Pair) -> Vec<Hint> {
+        let argument = |argument: Pair| HintArgument {
+            name: self.first_name(&argument),
+            number: find(&argument, Rule::number).map(|number| self.name(&number)),
+        };
         let hint = |hint: Pair| Hint {
             name: self.name(&subject(&hint)),
-            arguments: self.names(&hint),
+            arguments: all(&hint, Rule::hint_argument).map(argument).collect(),
             span: self.span(&hint),
         };
         all(pair, Rule::hint).map(hint).collect()
@@ -127,6 +131,7 @@ impl Parser {
             let mut names = all(&item, Rule::name).map(|name| self.name(&name));
             match item.as_rule() {
                 Rule::header => file.headers.push(Header {
+                    hints,
                     name: names.next().expect("a header has a name"),
                     task: names.next().expect("a header has a task"),
                     model_type: self.string(&get(&item, Rule::string)),
@@ -238,18 +243,24 @@ impl Parser {
     }
 
     fn axis_list(&self, pair: &Pair) -> Vec<AxisExpr> {
-        let axis = |join: Pair| match all(&join, Rule::axis_term).count() {
-            1 => self.axis_term(&get(&join, Rule::axis_term)),
-            _ => AxisExpr::Join(self.span(&join)),
-        };
-        all(pair, Rule::axis_join).map(axis).collect()
+        all(pair, Rule::axis_join)
+            .map(|join| self.axis_join(&join))
+            .collect()
     }
 
-    /// The label in `out: hidden` only tells the reader which side of a weight is meant.
+    fn axis_join(&self, pair: &Pair) -> AxisExpr {
+        let parts = Vec::from_iter(all(pair, Rule::axis_term).map(|term| self.axis_term(&term)));
+        <[AxisExpr; 1]>::try_from(parts).map_or_else(AxisExpr::Join, |[only]| only)
+    }
+
     fn axis_term(&self, pair: &Pair) -> AxisExpr {
-        match find(pair, Rule::axis_list) {
+        let axes = match find(pair, Rule::axis_list) {
             Some(list) => AxisExpr::Product(self.axis_list(&list)),
             None => AxisExpr::Named(self.first_name(pair)),
+        };
+        match find(pair, Rule::label) {
+            Some(label) => AxisExpr::Labelled(self.first_name(&label), Box::new(axes)),
+            None => axes,
         }
     }
 
@@ -301,7 +312,7 @@ impl Parser {
             ),
             Rule::local_axis => StatementForm::Axis(
                 self.first_name(pair),
-                self.axis_term(&get(pair, Rule::axis_term)),
+                self.axis_join(&get(pair, Rule::axis_join)),
             ),
             Rule::binding => StatementForm::Let(self.names(pair), values()?),
             Rule::assignment => StatementForm::Assign(self.names(pair), values()?),

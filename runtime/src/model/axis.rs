@@ -1,9 +1,13 @@
 use std::ops::Range;
 
+use crate::mapping::Rank;
 use crate::{Error, Result};
 
 /// No axis, and no product of axes in one dimension of a tensor, is longer.
 pub(super) const MAX_SIZE: usize = 1 << 24;
+
+/// The most axes that one hint splits together.
+pub(super) const MAX_NESTED: usize = 4;
 
 /// A named axis, and the run of it that this rank holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,6 +18,25 @@ pub struct Axis {
     pub(crate) len: usize,
     /// Whether it is dealt out over ranks, even if this one got all of it.
     pub(crate) dealt: bool,
+    /// Whether some rank lacks a part of it. An inner axis is dealt but not divided while each rank
+    /// gets whole outer units.
+    pub(crate) divided: bool,
+    nest: Nest,
+}
+
+/// An axis's place among those that are split together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct Nest {
+    /// Outermost first, then zeros.
+    sizes: [usize; MAX_NESTED],
+    level: usize,
+}
+
+impl Nest {
+    fn parts(&self, rank: &Rank, share: usize) -> Vec<Range<usize>> {
+        let depth = self.sizes.partition_point(|&size| size > 0);
+        rank.parts(share, &self.sizes[..depth])
+    }
 }
 
 impl Axis {
@@ -39,7 +62,56 @@ impl Axis {
             start: 0,
             len: size,
             dealt: false,
+            divided: false,
+            nest: Nest::default(),
         }
+    }
+
+    /// The same axis, as a rank holds it that holds all of it.
+    pub fn replicated(self) -> Self {
+        Self::unsplit(self.name, self.whole)
+    }
+
+    /// This rank's runs of nested axes, which have a unit for every rank.
+    pub(super) fn deal<const N: usize>(nested: [Self; N], rank: &Rank) -> [Self; N] {
+        const { assert!(N <= MAX_NESTED) };
+        let sizes = std::array::from_fn(|level| nested.get(level).map_or(0, |axis| axis.whole));
+        std::array::from_fn(|level| {
+            let axis = Self {
+                dealt: true,
+                nest: Nest { sizes, level },
+                ..nested[level]
+            };
+            let divided = (0..rank.mapping.tp).any(|share| axis.for_share(rank, share).is_split());
+            Self {
+                divided,
+                ..axis.for_share(rank, rank.share)
+            }
+        })
+    }
+
+    /// The axis as another rank of the stage holds it.
+    pub(crate) fn for_share(self, rank: &Rank, share: usize) -> Self {
+        if !self.dealt {
+            return self;
+        }
+        let run = &self.nest.parts(rank, share)[self.nest.level];
+        Self {
+            start: run.start,
+            len: run.len(),
+            ..self
+        }
+    }
+
+    /// Whether a share's elements of a tensor with these axes are the ones that count. Ranks that
+    /// share a KV head hold the same keys, and they count for the one with the first query head.
+    pub(crate) fn counts(axes: &[Self], rank: &Rank, share: usize) -> bool {
+        let dealt = || axes.iter().filter(|axis| axis.dealt).map(|axis| axis.nest);
+        let parts = dealt()
+            .next()
+            .map_or(Vec::new(), |nest| nest.parts(rank, share));
+        (parts.iter().enumerate())
+            .all(|(level, run)| run.start == 0 || dealt().any(|nest| nest.level == level))
     }
 
     pub(crate) fn is_split(self) -> bool {
@@ -78,11 +150,9 @@ mod tests {
     #[test]
     fn a_split_inner_axis_repeats_for_each_outer_index() {
         let heads = Axis {
-            name: "heads",
-            whole: 3,
             start: 1,
             len: 2,
-            dealt: true,
+            ..Axis::unsplit("heads", 3)
         };
         let axes = [Axis::unsplit("part", 2), heads, Axis::unsplit("dim", 10)];
         assert_eq!(Axis::runs(&axes), [10..30, 40..60]);

@@ -1,60 +1,19 @@
 //! The layers that are primitives.
 
-use super::axis::MAX_SIZE;
-use super::{Axis, Loader};
-use crate::{Error, Result};
+use std::ops::Index;
 
-const MAX_ELEMENTS: usize = 1 << 40;
+use super::{Axis, Dimension, Loader, Weight};
+use crate::Result;
 
-/// One rank's slice of a tensor in the checkpoint.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Weight {
-    pub(crate) name: String,
-    /// The axes whose product is each stored dimension.
-    pub(crate) shape: Vec<Vec<Axis>>,
-    pub(crate) wide: bool,
-}
+/// The parts of a weight or of a linear layer that is stored joined. Each is split by itself.
+pub struct Joined<T>(pub(super) Vec<T>);
 
-impl Weight {
-    pub fn load(at: &Loader, shape: &[&[Axis]]) -> Result<Self> {
-        let weight = Self {
-            name: at.path.clone(),
-            shape: shape.iter().map(|axes| axes.to_vec()).collect(),
-            wide: false,
-        };
-        let stored = weight.stored_shape();
-        if stored.iter().any(|&size| size > MAX_SIZE) || product(&stored) > MAX_ELEMENTS {
-            let name = &weight.name;
-            return Err(Error::Model(format!(
-                "`{name}` would be too large: {stored:?}"
-            )));
-        }
-        Ok(weight)
+impl<T> Index<usize> for Joined<T> {
+    type Output = T;
+
+    fn index(&self, part: usize) -> &T {
+        &self.0[part]
     }
-
-    /// Keeps the values in f32, whatever the run's type.
-    pub fn wide(self) -> Self {
-        Self { wide: true, ..self }
-    }
-
-    pub(crate) fn stored_shape(&self) -> Vec<usize> {
-        let whole = |axes: &Vec<Axis>| product(&Vec::from_iter(axes.iter().map(|axis| axis.whole)));
-        self.shape.iter().map(whole).collect()
-    }
-
-    /// The axes of the first stored dimension, and those of all the others.
-    pub(crate) fn rows_and_columns(&self) -> (Vec<Axis>, Vec<Axis>) {
-        match self.shape.split_first() {
-            Some((rows, columns)) => (rows.clone(), columns.concat()),
-            None => Default::default(),
-        }
-    }
-}
-
-fn product(sizes: &[usize]) -> usize {
-    sizes
-        .iter()
-        .fold(1, |product, &size| product.saturating_mul(size))
 }
 
 /// `x * weight^T + bias`.
@@ -79,6 +38,23 @@ impl Linear {
             self.weight.name.clone_from(&embedding.table.name);
         }
         self
+    }
+}
+
+impl Joined<Linear> {
+    /// A layer from each part of `from`, for each part of `to`. The first of each has the bias.
+    pub fn load(at: &Loader, from: Dimension, to: Dimension, bias: bool) -> Result<Self> {
+        let inputs = from.parts.len();
+        let biases = Joined::<Weight>::load(&at.child("bias"), std::slice::from_ref(&to));
+        let (weights, biases) = (
+            Joined::<Weight>::load(&at.child("weight"), &[to, from])?,
+            biases?,
+        );
+        let layers = weights.0.into_iter().enumerate().map(|(n, weight)| Linear {
+            weight,
+            bias: (bias && n % inputs == 0).then(|| biases[n / inputs].clone()),
+        });
+        Ok(Self(layers.collect()))
     }
 }
 

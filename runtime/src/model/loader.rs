@@ -2,7 +2,7 @@ use std::fmt::Display;
 
 use super::Axis;
 use crate::mapping::Rank;
-use crate::{Error, Result};
+use crate::{Error, Mapping, Result};
 
 /// A place in a checkpoint's tree of names, as seen by one rank.
 pub struct Loader {
@@ -32,30 +32,44 @@ impl Loader {
         }
     }
 
-    /// Nested axes, outermost first, split over the tensor-parallel ranks.
-    pub fn split<const N: usize>(&self, nested: [(&'static str, i64); N]) -> Result<[Axis; N]> {
-        let mut axes = [Axis::unsplit("", 1); N];
-        for (axis, (name, size)) in axes.iter_mut().zip(nested) {
-            *axis = Axis::new(name, size)?;
+    /// Refuses a mapping that replicates any but the `hinted` axes.
+    pub fn check_replicable(&self, hinted: &[&str]) -> Result<()> {
+        let mut asked = self.rank.mapping.replicate.iter();
+        let Some(name) = asked.find(|name| !hinted.contains(&name.as_str())) else {
+            return Ok(());
+        };
+        let known = match hinted {
+            [] => "no axis".to_owned(),
+            _ => format!("only `{}`", hinted.join("`, `")),
+        };
+        Err(Error::Request(format!(
+            "cannot replicate `{name}`: the model splits {known}"
+        )))
+    }
+
+    /// Nested axes, outermost first, split over the tensor-parallel ranks unless the mapping
+    /// replicates one of them.
+    pub fn split<const N: usize>(&self, nested: [Axis; N]) -> Result<[Axis; N]> {
+        let Mapping { tp, replicate, .. } = &*self.rank.mapping;
+        let names = nested.map(|axis| axis.name);
+        if *tp == 1 || replicate.iter().any(|name| names.contains(&name.as_str())) {
+            return Ok(nested);
         }
-        let sizes = axes.map(|axis| axis.whole);
-        let units = sizes
+        let units = nested
             .iter()
-            .fold(1, |units: usize, &size| units.saturating_mul(size));
-        let tp = self.rank.mapping.tp;
-        if tp > units {
-            let names = nested.map(|(name, _)| name).join(", ");
+            .map(|axis| axis.whole)
+            .fold(1, usize::saturating_mul);
+        if *tp > units {
+            let names = names.join(", ");
             return Err(Error::Request(format!(
                 "tp={tp} is too many ranks for the axis `{names}`: tp can be at most {units}"
             )));
         }
-        for (axis, range) in axes
-            .iter_mut()
-            .zip(self.rank.parts(self.rank.share, &sizes))
-        {
-            (axis.start, axis.len) = (range.start, range.len());
-            axis.dealt = tp > 1;
-        }
-        Ok(axes)
+        Ok(Axis::deal(nested, &self.rank))
+    }
+
+    /// Splits an axis for single layers, which are not worth refusing a mapping over.
+    pub fn split_if_long_enough(&self, axis: Axis) -> Axis {
+        self.split([axis]).map_or(axis, |[split]| split)
     }
 }

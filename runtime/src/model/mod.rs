@@ -1,14 +1,18 @@
 //! What a generated model is made of. Loading one reads no tensor: it only names them.
 
 mod axis;
+mod dimension;
 mod layers;
 mod loader;
+mod weight;
 
 use std::ops::Range;
 
 pub use axis::Axis;
-pub use layers::{Embedding, Linear, Weight};
+pub use dimension::Dimension;
+pub use layers::{Embedding, Joined, Linear};
 pub use loader::Loader;
+pub use weight::Weight;
 
 use crate::checkpoint::ConfigFile;
 use crate::record::Recorder;

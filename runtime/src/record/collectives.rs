@@ -1,60 +1,143 @@
-//! Recording what crosses between the ranks of a stage. A collective over one rank is dropped here.
+//! Recording what crosses between the ranks of a stage. A collective that the mapping makes
+//! needless is dropped here.
 
+use std::iter;
+
+use super::kernel::MAX;
 use super::recorder::View;
+use super::terms::Terms;
 use super::{Exchange, Matrix, Op, Recorder, Storage, Tensor};
+use crate::Result;
 use crate::model::Axis;
-use crate::{Error, Result};
 
 impl Recorder {
+    /// Each element is summed over the ranks that hold it.
     pub fn all_reduce(&self, partial: Tensor) -> Result<Tensor> {
-        let view = self.view(partial);
-        if self.rank.mapping.tp == 1 || view.storage == Storage::Zeros {
-            return Ok(partial);
-        }
-        let x = self.flat_matrix(partial)?;
-        let (sum, out) = self.allocate(&view.axes, self.dtype_of(x));
-        self.push(Op::Exchange(Exchange::AllReduce { x, out }));
-        Ok(sum)
-    }
-
-    /// Makes `[tokens, axis]` whole on every rank.
-    pub fn all_gather(&self, split: Tensor, axis: Axis) -> Result<Tensor> {
-        if !axis.dealt {
-            return Ok(split);
-        }
-        let [tokens, _] = self.view(split).axes[..] else {
-            return Err(Error::Model(format!(
-                "only [tokens, {}] can be gathered",
-                axis.name
-            )));
+        let View { axes, terms, .. } = self.view(partial);
+        let term = match terms {
+            Terms::Complete => return Ok(partial),
+            Terms::Own => partial,
+            Terms::Duplicate => {
+                self.copy(self.zeros_like(partial), self.dtype_of_tensor(partial))?
+            }
         };
-        let whole = self.gather_columns(self.flat_matrix(split)?, axis);
-        let axes = [tokens, Axis::unsplit(axis.name, axis.whole)];
-        Ok(self.tensor(View::dense(Storage::Buffer(whole.buffer), &axes)))
-    }
-
-    /// Every rank's run of `axis`, side by side. Runs travel padded to the widest.
-    pub(super) fn gather_columns(&self, own: Matrix, axis: Axis) -> Matrix {
-        let shares = 0..self.rank.mapping.tp;
-        let runs = Vec::from_iter(shares.flat_map(|share| self.rank.parts(share, &[axis.whole])));
-        let widest = runs.iter().map(ExactSizeIterator::len).max().unwrap_or(0);
-        let x = if own.width < widest {
-            self.arrange(vec![(0, own)], widest)
+        let whole = Vec::from_iter(axes.iter().map(|axis| axis.replicated()));
+        // Ranks that hold different elements put zeros in place of the others.
+        let x = if axes.iter().any(|axis| axis.divided) {
+            let (own, columns) = self.token_rows(term)?;
+            self.arrange(pieces(own, &columns), whole_width(&columns))
         } else {
-            own
+            self.flat_matrix(term)?
         };
         let dtype = self.dtype_of(x);
-        let out = (self.record.borrow_mut()).allocate(runs.len() * x.rows, widest, dtype);
-        self.push(Op::Exchange(Exchange::AllGather { x, out }));
-        let pieces = runs.iter().enumerate().map(|(share, run)| {
-            let piece = Matrix {
-                offset: share * x.elements(),
-                rows: x.rows,
-                width: run.len(),
-                ..out
-            };
-            (run.start, piece)
-        });
-        self.arrange(pieces.collect(), axis.whole)
+        let out = self.record.borrow_mut().allocate(x.rows, x.width, dtype);
+        self.push(Op::Exchange(Exchange::AllReduce { x, out }));
+        Ok(self.slice(self.dense(out, &whole), &axes))
     }
+
+    /// The largest of the ranks' values, for a tensor with no split axis.
+    pub fn all_max(&self, own: Tensor) -> Result<Tensor> {
+        if !self.is_partial(own) {
+            return Ok(own);
+        }
+        let all = self.gather_flat(self.flat_matrix(own)?);
+        let ranks = Axis::unsplit("tensor-parallel rank", self.rank.mapping.tp);
+        let axes = Vec::from_iter(iter::once(ranks).chain(self.view(own).axes));
+        let [largest] = self.fused(&MAX, &[ranks], &[self.dense(all, &axes)], &[])?;
+        Ok(largest)
+    }
+
+    /// Gives every rank the whole of each axis.
+    pub fn all_gather(&self, split: Tensor) -> Result<Tensor> {
+        let view = self.view(split);
+        let axes = Vec::from_iter(view.axes.iter().map(|axis| axis.replicated()));
+        if view.storage == Storage::Zeros || !view.axes.iter().any(|axis| axis.divided) {
+            return Ok(self.tensor(View { axes, ..view }));
+        }
+        let (own, columns) = self.token_rows(split)?;
+        Ok(self.dense(self.gather_columns(own, &columns), &axes))
+    }
+
+    /// This rank's run of each axis of a replicated tensor. It takes no launch.
+    pub fn slice(&self, whole: Tensor, axes: &[Axis]) -> Tensor {
+        let mut view = self.view(whole);
+        for ((held, stride), axis) in view.axes.iter_mut().zip(&view.strides).zip(axes) {
+            if axis.dealt {
+                view.offset += axis.start * stride;
+                *held = *axis;
+            }
+        }
+        self.tensor(view)
+    }
+
+    /// Whole rows, from each rank's `columns` of them. They travel padded to the widest.
+    pub(super) fn gather_columns(&self, own: Matrix, columns: &[Axis]) -> Matrix {
+        let rank = &self.rank;
+        let of_share =
+            |share| Vec::from_iter(columns.iter().map(|axis| axis.for_share(rank, share)));
+        let shares = Vec::from_iter((0..rank.mapping.tp).map(of_share));
+        let widest = shares
+            .iter()
+            .map(|axes| Axis::held(axes))
+            .fold(0, usize::max);
+        let all = self.gather_flat(match own.width == widest && own.pitch == widest {
+            true => own,
+            false => self.arrange(vec![(0, own)], widest),
+        });
+        let mut placed = Vec::new();
+        for (share, axes) in shares.iter().enumerate() {
+            if Axis::counts(axes, rank, share) {
+                let theirs = Matrix {
+                    offset: share * own.rows * widest,
+                    rows: own.rows,
+                    ..all
+                };
+                placed.extend(pieces(theirs, axes));
+            }
+        }
+        placed.sort_by_key(|&(column, _)| column);
+        self.arrange(placed, whole_width(columns))
+    }
+
+    /// Each rank's rows, one rank below another.
+    fn gather_flat(&self, x: Matrix) -> Matrix {
+        let (rows, dtype) = (self.rank.mapping.tp * x.rows, self.dtype_of(x));
+        let out = self.record.borrow_mut().allocate(rows, x.width, dtype);
+        self.push(Op::Exchange(Exchange::AllGather { x, out }));
+        out
+    }
+
+    /// The tensor with a row for each token, or as one row if it has none; and the axes of a row.
+    fn token_rows(&self, tensor: Tensor) -> Result<(Matrix, Vec<Axis>)> {
+        let mut view = self.view(tensor);
+        let tokens = self.tokens().name;
+        if view.axes.first().is_none_or(|first| first.name != tokens) {
+            view.strides.insert(0, Axis::held(&view.axes));
+            view.axes.insert(0, Axis::unsplit(tokens, 1));
+        }
+        let columns = view.axes[1..].to_vec();
+        Ok((self.matrix(self.tensor(view))?, columns))
+    }
+}
+
+/// Cuts rows that hold a rank's `columns` into runs, each with its first column in the whole row.
+fn pieces(rows: Matrix, columns: &[Axis]) -> Vec<(usize, Matrix)> {
+    let mut end = rows.offset;
+    let pieces = Axis::runs(columns).into_iter().map(|run| {
+        let (offset, width) = (end, run.len());
+        end += width;
+        (
+            run.start,
+            Matrix {
+                offset,
+                width,
+                ..rows
+            },
+        )
+    });
+    pieces.collect()
+}
+
+fn whole_width(columns: &[Axis]) -> usize {
+    columns.iter().map(|axis| axis.whole).product()
 }

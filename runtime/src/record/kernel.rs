@@ -63,3 +63,20 @@ pub(crate) static WIDE_COPY: Kernel = Kernel {
     outputs: &[Output::WideElement],
     ..COPY
 };
+
+/// The largest element of each row.
+pub(crate) static MAX: Kernel = Kernel {
+    name: "max",
+    origin: "runtime",
+    outputs: &[Output::PerRow],
+    cuda: "
+        float largest = -infinity();
+        row.each([&](auto at) { largest = fmaxf(largest, at.in(0)); });
+        largest = row.max(largest);
+        row.put(0, largest);
+    ",
+    cpu: |row| {
+        let ([values], [], [largest]) = row.unpack();
+        largest[0] = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    },
+};

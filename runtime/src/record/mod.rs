@@ -10,6 +10,7 @@ mod kernel;
 mod products;
 mod recorder;
 mod region;
+mod terms;
 
 pub use attention::{Attention, Cache};
 pub use boundary::Stage;

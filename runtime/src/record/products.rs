@@ -1,8 +1,8 @@
-//! Recording embeddings and linear layers.
+//! Recording embeddings, linear layers and batched products.
 
 use super::recorder::{View, mismatch};
 use super::{Op, Product, Recorder, Storage, Tensor};
-use crate::model::{Axis, Embedding, Linear};
+use crate::model::{Axis, Embedding, Linear, Weight};
 use crate::weights::{Part, Slab};
 use crate::{Error, Result};
 
@@ -20,7 +20,11 @@ impl Recorder {
             first_id: embedding.vocab.start,
             out,
         });
-        self.tap(&embedding.table, rows, embedding.vocab.dealt)?;
+        let rows = self.with_terms(
+            rows,
+            self.terms_of_sum(&[embedding.vocab], &[embedding.vocab]),
+        );
+        self.tap(&embedding.table, rows)?;
         let vocabulary = &mut self.record.borrow_mut().vocabulary;
         *vocabulary = Some(embedding.vocab.whole.min(vocabulary.unwrap_or(usize::MAX)));
         Ok(rows)
@@ -28,8 +32,32 @@ impl Recorder {
 
     /// Several layers of one input, as one product. Partial sums where the input is split.
     pub fn linear<const N: usize>(&self, x: Tensor, layers: [&Linear; N]) -> Result<[Tensor; N]> {
+        self.multiply(x, 0, layers)
+    }
+
+    /// `[tokens, batch.., over..]` times a weight with those axes and more, in any order: a product
+    /// for each index of the batch axes. A partial sum where `over` is split.
+    pub fn product(&self, x: Tensor, weight: &Weight, over: &[Axis]) -> Result<Tensor> {
         let axes = self.view(x).axes;
-        let (tokens, from) = axes.split_at(axes.len().min(1));
+        let batch = &axes[1..axes.len() - over.len()];
+        let layer = Linear {
+            weight: weight.as_matrix(batch, over),
+            bias: None,
+        };
+        let [product] = self.multiply(x, batch.len(), [&layer])?;
+        Ok(product)
+    }
+
+    /// The `batch_axes` that follow `tokens` in `x` also start the rows of each weight.
+    fn multiply<const N: usize>(
+        &self,
+        x: Tensor,
+        batch_axes: usize,
+        layers: [&Linear; N],
+    ) -> Result<[Tensor; N]> {
+        let axes = self.view(x).axes;
+        let (tokens, rest) = axes.split_at(axes.len().min(1));
+        let (batch, from) = rest.split_at(batch_axes);
         let shapes = layers.map(|layer| layer.weight.rows_and_columns());
         if let Some((_, wanted)) = shapes
             .iter()
@@ -41,7 +69,7 @@ impl Recorder {
         let x = self.narrow_matrix(x)?;
         let weight = self.slab(Slab::matrix(layers.map(|layer| &layer.weight), self.dtype));
         // The bias is one more term of the sum, so only one of the ranks that share the sum adds it.
-        let adds_bias = self.rank.share == 0 || !from.iter().any(|axis| axis.is_split());
+        let adds_bias = self.rank.share == 0 || !from.iter().any(|axis| axis.divided);
         let bias = (adds_bias && layers.iter().any(|layer| layer.bias.is_some())).then(|| {
             let parts = layers
                 .iter()
@@ -58,7 +86,7 @@ impl Recorder {
             x,
             weight,
             bias,
-            batches: 1,
+            batches: Axis::held(batch),
             out,
         }));
 
@@ -66,11 +94,12 @@ impl Recorder {
         let outputs = shapes.map(|(to, _)| {
             let mut view = View::dense(Storage::Buffer(out.buffer), &[tokens, &to].concat());
             (view.offset, view.strides[0]) = (offset, out.pitch);
+            view.terms = self.terms_of_sum(from, &[from, &to].concat());
             offset += Axis::held(&to);
             self.tensor(view)
         });
         for (layer, &output) in layers.iter().zip(&outputs) {
-            self.tap(&layer.weight, output, from.iter().any(|axis| axis.dealt))?;
+            self.tap(&layer.weight, output)?;
         }
         Ok(outputs)
     }

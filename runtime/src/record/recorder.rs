@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use super::kernel::{COPY, WIDE_COPY};
+use super::terms::Terms;
 use super::{Arrange, Bucket, Logits, Matrix, Op, Product, Record, SlabId, Storage, Tap};
 use crate::mapping::Rank;
 use crate::model::{Axis, Weight, missing};
@@ -23,6 +24,7 @@ pub(super) struct View {
     pub offset: usize,
     pub axes: Vec<Axis>,
     pub strides: Vec<usize>,
+    pub terms: Terms,
 }
 
 impl View {
@@ -35,6 +37,7 @@ impl View {
             offset: 0,
             axes: axes.to_vec(),
             strides,
+            terms: Terms::Complete,
         }
     }
 
@@ -121,14 +124,14 @@ impl Recorder {
             .filter(|&logits| self.widen(logits))
         {
             Some(logits) => logits,
-            None => self.copy(tensor, Dtype::F32)?,
+            None => self.matrix(self.copy(tensor, Dtype::F32)?)?,
         };
         let mut split = match self.view(tensor).axes[..] {
             [_, ids] if ids.dealt => Some(ids),
             _ => None,
         };
         if let Some(ids) = split.take_if(|_| self.bucket.gathers) {
-            rows = self.gather_columns(rows, ids);
+            rows = self.gather_columns(rows, &[ids]);
         }
         self.record.borrow_mut().logits = Some(Logits {
             rows,
@@ -152,6 +155,7 @@ impl Recorder {
             offset: 0,
             strides: vec![0; axes.len()],
             axes,
+            terms: Terms::Complete,
         })
     }
 
@@ -177,11 +181,13 @@ impl Recorder {
             return Ok(tensor);
         };
         let x = self.matrix(tensor)?;
-        let mut axes = self.view(tensor).axes;
+        let View {
+            mut axes, terms, ..
+        } = self.view(tensor);
         axes[0] = Axis::unsplit(TOKENS, rows);
         let (selected, out) = self.allocate(&axes, self.dtype_of(x));
         self.push(Op::Select { x, out });
-        Ok(selected)
+        Ok(self.with_terms(selected, terms))
     }
 
     pub(super) fn view(&self, tensor: Tensor) -> View {
@@ -211,10 +217,12 @@ impl Recorder {
         let (rows, rest) = axes.split_at(axes.len().min(1));
         let (rows, width) = (Axis::held(rows), Axis::held(rest));
         let matrix = self.record.borrow_mut().allocate(rows, width, dtype);
-        (
-            self.tensor(View::dense(Storage::Buffer(matrix.buffer), axes)),
-            matrix,
-        )
+        (self.dense(matrix, axes), matrix)
+    }
+
+    /// A whole buffer as a tensor.
+    pub(super) fn dense(&self, matrix: Matrix, axes: &[Axis]) -> Tensor {
+        self.tensor(View::dense(Storage::Buffer(matrix.buffer), axes))
     }
 
     /// Rows of `width`, with each piece at its column and zeros elsewhere.
@@ -226,8 +234,14 @@ impl Recorder {
     }
 
     /// Keeps a layer's output, if the step is traced.
-    pub(super) fn tap(&self, weight: &Weight, output: Tensor, partial: bool) -> Result<()> {
+    pub(super) fn tap(&self, weight: &Weight, output: Tensor) -> Result<()> {
         if self.bucket.traced {
+            let partial = self.is_partial(output);
+            let output = if partial {
+                self.own_term(output)
+            } else {
+                output
+            };
             let tap = Tap {
                 name: weight.name.clone(),
                 rows: self.flat_matrix(output)?,
@@ -254,11 +268,21 @@ impl Recorder {
         self.record.borrow().dtype(matrix)
     }
 
+    pub(super) fn dtype_of_tensor(&self, tensor: Tensor) -> Dtype {
+        let record = self.record.borrow();
+        match self.view(tensor).storage {
+            Storage::Buffer(buffer) => record.buffers[buffer].dtype,
+            Storage::Slab(slab) => record.slabs[slab].dtype,
+            Storage::Zeros | Storage::Ids => self.dtype,
+        }
+    }
+
     /// The tensor as rows, copied if it does not lie that way.
     pub(super) fn matrix(&self, tensor: Tensor) -> Result<Matrix> {
-        self.view(tensor)
-            .as_matrix()
-            .map_or_else(|| self.copy(tensor, self.dtype), Ok)
+        match self.view(tensor).as_matrix() {
+            Some(matrix) => Ok(matrix),
+            None => self.matrix(self.copy(tensor, self.dtype_of_tensor(tensor))?),
+        }
     }
 
     /// The tensor as rows with no gaps between them.
@@ -271,21 +295,21 @@ impl Recorder {
 
     /// The tensor as rows of the run's type.
     pub(super) fn narrow_matrix(&self, tensor: Tensor) -> Result<Matrix> {
-        match self.matrix(tensor)? {
-            matrix if self.dtype_of(matrix) == self.dtype => Ok(matrix),
-            _ => self.copy(tensor, self.dtype),
+        match self.dtype_of_tensor(tensor) == self.dtype {
+            true => self.matrix(tensor),
+            false => self.matrix(self.copy(tensor, self.dtype)?),
         }
     }
 
-    fn copy(&self, tensor: Tensor, dtype: Dtype) -> Result<Matrix> {
+    /// The same values in a dense buffer of the run's type or of f32.
+    pub(super) fn copy(&self, tensor: Tensor, dtype: Dtype) -> Result<Tensor> {
         let kernel = if dtype == self.dtype {
             &COPY
         } else {
             &WIDE_COPY
         };
         let [copy] = self.fused(kernel, &[], &[tensor], &[])?;
-        let matrix = self.view(copy).as_matrix();
-        Ok(matrix.expect("a kernel's output is dense"))
+        Ok(copy)
     }
 
     /// Has the last product write `result` in f32, which spares a rounding and a copy.

@@ -101,7 +101,10 @@ impl Recorder {
         let outputs: [Tensor; N] = std::array::from_fn(|index| match kernel.outputs[index] {
             Output::Element => self.allocate(&space, self.dtype).0,
             Output::WideElement => self.allocate(&space, Dtype::F32).0,
-            Output::PerRow => self.allocate(&outer, Dtype::F32).0,
+            Output::PerRow => {
+                let (statistic, _) = self.allocate(&outer, Dtype::F32);
+                self.with_terms(statistic, self.terms_of_sum(&inner, &space))
+            }
         });
         let operand = |view: &View| Operand::new(view, &outer, &inner);
         self.push(Op::Fused(Region {

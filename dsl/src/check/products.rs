@@ -1,0 +1,123 @@
+//! Embeddings, linear layers and `linear`.
+
+use super::item::{Item, Operand};
+use super::joins::Nesting;
+use super::{Checker, Outcome, every};
+use crate::diagnostic::Diagnostic;
+use crate::graph::{Element, Math, Op, Type, ValueId};
+use crate::model::{AxisId, Contents, Dimension, Field, Place, Step};
+use crate::source::Span;
+
+fn per_token(axes: &[AxisId]) -> Vec<AxisId> {
+    [&[AxisId::TOKENS], axes].concat()
+}
+
+impl Checker<'_> {
+    pub(super) fn primitive_layer(
+        &mut self,
+        field: &Field,
+        place: Place,
+        x: &Operand,
+        span: Span,
+    ) -> Outcome<Item> {
+        match &field.contents {
+            Contents::Linear { from, to, .. } => {
+                let inputs = self.linear_inputs(field, from, x)?;
+                // Each part of the result is a sum of products, one for each part of the input.
+                let outputs = every(to.parts().iter().enumerate().map(|(row, axes)| {
+                    let terms = every(inputs.iter().enumerate().map(|(column, &input)| {
+                        let place = match field.contents.is_joined() {
+                            true => place.then(Step::Part(row * inputs.len() + column)),
+                            false => place.clone(),
+                        };
+                        self.weighted(Op::Linear(place), input, axes, span)
+                    }))?;
+                    self.combine(Math::Add, terms, span)
+                }))?;
+                Ok(Nesting::of_axes(to).fill(&mut outputs.into_iter()))
+            }
+            Contents::Embedding { vocab, width } => match x.item {
+                Item::Tensor(ids) if self.ty(ids).element == Element::TokenId => {
+                    self.weighted(Op::Embed(place, *vocab), ids, width, span)
+                }
+                _ => self.expected("token ids", x),
+            },
+            _ => unreachable!("`{}` is a primitive layer", field.name),
+        }
+    }
+
+    fn linear_inputs(
+        &mut self,
+        field: &Field,
+        from: &Dimension,
+        x: &Operand,
+    ) -> Outcome<Vec<ValueId>> {
+        let parts = self.parts_for(x, from)?;
+        every(parts.iter().zip(from.parts()).map(|(part, from)| {
+            let value = self.floats(part)?;
+            let (wanted, found) = (per_token(&from), self.ty(value).axes);
+            if found != wanted {
+                let error = self.mismatch(x.span, &self.model.show_axes(&wanted), &wanted, &found);
+                return self.fail(error.related(field.span, "the layer is declared here"));
+            }
+            self.cast(value, Element::Narrow, x.span)
+        }))
+    }
+
+    /// `x` is `[tokens, batch.., over..]`, and the weight has those axes and more, in any order.
+    pub(super) fn weight_product(
+        &mut self,
+        x: &Operand,
+        weight: &Operand,
+        over: Option<&Operand>,
+        span: Span,
+    ) -> Outcome<Item> {
+        let value = self.rows(x)?;
+        let Item::Weight(place, ty) = &weight.item else {
+            return self.expected("a weight", weight);
+        };
+        if ty.element == Element::Wide {
+            return self.error(
+                weight.span,
+                "a product with an `f32` weight is not implemented yet",
+            );
+        }
+        let summed = match (over, &self.model[self.model.field_at(place)].contents) {
+            (Some(over), _) => {
+                let axes = self.axes(over)?;
+                self.plain(axes, over.span)?
+            }
+            (None, Contents::Weight { shape, .. }) => {
+                let last = shape.last().into_iter().flat_map(Dimension::axes);
+                ty.axes
+                    .iter()
+                    .copied()
+                    .filter(|axis| last.clone().any(|other| other == *axis))
+                    .collect()
+            }
+            (None, _) => unreachable!("a weight is declared as one"),
+        };
+        let shared = self.ty(value).axes.split_off(1);
+        let batch = shared.strip_suffix(&summed[..]);
+        let Some(batch) = batch.filter(|_| shared.iter().all(|axis| ty.axes.contains(axis))) else {
+            let [weight, summed] = [&ty.axes, &summed].map(|axes| self.model.show_axes(axes));
+            let message = format!(
+                "cannot multiply `{}` by `{weight}` over `{summed}`",
+                self.shape(value)
+            );
+            let help = "the input ends in the axes that are summed over, and the weight has all its axes but `tokens`";
+            return self.fail(Diagnostic::new(span, message).help(help));
+        };
+        let new = ty.axes.iter().filter(|axis| !shared.contains(axis));
+        let axes = Vec::from_iter(batch.iter().chain(new).copied());
+        self.weighted(Op::Product(place.clone(), summed), value, &axes, span)
+    }
+
+    fn weighted(&mut self, op: Op, input: ValueId, axes: &[AxisId], span: Span) -> Outcome<Item> {
+        let ty = Type {
+            element: Element::Narrow,
+            axes: per_token(axes),
+        };
+        self.operation(op, &[input], ty, span).map(Item::Tensor)
+    }
+}

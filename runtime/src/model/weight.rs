@@ -1,0 +1,133 @@
+//! Which elements of a checkpoint's tensor a rank reads.
+
+use std::ops::Range;
+
+use super::axis::MAX_SIZE;
+use super::{Axis, Dimension, Joined, Loader};
+use crate::{Error, Result};
+
+const MAX_ELEMENTS: usize = 1 << 40;
+
+/// One rank's slice of a tensor in the checkpoint, or of one part of a joined tensor.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Weight {
+    pub(crate) name: String,
+    /// The axes whose product is each dimension.
+    pub(crate) shape: Vec<Vec<Axis>>,
+    pub(crate) wide: bool,
+    stored_shape: Vec<usize>,
+    /// In the stored tensor: where the part starts, and the stride of each axis of `shape`.
+    offset: usize,
+    strides: Vec<usize>,
+}
+
+impl Weight {
+    pub fn load(at: &Loader, shape: &[&[Axis]]) -> Result<Self> {
+        let shape = shape
+            .iter()
+            .map(|axes| Dimension::product(axes.iter().copied()));
+        Ok(Joined::<Self>::load(at, &Vec::from_iter(shape))?
+            .0
+            .remove(0))
+    }
+
+    /// Keeps the values in f32, whatever the run's type.
+    pub fn wide(self) -> Self {
+        Self { wide: true, ..self }
+    }
+
+    pub(crate) fn stored_shape(&self) -> Vec<usize> {
+        self.stored_shape.clone()
+    }
+
+    /// The axes of the first dimension, and those of all the others.
+    pub(crate) fn rows_and_columns(&self) -> (Vec<Axis>, Vec<Axis>) {
+        match self.shape.split_first() {
+            Some((rows, columns)) => (rows.clone(), columns.concat()),
+            None => Default::default(),
+        }
+    }
+
+    /// The same elements as a matrix. Its columns are the axes named like `columns`, and its rows
+    /// those named like `batch`, then the rest.
+    pub(crate) fn as_matrix(&self, batch: &[Axis], columns: &[Axis]) -> Self {
+        let place =
+            |among: &[Axis], axis: &Axis| among.iter().position(|one| one.name == axis.name);
+        let mut axes = Vec::from_iter(self.shape.concat().into_iter().zip(self.strides.clone()));
+        axes.sort_by_key(|(axis, _)| {
+            (
+                place(columns, axis),
+                place(batch, axis).unwrap_or(usize::MAX),
+            )
+        });
+        let (mut rows, strides): (Vec<_>, _) = axes.into_iter().unzip();
+        let columns = rows.split_off(rows.partition_point(|axis| place(columns, axis).is_none()));
+        Self {
+            shape: vec![rows, columns],
+            strides,
+            ..self.clone()
+        }
+    }
+
+    /// Where each of this rank's rows starts in the stored tensor, and the runs that make up a
+    /// row, counted from its start.
+    pub(crate) fn stored_runs(&self) -> (Vec<usize>, Vec<Range<usize>>) {
+        let (rows, columns) = self.rows_and_columns();
+        let (row_strides, column_strides) = self.strides.split_at(rows.len());
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        for at in places(0, &columns, column_strides) {
+            match runs.last_mut() {
+                Some(run) if run.end == at => run.end += 1,
+                _ => runs.push(at..at + 1),
+            }
+        }
+        (places(self.offset, &rows, row_strides), runs)
+    }
+}
+
+/// The place of each element of these axes that the rank holds.
+fn places(offset: usize, axes: &[Axis], strides: &[usize]) -> Vec<usize> {
+    axes.iter()
+        .zip(strides)
+        .fold(vec![offset], |outer, (axis, &stride)| {
+            let held =
+                |first| (axis.start..axis.start + axis.len).map(move |at| first + at * stride);
+            outer.into_iter().flat_map(held).collect()
+        })
+}
+
+impl Joined<Weight> {
+    pub fn load(at: &Loader, shape: &[Dimension]) -> Result<Self> {
+        let (name, whole) = (&at.path, Dimension::product(shape.iter().cloned()));
+        let stored_shape = Vec::from_iter(shape.iter().map(|dimension| dimension.size));
+        if stored_shape.iter().any(|&size| size > MAX_SIZE) || whole.size > MAX_ELEMENTS {
+            return Err(Error::Model(format!(
+                "`{name}` would be too large: {stored_shape:?}"
+            )));
+        }
+        let shapes = shape.iter().fold(vec![Vec::new()], |outer, dimension| {
+            let extend = |outer: Vec<Vec<Axis>>| {
+                let parts = dimension.parts.iter();
+                parts.map(move |part| [outer.clone(), vec![part.axes.clone()]].concat())
+            };
+            outer.into_iter().flat_map(extend).collect()
+        });
+        let parts = whole
+            .parts
+            .into_iter()
+            .zip(shapes)
+            .map(|(part, shape)| Weight {
+                name: name.clone(),
+                shape,
+                wide: false,
+                stored_shape: stored_shape.clone(),
+                offset: part.offset,
+                strides: part.strides,
+            });
+        Ok(Self(parts.collect()))
+    }
+
+    pub fn wide(self) -> Self {
+        Self(self.0.into_iter().map(Weight::wide).collect())
+    }
+}
