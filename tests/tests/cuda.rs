@@ -3,6 +3,7 @@
 //! `cargo test --test cuda -- --ignored` runs these on a GPU. `compiles` needs only NVRTC.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::RwLock;
 
 use shardwright_runtime::{
     AllReduce, Architecture, Checkpoint, Device, Dtype, Engine, Finish, Mapping, Options, Request,
@@ -17,6 +18,10 @@ const MODEL: &[&Architecture] = &[&kernels::ARCHITECTURE];
 /// The relative L2 error allowed against the CPU in f32: a few roundings for each of two layers.
 const TOLERANCES: [(Dtype, f64); 3] = [(Dtype::F32, 2e-5), (Dtype::Bf16, 3e-2), (Dtype::F16, 4e-3)];
 const WHOLE: usize = usize::MAX;
+
+/// Ranks on streams need the process to themselves. While their kernels wait for each other, any
+/// thread that frees memory would wait for the device, and hold up the launch that they wait for.
+static DEVICE: RwLock<()> = RwLock::new(());
 
 const ODD: &str =
     r#""hidden_size": 45, "inner_size": 173, "head_width": 10, "group_size": 3, "bias": true"#;
@@ -84,6 +89,7 @@ fn run(engine: &mut Engine, requests: impl Iterator<Item = Request>) -> Vec<(Vec
 
 /// Compares the logits of every position, for each batch of prompt lengths.
 fn check(keys: &str, chunk: usize, batches: &[&[usize]]) {
+    let _shared = DEVICE.read();
     check_split(keys, chunk, batches, 1);
 }
 
@@ -168,6 +174,7 @@ fn flash_attention_over_ragged_and_continued_sequences() {
 #[test]
 #[ignore = "needs a GPU"]
 fn fused_all_reduces_between_streams() {
+    let _alone = DEVICE.write();
     for (keys, tp) in [(ODD, 3), (WIDE, 2), (VERY_WIDE, 4)] {
         check_split(keys, 40, &[&[1], &[2; 3], &[70, 3]], tp);
     }
@@ -176,6 +183,7 @@ fn fused_all_reduces_between_streams() {
 #[test]
 #[ignore = "needs a GPU"]
 fn sampling_draws_the_tokens_that_the_cpu_draws() {
+    let _alone = DEVICE.write();
     let settings = [
         (0.0, 0, 1.0),
         (1.0, 0, 1.0),
@@ -217,6 +225,7 @@ fn sampling_draws_the_tokens_that_the_cpu_draws() {
 #[test]
 #[ignore = "needs a GPU"]
 fn filler_rows_leave_a_waiting_sequence_alone() {
+    let _shared = DEVICE.read();
     let [cpu, gpu] = [Device::Cpu, Device::Cuda].map(|device| {
         // With five pages, sequences are put aside and started again while three run in a graph for four.
         let mut options = Options::default();
@@ -233,6 +242,7 @@ fn filler_rows_leave_a_waiting_sequence_alone() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_model_that_does_not_fit_is_refused() {
+    let _shared = DEVICE.read();
     let mut options = Options::default();
     options.device = Some(Device::Cuda);
     let huge = checkpoint(r#""hidden_size": 65536, "inner_size": 4000000"#);

@@ -121,6 +121,7 @@ pub(super) struct Nccl {
     api: &'static Api,
     gpu: Arc<Gpu>,
     rank: Rank,
+    post: Post,
     /// That of all ranks, then that of the stage if it is another.
     comms: Vec<Comm>,
     is_aborted: Cell<bool>,
@@ -149,6 +150,7 @@ impl Nccl {
             api,
             gpu: gpu.clone(),
             rank: rank.clone(),
+            post: post.clone(),
             comms: Vec::new(),
             is_aborted: Cell::new(false),
         };
@@ -156,11 +158,11 @@ impl Nccl {
             [post.world().len(), rank.index(), rank.stage].map(|n| n as c_int);
         let mut comm = ptr::null_mut();
         // SAFETY: the context is bound, and the pointer is to a live handle.
-        api.check(unsafe { (api.join)(&mut comm, world, id, index) })?;
+        nccl.call(|| unsafe { (api.join)(&mut comm, world, id, index) })?;
         nccl.comms.push(comm);
         if rank.mapping.tp > 1 && rank.mapping.pp > 1 {
             // SAFETY: as above; a null config inherits the parent's.
-            api.check(unsafe {
+            nccl.call(|| unsafe {
                 (api.split)(nccl.all(), stage, index, &mut comm, ptr::null_mut())
             })?;
             nccl.comms.push(comm);
@@ -174,7 +176,7 @@ impl Nccl {
             let mut status = SUCCESS;
             // SAFETY: `call` has checked that the communicator is alive.
             self.call(|| unsafe { (self.api.async_error)(comm, &mut status) })?;
-            self.api.check(status)
+            self.call(|| status)
         })
     }
 
@@ -195,7 +197,10 @@ impl Nccl {
         if self.is_aborted.get() {
             return Err(Error::Device("NCCL was stopped after a failure".into()));
         }
-        self.api.check(function())
+        // NCCL may notice that a rank has died before the post does, and cannot say which.
+        self.api
+            .check(function())
+            .inspect_err(|_| self.post.wait_for_first_cause())
     }
 
     fn all(&self) -> Comm {

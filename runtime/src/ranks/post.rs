@@ -13,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::wire::{Frame, Wire};
+use super::worker::wait_briefly;
 use crate::{Device, Error, Result};
 
 /// Beside a GPU, a wait spins for this long first: waking a thread takes as long as a small layer.
@@ -123,6 +124,12 @@ impl Post {
     /// The first cause, once any rank has failed.
     pub fn check(&self) -> Result<()> {
         self.office.check()
+    }
+
+    /// Gives the news of another rank's failure a moment to arrive, before this one reports what may
+    /// be its consequence.
+    pub fn wait_for_first_cause(&self) {
+        wait_briefly(|| self.check().is_err());
     }
 
     pub fn send(&self, to: impl IntoIterator<Item = usize>, value: &impl Serialize) -> Result<()> {
