@@ -62,7 +62,6 @@ fn shares_and_layer_counts_imply_the_degrees_and_set_the_slices() {
         json!([
             slice("vocab", 128, 192, 256),
             slice("kv", 2, 3, 4),
-            slice("group", 0, 2, 2),
             slice("inner", 96, 144, 192),
         ])
     );
@@ -155,6 +154,20 @@ fn a_llama_layer_has_exactly_two_all_reduces() {
             );
         }
     }
+}
+
+#[test]
+fn a_replicated_axis_has_no_slice_no_sum_and_no_limit() {
+    let plan = plan(
+        reference("llama"),
+        "--tp 9 --replicate kv --replicate vocab",
+    );
+    let rank = &plan["ranks"][8];
+    let inner = json!({"axis": "inner", "start": 171, "end": 192, "size": 192});
+    assert_eq!(rank["slices"], json!([inner]));
+    let later_layers =
+        items(&rank["sections"]).find(|section| section["indices"] == json!([1, 2, 3]));
+    assert_eq!(exchanges(later_layers.unwrap(), "all-reduce").len(), 1);
 }
 
 #[test]
@@ -307,6 +320,7 @@ fn flags_that_cannot_work_name_the_cause() {
         ("--pp 3 --pp-layers 2,2", 2, "--pp is 3, so --pp-layers"),
         ("--shares 1,0", 2, "--shares"),
         ("--pp-boundary half", 2, "whole or reduce-scatter"),
+        ("--tp 2 --replicate dim", 1, "cannot replicate `dim`"),
         ("--gpus 2", 2, "--memory"),
         ("--gpus 2 --memory 8GiB --tp 2", 2, "cannot be used with"),
         ("--link-us 1", 2, "--gpus"),

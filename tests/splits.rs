@@ -91,7 +91,8 @@ prop_compose! {
     fn mapping(heads: usize, layers: usize)(
         shares in prop::collection::vec(1..=9_usize, 1..=heads.min(7)),
         cuts in subsequence(Vec::from_iter(1..layers), 0..layers),
-        [has_shares, has_layers, scatters] in any::<[bool; 3]>(),
+        [has_shares, has_layers, scatters, replicates] in any::<[bool; 4]>(),
+        axes in subsequence(&["vocab", "inner", "kv", "group"], 1..=3),
     ) -> Mapping {
         let mut mapping = Mapping::default();
         (mapping.tp, mapping.pp) = (shares.len(), cuts.len() + 1);
@@ -104,6 +105,9 @@ prop_compose! {
         }
         if scatters {
             mapping.pp_boundary = Boundary::ReduceScatter;
+        }
+        if replicates {
+            mapping.replicate = axes.into_iter().map(String::from).collect();
         }
         mapping
     }

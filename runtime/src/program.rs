@@ -108,7 +108,7 @@ impl<'a> Family<'a> {
         }
         let most_tp = largest(tp, |tp| attempt(tp, 1).is_ok());
         let most_pp = largest(pp, |pp| attempt(most_tp, pp).is_ok());
-        if most_tp + 1 < tp
+        if most_tp + 1 < tp.min(MAX_RANKS)
             && let Err(tightest) = attempt(most_tp + 1, 1)
         {
             cause = Error::Request(format!("tp={tp} cannot work, as even {tightest}"));

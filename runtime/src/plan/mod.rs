@@ -4,6 +4,7 @@ mod launch;
 mod section;
 
 use std::collections::HashSet;
+use std::hash::Hash;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -120,13 +121,13 @@ impl<'a> Planner<'a> {
     /// replicated axes of `like`. Of a stage's ranks that hold equal amounts, it has only the first.
     pub fn arrangements(&self, ranks: usize, like: &Mapping) -> Result<Vec<Plan>> {
         // What cannot be split in two has no arrangement with a second share.
-        let nests = self.nests(like).unwrap_or_default();
+        let axes = self.dealt_axes(like).unwrap_or_default();
         let plan = |mapping: Mapping| {
             let mut ranks = mapping.ranks().ok()?;
             let (first, mut seen) = (ranks[0].clone(), HashSet::new());
             let is_new = |share| {
-                let parts = nests.iter().flat_map(|sizes| first.parts(share, sizes));
-                seen.insert(Vec::from_iter(parts.map(|part| part.len())))
+                let lengths = axes.iter().map(|axis| axis.for_share(&first, share).len);
+                seen.insert(Vec::from_iter(lengths))
             };
             let is_new = Vec::from_iter((0..mapping.tp).map(is_new));
             ranks.retain(|rank| is_new[rank.share]);
@@ -140,12 +141,9 @@ impl<'a> Planner<'a> {
         Ok(plans)
     }
 
-    /// The sizes of the axes that are split together in each weight.
-    fn nests(&self, like: &Mapping) -> Result<HashSet<Vec<usize>>> {
+    fn dealt_axes(&self, like: &Mapping) -> Result<Vec<Axis>> {
         let half = like.with_degrees(2, 1).ranks()?.remove(0);
-        let outline = self.family.program(half)?.outline()?;
-        let sizes = |weight| Vec::from_iter(dealt_axes(weight).map(|axis| axis.whole));
-        Ok(weights(&outline).map(sizes).collect())
+        Ok(dealt_axes(&self.family.program(half)?.outline()?))
     }
 
     fn plan_of(&self, mapping: &Mapping, ranks: Vec<Rank>) -> Result<Plan> {
@@ -218,14 +216,10 @@ impl Plan {
         fullest.expect("a mapping has a rank")
     }
 
-    /// The name and the size of each axis that some rank holds only part of.
+    /// The name and the size of each axis in the ranks' slices.
     pub fn split_axes(&self) -> Vec<(&'static str, usize)> {
-        let slices = || self.ranks.iter().flat_map(|rank| &rank.slices);
-        let is_split = |axis| slices().any(|of| of.axis == axis && of.end - of.start < of.size);
-        let mut axes = Vec::from_iter(slices().map(|slice| (slice.axis, slice.size)));
-        let mut seen = HashSet::new();
-        axes.retain(|&(axis, _)| seen.insert(axis) && is_split(axis));
-        axes
+        let slices = self.ranks.iter().flat_map(|rank| &rank.slices);
+        distinct(slices.map(|slice| (slice.axis, slice.size)))
     }
 }
 
@@ -239,21 +233,22 @@ impl RankPlan {
     }
 }
 
-/// The split axes of the rank's weights, as they first appear.
 fn slices(record: &Record) -> Vec<Slice> {
-    let mut seen = HashSet::new();
-    let axes = weights(record).flat_map(dealt_axes);
-    let slice = |axis: &Axis| Slice {
+    let slice = |axis: Axis| Slice {
         axis: axis.name,
         start: axis.start,
         end: axis.start + axis.len,
         size: axis.whole,
     };
-    axes.filter(|axis| seen.insert(*axis)).map(slice).collect()
+    let axes = dealt_axes(record).into_iter();
+    axes.filter(|axis| axis.divided).map(slice).collect()
 }
 
-fn weights(record: &Record) -> impl Iterator<Item = &Weight> {
-    record.slabs.iter().flat_map(stored)
+/// Those of the record's weights.
+fn dealt_axes(record: &Record) -> Vec<Axis> {
+    let weights = record.slabs.iter().flat_map(stored);
+    let axes = weights.flat_map(|weight| weight.shape.iter().flatten());
+    distinct(axes.copied().filter(|axis| axis.dealt))
 }
 
 fn stored(slab: &Slab) -> impl Iterator<Item = &Weight> {
@@ -263,6 +258,8 @@ fn stored(slab: &Slab) -> impl Iterator<Item = &Weight> {
     })
 }
 
-fn dealt_axes(weight: &Weight) -> impl Iterator<Item = &Axis> {
-    weight.shape.iter().flatten().filter(|axis| axis.dealt)
+/// In the order in which they first appear.
+fn distinct<T: Copy + Eq + Hash>(items: impl Iterator<Item = T>) -> Vec<T> {
+    let mut seen = HashSet::new();
+    items.filter(|&item| seen.insert(item)).collect()
 }
