@@ -4,10 +4,11 @@
 //! outside development packages, so the functions are found here.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
+use std::cell::OnceCell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, OnceLock};
-use std::{env, ptr, thread};
+use std::thread::{self, JoinHandle};
+use std::{env, ptr};
 
 use cudarc::nccl::sys::{
     cudaStream_t as Stream, ncclComm_t as Comm, ncclDataType_t as Type, ncclRedOp_t as Reduction,
@@ -124,7 +125,8 @@ pub(super) struct Nccl {
     post: Post,
     /// That of all ranks, then that of the stage if it is another.
     comms: Vec<Comm>,
-    is_aborted: Cell<bool>,
+    /// Set once the communicators are being aborted.
+    aborts: OnceCell<Vec<JoinHandle<Status>>>,
 }
 
 // SAFETY: a communicator may be used from any thread, one at a time.
@@ -152,7 +154,7 @@ impl Nccl {
             rank: rank.clone(),
             post: post.clone(),
             comms: Vec::new(),
-            is_aborted: Cell::new(false),
+            aborts: OnceCell::new(),
         };
         let [world, index, stage] =
             [post.world().len(), rank.index(), rank.stage].map(|n| n as c_int);
@@ -183,18 +185,19 @@ impl Nccl {
     /// Makes NCCL's kernels give up. Each abort then waits until the graphs that use its
     /// communicator are gone, so it gets a thread.
     pub fn abort(&self) {
-        if self.is_aborted.replace(true) {
-            return;
-        }
-        for &comm in &self.comms {
+        let abort = |&comm: &Comm| {
             let (abort, comm) = (self.api.abort, comm as usize);
             // SAFETY: the communicator is alive, and from now on nothing else uses it.
-            let _ = thread::Builder::new().spawn(move || unsafe { abort(comm as Comm) });
-        }
+            thread::Builder::new()
+                .spawn(move || unsafe { abort(comm as Comm) })
+                .ok()
+        };
+        self.aborts
+            .get_or_init(|| self.comms.iter().filter_map(abort).collect());
     }
 
     fn call(&self, function: impl FnOnce() -> Status) -> Result<()> {
-        if self.is_aborted.get() {
+        if self.aborts.get().is_some() {
             return Err(Error::Device("NCCL was stopped after a failure".into()));
         }
         // NCCL may notice that a rank has died before the post does, and cannot say which.
@@ -294,9 +297,13 @@ impl Collectives<Run, Run> for Nccl {
 
 impl Drop for Nccl {
     fn drop(&mut self) {
-        for &comm in self.comms.iter().rev() {
-            // SAFETY: the communicator is ours, and the graphs that used it are gone.
-            let _ = self.call(|| unsafe { (self.api.destroy)(comm) });
+        match self.aborts.take() {
+            // They use the context, which may be released next.
+            Some(aborts) => aborts.into_iter().for_each(|abort| drop(abort.join())),
+            None => self.comms.iter().rev().for_each(|&comm| {
+                // SAFETY: the communicator is ours, and the graphs that used it are gone.
+                unsafe { (self.api.destroy)(comm) };
+            }),
         }
     }
 }
