@@ -235,6 +235,15 @@ fn check_and_emit_read_model_files() {
     assert_eq!(stdout(&mut shardwright("check", LLAMA, "")), "");
     assert!(stdout(&mut shardwright("emit", LLAMA, "")).contains("pub struct Decoder"));
     assert!(stdout(&mut shardwright("emit", LLAMA, "--ir shard")).contains("all_reduce"));
+    let hints = stdout(&mut shardwright(
+        "check",
+        "tests/models/auto.model",
+        "--hints",
+    ));
+    assert!(
+        hints.contains("auto.model:14: @shard(tp) axis kv, group\n"),
+        "{hints}"
+    );
 
     let folder = TempDir::new().unwrap();
     let broken = folder.path().join("broken.model");

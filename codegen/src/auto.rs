@@ -135,7 +135,10 @@ fn split_by_column(program: &mut Program, id: FieldId, span: Span) {
         .is_none()
         && !parts.iter().any(is_cut_twice)
     {
-        let hint = format!("@shard(tp, {}) layer {}", names(program, &axes), field.name);
+        let mut hint = format!("@shard(tp, {}) layer {}", names(program, &axes), field.name);
+        if from.axes().iter().any(|axis| axes.contains(axis)) {
+            hint += " // on the side of its result";
+        }
         program.inferred.insert((field.span, hint));
         let side = Side::To;
         program

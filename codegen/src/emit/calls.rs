@@ -112,8 +112,9 @@ impl Writer<'_> {
                 None,
             )
         } else {
-            if let (true, first) = (fused.reduces_first, &mut inputs[0]) {
-                *first = quote!(cx.all_reduce(#first)?);
+            if fused.reduces_first {
+                let first = &inputs[0];
+                inputs[0] = quote!(cx.all_reduce(#first)?);
             }
             let terms = fused.terms.iter().map(|places| {
                 let places = places.iter().copied().map(Literal::usize_unsuffixed);

@@ -126,8 +126,9 @@ impl Shard<'_, '_> {
                 self.insert(Op::Output, &[logits], &[]);
             }
             // A cache cannot be moved, so it is made in the split of the queries that will read it.
-            Op::Written(Written::Cache) => {
-                let cache = statement.outputs[0];
+            _ if let [cache] = statement.outputs[..]
+                && self.program[cache].ty.element == Element::Cache =>
+            {
                 let reader = later.iter().find(|reader| reader.inputs.contains(&cache));
                 let mut peers = reader.map_or(Vec::new(), |reader| reader.inputs.clone());
                 peers.retain(|&peer| peer != cache);

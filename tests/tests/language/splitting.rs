@@ -5,12 +5,13 @@ use std::mem::discriminant;
 use std::path::Path;
 
 use safetensors::tensor::{Dtype, TensorView};
+use shardwright_runtime::Dtype::Bf16;
 use shardwright_runtime::plan::{Call, Collective, Launch, Plan, Planner};
-use shardwright_runtime::{Architecture, Boundary, Checkpoint, Mapping};
+use shardwright_runtime::{Architecture, Boundary, Checkpoint, Mapping, compile_kernels};
 
 use super::{
-    SIZES, UNSPLIT, VOCABULARY, auto, config, distance, engine, load, logits, mapping, nested,
-    parallel, parallel_unfused, run, sandwich, stored, unhinted,
+    PROMPT, SIZES, UNSPLIT, VOCABULARY, auto, config, distance, engine, load, logits, mapping,
+    nested, parallel, parallel_unfused, run, sandwich, stored, unhinted,
 };
 
 fn replicating(degrees: (usize, usize), axes: &[&str]) -> Mapping {
@@ -49,28 +50,31 @@ fn check_mappings(model: &Architecture, keys: &str, mappings: Vec<Mapping>) {
 
 fn plan(model: &Architecture, keys: &str, mapping: &Mapping) -> Plan {
     let config = config(keys);
-    let planner = Planner::new(&config, &[model], None, (1, 1, Some(64))).unwrap();
+    let planner = Planner::new(&config, &[model], Some(Bf16), (1, 1, Some(64))).unwrap();
     planner.plan(mapping).unwrap()
 }
 
-/// The all-reduces and all-gathers of a step, in which every rank must agree.
+/// The all-reduces and all-gathers of a step. Every rank must make the same, of the same bytes.
 fn collectives(model: &Architecture, keys: &str, mapping: Mapping) -> [usize; 2] {
     let ranks = plan(model, keys, &mapping).ranks;
-    let counts = Vec::from_iter(ranks.iter().map(|rank| {
-        [Collective::AllReduce, Collective::AllGather].map(|kind| {
-            let launches = rank.launches();
-            let count = |(launch, times): (&Launch, usize)| {
-                times
-                    * launch
-                        .exchanges()
-                        .filter(|&(other, _)| other == kind)
-                        .count()
-            };
-            launches.map(count).sum()
-        })
+    let exchanges = Vec::from_iter(ranks.iter().map(|rank| {
+        let launches = rank
+            .launches()
+            .flat_map(|(launch, times)| vec![launch; times]);
+        let mut exchanges = Vec::from_iter(launches.flat_map(Launch::exchanges));
+        exchanges.sort_by_key(|&(kind, bytes)| (kind as usize, bytes));
+        exchanges
     }));
-    assert!(counts.iter().all(|other| *other == counts[0]), "{counts:?}");
-    counts[0]
+    assert!(
+        exchanges.iter().all(|other| *other == exchanges[0]),
+        "{exchanges:?}"
+    );
+    [Collective::AllReduce, Collective::AllGather].map(|kind| {
+        exchanges[0]
+            .iter()
+            .filter(|&&(other, _)| other == kind)
+            .count()
+    })
 }
 
 #[test]
@@ -145,6 +149,8 @@ fn ranks_exchange_only_what_they_share() {
     for (branch, by_two, by_three) in [
         ("groups", [1, 0], [2, 0]),
         ("keys", [3, 0], [3, 0]),
+        ("maxima", [3, 5], [5, 5]),
+        ("overrides", [3, 3], [3, 3]),
         ("gathers", [1, 2], [1, 2]),
         ("batches", [1, 0], [2, 0]),
     ] {
@@ -156,6 +162,23 @@ fn ranks_exchange_only_what_they_share() {
             [more[0] - fewer[0], more[1] - fewer[1]]
         };
         assert_eq!([per_layer(2), per_layer(3)], [by_two, by_three], "{branch}");
+    }
+}
+
+#[test]
+fn the_ranks_traces_add_up_to_each_layers_output() {
+    for model in [&nested::ARCHITECTURE, &auto::ARCHITECTURE] {
+        let [whole, split] = [UNSPLIT, (5, 2)]
+            .map(|degrees| engine(model, "", degrees).unwrap().trace(&PROMPT).unwrap());
+        assert_eq!(whole.len(), split.len());
+        for (whole, split) in whole.iter().zip(&split) {
+            assert_eq!(
+                (&whole.name, whole.values.len()),
+                (&split.name, split.values.len())
+            );
+            let mut pairs = whole.values.iter().zip(&split.values);
+            assert!(pairs.all(|(a, b)| (a - b).abs() < 1e-4), "{}", whole.name);
+        }
     }
 }
 
@@ -274,4 +297,12 @@ fn joined_weights_are_read_where_they_are_stored() {
             "{case}"
         );
     }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn what_uneven_ranks_exchange_compiles() {
+    let model = [&nested::ARCHITECTURE];
+    let names = compile_kernels(&config(""), &model, &mapping((3, 1)), Bf16, 90).unwrap();
+    assert!(names.contains(&"arrange") && names.contains(&"reduce"));
 }
