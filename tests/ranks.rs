@@ -221,7 +221,7 @@ fn ranks_that_were_started_differently_say_so() {
         (
             &case,
             "--shares 2,1",
-            ["different mappings", "rank 1 has shares [2, 1]"],
+            ["different mappings", "rank 1 has tp=2 pp=1 shares=2,1"],
         ),
         (&config, "--tp 2", ["different checkpoints", "`other`"]),
         (

@@ -11,6 +11,10 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 pub(crate) const MAX_RANKS: usize = 1024;
+/// A long axis is cut at multiples of this, since tensor cores need rows that start on 16 bytes.
+const GRAIN: usize = 8;
+/// With this many grains for each rank, one more or less hardly unbalances them.
+const LEAST_GRAINS: usize = 32;
 
 /// How a model is divided among ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -201,7 +205,13 @@ fn nested_parts(sizes: &[usize], weights: &[u128], index: usize) -> Vec<Range<us
         return Vec::new();
     };
     let (outer, sharers) = if weights.len() <= units {
-        (run(&apportion(units, weights), index), index..index + 1)
+        let is_long = units >= GRAIN * LEAST_GRAINS * weights.len();
+        let grain = if is_long { GRAIN } else { 1 };
+        let grains = run(&apportion(units.div_ceil(grain), weights), index);
+        (
+            grains.start * grain..units.min(grains.end * grain),
+            index..index + 1,
+        )
     } else {
         let room = inner
             .iter()
@@ -307,6 +317,13 @@ mod tests {
             apportion(1 << 24, &[1, u64::MAX.into()]),
             [1, (1 << 24) - 1]
         );
+    }
+
+    #[test]
+    fn a_long_axis_is_cut_where_tensor_cores_can_start() {
+        assert_eq!(heads(14336, 1, &[1; 3]), [0..4784, 4784..9560, 9560..14336]);
+        assert_eq!(heads(1001, 1, &[1; 2]), [0..504, 504..1001]);
+        assert_eq!(heads(173, 1, &[1; 2]), [0..87, 87..173]);
     }
 
     #[test]

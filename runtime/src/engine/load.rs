@@ -2,13 +2,13 @@
 
 use super::{Device, Engine, Options};
 use crate::backend::{Capacity, PAGE_TOKENS};
-use crate::checkpoint::{Checkpoint, ConfigFile};
+use crate::checkpoint::Checkpoint;
 use crate::model::Architecture;
 use crate::program::Program;
 use crate::ranks::{self, Job};
 use crate::record::{Op, Record};
 use crate::weights::{Slab, WeightSource};
-use crate::{Dtype, Error, Result};
+use crate::{Dtype, Result};
 
 /// The context of a model whose config states none, and the longest of any.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -72,7 +72,7 @@ impl Job {
         options: &Options,
     ) -> Result<(Self, Vec<Program>)> {
         let (device, config) = (options.check()?, checkpoint.config());
-        let dtype = options.dtype.map_or_else(|| stored_dtype(config), Ok)?;
+        let dtype = options.dtype.map_or_else(|| checkpoint.dtype(), Ok)?;
         let mut programs = Program::for_ranks(config, architectures, &options.mapping, dtype)?;
         if let Some(rank) = options.only_rank {
             programs = vec![programs.swap_remove(rank)];
@@ -102,17 +102,6 @@ fn context(checkpoint: &Checkpoint) -> Result<usize> {
     Ok(checkpoint
         .context_limit()?
         .map_or(MAX_CONTEXT, |limit| limit.min(MAX_CONTEXT)))
-}
-
-fn stored_dtype(config: &ConfigFile) -> Result<Dtype> {
-    for key in ["dtype", "torch_dtype"] {
-        if let Some(name) = config.get::<String>(key)? {
-            let refuse =
-                |cause| Error::file(config.path(), format!("`{key}` is {name:?}: {cause}"));
-            return name.parse().map_err(refuse);
-        }
-    }
-    Ok(Dtype::F32)
 }
 
 impl Summary {

@@ -13,14 +13,10 @@ pub(super) struct Identity(BTreeMap<(usize, String), String>);
 
 impl Identity {
     pub fn of(job: &Job, program: &Program) -> Self {
-        let (options, mapping) = (&job.options, &job.options.mapping);
+        let options = &job.options;
         let settings = [
             ("releases", env!("CARGO_PKG_VERSION").to_owned()),
-            ("mappings", format!("tp={} pp={}", mapping.tp, mapping.pp)),
-            ("mappings", format!("shares {:?}", mapping.shares)),
-            ("mappings", format!("pp-layers {:?}", mapping.pp_layers)),
-            ("mappings", format!("pp-boundary {:?}", mapping.pp_boundary)),
-            ("mappings", format!("replicate {:?}", mapping.replicate)),
+            ("mappings", options.mapping.to_string()),
             (
                 "checkpoints",
                 format!("weights {:016x}", job.checkpoint.weights_digest()),
