@@ -132,6 +132,7 @@ impl<'a> WeightSource<'a> {
             }
             (first, out) = (first.saturating_sub(part.rows()), rest);
         }
+        self.checkpoint.release_pages();
         self.progress.inc(total as u64);
         Ok(())
     }

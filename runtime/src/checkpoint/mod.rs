@@ -142,6 +142,7 @@ impl Checkpoint {
         {
             digest.update(format!("{name} {:?} {:?}", tensor.dtype, tensor.shape).as_bytes());
             digest.update(&tensor.bytes[..tensor.bytes.len().min(SAMPLE_BYTES)]);
+            self.release_pages();
         }
         digest.digest()
     }
@@ -161,6 +162,12 @@ impl Checkpoint {
 
     pub(crate) fn tensor(&self, name: &str) -> Option<StoredTensor<'_>> {
         self.tensors.as_ref()?.get(name)
+    }
+
+    pub(crate) fn release_pages(&self) {
+        self.tensors
+            .iter()
+            .for_each(|tensors| tensors.release_pages());
     }
 
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {

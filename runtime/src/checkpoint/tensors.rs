@@ -67,6 +67,19 @@ impl Tensors {
         })
     }
 
+    /// Stops counting what has been read as this process's memory. It stays in the system's cache.
+    #[allow(unsafe_code)]
+    pub fn release_pages(&self) {
+        #[cfg(unix)]
+        for file in &self.files {
+            // SAFETY: the map is read-only and backed by its file, so a later read finds the same.
+            let _ = unsafe {
+                file.map
+                    .unchecked_advise(memmap2::UncheckedAdvice::DontNeed)
+            };
+        }
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.file_of_tensor.keys().map(String::as_str)
     }

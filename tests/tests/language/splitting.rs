@@ -7,7 +7,10 @@ use std::path::Path;
 use safetensors::tensor::{Dtype, TensorView};
 use shardwright_runtime::Dtype::Bf16;
 use shardwright_runtime::plan::{Call, Collective, Launch, Plan, Planner};
-use shardwright_runtime::{Architecture, Boundary, Checkpoint, Mapping, compile_kernels};
+use shardwright_runtime::{
+    AllReduce, Architecture, Boundary, Checkpoint, Device, Engine, Mapping, Options,
+    compile_kernels, serve_if_rank,
+};
 
 use super::{
     PROMPT, SIZES, UNSPLIT, VOCABULARY, auto, config, distance, engine, load, logits, mapping,
@@ -305,4 +308,36 @@ fn what_uneven_ranks_exchange_compiles() {
     let model = [&nested::ARCHITECTURE];
     let names = compile_kernels(&config(""), &model, &mapping((3, 1)), Bf16, 90).unwrap();
     assert!(names.contains(&"arrange") && names.contains(&"reduce"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_derived_collective_runs_on_the_gpu() {
+    serve_if_rank(&[&nested::ARCHITECTURE]);
+    let mut staged = mapping((3, 2));
+    staged.pp_boundary = Boundary::ReduceScatter;
+    for (model, mapping, all_reduce) in [
+        (&nested::ARCHITECTURE, mapping(UNSPLIT), AllReduce::Auto),
+        (&nested::ARCHITECTURE, mapping((3, 1)), AllReduce::Streams),
+        (&nested::ARCHITECTURE, staged, AllReduce::Nccl),
+        (
+            &auto::ARCHITECTURE,
+            replicating((4, 1), &["inner"]),
+            AllReduce::Streams,
+        ),
+        (&stored::ARCHITECTURE, mapping((2, 1)), AllReduce::Streams),
+    ] {
+        let case = format!("{} at {mapping}, {all_reduce:?}", model.name);
+        let (expected, tokens) = run(&mut engine(model, "", UNSPLIT).unwrap(), true);
+        let mut options = Options::default();
+        (options.device, options.cache_tokens) = (Some(Device::Cuda), Some(64));
+        options.devices = vec![0; mapping.tp * mapping.pp];
+        (options.mapping, options.all_reduce) = (mapping, all_reduce);
+        let mut engine = Engine::load(&config(""), &[model], &options).expect(&case);
+        assert!(
+            distance(&run(&mut engine, true).0, &expected) < 1e-4,
+            "{case}"
+        );
+        assert_eq!(run(&mut engine, false).1, tokens, "{case}");
+    }
 }
