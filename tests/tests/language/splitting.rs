@@ -314,6 +314,10 @@ fn what_uneven_ranks_exchange_compiles() {
 #[ignore = "needs a GPU"]
 fn every_derived_collective_runs_on_the_gpu() {
     serve_if_rank(&[&nested::ARCHITECTURE]);
+    // The other processes read the config too, so it must stay.
+    let file = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
+    std::fs::write(&file, format!("{{{SIZES}}}")).unwrap();
+    let config = Checkpoint::open(file.path().to_str().unwrap()).unwrap();
     let mut staged = mapping((3, 2));
     staged.pp_boundary = Boundary::ReduceScatter;
     for (model, mapping, all_reduce) in [
@@ -333,7 +337,7 @@ fn every_derived_collective_runs_on_the_gpu() {
         (options.device, options.cache_tokens) = (Some(Device::Cuda), Some(64));
         options.devices = vec![0; mapping.tp * mapping.pp];
         (options.mapping, options.all_reduce) = (mapping, all_reduce);
-        let mut engine = Engine::load(&config(""), &[model], &options).expect(&case);
+        let mut engine = Engine::load(&config, &[model], &options).expect(&case);
         assert!(
             distance(&run(&mut engine, true).0, &expected) < 1e-4,
             "{case}"
