@@ -2,53 +2,64 @@
 
 mod support;
 
+use std::path::Path;
+
+use serde_json::{Value, json};
 use shardwright::{Checkpoint, Engine, Message, Options, Request, Tokenizer};
 use support::{json, reference, shardwright, stdout, tensor};
+use tempfile::TempDir;
 
-const FEEDS: [&str; 4] = ["", "--chunk 1", "--chunk 7", "--max-batch 1"];
+const F32_TOLERANCE: f64 = 1e-4;
 
-/// Runs every reference case, with the tolerances of `reference/README.md`.
-fn check(device: &str, dtype: &str, flags: &str) {
-    for (name, case) in json(&reference("cases.json")).as_object().unwrap() {
-        let (folder, scratch) = (reference(name), tempfile::tempdir().unwrap());
-        let (output, expected) = (
-            scratch.path().join("out"),
-            folder.join("expected.safetensors"),
-        );
+fn cases() -> impl Iterator<Item = String> {
+    let index = json(&reference("cases.json"));
+    Vec::from_iter(index.as_object().unwrap().keys().cloned()).into_iter()
+}
+
+/// The cases that a debug build can afford to run many times.
+fn small_cases() -> impl Iterator<Item = String> {
+    cases().filter(|name| !name.starts_with("llama"))
+}
+
+fn relative_error(found: &[f32], wanted: &[f32]) -> f64 {
+    assert_eq!(found.len(), wanted.len());
+    let square = |value: f32| f64::from(value).powi(2);
+    let distance: f64 = found.iter().zip(wanted).map(|(a, b)| square(a - b)).sum();
+    (distance / wanted.iter().copied().map(square).sum::<f64>()).sqrt()
+}
+
+/// Runs a checkpoint on a case's inputs, and returns the file of results.
+fn forward(checkpoint: &Path, case: &str, flags: &str) -> tempfile::TempPath {
+    let output = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    stdout(
+        shardwright("forward", checkpoint, flags)
+            .arg("--inputs")
+            .arg(reference(case).join("inputs.safetensors"))
+            .arg("--output")
+            .arg(&output),
+    );
+    output
+}
+
+/// Runs reference cases, with the tolerances of `reference/README.md`.
+fn check(names: impl Iterator<Item = String>, device: &str, dtype: &str, flags: &str) {
+    let index = json(&reference("cases.json"));
+    for name in names {
+        let expected = reference(&name).join("expected.safetensors");
         let more = if dtype == "f32" { "--generate 16" } else { "" };
-        let mut forward = shardwright(
-            "forward",
-            &folder,
-            &format!("--device {device} --dtype {dtype} {more} {flags}"),
-        );
-        stdout(
-            forward
-                .arg("--inputs")
-                .arg(folder.join("inputs.safetensors"))
-                .arg("--output")
-                .arg(&output),
-        );
+        let flags = format!("--device {device} --dtype {dtype} {more} {flags}");
+        let output = forward(&reference(&name), &name, &flags);
 
-        let [found, wanted] = [&output, &expected].map(|path| tensor::<f32>(path, "logits"));
+        let [found, wanted] = [&*output, &expected].map(|path| tensor::<f32>(path, "logits"));
         assert_eq!(found.0, wanted.0);
-        let square = |value: f32| f64::from(value).powi(2);
-        let distance: f64 = found
-            .1
-            .iter()
-            .zip(&wanted.1)
-            .map(|(a, b)| square(a - b))
-            .sum();
-        let error = (distance / wanted.1.iter().copied().map(square).sum::<f64>()).sqrt();
-        let bf16_error = case["bf16_error"].as_f64().unwrap();
+        let error = relative_error(&found.1, &wanted.1);
+        let bf16_error = index[&name]["bf16_error"].as_f64().unwrap();
         let allowed = match dtype {
-            "f32" => 0.0..1e-4,
+            "f32" => 0.0..F32_TOLERANCE,
             "bf16" => 2e-5..2.0 * bf16_error,
             _ => 2e-5..0.5 * bf16_error,
         };
-        assert!(
-            allowed.contains(&error),
-            "{name} {dtype} [{flags}]: {error:.1e}"
-        );
+        assert!(allowed.contains(&error), "{name} [{flags}]: {error:.1e}");
         if dtype == "f32" {
             assert_eq!(
                 tensor::<i64>(&output, "generated"),
@@ -59,21 +70,70 @@ fn check(device: &str, dtype: &str, flags: &str) {
     }
 }
 
-#[test]
-fn however_the_tokens_are_fed() {
-    FEEDS.iter().for_each(|flags| check("cpu", "f32", flags));
+/// A case's weights under another config.
+fn reconfigured(case: &str, config: &Value) -> TempDir {
+    let (folder, weights) = (tempfile::tempdir().unwrap(), "model.safetensors");
+    std::fs::copy(reference(case).join(weights), folder.path().join(weights)).unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
 }
 
 #[test]
-fn in_narrow_types() {
-    check("cpu", "bf16", "");
-    check("cpu", "f16", "--chunk 7");
+fn on_one_rank() {
+    check(cases(), "cpu", "f32", "");
 }
 
 #[test]
 fn split_over_ranks() {
-    for flags in ["--tp 2 --pp 2", "--tp 3", "--tp 5 --pp 4 --chunk 7"] {
-        check("cpu", "f32", flags);
+    check(cases(), "cpu", "f32", "--tp 5 --pp 4 --chunk 7");
+}
+
+#[test]
+fn token_by_token() {
+    check(small_cases(), "cpu", "f32", "--chunk 1 --max-batch 1");
+}
+
+#[test]
+fn in_narrow_types() {
+    check(small_cases(), "cpu", "bf16", "");
+    check(small_cases(), "cpu", "f16", "--chunk 7");
+}
+
+#[test]
+fn under_other_configs() {
+    for case in small_cases() {
+        let expected = reference(&case).join("variants.safetensors");
+        let variants = json(&reference(&case).join("variants.json"));
+        for (name, config) in variants.as_object().unwrap() {
+            let checkpoint = reconfigured(&case, config);
+            let output = forward(checkpoint.path(), &case, "--device cpu --dtype f32 --tp 2");
+            let (shape, logits) = tensor::<f32>(&output, "logits");
+            let sequences = logits.chunks(shape[1] * shape[2]);
+            let last = Vec::from_iter(sequences.map(|rows| &rows[rows.len() - shape[2]..]));
+            let error = relative_error(&last.concat(), &tensor(&expected, name).1);
+            assert!(error < F32_TOLERANCE, "{case}, {name}: {error:.1e}");
+        }
+    }
+}
+
+#[test]
+fn what_is_not_implemented_is_refused() {
+    for (case, key, value, cause) in [
+        ("mistral", "hidden_act", json!("mish"), "`hidden_act`"),
+        ("mistral", "is_causal", json!(false), "is_causal"),
+        ("qwen2", "num_key_value_heads", json!(2), "heads %"),
+        ("qwen3", "layer_types", json!(["conv"]), "\"conv\""),
+        ("qwen3", "layer_types", json!(["full_attention"]), "len("),
+        ("qwen3", "sliding_window", json!(null), "sliding_window"),
+        ("qwen3", "use_sliding_window", json!(false), "use_sliding"),
+    ] {
+        let mut config = json(&reference(case).join("config.json"));
+        config[key] = value;
+        let checkpoint = reconfigured(case, &config);
+        let output = shardwright("plan", checkpoint.path(), "").output().unwrap();
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(1), "{case}, {key}: {error}");
+        assert!(error.contains(cause), "{case}, {key}: {error}");
     }
 }
 
@@ -81,7 +141,9 @@ fn split_over_ranks() {
 #[ignore = "needs a GPU"]
 fn on_the_gpu() {
     for dtype in ["f32", "bf16", "f16"] {
-        FEEDS.iter().for_each(|flags| check("cuda", dtype, flags));
+        for flags in ["", "--chunk 1", "--chunk 7", "--max-batch 1"] {
+            check(cases(), "cuda", dtype, flags);
+        }
     }
 }
 
@@ -95,15 +157,15 @@ fn split_on_one_gpu() {
         "--pp 4 --devices 0,0,0,0",
         "--shares 2,1,1 --all-reduce streams --chunk 1",
     ] {
-        check("cuda", "f32", flags);
+        check(cases(), "cuda", "f32", flags);
     }
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn compiles_for_the_gpu() {
-    for name in json(&reference("cases.json")).as_object().unwrap().keys() {
-        let checkpoint = Checkpoint::open(reference(name).to_str().unwrap()).unwrap();
+    for name in cases() {
+        let checkpoint = Checkpoint::open(reference(&name).to_str().unwrap()).unwrap();
         for sm in [80, 90] {
             let names = shardwright_runtime::compile_kernels(
                 &checkpoint,

@@ -1,10 +1,27 @@
-//! The architectures that ship with shardwright. Each is one `.model` file.
+//! The architectures that ship with shardwright. Each is one `.model` file, and a cargo feature.
 
 use shardwright_runtime::Architecture;
 
-pub mod llama {
-    shardwright_macros::include_model!("../llama.model", runtime = shardwright_runtime);
+macro_rules! architectures {
+    ($($feature:literal: $module:ident = $file:tt,)*) => {
+        $(
+            #[cfg(feature = $feature)]
+            pub mod $module {
+                shardwright_macros::include_model!($file, runtime = shardwright_runtime);
+            }
+        )*
+
+        /// Every architecture whose feature is on.
+        pub static ALL: &[&Architecture] = &[$(
+            #[cfg(feature = $feature)]
+            &$module::ARCHITECTURE,
+        )*];
+    };
 }
 
-/// Every architecture in this crate.
-pub static ALL: &[&Architecture] = &[&llama::ARCHITECTURE];
+architectures! {
+    "llama": llama = "../llama.model",
+    "mistral": mistral = "../mistral.model",
+    "qwen2": qwen2 = "../qwen2.model",
+    "qwen3": qwen3 = "../qwen3.model",
+}

@@ -1,7 +1,17 @@
 """The cases: which models, of what sizes, stored how."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass
+class Variant:
+    """The case's weights under another config.json."""
+
+    keys: dict[str, Any] = field(default_factory=dict)
+    without: list[str] = field(default_factory=list)
+    # It spells the same model, so the logits must not change. Otherwise they must.
+    same: bool = False
 
 
 @dataclass
@@ -14,6 +24,9 @@ class Case:
     # config.json holds `config` as it is spelled here, not as transformers 5 rewrites it.
     verbatim: bool = False
     shard_size: str = "1GB"
+    variants: dict[str, Variant] = field(default_factory=dict)
+    # cases.json lists only the architectures that are built in.
+    shipped: bool = True
 
 
 DECODER = dict(
@@ -23,6 +36,9 @@ DECODER = dict(
     bos_token_id=1,
     eos_token_id=2,
 )
+
+SMALL = dict(vocab_size=131, num_hidden_layers=5, bos_token_id=1, eos_token_id=2)
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 CASES = {
     "llama": Case(
@@ -74,5 +90,128 @@ CASES = {
         ),
         tokens=41,
         shard_size="500KB",
+    ),
+    "mistral": Case(
+        family="mistral",
+        model="mistral",
+        exercises="a window on every layer that crosses a page, head_dim apart from hidden_size",
+        config=dict(
+            SMALL,
+            hidden_size=47,
+            intermediate_size=61,
+            num_attention_heads=6,
+            num_key_value_heads=2,
+            head_dim=10,
+            sliding_window=19,
+            rms_norm_eps=1e-5,
+            rope_theta=3000.0,
+        ),
+        tokens=59,
+        verbatim=True,
+        variants={
+            "null window": Variant(dict(sliding_window=None)),
+            "layer_types": Variant(dict(layer_types=[FULL, SLIDING, SLIDING, FULL, SLIDING])),
+            "default eps": Variant(without=["rms_norm_eps"]),
+            "relu": Variant(dict(hidden_act="relu")),
+        },
+    ),
+    "qwen2": Case(
+        family="qwen2",
+        model="qwen2",
+        exercises="q, k and v biases, windows by max_window_layers, 7 heads over 1, a tied head",
+        config=dict(
+            SMALL,
+            hidden_size=56,
+            intermediate_size=67,
+            num_attention_heads=7,
+            num_key_value_heads=1,
+            use_sliding_window=True,
+            sliding_window=7,
+            max_window_layers=2,
+            tie_word_embeddings=True,
+            rope_theta=2000.0,
+        ),
+        tokens=23,
+        verbatim=True,
+        variants={
+            "window off": Variant(without=["use_sliding_window"]),
+            "null window": Variant(dict(sliding_window=None)),
+            "default max_window_layers": Variant(without=["max_window_layers"]),
+            "swish": Variant(dict(hidden_act="swish"), same=True),
+        },
+    ),
+    "qwen3": Case(
+        family="qwen3",
+        model="qwen3",
+        exercises="q and k norms, windows by layer_types, attention biases, 14 heads over 7",
+        config=dict(
+            SMALL,
+            hidden_size=43,
+            intermediate_size=59,
+            num_attention_heads=14,
+            num_key_value_heads=7,
+            head_dim=6,
+            attention_bias=True,
+            use_sliding_window=True,
+            sliding_window=5,
+            layer_types=[SLIDING, FULL, SLIDING, SLIDING, FULL],
+            rope_theta=700.0,
+        ),
+        tokens=23,
+        variants={
+            "max_window_layers": Variant(dict(max_window_layers=3), without=["layer_types"]),
+            "yarn": Variant(
+                dict(
+                    rope_theta=700.0,
+                    rope_scaling=dict(type="yarn", factor=4.0, original_max_position_embeddings=16),
+                ),
+                without=["rope_parameters"],
+            ),
+        },
+    ),
+    "gpt-neox": Case(
+        family="gpt_neox",
+        model="gpt_neox",
+        exercises="parallel branches, LayerNorm, partial rotary, q, k and v joined head by head",
+        config=dict(
+            SMALL,
+            hidden_size=56,
+            intermediate_size=53,
+            num_attention_heads=7,
+            rotary_pct=0.8,
+            rotary_emb_base=300,
+        ),
+        tokens=23,
+        verbatim=True,
+        variants={
+            "in series": Variant(dict(use_parallel_residual=False)),
+            "default rotary_pct": Variant(without=["rotary_pct"]),
+            "rope_parameters": Variant(
+                dict(
+                    rope_parameters=dict(
+                        rope_type="default", rope_theta=300, partial_rotary_factor=0.8
+                    )
+                ),
+                without=["rotary_pct", "rotary_emb_base"],
+                same=True,
+            ),
+            "gelu_fast": Variant(dict(hidden_act="gelu_fast")),
+        },
+    ),
+    "gpt2": Case(
+        family="gpt2",
+        model="gpt2",
+        exercises="the tutorial's model: learned positions, transposed and joined weights",
+        config=dict(
+            vocab_size=131,
+            n_embd=35,
+            n_head=5,
+            n_layer=3,
+            n_positions=43,
+            bos_token_id=1,
+            eos_token_id=2,
+        ),
+        tokens=23,
+        shipped=False,
     ),
 }

@@ -17,12 +17,12 @@ from safetensors.torch import load_file, save_file
 # A matrix's deviation is divided by the square root of its fan-in.
 DISTRIBUTIONS = [
     # Each branch adds about as much as the embedding, so rounding errors do not snowball.
-    (r"\.(o|down)_proj\.weight", 0.0, 0.1),
-    (r"\.(o|down)_proj\.bias", 0.0, 0.01),
+    (r"\.((o|down|c)_proj|dense|dense_4h_to_h)\.weight", 0.0, 0.1),
+    (r"\.((o|down|c)_proj|dense|dense_4h_to_h)\.bias", 0.0, 0.01),
     # Mixed signs in the last norm keep a tied head from predicting its own input for ever.
-    (r"^model\.norm\.", 0.0, 1.0),
+    (r"^model\.norm\.|ln_f\.weight", 0.0, 1.0),
     (r"bias$", 0.0, 0.2),
-    (r"norm\w*\.weight", 1.0, 0.3),
+    (r"(norm\w*|ln_\d)\.weight", 1.0, 0.3),
     (r"", 0.0, 1.0),
 ]
 

@@ -4,12 +4,13 @@
 import argparse
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from cases import CASES, Case
+from cases import CASES, Case, Variant
 from checkpoints import load, seeded, write_checkpoint, write_json
 from safetensors.torch import save_file
 
@@ -17,6 +18,7 @@ BATCH = 2
 NEW_TOKENS = 16
 MIN_LOGIT_MARGIN = 5e-3
 MIN_TENSOR_EFFECT = 2e-3
+F32_TOLERANCE = 1e-4
 
 
 def forward(model: Any, input_ids: torch.Tensor) -> torch.Tensor:
@@ -67,6 +69,23 @@ def weakest_tensor_effect(model: Any, prompt: torch.Tensor) -> float:
     return effect
 
 
+def write_variants(variants: dict[str, Variant], folder: Path, prompt: torch.Tensor) -> None:
+    """Writes each variant's config, and its logits at the last token."""
+    base = json.loads((folder / "config.json").read_text())
+    usual = forward(load(folder, torch.float32), prompt)[:, -1]
+    configs, logits = {}, {}
+    for name, variant in variants.items():
+        configs[name] = {k: v for k, v in base.items() if k not in variant.without} | variant.keys
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.copy(folder / "model.safetensors", scratch)
+            write_json(Path(scratch) / "config.json", configs[name])
+            logits[name] = forward(load(Path(scratch), torch.float32), prompt)[:, -1].contiguous()
+        effect = relative_error(logits[name], usual)
+        assert effect == 0 if variant.same else effect > 1.5 * F32_TOLERANCE, (name, effect)
+    write_json(folder / "variants.json", configs)
+    save_file(logits, folder / "variants.safetensors")
+
+
 def make_case(case: Case, folder: Path) -> dict[str, Any]:
     """Writes the folder, and returns the case's entry in cases.json."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -76,6 +95,9 @@ def make_case(case: Case, folder: Path) -> dict[str, Any]:
     logits = forward(model, prompt)
     save_file(dict(input_ids=prompt), folder / "inputs.safetensors")
     save_file(dict(logits=logits, generated=generated), folder / "expected.safetensors")
+    if case.variants:
+        write_variants(case.variants, folder, prompt)
+    heads = model.config.num_attention_heads
     measured = dict(
         logit_margin=margin,
         bf16_error=relative_error(forward(load(folder, torch.bfloat16), prompt), logits),
@@ -88,8 +110,8 @@ def make_case(case: Case, folder: Path) -> dict[str, Any]:
         kind="causal_lm",
         exercises=case.exercises,
         layers=model.config.num_hidden_layers,
-        heads=model.config.num_attention_heads,
-        kv_heads=model.config.num_key_value_heads,
+        heads=heads,
+        kv_heads=getattr(model.config, "num_key_value_heads", heads),
         experts=0,
         unused_tensors=[],
     )
@@ -111,8 +133,10 @@ def main() -> None:
     index_file = arguments.out_dir / "cases.json"
     index = json.loads(index_file.read_text()) if index_file.exists() else {}
     for name in arguments.names or CASES:
-        index[name] = make_case(CASES[name], arguments.out_dir / name)
-        write_json(index_file, index)
+        entry = make_case(CASES[name], arguments.out_dir / name)
+        if CASES[name].shipped:
+            index[name] = entry
+            write_json(index_file, index)
         print(name, flush=True)
 
 
