@@ -56,6 +56,7 @@ fn read(field: &Field, file: &Ident) -> syn::Result<TokenStream> {
         &field.ty,
     );
     let mut key = name.unraw().to_string().into_token_stream();
+    let mut aliases = Vec::<LitStr>::new();
     let (mut default, mut choices) = (None::<Expr>, None::<Vec<LitStr>>);
     for attribute in field
         .attrs
@@ -65,41 +66,47 @@ fn read(field: &Field, file: &Ident) -> syn::Result<TokenStream> {
         attribute.parse_nested_meta(|meta| {
             if meta.path.is_ident("key") {
                 key = meta.value()?.parse::<LitStr>()?.into_token_stream();
+            } else if meta.path.is_ident("alias") {
+                aliases.push(meta.value()?.parse()?);
             } else if meta.path.is_ident("default") {
                 default = Some(meta.value()?.parse()?);
             } else if meta.path.is_ident("one_of") {
                 choices = Some(list(&meta)?);
             } else {
-                return Err(meta.error("expected `key`, `default` or `one_of`"));
+                return Err(meta.error("expected `key`, `alias`, `default` or `one_of`"));
             }
             Ok(())
         })?;
     }
-    let found = Ident::new("found", Span::mixed_site());
-    let value = match (inner_type(ty, "Option"), default) {
-        (Some(_), Some(default)) => {
-            return Err(syn::Error::new_spanned(
-                default,
-                "an `Option` has no default",
-            ));
-        }
-        (Some(_), None) => quote!(#file.get(#key)?),
-        (None, None) => quote!(#file.require(#key)?),
-        (None, Some(default)) => quote! {
-            match #file.get(#key)? {
-                ::core::option::Option::Some(#found) => #found,
-                ::core::option::Option::None => #default,
-            }
-        },
-    };
+    let [found, name_found] = ["found", "key"].map(|name| Ident::new(name, Span::mixed_site()));
+    let optional = inner_type(ty, "Option");
+    let stored = optional.unwrap_or(ty);
     let check = choices.map(|choices| {
-        let is_many = inner_type(ty, "Vec").or(inner_type(ty, "Option")).is_some();
-        let values = if is_many {
-            quote!(#name.iter())
-        } else {
-            quote!([&#name])
+        let values = match inner_type(stored, "Vec") {
+            Some(_) => quote!(&#found),
+            None => quote!([&#found]),
         };
-        quote!(for #found in #values { #file.one_of(#key, #found, &[#(#choices),*])?; })
+        quote!(for #found in #values { #file.one_of(#name_found, #found, &[#(#choices),*])?; })
     });
-    Ok(quote!(let #name: #ty = #value; #check))
+    let (present, absent) = match (optional, default) {
+        (Some(_), Some(default)) => {
+            let cause = "an `Option` has no default";
+            return Err(syn::Error::new_spanned(default, cause));
+        }
+        (Some(_), None) => (
+            quote!(::core::option::Option::Some(#found)),
+            quote!(::core::option::Option::None),
+        ),
+        (None, Some(default)) => (quote!(#found), quote!(#default)),
+        (None, None) => (
+            quote!(#found),
+            quote!(return ::core::result::Result::Err(#file.missing(#key, &[#(#aliases),*]))),
+        ),
+    };
+    Ok(quote! {
+        let #name: #ty = match #file.first::<#stored>(&[#key, #(#aliases),*])? {
+            ::core::option::Option::Some((#name_found, #found)) => { #check #present }
+            ::core::option::Option::None => #absent,
+        };
+    })
 }

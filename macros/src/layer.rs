@@ -57,6 +57,7 @@ struct Options {
     index: Option<Ident>,
     tied: Option<Expr>,
     wide: bool,
+    transposed: bool,
     value: Option<Expr>,
 }
 
@@ -83,9 +84,10 @@ impl Options {
                     "index" => options.index = Some(meta.value()?.parse()?),
                     "tied" => options.tied = Some(meta.value()?.parse()?),
                     "wide" => options.wide = true,
+                    "transposed" => options.transposed = true,
                     "value" => options.value = Some(meta.value()?.parse()?),
                     _ => return Err(meta.error(
-                        "expected `at`, `args`, `when`, `each`, `index`, `tied`, `wide` or `value`",
+                        "expected `at`, `args`, `when`, `each`, `index`, `tied`, `wide`, `transposed` or `value`",
                     )),
                 }
                 Ok(())
@@ -125,8 +127,10 @@ impl Options {
 
         let item = each.as_ref().map(|_| quote!(.child(#index)));
         let (tied, wide) = (tied.iter(), wide.then(|| quote!(.wide())));
-        let mut value =
-            quote!(<#ty>::load(&#at.child(#name)#item, #(#args),*)? #(.tied(#tied))* #wide);
+        let transposed = self.transposed.then(|| quote!(.transposed()));
+        let mut value = quote! {
+            <#ty>::load(&#at.child(#name)#item, #(#args),*)? #transposed #(.tied(#tied))* #wide
+        };
         if let Some(each) = each {
             let items = Ident::new("items", Span::mixed_site());
             value = quote!({

@@ -22,7 +22,8 @@ pub fn include_model(input: TokenStream) -> TokenStream {
 ///
 /// | Where | `#[config(..)]` | Meaning |
 /// | --- | --- | --- |
-/// | field | `key = "name"` | Reads another key. |
+/// | field | `key = "name"` | Reads another key. `a.b` is a nested one. |
+/// | field | `alias = "name"` | A further key to try. The first that is present wins. |
 /// | field | `default = value` | For an absent or null key. It may use earlier fields by name. |
 /// | field | `one_of("a", "b")` | Refuses any other string, also in a `Vec`. |
 /// | struct | `require(condition, "text")` | Refuses a config for which it does not hold. |
@@ -48,6 +49,7 @@ pub fn derive_config(input: TokenStream) -> TokenStream {
 /// | field | `each = range`, `index = i` | For a `Vec`: an item for each number, under that name. |
 /// | field | `tied = embedding` | For a `Linear`: an `Option<&Embedding>` whose table it reads. |
 /// | field | `wide` | For a `Weight`: keeps it in f32. |
+/// | field | `transposed` | For a `Linear`: its weight is stored `[from, to]`. |
 /// | field | `value = value` | Stores this, and loads nothing. |
 ///
 /// Expressions may use the parameters and the earlier fields by name, and `?`.

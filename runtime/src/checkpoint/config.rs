@@ -50,15 +50,34 @@ impl ConfigFile {
         &self.path
     }
 
-    /// The value of `key`, if there is one. A value of another type is an error.
+    /// The value of `key`, if there is one. A value of another type is an error. `a.b` is the key
+    /// `b` of the object under `a`.
     pub fn get<T: ConfigValue>(&self, key: &str) -> Result<Option<T>> {
-        T::read(self, key)
+        match key.split_once('.').filter(|_| self.json(key).is_none()) {
+            None => T::read(self, key),
+            Some((outer, rest)) => self.section(outer)?.map_or(Ok(None), |it| it.get(rest)),
+        }
+    }
+
+    /// The first of `keys` that is there, with its value.
+    #[doc(hidden)]
+    pub fn first<'k, T: ConfigValue>(&self, keys: &[&'k str]) -> Result<Option<(&'k str, T)>> {
+        let found = |&key: &&'k str| Ok(self.get(key)?.map(|value| (key, value)));
+        keys.iter()
+            .find_map(|key| found(key).transpose())
+            .transpose()
+    }
+
+    /// The error for a `key` that is absent, as are its `aliases`.
+    #[doc(hidden)]
+    pub fn missing(&self, key: &str, aliases: &[&str]) -> Error {
+        let others = aliases.iter().map(|alias| format!(", and so is `{alias}`"));
+        self.error_at(key, &format!("is missing{}", String::from_iter(others)))
     }
 
     /// The value of `key`, which must be there.
     pub fn require<T: ConfigValue>(&self, key: &str) -> Result<T> {
-        self.get(key)?
-            .ok_or_else(|| self.error_at(key, "is missing"))
+        self.get(key)?.ok_or_else(|| self.missing(key, &[]))
     }
 
     /// Refuses a `value` of `key` that the model does not implement.
@@ -261,6 +280,37 @@ mod tests {
         assert_eq!(config.require::<Vec<i64>>("l").unwrap(), [1, 2]);
         assert_eq!(config.get::<i64>("z").unwrap(), None);
         assert_eq!(config.get::<i64>("absent").unwrap(), None);
+    }
+
+    #[test]
+    fn keys_nest_and_the_first_that_is_present_wins() {
+        #[derive(Debug, crate::generated::Config)]
+        #[config(runtime = crate)]
+        struct Settings {
+            #[config(key = "text.norm.eps", alias = "eps", alias = "a.b")]
+            eps: f64,
+            #[config(alias = "text.act", default = "silu".into(), one_of("silu", "gelu"))]
+            act: String,
+        }
+        let load = |text| Settings::load(&parse(text).unwrap());
+        for (text, eps) in [
+            (r#"{"text": {"norm": {"eps": 1}}, "eps": 2}"#, 1.0),
+            (r#"{"text": {"norm": null}, "eps": 2, "a": {"b": 3}}"#, 2.0),
+            (r#"{"eps": null, "a": {"b": 3}}"#, 3.0),
+            (r#"{"a.b": 4}"#, 4.0),
+        ] {
+            let settings = load(text).unwrap();
+            assert_eq!((settings.eps, &*settings.act), (eps, "silu"), "{text}");
+        }
+        for (text, complaint) in [
+            ("{}", "`text.norm.eps` is missing, and so is `eps`, and so"),
+            (r#"{"a": {"b": true}}"#, "`a.b` is true, expected a number"),
+            (r#"{"text": {"norm": 1}}"#, "`text.norm` is 1, expected an"),
+            (r#"{"eps": 1, "text": {"act": ""}}"#, r#"`text.act` is """#),
+        ] {
+            let error = load(text).unwrap_err().to_string();
+            assert!(error.contains(complaint), "{error}");
+        }
     }
 
     #[test]
