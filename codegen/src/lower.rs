@@ -88,10 +88,12 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
             | Written::Embed(place, _)
             | Written::Linear(place)
             | Written::Product(place, _)
+            | Written::Extern(place)
             | Written::Call(place, _),
             _,
         ) => last_name(model, place),
         (Written::Reduce(reduction, _), _) => format!("{reduction:?}").to_snake_case(),
+        (Written::Positions(_), _) => "positions".into(),
         (Written::Rotate(_), _) => "rotated".into(),
         (Written::Cache, _) => "cache".into(),
         (Written::Attend(_), _) => "attended".into(),

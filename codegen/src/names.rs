@@ -15,7 +15,7 @@ const GENERATED_VALUES: &str = "at axes checked config cx erf exp indices missin
 /// The prelude's types and the runtime's, and those that every generated module defines.
 const GENERATED_TYPES: &str = "Architecture AttentionOptions Axes Axis Box Config ConfigFile \
     Default Dimension Embedding Err Joined Kernel Linear Loaded Loader Model None Ok Option \
-    Recorder Result Rope Self Some String Tensor Vec Weight";
+    Output Recorder Result Rope Row Self Some String Tensor Vec Weight";
 
 /// C++'s keywords and lower-case macros, and what kernels bind or call.
 const KERNEL_WORDS: &str = "alignas alignof and and_eq asm assert auto bitand bitor bool case catch \
@@ -57,6 +57,14 @@ impl Namer {
             reserved: &[GENERATED_TYPES],
             is_type: true,
             ..Self::values()
+        }
+    }
+
+    /// Names of the user's own types, which lie outside the generated module.
+    pub fn outer_types() -> Self {
+        Self {
+            reserved: &["Self"],
+            ..Self::types()
         }
     }
 

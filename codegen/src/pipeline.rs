@@ -58,8 +58,10 @@ fn pipeline(statement: &Statement) -> Option<(Span, Place)> {
 fn divide(program: &mut Program, position: usize, layers: Place, span: Span) {
     let mut before = std::mem::take(&mut program.entry_body().statements);
     let mut rest = before.split_off(position);
-    // Every stage has the token ids.
-    let input = before.remove(0);
+    // Every stage has the token ids and their positions.
+    let (mut statements, before): (Vec<_>, Vec<_>) = before.into_iter().partition(|statement| {
+        matches!(statement.op, Op::Input | Op::Written(Written::Positions(_)))
+    });
 
     // What crosses a cut: the values that the loop carries, then any that pass by it unchanged.
     let first = std::mem::take(&mut rest[0].inputs);
@@ -91,11 +93,11 @@ fn divide(program: &mut Program, position: usize, layers: Place, span: Span) {
         ],
         ..ir::statement(Op::IfStage(End::Last), &[], &[], span)
     };
-    program.entry_body().statements = vec![
-        input,
+    statements.extend([
         ir::statement(Op::Stage(layers), &[], &[], span),
         start,
         iterations,
         end,
-    ];
+    ]);
+    program.entry_body().statements = statements;
 }

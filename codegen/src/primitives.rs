@@ -2,8 +2,9 @@
 //!
 //! A new primitive has its types in the `dsl` crate, its rule here, and its call in `emit/calls.rs`.
 
+use shardwright_dsl::Model;
 use shardwright_dsl::graph::{Op as Written, Reduction};
-use shardwright_dsl::model::{AxisId, FieldId};
+use shardwright_dsl::model::{AxisId, Contents, Extern, FieldId, Place};
 
 use crate::ir::{Op, Program, Statement};
 
@@ -60,6 +61,20 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
             sums_over: axes()[1..].to_vec(),
             ..Rule::default()
         },
+        Written::Extern(place) => {
+            let layer = external(program.model, place);
+            Rule {
+                weight: weight(place, false),
+                sums_over: layer.sums.clone(),
+                needs_whole: layer.needs_whole.clone(),
+                needs_every_token: true,
+                ..Rule::default()
+            }
+        }
+        Written::Positions(_) => Rule {
+            needs_every_token: true,
+            ..Rule::default()
+        },
         Written::Reduce(Reduction::Sum, over) => Rule {
             sums_over: over.clone(),
             ..Rule::default()
@@ -89,6 +104,14 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
         | Written::Call(..)
         | Written::If(_)
         | Written::For(_) => Rule::default(),
+    }
+}
+
+/// The layer that an [`Written::Extern`] calls.
+pub fn external<'m>(model: &'m Model, place: &Place) -> &'m Extern {
+    match &model[model.field_at(place)].contents {
+        Contents::Extern(layer) => layer,
+        other => unreachable!("{other:?} is not an `extern` block"),
     }
 }
 

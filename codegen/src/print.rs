@@ -211,6 +211,8 @@ impl Printer<'_> {
             Written::Reduce(reduction, over) => {
                 format!("{} over {}", lower_case(reduction), model.show_axes(over))
             }
+            Written::Positions(offset) => format!("positions offset: {}", offset.show(model)),
+            Written::Extern(place) => format!("extern {}", place.show(model)),
             Written::Embed(place, _) => format!("embed {}", place.show(model)),
             Written::Linear(place) => format!("linear {}", place.show(model)),
             Written::Product(place, over) => format!(
@@ -252,10 +254,15 @@ impl Printer<'_> {
 
     fn rotation(&self, rotation: &Rotation) -> String {
         let model = self.program.model;
+        let width = rotation
+            .width
+            .as_ref()
+            .map(|width| format!(" width: {}", width.show(model)));
         format!(
-            "{} interleaved: {}",
+            "{} interleaved: {}{}",
             rotation.rope.show(model),
-            rotation.interleaved.show(model)
+            rotation.interleaved.show(model),
+            width.unwrap_or_default()
         )
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Index;
 
 use shardwright_dsl::Model;
-use shardwright_dsl::model::{AxisId, BlockId, FieldId, LayerHint, Side, Split};
+use shardwright_dsl::model::{AxisId, BlockId, Contents, FieldId, LayerHint, Side, Split};
 
 /// Names a split by its outermost axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,6 +16,8 @@ pub struct Splits {
     /// The split that each axis's own hint puts it in.
     of_axes: BTreeMap<AxisId, SplitId>,
     layers: BTreeMap<FieldId, LayerHint>,
+    /// The axes that each layer of an `extern` block needs whole.
+    whole: BTreeMap<FieldId, Vec<AxisId>>,
 }
 
 impl Splits {
@@ -26,8 +28,12 @@ impl Splits {
         }
         for (id, block) in model.blocks.iter().enumerate() {
             for (index, field) in block.fields.iter().enumerate() {
+                let id = FieldId(BlockId(id), index);
                 if let Some(hint) = field.hint.clone().filter(|_| field.used) {
-                    splits.hint_layer(FieldId(BlockId(id), index), hint);
+                    splits.hint_layer(id, hint);
+                }
+                if let Contents::Extern(layer) = &field.contents {
+                    splits.whole.insert(id, layer.needs_whole.clone());
                 }
             }
         }
@@ -77,6 +83,12 @@ impl Splits {
 
     /// How an axis on one side of a field's weight is split.
     pub fn in_field(&self, field: FieldId, side: Side, axis: AxisId) -> Option<SplitId> {
+        let split = self.hinted_in_field(field, side, axis);
+        let whole = self.whole.get(&field).map_or(&[][..], Vec::as_slice);
+        split.filter(|_| self.among(split, whole).is_none())
+    }
+
+    fn hinted_in_field(&self, field: FieldId, side: Side, axis: AxisId) -> Option<SplitId> {
         let Some(hint) = self.layers.get(&field) else {
             return self.of_axis(axis);
         };

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use shardwright_dsl::graph::{Loop, Op as Written};
+use shardwright_dsl::graph::{Element, Loop, Op as Written};
 use shardwright_dsl::model::FunctionId;
 
 use crate::ir::{self, Op, Program, Statement};
@@ -23,7 +23,7 @@ pub fn run(program: &mut Program) {
     }
     let mut before = std::mem::take(&mut program.entry_body().statements);
     // Later stages take every row, and token ids are no rows to choose from.
-    let ids = before[0].outputs[0];
+    let is_id = |value| program[value].ty.element == Element::TokenId;
     let last = before.iter().rposition(|statement| {
         needs_every_token(program, &mixers, statement)
             || matches!(
@@ -33,7 +33,9 @@ pub fn run(program: &mut Program) {
                     ..
                 }))
             )
-            || ir::reads(std::slice::from_ref(statement)).contains(&ids)
+            || ir::reads(std::slice::from_ref(statement))
+                .into_iter()
+                .any(is_id)
     });
     let mut after = before.split_off(last.unwrap_or(0) + 1);
 

@@ -51,11 +51,18 @@ pub struct HintArgument {
 #[derive(Debug)]
 pub enum ConfigItem {
     Keys {
-        names: Vec<Name>,
+        keys: Vec<Key>,
         kind: Kind,
         default: Option<Expr>,
     },
     Require(Expr),
+}
+
+#[derive(Debug)]
+pub struct Key {
+    pub name: Name,
+    /// Where `config.json` may hold it, if not under its name.
+    pub at: Vec<Name>,
 }
 
 /// The type of a config key or of a parameter that is no tensor.
@@ -82,7 +89,7 @@ pub struct AxisItem {
     pub axes: Vec<(Name, Option<Expr>)>,
 }
 
-/// A `block` or an `fn`.
+/// A `block`, an `extern block` or an `fn`.
 #[derive(Debug)]
 pub struct Definition {
     pub is_block: bool,
@@ -93,6 +100,8 @@ pub struct Definition {
     pub settings: Vec<Parameter>,
     /// What it is given when it is called.
     pub inputs: Vec<Parameter>,
+    /// The result of an `extern` block, whose body is empty.
+    pub external: Option<Shape>,
     pub body: Body,
 }
 

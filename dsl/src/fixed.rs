@@ -126,6 +126,8 @@ pub enum Term {
     Math(Math),
     Not,
     ToFloat,
+    /// Rounds towards zero.
+    ToInt,
     /// The condition, then the two arms.
     If,
     Absent,
@@ -169,6 +171,14 @@ impl Fixed {
             },
             _ if self.term == Term::Not => self.operands[0].clone(),
             _ => Self::new(Kind::Bool, Term::Not, [self]),
+        }
+    }
+
+    /// The value of an optional, which fails the load if it is absent. Any other stays as it is.
+    pub(crate) fn required(&self) -> Self {
+        match &self.kind {
+            Kind::Optional(inner) => self.convert(inner).unwrap_or_else(|| self.clone()),
+            _ => self.clone(),
         }
     }
 
@@ -243,6 +253,7 @@ impl Fixed {
                 operand(1),
                 operand(2)
             ),
+            Term::ToInt => format!("int({})", operand(0)),
             Term::Absent => "none".to_owned(),
             Term::ToFloat | Term::Present | Term::IsPresent | Term::Unwrap => operand(0),
             Term::List => format!("[{}]", all()),

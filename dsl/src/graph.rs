@@ -34,6 +34,7 @@ pub enum Element {
     Narrow,
     /// An f32.
     Wide,
+    /// An index into an embedding: a token's id, or its position.
     TokenId,
     /// The keys and values of every token so far.
     Cache,
@@ -110,6 +111,8 @@ pub enum Op {
     Reduce(Reduction, Vec<AxisId>),
     /// Gives the axes the result's names.
     Relabel,
+    /// Each token's position in its sequence, plus an offset.
+    Positions(Fixed),
     /// Looks up token ids along this axis of a table.
     Embed(Place, AxisId),
     Linear(Place),
@@ -122,6 +125,8 @@ pub enum Op {
     /// Causal attention of queries to a cache.
     Attend(Box<Attention>),
     Call(Place, FunctionId),
+    /// Calls a layer of an `extern` block.
+    Extern(Place),
     /// Two bodies, whose results become the outputs.
     If(Fixed),
     /// One body. The inputs are its first parameters, and its results are the next.
@@ -132,6 +137,8 @@ pub enum Op {
 pub struct Rotation {
     pub rope: Fixed,
     pub interleaved: Fixed,
+    /// How many elements of each head turn, if the rope is not to say.
+    pub width: Option<Fixed>,
 }
 
 /// Each setting is of an optional kind.

@@ -5,7 +5,7 @@ use std::ops::Index;
 
 pub use crate::dimension::{Dimension, Factor};
 use crate::fixed::{Fixed, Kind};
-use crate::graph::{Body, Value};
+use crate::graph::{Body, Type, Value};
 pub use crate::limits::NESTED_AXES;
 use crate::source::{Sources, Span};
 
@@ -59,10 +59,13 @@ pub struct Model {
 #[derive(Debug)]
 pub struct Key {
     pub name: String,
+    /// Its places in `config.json`, with dots between nested keys. The first that is present wins.
+    pub at: Vec<String>,
     pub kind: Kind,
     /// The strings that it may hold; empty for any.
     pub choices: Vec<String>,
     pub default: Option<Fixed>,
+    pub span: Span,
 }
 
 #[derive(Debug)]
@@ -157,6 +160,8 @@ pub enum Contents {
         from: Dimension,
         to: Dimension,
         bias: Fixed,
+        /// Its weight is stored `[from, to]`.
+        transposed: bool,
         tie: Option<Tie>,
     },
     Embedding {
@@ -167,10 +172,29 @@ pub enum Contents {
         block: BlockId,
         settings: Vec<Fixed>,
     },
+    Extern(Box<Extern>),
+}
+
+/// A layer of an `extern` block, which the user implements.
+#[derive(Clone, Debug)]
+pub struct Extern {
+    pub name: String,
+    pub axes: Vec<Dimension>,
+    pub settings: Vec<Fixed>,
+    pub inputs: Vec<(String, Type)>,
+    pub result: Type,
+    /// Given a run of these axes, it gives that run of its result.
+    pub passes: Vec<AxisId>,
+    /// Given a run of these axes, it gives one term of its result.
+    pub sums: Vec<AxisId>,
+    /// Its other axes.
+    pub needs_whole: Vec<AxisId>,
+    pub span: Span,
 }
 
 impl Contents {
-    /// The axes on one side of its weight. A setting or a block has none.
+    /// The axes on one side of its weight. A setting or a block has none, and an `extern` block
+    /// those that it can be split along.
     pub fn side(&self, side: Side) -> Dimension {
         match (self, side) {
             (Self::Linear { from, .. }, Side::From) => from.clone(),
@@ -178,6 +202,9 @@ impl Contents {
             (Self::Embedding { vocab, .. }, Side::From) => Dimension::of(&[*vocab]),
             (Self::Embedding { width, .. }, Side::To) => Dimension::of(width),
             (Self::Weight { shape, .. }, Side::To) => Dimension::product(shape.clone()),
+            (Self::Extern(layer), Side::To) => {
+                Dimension::of(&[&layer.passes[..], &layer.sums].concat())
+            }
             _ => Dimension::default(),
         }
     }
@@ -256,6 +283,15 @@ impl Model {
         });
         last.or_else(|| Some(self.lists[&place.root?]))
             .expect("a place has a root or a step")
+    }
+
+    /// The layers of `extern` blocks that the model uses.
+    pub fn externs(&self) -> impl Iterator<Item = &Extern> {
+        let fields = self.blocks.iter().flat_map(|block| &block.fields);
+        fields.filter_map(|field| match &field.contents {
+            Contents::Extern(layer) if field.used => Some(&**layer),
+            _ => None,
+        })
     }
 
     /// Axes as `[tokens, hidden]`.

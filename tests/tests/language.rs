@@ -1,5 +1,7 @@
 //! Models quite unlike the shipped ones, run on the CPU with random weights.
 
+#[path = "language/externs.rs"]
+mod externs;
 #[path = "language/splitting.rs"]
 mod splitting;
 

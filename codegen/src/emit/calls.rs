@@ -2,11 +2,13 @@
 
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
-use shardwright_dsl::graph::{Attention, Op as Written, Rotation};
+use shardwright_dsl::graph::{Attention, Element, Op as Written, Rotation};
+use shardwright_dsl::model::{AxisId, Place, Side};
 
 use super::forward::{Call, Writer};
 use super::{Method, ident};
 use crate::ir::{Fused, Op, Statement};
+use crate::primitives;
 
 impl Writer<'_> {
     pub fn call(&self, statement: &Statement) -> Call {
@@ -64,6 +66,11 @@ impl Writer<'_> {
                 let table = scope.reference(table);
                 one(quote!(cx.embed(#(#inputs)*, #table)))
             }
+            Op::Written(Written::Positions(offset)) => {
+                let offset = scope.value(offset);
+                one(quote!(cx.positions(#offset)))
+            }
+            Op::Written(Written::Extern(layer)) => one(self.external(layer, &inputs)),
             Op::Written(Written::Relabel) => {
                 let axes = emitter.held_axes(&output(0).ty.axes[1..], output(0).split());
                 one(quote!(cx.relabel(#(#inputs)*, #axes)))
@@ -126,12 +133,48 @@ impl Writer<'_> {
         quote!(cx.#method(&kernels::#kernel, #over, &[#(#inputs),*], &[#(#scalars),*], #terms))
     }
 
-    fn rotation(&self, rotation: &Rotation) -> TokenStream {
-        let (rope, interleaved) = (
-            self.scope.value(&rotation.rope),
-            self.scope.value(&rotation.interleaved),
+    /// The user's `forward`, and then the runtime's check that it kept to its declaration.
+    fn external(&self, place: &Place, inputs: &[TokenStream]) -> TokenStream {
+        let emitter = self.scope.emitter;
+        let (field, layer) = (
+            emitter.model.field_at(place),
+            primitives::external(emitter.model, place),
         );
-        quote!(&#rope, #interleaved)
+        let held = |axes: &[AxisId]| {
+            let axes = axes
+                .iter()
+                .map(|&axis| emitter.field_axis(field, Side::To, axis));
+            quote!(&[#(#axes),*])
+        };
+        let (name, axes, sums) = (
+            &layer.name,
+            held(&layer.result.axes[1..]),
+            held(&layer.sums),
+        );
+        let ((place, _), wide) = (
+            self.scope.place(place),
+            layer.result.element == Element::Wide,
+        );
+        quote!(cx.extern_result(#name, #place.forward(cx, #(#inputs),*)?, #axes, #sums, #wide))
+    }
+
+    fn rotation(
+        &self,
+        Rotation {
+            rope,
+            interleaved,
+            width,
+        }: &Rotation,
+    ) -> TokenStream {
+        let interleaved = self.scope.value(interleaved);
+        let rope = match width {
+            Some(width) => {
+                let (rope, width) = (self.scope.receiver(rope), self.scope.value(width));
+                quote!(&#rope.over(#width))
+            }
+            None => self.scope.borrowed(rope),
+        };
+        quote!(#rope, #interleaved)
     }
 
     fn attention(

@@ -45,6 +45,10 @@ pub fn rust_type(kind: &Kind) -> String {
     }
 }
 
+fn is_borrowed(kind: &Kind) -> bool {
+    matches!(kind, Kind::Text | Kind::List(_))
+}
+
 pub fn tokens(text: &str) -> TokenStream {
     text.parse().expect("generated text is Rust")
 }
@@ -58,7 +62,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// A string is a `&str`, and a rope or a list is a place.
+    /// A string is a `&str`, a rope or a list is a place or a reference, and an optional borrows.
     pub fn value(&self, fixed: &Fixed) -> TokenStream {
         self.tight(fixed, LOOSEST)
     }
@@ -66,10 +70,27 @@ impl<'a> Scope<'a> {
     /// A value of the type that [`rust_type`] gives.
     pub fn owned(&self, fixed: &Fixed) -> TokenStream {
         let value = self.tight(fixed, ATOM);
-        match fixed.kind {
-            Kind::Text => quote!(#value.to_owned()),
-            Kind::Rope | Kind::List(_) if fixed.term != Term::List => quote!(#value.clone()),
+        match (&fixed.kind, &fixed.term) {
+            (_, Term::List | Term::Absent) => value,
+            (Kind::Text, _) => quote!(#value.to_owned()),
+            (Kind::Rope, _) => quote!(#value.clone()),
+            (Kind::List(_), _) => quote!(#value.to_vec()),
+            (Kind::Optional(inner), _) if **inner == Kind::Text => {
+                quote!(#value.map(str::to_owned))
+            }
+            (Kind::Optional(inner), _) if is_borrowed(inner) => quote!(#value.map(<[_]>::to_vec)),
             _ => self.value(fixed),
+        }
+    }
+
+    /// As [`Self::value`], but a rope is a `&Rope` and a list a slice.
+    pub fn borrowed(&self, fixed: &Fixed) -> TokenStream {
+        let value = self.value(fixed);
+        match (&fixed.kind, &fixed.term) {
+            (_, Term::If | Term::Unwrap) => value,
+            (Kind::Rope, _) => quote!(&#value),
+            (Kind::List(_), _) => quote!(#value.as_slice()),
+            _ => value,
         }
     }
 
@@ -109,14 +130,12 @@ impl<'a> Scope<'a> {
         let operand = |n: usize, precedence| self.tight(&fixed.operands[n], precedence);
         let (first, shown) = (|| operand(0, ATOM), || fixed.show(model));
         let stored = |place: TokenStream| {
-            (
-                if fixed.kind == Kind::Text {
-                    quote!(#place.as_str())
-                } else {
-                    place
-                },
-                ATOM,
-            )
+            let value = match &fixed.kind {
+                Kind::Text => quote!(#place.as_str()),
+                Kind::Optional(inner) if is_borrowed(inner) => quote!(#place.as_deref()),
+                _ => place,
+            };
+            (value, ATOM)
         };
         let atom = match &fixed.term {
             Term::Literal(literal) => return self::literal(literal),
@@ -182,13 +201,17 @@ impl<'a> Scope<'a> {
                 let inner = operand(0, CAST);
                 return (quote!(#inner as f64), CAST);
             }
+            Term::ToInt => {
+                let inner = operand(0, CAST);
+                return (quote!(#inner as i64), CAST);
+            }
             Term::If => {
-                let [condition, a, b] = [0, 1, 2].map(|n| operand(n, LOOSEST));
+                let [condition, a, b] = [0, 1, 2].map(|n| self.borrowed(&fixed.operands[n]));
                 return (quote!(if #condition { #a } else { #b }), LOOSEST);
             }
             Term::Absent => quote!(None),
             Term::Present => {
-                let inner = operand(0, LOOSEST);
+                let inner = self.borrowed(&fixed.operands[0]);
                 quote!(Some(#inner))
             }
             Term::IsPresent => {

@@ -7,6 +7,7 @@ use shardwright_dsl::model::{BlockId, Contents, Field, FieldId, Side, Tie};
 use super::fixed::{Scope, Site, rust_type, tokens};
 use super::{Emitter, Struct, ident, layout};
 use crate::DEFAULT_RUNTIME;
+use crate::names::Namer;
 
 impl Emitter<'_> {
     /// The argument that tells a derive where the runtime is, if it has to be told.
@@ -24,10 +25,12 @@ impl Emitter<'_> {
             layout::attribute("config", &[quote!(require(#test, #shown))])
         });
         let fields = self.model.keys.iter().zip(&self.keys).map(|(key, name)| {
-            let (stored, choices) = (&key.name, &key.choices);
+            let (stored, choices) = (&key.at[0], &key.choices);
+            let aliases = &key.at[1..];
             let default = key.default.as_ref().map(|default| scope.owned(default));
             let arguments = [
                 (name != stored).then(|| quote!(key = #stored)),
+                (!aliases.is_empty()).then(|| quote!(#(alias = #aliases),*)),
                 default.map(|default| quote!(default = #default)),
                 (!choices.is_empty()).then(|| quote!(one_of(#(#choices),*))),
             ];
@@ -107,7 +110,7 @@ impl Emitter<'_> {
             let (start, end) = (scope.value(&each.start), scope.value(&each.end));
             arguments.push(quote!(each = indices(#start, #end)?));
             let wish = &self.model.variables[each.index.0];
-            if wish != "_" {
+            if !wish.is_empty() {
                 let index = ident(&namer.clone().name(wish));
                 arguments.push(quote!(index = #index));
                 scope.variables.insert(each.index, index);
@@ -128,6 +131,7 @@ impl Emitter<'_> {
                 from,
                 to,
                 bias,
+                transposed,
                 tie,
             } => {
                 let (from, to, bias) = (
@@ -136,6 +140,7 @@ impl Emitter<'_> {
                     scope.value(bias),
                 );
                 arguments.push(quote!(args(#from, #to, #bias)));
+                arguments.extend(transposed.then(|| quote!(transposed)));
                 arguments.extend(tie.as_ref().map(|Tie { embedding, when }| {
                     let embedding = &fields[*embedding];
                     match when.as_ref().map(|when| scope.receiver(when)) {
@@ -158,6 +163,17 @@ impl Emitter<'_> {
                 );
                 arguments.push(quote!(args(config, axes, #(#settings),*)));
                 quote!(#name)
+            }
+            Contents::Extern(layer) => {
+                let axes = layer
+                    .axes
+                    .iter()
+                    .map(|axes| self.dimension(id, Side::To, axes));
+                let settings = layer.settings.iter().map(|setting| scope.owned(setting));
+                let given = axes.chain(settings);
+                arguments.push(quote!(args(#(#given),*)));
+                let name = ident(&Namer::outer_types().name(&layer.name));
+                quote!(super::#name)
             }
         };
         if contents.is_joined() {

@@ -81,7 +81,9 @@ impl Inputs {
 impl Checker<'_> {
     /// What can be said of a definition before it is used.
     pub(super) fn check_definition(&mut self, definition: &Definition) {
-        if definition.is_block {
+        if definition.external.is_some() {
+            self.check_hints(&definition.hints, &["passes", "sums"]);
+        } else if definition.is_block {
             self.check_hints(
                 &definition.hints,
                 &[FUSION, ["replicated", "collectives"]].concat(),
@@ -150,6 +152,7 @@ impl Checker<'_> {
             .map(|axis| self.model[axis].name.clone());
         let functions = instance.functions.iter().map(|function| match function {
             Item::Definition(n, _) => self.definitions[*n].name.text.clone(),
+            Item::Fixed(key) => key.show(&self.model),
             _ => "builtin".to_owned(),
         });
         let replicated = instance.replicated.map(|_| "replicated".to_owned());
@@ -383,6 +386,9 @@ impl Checker<'_> {
         self.model.name = header.name.text.clone();
         self.model.model_type = header.model_type.text.clone();
         let definition = match self.lookup(&header.name)? {
+            Item::Definition(n, _) if self.definitions[n].external.is_some() => {
+                return self.error(header.name.span, "a model's own block cannot be `extern`");
+            }
             Item::Definition(n, _) if self.definitions[n].is_block => n,
             other => return self.expected("a block", &other.at(header.name.span)),
         };
@@ -434,7 +440,13 @@ impl Checker<'_> {
         }
     }
 
-    fn uncalled_block(&mut self, n: usize, definition: &Definition) -> Option<Checked> {
+    fn uncalled_block(&mut self, n: usize, definition: &Definition) -> Option<()> {
+        if definition.external.is_some() {
+            return self
+                .external(n, Vec::new(), Vec::new(), definition.name.span)
+                .ok()
+                .map(drop);
+        }
         for setting in &definition.settings {
             self.setting_kind(setting).ok()??;
         }
@@ -459,6 +471,7 @@ impl Checker<'_> {
         let block = self.instantiate(Instance::without_arguments(n)).ok()?;
         self.function(block, types, &inputs, definition.name.span)
             .ok()
+            .map(drop)
     }
 }
 

@@ -129,23 +129,35 @@ impl Checker<'_> {
         span: Span,
     ) -> Outcome<Item> {
         let (item, arguments) = (self.operand(callee), self.arguments(arguments));
-        let (item, arguments, name) = (item?, arguments?, callee_name(callee));
-        match item.item {
+        self.apply(item?, &callee_name(callee), arguments?, span)
+    }
+
+    pub(super) fn apply(
+        &mut self,
+        callee: Operand,
+        name: &Name,
+        arguments: Vec<Argument>,
+        span: Span,
+    ) -> Outcome<Item> {
+        match callee.item {
+            Item::Fixed(key) if self.choosing_key(&key).is_some() => {
+                self.call_chosen(&key, name, &arguments, span)
+            }
             Item::Builtin(builtin) if let Some((parameters, required)) = builtin.parameters() => {
-                let matched = self.match_arguments(&name, parameters, required, arguments, span)?;
+                let matched = self.match_arguments(name, parameters, required, arguments, span)?;
                 self.builtin(builtin, matched, span)
             }
             Item::Definition(n, axes) if !self.definitions[n].is_block => {
                 let definition = self.definitions[n];
                 let axes = self.generic_arguments(definition, axes, callee.span)?;
-                let inputs = self.match_all(&name, &input_names(definition), arguments, span)?;
+                let inputs = self.match_all(name, &input_names(definition), arguments, span)?;
                 self.inline(span, &definition.name.text, |this| {
                     this.run(n, Frame::default(), axes, &inputs, span)
                 })
             }
-            Item::Layer(layer) => self.call_layer(&name, &layer, arguments, span),
+            Item::Layer(layer) => self.call_layer(name, &layer, arguments, span),
             Item::Either(condition, layers) => self.branch(condition, span, |this, n| {
-                this.call_layer(&name, &layers[n], arguments.clone(), span)
+                this.call_layer(name, &layers[n], arguments.clone(), span)
             }),
             other => {
                 let message = format!(
@@ -177,6 +189,11 @@ impl Checker<'_> {
             let definition = self.definitions[self.instances[block.0].definition];
             let inputs = self.match_all(name, &input_names(definition), arguments, span)?;
             return self.call_block(block, &layer.place, &inputs, span);
+        }
+        if let Contents::Extern(external) = &field.contents {
+            let names = Vec::from_iter(external.inputs.iter().map(|(name, _)| name.as_str()));
+            let inputs = self.match_all(name, &names, arguments, span)?;
+            return self.call_external(external, layer.place.clone(), &inputs, span);
         }
         let input = self.match_all(name, &["x"], arguments, span)?.remove(0);
         self.primitive_layer(&field, layer.place.clone(), &input, span)

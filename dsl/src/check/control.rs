@@ -311,8 +311,9 @@ impl Checker<'_> {
 
 /// Converts both to the narrowest kind that holds either.
 fn unify(a: &Fixed, b: &Fixed) -> Option<[Fixed; 2]> {
-    let mut kind = [Kind::Int, Kind::Float, Kind::Bool, Kind::Text]
+    let mut kind = [Kind::Int, Kind::Float, a.required().kind, b.required().kind]
         .into_iter()
+        .filter(|kind| !matches!(kind, Kind::Optional(_)))
         .find(|kind| {
             [a, b]
                 .iter()
@@ -323,7 +324,7 @@ fn unify(a: &Fixed, b: &Fixed) -> Option<[Fixed; 2]> {
         .any(|fixed| matches!(fixed.kind, Kind::Optional(_)))
     {
         kind = Kind::Optional(Box::new(
-            Some(kind).filter(|kind| matches!(kind, Kind::Int | Kind::Float))?,
+            Some(kind).filter(|kind| !matches!(kind, Kind::Bool | Kind::Rope))?,
         ));
     }
     Some([a.convert(&kind)?, b.convert(&kind)?])

@@ -113,14 +113,9 @@ impl Checker<'_> {
                     ..layers.clone()
                 }))
             }
-            Item::Fixed(
-                fixed @ Fixed {
-                    kind: Kind::List(kind),
-                    ..
-                },
-            ) => {
-                let operands = [fixed.clone(), self.evaluate_fixed(index, &Kind::Int)?];
-                self.bounded(Fixed::new(*kind.clone(), Term::Item, operands), span)
+            Item::Fixed(fixed) if let Kind::List(kind) = fixed.required().kind => {
+                let operands = [fixed.required(), self.evaluate_fixed(index, &Kind::Int)?];
+                self.bounded(Fixed::new(*kind, Term::Item, operands), span)
             }
             Item::Definition(n, _) => {
                 let axes = if let ExprForm::Tuple(axes) = &index.form {
@@ -166,20 +161,31 @@ impl Checker<'_> {
         }
         let operands = [left, right];
         let equates = matches!(operator, Operator::Equal | Operator::NotEqual);
-        let fixed = match (operator, &operands[0].item) {
-            (Operator::And | Operator::Or, _) => {
+        let fixed = match (operator, &operands[0].item, &operands[1].item) {
+            (Operator::And | Operator::Or, ..) => {
                 every(operands.iter().map(|operand| self.truth(operand)))?
             }
-            (
-                _,
-                Item::Fixed(Fixed {
-                    kind: kind @ (Kind::Bool | Kind::Text),
-                    ..
-                }),
-            ) if equates => {
-                let fixed = every(operands.iter().map(|operand| self.fixed(operand, kind)))?;
-                self.check_comparison(&fixed[0], &fixed[1], operands[1].span)?;
-                fixed
+            (_, Item::Fixed(value), Item::Fixed(none))
+            | (_, Item::Fixed(none), Item::Fixed(value))
+                if equates && none.term == Term::Absent && value.required() != *value =>
+            {
+                let present = Fixed::new(Kind::Bool, Term::IsPresent, [value.clone()]);
+                let equal = operator == Operator::Equal;
+                return self.bounded(if equal { present.not() } else { present }, span);
+            }
+            (_, Item::Fixed(a), b)
+                if equates && matches!(a.required().kind, Kind::Bool | Kind::Text) =>
+            {
+                // An absent string differs from every other.
+                let mut kind = &a.kind;
+                if let Item::Fixed(b) = b {
+                    self.check_comparison(a, b, operands[1].span)?;
+                    self.check_comparison(b, a, operands[0].span)?;
+                    if b.required().kind == a.kind {
+                        kind = &b.kind;
+                    }
+                }
+                every(operands.iter().map(|operand| self.fixed(operand, kind)))?
             }
             _ => self.numbers(&operands, true)?,
         };
@@ -193,12 +199,8 @@ impl Checker<'_> {
 
     /// A misspelt string would otherwise be a condition that never holds.
     fn check_comparison(&mut self, key: &Fixed, value: &Fixed, span: Span) -> Outcome<()> {
-        let key = if key.term == Term::Item {
-            &key.operands[0]
-        } else {
-            key
-        };
         match (&key.term, &value.term) {
+            (Term::Item | Term::Unwrap, _) => self.check_comparison(&key.operands[0], value, span),
             (Term::Key(key), Term::Literal(Literal::Text(text))) => {
                 self.check_choice(text, &self.model.keys[*key].choices.clone(), span)
             }

@@ -39,14 +39,14 @@ impl<'a> Checker<'a> {
         }
         for item in &module.syntax.config {
             if let ConfigItem::Keys {
-                names,
+                keys,
                 kind,
                 default,
             } = item
             {
-                for name in names {
-                    let key = self.key(name, kind, default.as_ref());
-                    self.define(name, key);
+                for key in keys {
+                    let value = self.key(key, kind, default.as_ref());
+                    self.define(&key.name, value);
                 }
             }
         }
@@ -120,19 +120,24 @@ impl<'a> Checker<'a> {
                 }
             },
         };
-        match plain {
+        let refusal = Diagnostic::new(kind.span, "this type cannot be optional");
+        match (&plain, &kind.form) {
             _ if !kind.optional => Ok(plain),
-            Kind::Int | Kind::Float if matches!(kind.form, KindForm::Named(_)) => {
-                Ok(Kind::Optional(Box::new(plain)))
+            (Kind::Rope, _) => self.fail(refusal.help("every config has a `Rope`; remove the `?`")),
+            (Kind::Bool, _) | (_, KindForm::Only(_)) => {
+                self.fail(refusal.help("remove the `?`, and give a default after `=`"))
             }
-            _ => self.error(
-                kind.span,
-                "only `int` and `float` can be optional; give this a default",
-            ),
+            _ => Ok(Kind::Optional(Box::new(plain))),
         }
     }
 
-    fn key(&mut self, name: &Name, written: &ast::Kind, default: Option<&Expr>) -> Outcome<Item> {
+    fn key(
+        &mut self,
+        ast::Key { name, at }: &ast::Key,
+        written: &ast::Kind,
+        default: Option<&Expr>,
+    ) -> Outcome<Item> {
+        at.iter().for_each(|path| self.check_path(path));
         let kind = self.kind(written)?;
         let default = default.map(|default| {
             self.default(default, &kind)
@@ -149,15 +154,16 @@ impl<'a> Checker<'a> {
         } else {
             Vec::new()
         };
-        if let Some((
-            Fixed {
-                term: Term::Literal(Literal::Text(text)),
-                ..
-            },
-            span,
-        )) = &default
-        {
-            self.check_choice(text, &choices, *span)?;
+        if let Some((default, span)) = &default {
+            let values = match default.term {
+                Term::List => &default.operands,
+                _ => std::slice::from_ref(default),
+            };
+            for value in values {
+                if let Term::Literal(Literal::Text(text)) = &value.term {
+                    self.check_choice(text, &choices, *span)?;
+                }
+            }
         }
         let key = Fixed::new(kind.clone(), Term::Key(self.model.keys.len()), []);
         if let KindForm::Only(literal) = &written.form {
@@ -169,13 +175,28 @@ impl<'a> Checker<'a> {
             });
         }
         let default = default.map(|(fixed, _)| fixed);
+        let paths = if at.is_empty() {
+            std::slice::from_ref(name)
+        } else {
+            at
+        };
         self.model.keys.push(Key {
             name: name.text.clone(),
+            at: paths.iter().map(|path| path.text.clone()).collect(),
             kind,
             choices,
             default,
+            span: name.span,
         });
         Ok(Item::Fixed(key))
+    }
+
+    /// A path in the config or in the checkpoint.
+    pub(super) fn check_path(&mut self, path: &Name) {
+        if path.text.split('.').any(|part| matches!(part, "" | "?")) {
+            let error = Diagnostic::new(path.span, "this path has an empty part");
+            self.report(error.help("dots go only between names, as in \"a.b\""));
+        }
     }
 
     fn default(&mut self, default: &Expr, kind: &Kind) -> Outcome<Fixed> {
@@ -215,10 +236,8 @@ impl<'a> Checker<'a> {
         if choices.is_empty() || choices.iter().any(|choice| choice == text) {
             return Ok(());
         }
-        self.error(
-            span,
-            format!("{text:?} is not one of this key's values, {choices:?}"),
-        )
+        let message = format!("{text:?} is not one of this key's values, {choices:?}");
+        self.fail(Diagnostic::new(span, message).suggest(text, choices.iter().map(String::as_str)))
     }
 
     fn requirement(&mut self, condition: &Expr) -> Outcome<()> {

@@ -5,13 +5,15 @@ use crate::ast::Hint;
 use crate::diagnostic::Diagnostic;
 use crate::graph::{Fusion, Op, Statement};
 
-const PLACES: [(&str, &str); 6] = [
+const PLACES: [(&str, &str); 8] = [
     (
         "shard",
         "`model`, an `axis` at the top level, a layer or a weight",
     ),
     ("replicated", "a block, a layer or a weight"),
     ("collectives", "a block"),
+    ("passes", "an `extern` block"),
+    ("sums", "an `extern` block"),
     ("pipeline", "a `for` loop over layers"),
     ("fuse", "an expression, a `let`, a block or a function"),
     ("nofuse", "an expression, a `let`, a block or a function"),
@@ -57,15 +59,15 @@ impl Checker<'_> {
                         error(format!("`@{name}` does not belong here"))
                             .help(format!("it goes before {place}"))
                     }
-                    _ if !["shard", "collectives"].contains(&name)
+                    _ if !["shard", "collectives", "passes", "sums"].contains(&name)
                         && !hint.arguments.is_empty() =>
                     {
                         error(format!("`@{name}` takes no arguments"))
                     }
-                    _ if name == "shard"
+                    _ if name != "collectives"
                         && let Some(number) = number =>
                     {
-                        Diagnostic::new(number.span, "`@shard` takes no number")
+                        Diagnostic::new(number.span, format!("`@{name}` takes no number"))
                     }
                     (_, Some(first)) if first.name.text == name => {
                         error(format!("`@{name}` is given twice")).related(first.span, "the first")

@@ -152,6 +152,13 @@ impl Checker<'_> {
         Ok(value)
     }
 
+    pub(super) fn ids(&mut self, operand: &Operand) -> Outcome<ValueId> {
+        match operand.item {
+            Item::Tensor(ids) if self.ty(ids).element == Element::TokenId => Ok(ids),
+            _ => self.expected("token ids", operand),
+        }
+    }
+
     pub(super) fn cast(
         &mut self,
         value: ValueId,

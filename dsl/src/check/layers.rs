@@ -4,10 +4,10 @@
 //! the source and added only once.
 
 use super::blocks::Instance;
-use super::item::{Item, Layer};
+use super::item::{Item, Layer, Operand};
 use super::joins::Nesting;
 use super::primitives::Builtin;
-use super::{Checker, Outcome, Reported};
+use super::{Checker, Outcome, Reported, every};
 use crate::ast::{self, Expr, Hint, LayerType, Literal, Name, Shape};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Operator, Term};
@@ -138,7 +138,7 @@ impl Checker<'_> {
                     self.evaluate_fixed(start, &Kind::Int)
                 });
                 let end = self.evaluate_fixed(end, &Kind::Int);
-                let variable = self.variable(index.as_ref().map_or("_", |index| &index.text));
+                let variable = self.variable(index.as_ref().map_or("", |index| &index.text));
                 let scope = self.frame.bindings.len();
                 if let Some(index) = index {
                     self.bind(
@@ -178,6 +178,9 @@ impl Checker<'_> {
         Declared { contents, hint }: Declared,
     ) -> Outcome<Layer> {
         let (owner, this) = self.frame.owner.clone().ok_or(Reported)?;
+        if let Some(at) = field.at.as_ref().filter(|at| !at.text.is_empty()) {
+            self.check_path(at);
+        }
         let own_name = &field.at.as_ref().unwrap_or(&field.name).text;
         let parts = self
             .frame
@@ -230,18 +233,18 @@ impl Checker<'_> {
             (Item::Builtin(Builtin::Linear), Some(to)) => {
                 let [from, to] = [&instance.axes, to]
                     .map(|side| self.product(side).and_then(|axes| self.stored(axes, span)));
-                let bias = match self
-                    .match_arguments(name, &["bias"], 0, arguments?, span)?
-                    .pop()
-                    .flatten()
-                {
-                    Some(bias) => self.fixed(&bias, &Kind::Bool)?,
-                    None => Literal::Bool(false).into(),
+                let given =
+                    self.match_arguments(name, &["bias", "transposed"], 0, arguments?, span)?;
+                let bias = match &given[0] {
+                    Some(bias) => self.fixed(bias, &Kind::Bool),
+                    None => Ok(Literal::Bool(false).into()),
                 };
+                let transposed = given[1].as_ref().map_or(Ok(false), |flag| self.flag(flag));
                 Ok(Contents::Linear {
                     from: from?,
                     to: to?,
-                    bias,
+                    bias: bias?,
+                    transposed: transposed?,
                     tie: None,
                 })
             }
@@ -275,12 +278,18 @@ impl Checker<'_> {
                     .collect();
                 let given = self.match_arguments(name, &names, names.len(), arguments?, span)?;
                 let (mut settings, mut functions) = (Vec::new(), Vec::new());
-                for (setting, operand) in definition.settings.iter().zip(given.iter().flatten()) {
+                let pairs = definition.settings.iter().zip(given.iter().flatten());
+                every(pairs.map(|(setting, operand)| {
                     match (self.setting_kind(setting)?, &operand.item) {
                         (Some(kind), _) => settings.push(self.fixed(operand, &kind)?),
                         (None, item) if self.is_function(item) => functions.push(item.clone()),
                         (None, _) => return self.expected("a function", operand),
                     }
+                    Ok(())
+                }))?;
+                if definition.external.is_some() {
+                    let layer = self.external(n, axes, settings, span)?;
+                    return Ok(Contents::Extern(Box::new(layer)));
                 }
                 let block = self.instantiate(Instance {
                     definition: n,
@@ -294,18 +303,42 @@ impl Checker<'_> {
         }
     }
 
+    /// A choice that the author makes, and not the config.
+    fn flag(&mut self, operand: &Operand) -> Outcome<bool> {
+        match self.fixed(operand, &Kind::Bool)?.term {
+            Term::Literal(Literal::Bool(flag)) => Ok(flag),
+            _ => {
+                let error = Diagnostic::new(operand.span, "expected `true` or `false`");
+                self.fail(error.help(
+                    "to let the config choose, write `layer a: if condition { .. } else { .. }`",
+                ))
+            }
+        }
+    }
+
     pub(super) fn is_function(&self, item: &Item) -> bool {
         match item {
             Item::Definition(n, _) => !self.definitions[*n].is_block,
             Item::Builtin(builtin) => !matches!(builtin, Builtin::Linear | Builtin::Embedding),
+            Item::Fixed(fixed) => self.choosing_key(fixed).is_some(),
             _ => false,
         }
     }
 
     fn tie(&mut self, contents: Contents, name: &Name, when: Option<Fixed>) -> Outcome<Contents> {
-        let Contents::Linear { from, to, bias, .. } = contents else {
+        let Contents::Linear {
+            from,
+            to,
+            bias,
+            transposed,
+            ..
+        } = contents
+        else {
             return self.error(name.span, "only a `Linear` can be tied");
         };
+        if transposed {
+            return self.error(name.span, "a transposed layer cannot be tied");
+        }
         let item = self.lookup(name)?;
         let target = match &item {
             Item::Layer(layer) => {
@@ -342,6 +375,7 @@ impl Checker<'_> {
             from,
             to,
             bias,
+            transposed,
             tie: Some(Tie {
                 embedding: layer.field,
                 when,

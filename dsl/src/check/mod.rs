@@ -6,8 +6,10 @@
 
 mod blocks;
 mod calls;
+mod chosen;
 mod control;
 mod expressions;
+mod externs;
 mod globals;
 mod hints;
 mod item;
@@ -197,6 +199,15 @@ impl Checker<'_> {
         }
     }
 
+    /// What a name means at the top level of a file.
+    fn global(&self, file: usize, name: &str) -> Option<Item> {
+        let mut files = [file, Sources::LIBRARY].into_iter();
+        let defined = files.find_map(|file| self.globals.get(&file)?.get(name));
+        defined
+            .map(|(item, _)| item.clone())
+            .or_else(|| primitives::builtin(name))
+    }
+
     fn lookup(&mut self, name: &Name) -> Outcome<Item> {
         let files = [self.frame.file, Sources::LIBRARY].map(|file| self.globals.get(&file));
         let local = self
@@ -204,16 +215,8 @@ impl Checker<'_> {
             .bindings
             .iter()
             .rfind(|(bound, _)| *bound == name.text);
-        let global = || {
-            files
-                .iter()
-                .flatten()
-                .find_map(|names| names.get(&name.text))
-        };
-        let found = local
-            .map(|(_, item)| item)
-            .or_else(|| global().map(|(item, _)| item));
-        match found.cloned().or_else(|| primitives::builtin(&name.text)) {
+        let found = local.map(|(_, item)| item.clone());
+        match found.or_else(|| self.global(self.frame.file, &name.text)) {
             Some(Item::Failed) => Err(Reported),
             Some(item) => Ok(item),
             None if primitives::PLANNED.contains(&name.text.as_str()) => {

@@ -10,13 +10,12 @@ use crate::model::{AxisId, Dimension};
 use crate::source::Span;
 
 /// Names that get a better error than "cannot find".
-pub const PLANNED: [&str; 13] = [
+pub const PLANNED: [&str; 12] = [
     "CausalConv",
     "attention",
     "gather",
     "join",
     "latent_attention",
-    "position",
     "rope_angles",
     "route",
     "selective_scan",
@@ -35,6 +34,9 @@ pub enum Builtin {
     Sum,
     Size,
     Length,
+    Int,
+    Float,
+    Positions,
     Rotate,
     CausalAttention,
 }
@@ -49,7 +51,9 @@ impl Builtin {
             Builtin::Sum => (&["x", "over"], 2),
             Builtin::Size => (&["axis"], 1),
             Builtin::Length => (&["list"], 1),
-            Builtin::Rotate => (&["x", "rope", "interleaved"], 2),
+            Builtin::Int | Builtin::Float => (&["number"], 1),
+            Builtin::Positions => (&["ids", "offset"], 1),
+            Builtin::Rotate => (&["x", "rope", "interleaved", "width"], 2),
             Builtin::CausalAttention => (&["q", "k", "v", "scale", "window", "soft_cap"], 3),
         })
     }
@@ -63,6 +67,9 @@ pub fn builtins() -> Vec<(String, Item)> {
         ("sum", Item::Builtin(Builtin::Sum)),
         ("size", Item::Builtin(Builtin::Size)),
         ("len", Item::Builtin(Builtin::Length)),
+        ("int", Item::Builtin(Builtin::Int)),
+        ("float", Item::Builtin(Builtin::Float)),
+        ("positions", Item::Builtin(Builtin::Positions)),
         ("rotate", Item::Builtin(Builtin::Rotate)),
         ("causal_attention", Item::Builtin(Builtin::CausalAttention)),
         ("tokens", Item::Axes(Dimension::of(&[AxisId::TOKENS]))),
@@ -122,8 +129,13 @@ impl Checker<'_> {
             }
             (Builtin::Size, [Some(axes)]) => return self.size(axes),
             (Builtin::Length, [Some(list)]) => return self.length(list),
-            (Builtin::Rotate, [Some(x), Some(rope), interleaved]) => {
-                self.rotate(x, rope, interleaved.as_ref(), span)
+            (Builtin::Int, [Some(number)]) => return self.truncate(number),
+            (Builtin::Float, [Some(number)]) => {
+                return self.fixed(number, &Kind::Float).map(Item::Fixed);
+            }
+            (Builtin::Positions, [Some(ids), offset]) => self.positions(ids, offset.as_ref(), span),
+            (Builtin::Rotate, [Some(x), Some(rope), interleaved, width]) => {
+                self.rotate(x, rope, interleaved.as_ref(), width.as_ref(), span)
             }
             (Builtin::CausalAttention, [Some(q), Some(k), Some(v), scale, window, soft_cap]) => {
                 let settings = [
@@ -172,18 +184,33 @@ impl Checker<'_> {
 
     fn length(&mut self, list: &Operand) -> Outcome<Item> {
         match &list.item {
-            Item::Fixed(
-                fixed @ Fixed {
-                    kind: Kind::List(_),
-                    ..
-                },
-            ) => Ok(Item::Fixed(Fixed::new(
-                Kind::Int,
-                Term::Length,
-                [fixed.clone()],
-            ))),
+            Item::Fixed(fixed) if matches!(fixed.required().kind, Kind::List(_)) => self.bounded(
+                Fixed::new(Kind::Int, Term::Length, [fixed.required()]),
+                list.span,
+            ),
             _ => self.expected("a list from the config", list),
         }
+    }
+
+    fn truncate(&mut self, number: &Operand) -> Outcome<Item> {
+        let int = match &number.item {
+            Item::Fixed(fixed) if let Some(int) = fixed.convert(&Kind::Int) => int,
+            _ => Fixed::new(Kind::Int, Term::ToInt, [self.fixed(number, &Kind::Float)?]),
+        };
+        self.bounded(int, number.span)
+    }
+
+    fn positions(
+        &mut self,
+        ids: &Operand,
+        offset: Option<&Operand>,
+        span: Span,
+    ) -> Outcome<ValueId> {
+        let offset = offset.map_or(Ok(Literal::Int(0).into()), |given| {
+            self.fixed(given, &Kind::Int)
+        });
+        let ids = self.ids(ids)?;
+        self.operation(Op::Positions(offset?), &[], self.ty(ids), span)
     }
 
     /// One operand has every axis, and the others have some of them, in the same order.
@@ -331,9 +358,11 @@ impl Checker<'_> {
         x: &Operand,
         rope: &Operand,
         interleaved: Option<&Operand>,
+        width: Option<&Operand>,
         span: Span,
     ) -> Outcome<ValueId> {
         let (value, rope) = (self.rows(x), self.fixed(rope, &Kind::Rope));
+        let width = width.map(|given| self.fixed(given, &Kind::Int));
         let interleaved = interleaved.map_or(Ok(Literal::Bool(false).into()), |given| {
             self.fixed(given, &Kind::Bool)
         })?;
@@ -341,6 +370,7 @@ impl Checker<'_> {
             Op::Rotate(Rotation {
                 rope: rope?,
                 interleaved,
+                width: width.transpose()?,
             }),
             &[value?],
             self.ty(value?),

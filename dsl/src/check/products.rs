@@ -36,12 +36,10 @@ impl Checker<'_> {
                 }))?;
                 Ok(Nesting::of_axes(to).fill(&mut outputs.into_iter()))
             }
-            Contents::Embedding { vocab, width } => match x.item {
-                Item::Tensor(ids) if self.ty(ids).element == Element::TokenId => {
-                    self.weighted(Op::Embed(place, *vocab), ids, width, span)
-                }
-                _ => self.expected("token ids", x),
-            },
+            Contents::Embedding { vocab, width } => {
+                let ids = self.ids(x)?;
+                self.weighted(Op::Embed(place, *vocab), ids, width, span)
+            }
             _ => unreachable!("`{}` is a primitive layer", field.name),
         }
     }

@@ -75,6 +75,9 @@ impl Checker<'_> {
             }
             StatementForm::Prefix(prefix, body) => {
                 self.check_hints(hints, &[]);
+                if !prefix.text.is_empty() {
+                    self.check_path(prefix);
+                }
                 self.frame.prefix.push(prefix.text.clone());
                 let outcome = self.statements(&body.statements, false);
                 self.frame.prefix.pop();

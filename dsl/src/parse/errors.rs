@@ -105,7 +105,7 @@ fn describe(rule: Rule) -> Option<String> {
         name | names | label | field | fields | parameter | axis_size | bare_hint
         | hint_argument => "a name",
         axis_list | axis_join | axis_term => "an axis",
-        keys | requirement => "a config key",
+        keys | key | requirement => "a config key",
         kind | choices | list_kind => "a type",
         shape | open_bracket => "a shape",
         layer_type | instance => "a layer's type",

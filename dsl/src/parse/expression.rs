@@ -102,7 +102,10 @@ impl Parser {
             Rule::values => return self.values(pair),
             Rule::choice => return self.choice(pair),
             Rule::path => return self.path(pair),
-            Rule::list => ExprForm::List(self.list(&get(pair, Rule::values))?),
+            Rule::list => {
+                let items = find(pair, Rule::values).map(|items| self.list(&items));
+                ExprForm::List(items.transpose()?.unwrap_or_default())
+            }
             _ => ExprForm::Literal(self.literal(pair)?),
         };
         Ok(Expr {

@@ -161,7 +161,7 @@ impl Parser {
                     self.expression(&get(&item, Rule::expression))?,
                 )),
                 Rule::keys => items.push(ConfigItem::Keys {
-                    names: self.names(&item),
+                    keys: all(&item, Rule::key).map(|key| self.key(&key)).collect(),
                     kind: self.kind(&get(&item, Rule::kind))?,
                     default: self.optional(&item)?,
                 }),
@@ -169,6 +169,14 @@ impl Parser {
             }
         }
         Ok(())
+    }
+
+    fn key(&self, pair: &Pair) -> Key {
+        let paths = all(pair, Rule::choices).flat_map(|paths| all(&paths, Rule::string));
+        Key {
+            name: self.first_name(pair),
+            at: paths.map(|path| self.string(&path)).collect(),
+        }
     }
 
     fn kind(&self, pair: &Pair) -> Parsed<Kind> {
@@ -191,9 +199,16 @@ impl Parser {
     }
 
     fn definition(&self, hints: Vec<Hint>, pair: &Pair) -> Parsed<Definition> {
-        let is_block = pair.as_rule() == Rule::block;
+        let is_block = pair.as_rule() != Rule::function;
         let lists = all(pair, Rule::parameters).map(|list| self.parameters(&list, is_block));
         let mut lists = lists.collect::<Parsed<Vec<_>>>()?;
+        let body = match find(pair, Rule::body) {
+            Some(body) => self.body(&body)?,
+            None => Body {
+                statements: Vec::new(),
+                span: self.span(&get(pair, Rule::shape)),
+            },
+        };
         Ok(Definition {
             is_block,
             hints,
@@ -203,7 +218,8 @@ impl Parser {
                 .collect(),
             inputs: lists.pop().unwrap_or_default(),
             settings: lists.pop().unwrap_or_default(),
-            body: self.body(&get(pair, Rule::body))?,
+            external: find(pair, Rule::shape).map(|result| self.shape(&result)),
+            body,
         })
     }
 

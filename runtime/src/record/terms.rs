@@ -4,10 +4,10 @@
 //! be complete already: on one rank, with its axis replicated, or summed within groups that no two
 //! ranks share. So the recorder keeps track, and records only the collectives that are needed.
 
-use super::recorder::View;
+use super::recorder::{View, mismatch};
 use super::{Kernel, Recorder, Tensor};
-use crate::Result;
 use crate::model::Axis;
+use crate::{Dtype, Error, Result};
 
 /// All ranks agree on whether a tensor is complete.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +49,44 @@ impl Recorder {
             Terms::Complete if self.rank.share == 0 => tensor,
             _ => self.zeros_like(tensor),
         }
+    }
+
+    /// What an `extern` block gave, held to its declaration: `[tokens, axes..]`, in f32 if `wide`,
+    /// and one term of a sum where `sums` is split.
+    #[doc(hidden)]
+    pub fn extern_result(
+        &self,
+        block: &str,
+        result: Tensor,
+        axes: &[Axis],
+        sums: &[Axis],
+        wide: bool,
+    ) -> Result<Tensor> {
+        let (found, wanted) = (self.view(result).axes, [&[self.tokens()], axes].concat());
+        let run = |axis: &Axis| (axis.name, axis.len);
+        if !found.iter().map(run).eq(wanted.iter().map(run)) {
+            return Err(mismatch(
+                &format!("the result of `{block}`"),
+                &found,
+                &wanted,
+            ));
+        }
+        let terms = self.terms_of_sum(sums, &[sums, axes].concat());
+        if terms == Terms::Complete && self.is_partial(result) {
+            return Err(Error::Model(format!(
+                "`{block}` gives a partial sum, but its `@sums` names no split axis"
+            )));
+        }
+        let dtype = if wide { Dtype::F32 } else { self.dtype };
+        let result = match self.dtype_of_tensor(result) == dtype {
+            true => result,
+            false => self.copy(result, dtype)?,
+        };
+        Ok(self.tensor(View {
+            axes: wanted,
+            terms,
+            ..self.view(result)
+        }))
     }
 
     /// [`Self::fused`], for a kernel that adds or scales partial sums. `terms` has, for each

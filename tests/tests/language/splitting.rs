@@ -24,7 +24,7 @@ fn replicating(degrees: (usize, usize), axes: &[&str]) -> Mapping {
 }
 
 /// Even and uneven degrees, up to a rank for each head, and each of `hinted` replicated.
-fn mappings(hinted: &[&str]) -> Vec<Mapping> {
+pub fn mappings(hinted: &[&str]) -> Vec<Mapping> {
     let mut shares = mapping((4, 2));
     (shares.shares, shares.pp_boundary) = (vec![3, 1, 1, 1], Boundary::ReduceScatter);
     let degrees = [(2, 1), (3, 1), (5, 3), (6, 1)].map(mapping);
@@ -36,7 +36,7 @@ fn mappings(hinted: &[&str]) -> Vec<Mapping> {
         .collect()
 }
 
-fn check_mappings(model: &Architecture, keys: &str, mappings: Vec<Mapping>) {
+pub fn check_mappings(model: &Architecture, keys: &str, mappings: Vec<Mapping>) {
     let config = config(keys);
     let (expected, tokens) = run(&mut engine(model, keys, UNSPLIT).unwrap(), true);
     assert!(expected.iter().any(|logit| logit.abs() > 0.5));
@@ -58,7 +58,7 @@ fn plan(model: &Architecture, keys: &str, mapping: &Mapping) -> Plan {
 }
 
 /// The all-reduces and all-gathers of a step. Every rank must make the same, of the same bytes.
-fn collectives(model: &Architecture, keys: &str, mapping: Mapping) -> [usize; 2] {
+pub fn collectives(model: &Architecture, keys: &str, mapping: Mapping) -> [usize; 2] {
     let ranks = plan(model, keys, &mapping).ranks;
     let exchanges = Vec::from_iter(ranks.iter().map(|rank| {
         let launches = rank
