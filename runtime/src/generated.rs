@@ -9,5 +9,8 @@ pub use crate::model::{
     Architecture, Axis, Dimension, Embedding, Joined, Linear, Loader, Model, Weight, checked,
     indices, missing,
 };
-pub use crate::record::{Attention, Cache, Kernel, Output, Recorder, Row, Stage, Tensor};
+pub use crate::record::{
+    Attention, Cache, CustomCall, CustomKernel, CustomOperands, Kernel, Output, Recorder, Row,
+    Stage, Tensor,
+};
 pub use crate::rope::Rope;

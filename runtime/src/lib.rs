@@ -11,6 +11,7 @@ mod error;
 #[doc(hidden)]
 pub mod generated;
 mod mapping;
+mod matching;
 mod maths;
 mod model;
 #[doc(hidden)]

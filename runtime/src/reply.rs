@@ -3,8 +3,6 @@
 //! Where the vocabulary is split, each rank draws from its own run and the engine picks among the
 //! winners. So no logit crosses between ranks unless top-k or top-p must see them all.
 
-use std::ops::Range;
-
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::backend::Step;
@@ -32,20 +30,31 @@ pub(crate) struct Vote {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct TapValues {
     pub name: String,
+    /// Which part of a joined layer it comes from.
+    pub part: usize,
     pub partial: bool,
-    /// Where its columns lie among the `width` of all ranks.
-    pub columns: Vec<Range<usize>>,
+    /// Where its columns lie among the `width` of all ranks and parts.
+    pub columns: Vec<usize>,
     pub width: usize,
     pub rows: Floats,
 }
 
 impl TapValues {
     pub fn new(tap: &Tap, rows: Vec<f32>) -> Self {
+        let (columns, width) = tap.weight.stored_outputs().unwrap_or_else(|| {
+            let columns = Axis::runs(&tap.axes).into_iter().flatten();
+            (
+                columns.collect(),
+                tap.axes.iter().map(|axis| axis.whole).product(),
+            )
+        });
+        let name = &tap.weight.name;
         Self {
-            name: tap.name.clone(),
+            name: name.strip_suffix(".weight").unwrap_or(name).to_owned(),
+            part: tap.weight.part(),
             partial: tap.partial,
-            columns: Axis::runs(&tap.axes),
-            width: tap.axes.iter().map(|axis| axis.whole).product(),
+            columns,
+            width,
             rows: Floats(rows),
         }
     }

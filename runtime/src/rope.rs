@@ -2,8 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use crate::Result;
 use crate::checkpoint::{ConfigFile, ConfigValue};
+use crate::{Error, Result};
 
 const CONTEXT: &str = "max_position_embeddings";
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
@@ -13,6 +13,14 @@ const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 pub struct Rope {
     theta: f64,
     scaling: Scaling,
+    part: Part,
+}
+
+/// How much of a head turns, from its start.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Part {
+    Share(f64),
+    Width(i64),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +32,29 @@ enum Scaling {
 }
 
 impl Rope {
-    /// The angle per position of each pair in a head of this width.
+    /// Turns only the first `width` elements of a head, whatever the config says.
+    pub fn over(&self, width: i64) -> Self {
+        Self {
+            part: Part::Width(width),
+            ..self.clone()
+        }
+    }
+
+    /// How many elements of a head turn.
+    pub(crate) fn turned(&self, head_width: usize) -> Result<usize> {
+        let width = match self.part {
+            Part::Share(share) => (head_width as f64 * share) as i64,
+            Part::Width(width) => width,
+        };
+        match usize::try_from(width) {
+            Ok(width) if width <= head_width && width % 2 == 0 => Ok(width),
+            _ => Err(Error::Model(format!(
+                "rotary positions need an even width within the head's {head_width}, not {width}"
+            ))),
+        }
+    }
+
+    /// The angle per position of each pair, where this many elements turn.
     ///
     /// Every step rounds to f32 where transformers does, since far positions magnify the last bit.
     pub(crate) fn frequencies(&self, width: usize) -> Vec<f32> {
@@ -69,19 +99,27 @@ impl ConfigValue for Rope {
         let older = older.filter(|section| section.keys().next().is_some());
         let section = older.or(config.section("rope_parameters")?);
 
-        let mut theta = 10_000.0;
+        let (mut theta, mut share) = (10_000.0, 1.0);
         for settings in [config].into_iter().chain(&section) {
-            theta = positive(settings, "rope_theta")?.unwrap_or(theta);
-            let key = "partial_rotary_factor";
-            if settings.get::<f64>(key)?.is_some_and(|part| part != 1.0) {
-                return Err(settings.mismatch(key, "1: partial rotation is not implemented"));
+            for key in ["rotary_emb_base", "rope_theta"] {
+                theta = positive(settings, key)?.unwrap_or(theta);
+            }
+            for key in ["rotary_pct", "partial_rotary_factor"] {
+                share = settings.get(key)?.unwrap_or(share);
+                if !(0.0..=1.0).contains(&share) {
+                    return Err(settings.mismatch(key, "a share from 0 to 1"));
+                }
             }
         }
         let scaling = match &section {
             Some(section) => Scaling::read(config, section)?,
             None => Scaling::None,
         };
-        Ok(Some(Self { theta, scaling }))
+        Ok(Some(Self {
+            theta,
+            scaling,
+            part: Part::Share(share),
+        }))
     }
 }
 
@@ -287,6 +325,7 @@ mod tests {
     #[test]
     fn all_spellings_agree() {
         let expected = Rope {
+            part: Part::Share(1.0),
             theta: 500.0,
             scaling: Scaling::Linear { factor: 2.0 },
         };
@@ -318,7 +357,7 @@ mod tests {
             ),
             (r#""rope_scaling": "yarn""#, "expected an object"),
             (r#""rope_theta": 0"#, "is 0, expected a positive"),
-            (r#""partial_rotary_factor": 0.5"#, "partial rotation"),
+            (r#""partial_rotary_factor": 1.5"#, "a share from 0 to 1"),
             (
                 r#""rope_parameters": {"full_attention": {"rope_theta": 1e6}}"#,
                 "each type of layer",

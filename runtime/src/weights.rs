@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use crate::checkpoint::Checkpoint;
 use crate::model::{Axis, Weight};
 use crate::sampling::uniform;
-use crate::{Dtype, Error, Result};
+use crate::{Dtype, Error, Result, matching};
 
 /// Rows of a matrix start at multiples of this many elements, so that they load 16 bytes at a time.
 const ROW_ALIGNMENT: usize = 8;
@@ -73,6 +73,13 @@ impl Slab {
         }
     }
 
+    pub fn weights(&self) -> impl Iterator<Item = &Weight> {
+        self.parts.iter().filter_map(|part| match part {
+            Part::Stored(weight) => Some(weight),
+            Part::Zeros(_) => None,
+        })
+    }
+
     pub fn rows(&self) -> usize {
         self.parts.iter().map(Part::rows).sum()
     }
@@ -91,6 +98,8 @@ impl Slab {
 pub(crate) struct WeightSource<'a> {
     checkpoint: &'a Checkpoint,
     progress: ProgressBar,
+    /// A line for each kind of the checkpoint's tensors that no slab has.
+    pub unread: Vec<String>,
 }
 
 /// The values of one whole tensor.
@@ -105,12 +114,11 @@ impl<'a> WeightSource<'a> {
         let mut source = Self {
             checkpoint,
             progress: ProgressBar::hidden(),
+            unread: Vec::new(),
         };
-        for part in slabs.iter().flat_map(|slab| &slab.parts) {
-            if let Part::Stored(weight) = part {
-                source.values(weight)?;
-            }
-        }
+        let weights = || slabs.iter().flat_map(|slab| slab.weights());
+        source.unread = matching::check(checkpoint, weights())?;
+        weights().try_for_each(|weight| source.values(weight).map(drop))?;
         if show_progress {
             let template = "loading weights {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
             let style = ProgressStyle::with_template(template).expect("the template is valid");
@@ -157,39 +165,24 @@ impl<'a> WeightSource<'a> {
     }
 
     fn values(&self, weight: &Weight) -> Result<Values<'a>> {
-        let (name, shape) = (&weight.name, weight.stored_shape());
-        if self.checkpoint.is_bare_config() {
-            return Ok(Values::random(name, &shape));
-        }
-        let Some(tensor) = self.checkpoint.tensor(name) else {
-            let names = self.checkpoint.tensor_names();
-            let nearest = names.min_by_key(|stored| (strsim::levenshtein(stored, name), *stored));
-            let hint = nearest.map(|nearest| format!("; the nearest name is `{nearest}`"));
-            let cause = format!("the tensor `{name}` is missing{}", hint.unwrap_or_default());
-            return Err(Error::file(self.checkpoint.folder(), cause));
-        };
-        let refuse = |cause| {
-            Err(Error::file(
-                tensor.file,
-                format!("the tensor `{name}` {cause}"),
-            ))
+        // Only a bare config has got this far without the tensor.
+        let Some((name, tensor)) = matching::find(self.checkpoint, weight) else {
+            return Ok(Values::random(
+                &weight.stored_names[0],
+                &weight.stored_shape(),
+            ));
         };
         let dtype = match tensor.dtype {
             safetensors::Dtype::F32 => Dtype::F32,
             safetensors::Dtype::BF16 => Dtype::Bf16,
             safetensors::Dtype::F16 => Dtype::F16,
             other => {
-                return refuse(format!(
-                    "is {other:?}; only BF16, F16 and F32 are implemented"
-                ));
+                let cause = format!(
+                    "the tensor `{name}` is {other:?}; only BF16, F16 and F32 are implemented"
+                );
+                return Err(Error::file(tensor.file, cause));
             }
         };
-        if tensor.shape != shape {
-            return refuse(format!(
-                "has shape {:?}, but the config needs {shape:?}",
-                tensor.shape
-            ));
-        }
         Ok(Values::Stored {
             dtype,
             bytes: tensor.bytes,

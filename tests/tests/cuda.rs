@@ -27,7 +27,7 @@ const ODD: &str =
     r#""hidden_size": 45, "inner_size": 173, "head_width": 10, "group_size": 3, "bias": true"#;
 const WIDE: &str = r#""hidden_size": 1544, "inner_size": 4400, "vocab_size": 4099"#;
 const VERY_WIDE: &str = r#""hidden_size": 12296, "inner_size": 8"#;
-const HEADS: [&str; 11] = [
+const HEADS: [&str; 13] = [
     ODD,
     r#""head_width": 7, "rotary": "none", "group_size": 1"#,
     r#""head_width": 64, "group_size": 4, "interleaved": true"#,
@@ -39,6 +39,8 @@ const HEADS: [&str; 11] = [
     r#""rotary": "queries""#,
     r#""head_norms": true, "kv_heads": 3"#,
     r#""head_width": 512, "kv_heads": 1"#,
+    r#""head_width": 64, "partial_rotary_factor": 0.25"#,
+    r#""head_width": 15, "partial_rotary_factor": 0.4, "interleaved": true"#,
 ];
 
 fn checkpoint(keys: &str) -> Checkpoint {
@@ -175,7 +177,7 @@ fn flash_attention_over_ragged_and_continued_sequences() {
 #[ignore = "needs a GPU"]
 fn fused_all_reduces_between_streams() {
     let _alone = DEVICE.write();
-    for (keys, tp) in [(ODD, 3), (WIDE, 2), (VERY_WIDE, 4)] {
+    for (keys, tp) in [(ODD, 3), (WIDE, 2), (r#""hidden_size": 12296"#, 4)] {
         check_split(keys, 40, &[&[1], &[2; 3], &[70, 3]], tp);
     }
 }

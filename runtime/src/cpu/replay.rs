@@ -10,7 +10,7 @@ use super::rotary::Turns;
 use super::weights::Weights;
 use crate::backend::{Span, wanted_rows};
 use crate::collectives::Collectives;
-use crate::record::{Op, Record, Rotary, Storage};
+use crate::record::{CustomOperands, Op, Record, Rotary, Storage};
 use crate::reply::Floats;
 use crate::{Dtype, Result};
 
@@ -31,15 +31,17 @@ impl Replay<'_> {
             Op::Embed {
                 table,
                 first_id,
+                position_offset,
                 out,
             } => {
                 let table = &self.weights[*table];
-                let ids = spans.iter().flat_map(|span| &span.tokens);
-                for (out, &id) in outputs[0].chunks_mut(out.width).zip(ids) {
-                    match (id as usize)
-                        .checked_sub(*first_id)
-                        .filter(|&row| row < table.rows())
-                    {
+                let tokens = spans
+                    .iter()
+                    .flat_map(|span| span.tokens.iter().zip(span.start..));
+                let ids = tokens
+                    .map(|(&id, at)| position_offset.map_or(id as usize, |offset| at + offset));
+                for (out, id) in outputs[0].chunks_mut(out.width).zip(ids) {
+                    match id.checked_sub(*first_id).filter(|&row| row < table.rows()) {
                         Some(row) => table.widen_into(row, out),
                         None => out.fill(0.0),
                     }
@@ -59,12 +61,10 @@ impl Replay<'_> {
             }
             Op::Fused(op) => {
                 let zeros = vec![0.0; op.width()];
-                let inputs = op.inputs.iter().map(|input| match input.storage {
-                    Storage::Buffer(buffer) => buffers.values(buffer),
-                    Storage::Slab(slab) => self.weights[slab].as_f32(),
-                    Storage::Zeros => &zeros,
-                    Storage::Ids => unreachable!("the recorder lets no ids into a region"),
-                });
+                let inputs = op
+                    .inputs
+                    .iter()
+                    .map(|input| self.values(input.storage, buffers).unwrap_or(&zeros));
                 region::run(op, &Vec::from_iter(inputs), dtype, outputs);
             }
             Op::Rotate(op) => {
@@ -93,6 +93,19 @@ impl Replay<'_> {
                     out.copy_from_slice(buffers.rows(*x).row(row));
                 }
             }
+            Op::Custom(op) => {
+                (op.kernel.cpu)(CustomOperands {
+                    inputs: op
+                        .inputs
+                        .iter()
+                        .filter_map(|&input| self.values(input, buffers))
+                        .collect(),
+                    outputs: outputs.iter_mut().map(Vec::as_mut_slice).collect(),
+                    sizes: &op.sizes,
+                    scalars: &op.scalars,
+                });
+                outputs.iter_mut().for_each(|out| round(out, dtype));
+            }
             Op::Arrange(op) => {
                 outputs[0].fill(0.0);
                 for &(column, piece) in &op.pieces {
@@ -111,6 +124,16 @@ impl Replay<'_> {
             }
         }
         Ok(())
+    }
+
+    /// `None` for zeros.
+    fn values<'a>(&'a self, storage: Storage, buffers: &'a Buffers) -> Option<&'a [f32]> {
+        match storage {
+            Storage::Buffer(buffer) => Some(buffers.values(buffer)),
+            Storage::Slab(slab) => Some(self.weights[slab].as_f32()),
+            Storage::Zeros => None,
+            Storage::Ids | Storage::Positions => unreachable!("only an embedding reads ids"),
+        }
     }
 }
 

@@ -51,7 +51,10 @@ impl Turns {
         vectorized(
             #[inline(always)]
             || {
-                for (head, out) in heads.chunks(2 * pairs).zip(out.chunks_mut(2 * pairs)) {
+                let width = self.rotary.head_width;
+                for (head, out) in heads.chunks(width).zip(out.chunks_mut(width)) {
+                    let (head, still) = head.split_at(2 * pairs);
+                    out[head.len()..].copy_from_slice(still);
                     let turn = |pair: usize, first: f32, second: f32| {
                         let (cos, sin) = (cos[pair], sin[pair]);
                         (first * cos - second * sin, second * cos + first * sin)

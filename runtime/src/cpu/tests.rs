@@ -164,18 +164,19 @@ fn attention_matches_across_chunks_pages_and_windows() {
 fn rotary_pairs_are_halves_or_neighbours() {
     let frequencies = vec![std::f32::consts::FRAC_PI_4, 0.0];
     for (interleaved, expected) in [
-        (false, [-6.0, 4.0, 2.0, 8.0]),
-        (true, [-4.0, 2.0, 6.0, 8.0]),
+        (false, [-6.0, 4.0, 2.0, 8.0, 5.0]),
+        (true, [-4.0, 2.0, 6.0, 8.0, 5.0]),
     ] {
         let rotary = Rotary {
+            head_width: 5,
             frequencies: frequencies.clone(),
             magnitude: 2.0,
             interleaved,
         };
-        let mut out = [0.0; 4];
+        let mut out = [0.0; 5];
         Turns::new(&rotary, [0, 2].into_iter()).rotate(
             1,
-            &[1.0, 2.0, 3.0, 4.0],
+            &[1.0, 2.0, 3.0, 4.0, 5.0],
             Dtype::F32,
             &mut out,
         );

@@ -33,6 +33,8 @@ pub struct Summary {
     pub head_weights: usize,
     /// Query elements of one token, over all attentions.
     pub query_width: usize,
+    /// A line for each kind of tensor that the checkpoint has and the model does not read.
+    pub unread_tensors: Vec<String>,
 }
 
 impl Engine {
@@ -53,13 +55,14 @@ impl Engine {
         let outlines = outlines.map_err(|error| error.sized_by(checkpoint.config().path()))?;
         let slabs: Vec<&Slab> = outlines.iter().flat_map(|outline| &outline.slabs).collect();
         // This checks every rank's tensors before any rank starts.
-        WeightSource::new(checkpoint, &slabs, false)?;
-        let summary = Summary::new(
+        let unread = WeightSource::new(checkpoint, &slabs, false)?.unread.clone();
+        let mut summary = Summary::new(
             &outlines,
             job.device,
             programs[0].dtype,
             context(checkpoint)?,
         );
+        summary.unread_tensors = unread;
         Ok(Self::new(ranks::start(job, programs)?, summary, options))
     }
 }
@@ -115,13 +118,17 @@ impl Summary {
                 .min()
                 // A later stage by itself reads no token id.
                 .unwrap_or(1),
-            context,
+            context: outlines
+                .iter()
+                .filter_map(|outline| outline.context)
+                .fold(context, usize::min),
             weight_bytes: 0,
             cache_positions: 0,
             position_bytes: 0,
             body_weights: 0,
             head_weights: 0,
             query_width: 0,
+            unread_tensors: Vec::new(),
         };
         for outline in outlines {
             summary.weight_bytes += outline.slabs.iter().map(Slab::bytes).sum::<usize>();

@@ -69,6 +69,7 @@ fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
         body_weights: 0,
         head_weights: 0,
         query_width: 0,
+        unread_tensors: Vec::new(),
     };
     let options = Options {
         chunk,

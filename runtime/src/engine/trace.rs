@@ -1,76 +1,159 @@
-//! The output of every layer, put together from the ranks, for comparing one mapping with another.
+//! The output of every layer, put together from the ranks, for comparing it with another run's.
+
+use std::ops::Range;
 
 use super::Engine;
 use crate::backend::{PAGE_TOKENS, Span, Step};
 use crate::reply::{Reply, TapValues, answers};
-use crate::{Error, Result};
+use crate::{Error, Request, Result};
 
 /// The last tokens go in one by one, which takes the kernels of decoding.
 const DECODED: usize = 3;
+/// A traced step keeps every layer's output at once, so it is short.
+const TRACED_TOKENS: usize = 64;
 
 /// The rows that a layer gave, as if one rank had run it.
 pub struct LayerOutput {
+    /// Its path in the checkpoint. Later calls of the same layer have `#2` and so on after it.
     pub name: String,
     pub values: Vec<f32>,
 }
 
 impl Engine {
-    /// Runs tokens that fit one page through a new engine. The logits come last: those of a traced
-    /// prefill, in which less is fused, then those of a plain prefill and of decoding.
+    /// Each embedding's and linear layer's output for a prompt, and last the logits. Less is fused
+    /// than in other steps.
+    #[doc(hidden)]
+    pub fn trace_layers(&mut self, tokens: &[u32]) -> Result<Vec<LayerOutput>> {
+        self.take_turn_alone(tokens)?;
+        let mut outputs = Vec::new();
+        for start in (0..tokens.len()).step_by(TRACED_TOKENS) {
+            let chunk =
+                self.run_alone(tokens, start..tokens.len().min(start + TRACED_TOKENS), true)?;
+            if start == 0 {
+                outputs = chunk;
+            } else {
+                outputs
+                    .iter_mut()
+                    .zip(chunk)
+                    .for_each(|(all, more)| all.values.extend(more.values));
+            }
+        }
+        Ok(outputs)
+    }
+
+    /// [`Self::trace_layers`], then the logits of a plain prefill and of each of some decode steps.
     #[doc(hidden)]
     pub fn trace(mut self, tokens: &[u32]) -> Result<Vec<LayerOutput>> {
-        let most = PAGE_TOKENS.min(self.summary.context);
-        if !(DECODED + 1..=most).contains(&tokens.len()) {
-            return Err(Error::Request(format!(
-                "a trace takes {} to {most} tokens, not {}",
-                DECODED + 1,
-                tokens.len()
-            )));
-        }
-        let prompt = tokens.len() - DECODED;
+        let mut outputs = self.trace_layers(tokens)?;
+        let prompt = tokens.len().saturating_sub(DECODED).max(1);
         let decoding =
             (prompt..tokens.len()).map(|at| (format!("logits of position {at}"), at..at + 1));
-        let prefills = ["logits, traced", "logits"].map(|name| (name.to_owned(), 0..prompt));
-        let mut outputs = Vec::new();
-        for (name, positions) in prefills.into_iter().chain(decoding) {
-            let span = Span {
-                start: positions.start,
-                tokens: tokens[positions].to_vec(),
-                pages: vec![0],
-                logits: true,
-                draw: None,
-            };
-            let step = Step {
-                spans: vec![span],
-                traced: outputs.is_empty(),
-            };
-            self.ranks.start(&step)?;
-            let replies = self.ranks.finish(&step)?;
-            for stage in replies.chunks(replies.len() / self.depth) {
-                outputs.extend((0..stage[0].taps.len()).map(|tap| whole(stage, tap, prompt)));
-            }
-            let values = answers(&step, replies).remove(0).logits;
+        for (name, positions) in [("logits of the prompt".into(), 0..prompt)]
+            .into_iter()
+            .chain(decoding)
+        {
+            let values = self.run_alone(tokens, positions, false)?.remove(0).values;
             outputs.push(LayerOutput { name, values });
         }
+        Ok(outputs)
+    }
+
+    /// Checks the tokens as a prompt, and that the whole cache is free for them.
+    fn take_turn_alone(&mut self, tokens: &[u32]) -> Result<()> {
+        if !self.is_idle() {
+            return Err(Error::Request("only an idle engine can trace".into()));
+        }
+        while let Some((step, _)) = self.under_way.pop_front() {
+            self.ranks.finish(&step)?;
+        }
+        let id = self.add(Request::new(tokens.to_vec(), 0))?;
+        self.cancel(id)
+    }
+
+    fn run_alone(
+        &mut self,
+        tokens: &[u32],
+        positions: Range<usize>,
+        traced: bool,
+    ) -> Result<Vec<LayerOutput>> {
+        let rows = positions.len();
+        let span = Span {
+            start: positions.start,
+            pages: (0..positions.end.div_ceil(PAGE_TOKENS) as u32).collect(),
+            tokens: tokens[positions].to_vec(),
+            logits: true,
+            draw: None,
+        };
+        let step = Step {
+            spans: vec![span],
+            traced,
+        };
+        self.ranks.start(&step)?;
+        let replies = self.ranks.finish(&step)?;
+        let mut calls = Calls::default();
+        for stage in replies.chunks(replies.len() / self.depth) {
+            for (index, tap) in stage[0].taps.iter().enumerate() {
+                calls.add(tap, over_ranks(stage, index, rows));
+            }
+        }
+        let mut outputs = calls.outputs;
+        let values = answers(&step, replies).remove(0).logits;
+        outputs.push(LayerOutput {
+            name: "logits".into(),
+            values,
+        });
         Ok(outputs)
     }
 }
 
 /// The first `rows` of a tap. Any further ones only fill a bucket.
-fn whole(stage: &[Reply], tap: usize, rows: usize) -> LayerOutput {
-    let TapValues { name, width, .. } = &stage[0].taps[tap];
+fn over_ranks(stage: &[Reply], tap: usize, rows: usize) -> Vec<f32> {
+    let width = stage[0].taps[tap].width;
     let mut values = vec![0.0; rows * width];
-    for part in stage.iter().map(|reply| &reply.taps[tap]) {
-        let columns = part.columns.iter().cloned().flatten();
-        let places = (0..rows).flat_map(|row| columns.clone().map(move |at| row * width + at));
-        for (place, &value) in places.zip(&part.rows.0) {
-            values[place] = if part.partial {
+    for own in stage.iter().map(|reply| &reply.taps[tap]) {
+        let places = (0..rows).flat_map(|row| own.columns.iter().map(move |at| row * width + at));
+        for (place, &value) in places.zip(&own.rows.0) {
+            values[place] = if own.partial {
                 values[place] + value
             } else {
                 value
             };
         }
     }
-    let name = name.strip_suffix(".weight").unwrap_or(name).to_owned();
-    LayerOutput { name, values }
+    values
+}
+
+/// Adds up the parts of each call of a joined layer. A part that comes again starts another call.
+#[derive(Default)]
+struct Calls<'a> {
+    outputs: Vec<LayerOutput>,
+    /// For each output, its layer and the parts that it has.
+    parts: Vec<(&'a str, Vec<usize>)>,
+}
+
+impl<'a> Calls<'a> {
+    fn add(&mut self, tap: &'a TapValues, values: Vec<f32>) {
+        let mut earlier = (0..self.parts.len()).filter(|&call| self.parts[call].0 == tap.name);
+        let calls = earlier.clone().count();
+        let is_open = |&call: &usize| {
+            !self.parts[call].1.contains(&tap.part)
+                && self.outputs[call].values.len() == values.len()
+        };
+        if let Some(call) = earlier.next_back().filter(is_open) {
+            self.parts[call].1.push(tap.part);
+            self.outputs[call]
+                .values
+                .iter_mut()
+                .zip(values)
+                .for_each(|(sum, term)| *sum += term);
+        } else {
+            let name = if calls == 0 {
+                tap.name.clone()
+            } else {
+                format!("{}#{}", tap.name, calls + 1)
+            };
+            self.parts.push((&tap.name, vec![tap.part]));
+            self.outputs.push(LayerOutput { name, values });
+        }
+    }
 }

@@ -24,18 +24,32 @@ pub struct Linear {
 
 impl Linear {
     pub fn load(at: &Loader, from: &[Axis], to: &[Axis], bias: bool) -> Result<Self> {
-        Ok(Self {
-            weight: Weight::load(&at.child("weight"), &[to, from])?,
-            bias: bias
-                .then(|| Weight::load(&at.child("bias"), &[to]))
-                .transpose()?,
-        })
+        let bias = bias.then(|| Weight::load(&at.child("bias"), &[to]));
+        Ok(Self::new(
+            Weight::load(&at.child("weight"), &[to, from])?,
+            bias.transpose()?,
+        ))
+    }
+
+    fn new(mut weight: Weight, bias: Option<Weight>) -> Self {
+        weight.output_dimension = Some(0);
+        Self { weight, bias }
+    }
+
+    /// For a weight that is stored as `[from, to]`.
+    pub fn transposed(self) -> Self {
+        Self {
+            weight: self.weight.transposed(),
+            ..self
+        }
     }
 
     /// Reads the embedding's table in place of a weight of its own.
     pub fn tied(mut self, embedding: Option<&Embedding>) -> Self {
         if let Some(embedding) = embedding {
-            self.weight.name.clone_from(&embedding.table.name);
+            self.weight
+                .stored_names
+                .clone_from(&embedding.table.stored_names);
         }
         self
     }
@@ -50,11 +64,17 @@ impl Joined<Linear> {
             Joined::<Weight>::load(&at.child("weight"), &[to, from])?,
             biases?,
         );
-        let layers = weights.0.into_iter().enumerate().map(|(n, weight)| Linear {
-            weight,
-            bias: (bias && n % inputs == 0).then(|| biases[n / inputs].clone()),
-        });
-        Ok(Self(layers.collect()))
+        let layer = |(n, weight)| {
+            Linear::new(
+                weight,
+                (bias && n % inputs == 0).then(|| biases[n / inputs].clone()),
+            )
+        };
+        Ok(Self(weights.0.into_iter().enumerate().map(layer).collect()))
+    }
+
+    pub fn transposed(self) -> Self {
+        Self(self.0.into_iter().map(Linear::transposed).collect())
     }
 }
 

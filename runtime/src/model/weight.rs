@@ -1,5 +1,6 @@
 //! Which elements of a checkpoint's tensor a rank reads.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use super::axis::MAX_SIZE;
@@ -7,11 +8,15 @@ use super::{Axis, Dimension, Joined, Loader};
 use crate::{Error, Result};
 
 const MAX_ELEMENTS: usize = 1 << 40;
+const MAX_OPTIONAL: usize = 4;
 
 /// One rank's slice of a tensor in the checkpoint, or of one part of a joined tensor.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
 pub struct Weight {
+    /// Its own place in the model, with every optional prefix.
     pub(crate) name: String,
+    /// Where the checkpoint may have it. A tied weight lies at another's place.
+    pub(crate) stored_names: Vec<String>,
     /// The axes whose product is each dimension.
     pub(crate) shape: Vec<Vec<Axis>>,
     pub(crate) wide: bool,
@@ -19,6 +24,32 @@ pub struct Weight {
     /// In the stored tensor: where the part starts, and the stride of each axis of `shape`.
     offset: usize,
     strides: Vec<usize>,
+    /// For a linear layer, which stored dimension runs over its outputs.
+    pub(super) output_dimension: Option<usize>,
+}
+
+type Elements<'a> = (
+    &'a [String],
+    &'a [usize],
+    &'a [Vec<Axis>],
+    usize,
+    &'a [usize],
+    bool,
+);
+
+/// Weights that read the same elements are equal, so that a tied table is held once.
+impl PartialEq for Weight {
+    fn eq(&self, other: &Self) -> bool {
+        self.elements() == other.elements()
+    }
+}
+
+impl Eq for Weight {}
+
+impl Hash for Weight {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.elements().hash(state);
+    }
 }
 
 impl Weight {
@@ -46,6 +77,54 @@ impl Weight {
             Some((rows, columns)) => (rows.clone(), columns.concat()),
             None => Default::default(),
         }
+    }
+
+    /// The same matrix, from a tensor that is stored with its two dimensions swapped.
+    pub(super) fn transposed(self) -> Self {
+        let [rows, columns] = self.stored_shape[..] else {
+            unreachable!("a linear layer's weight is a matrix")
+        };
+        let row_axes = self.shape[0].len();
+        let stride = |(axis, &stride)| {
+            if axis < row_axes {
+                stride / columns
+            } else {
+                stride * rows
+            }
+        };
+        Self {
+            stored_shape: vec![columns, rows],
+            offset: self.offset % columns * rows + self.offset / columns,
+            strides: self.strides.iter().enumerate().map(stride).collect(),
+            output_dimension: Some(1),
+            ..self
+        }
+    }
+
+    /// For a linear layer: where this rank's outputs lie among those of the stored layer, and how
+    /// many that has.
+    pub(crate) fn stored_outputs(&self) -> Option<(Vec<usize>, usize)> {
+        let dimension = self.output_dimension?;
+        let columns = self.stored_shape[1];
+        let index = |place| [place / columns, place % columns][dimension];
+        let places = self.stored_runs().0.into_iter().map(index);
+        Some((places.collect(), self.stored_shape[dimension]))
+    }
+
+    fn elements(&self) -> Elements<'_> {
+        (
+            &self.stored_names,
+            &self.stored_shape,
+            &self.shape,
+            self.offset,
+            &self.strides,
+            self.wide,
+        )
+    }
+
+    /// Tells the parts of a joined tensor apart.
+    pub(crate) fn part(&self) -> usize {
+        self.offset
     }
 
     /// The same elements as a matrix. Its columns are the axes named like `columns`, and its rows
@@ -85,6 +164,25 @@ impl Weight {
     }
 }
 
+/// The names that a path stands for, the longest first. A segment that ends in `?` may be absent.
+fn spellings(path: &str) -> Result<Vec<String>> {
+    if path.matches('?').count() > MAX_OPTIONAL {
+        return Err(Error::Model(format!(
+            "`{path}` has more than {MAX_OPTIONAL} optional prefixes"
+        )));
+    }
+    let mut names = vec![Vec::new()];
+    for segment in path.split('.') {
+        let optional = segment.strip_suffix('?');
+        let without = optional.map_or_else(Vec::new, |_| names.clone());
+        names
+            .iter_mut()
+            .for_each(|name| name.push(optional.unwrap_or(segment)));
+        names.extend(without);
+    }
+    Ok(names.iter().map(|name| name.join(".")).collect())
+}
+
 /// The place of each element of these axes that the rank holds.
 fn places(offset: usize, axes: &[Axis], strides: &[usize]) -> Vec<usize> {
     axes.iter()
@@ -98,7 +196,8 @@ fn places(offset: usize, axes: &[Axis], strides: &[usize]) -> Vec<usize> {
 
 impl Joined<Weight> {
     pub fn load(at: &Loader, shape: &[Dimension]) -> Result<Self> {
-        let (name, whole) = (&at.path, Dimension::product(shape.iter().cloned()));
+        let stored_names = spellings(&at.path)?;
+        let (name, whole) = (&stored_names[0], Dimension::product(shape.iter().cloned()));
         let stored_shape = Vec::from_iter(shape.iter().map(|dimension| dimension.size));
         if stored_shape.iter().any(|&size| size > MAX_SIZE) || whole.size > MAX_ELEMENTS {
             return Err(Error::Model(format!(
@@ -118,6 +217,8 @@ impl Joined<Weight> {
             .zip(shapes)
             .map(|(part, shape)| Weight {
                 name: name.clone(),
+                stored_names: stored_names.clone(),
+                output_dimension: None,
                 shape,
                 wide: false,
                 stored_shape: stored_shape.clone(),

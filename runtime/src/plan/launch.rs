@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Step, stored};
+use super::Step;
 use crate::cuda::Preview;
 use crate::record::{Exchange, Op, Record, SlabId, Storage};
 
@@ -88,8 +88,9 @@ impl Launch {
             Op::Product(product) => {
                 let depth = product.x.width / product.batches;
                 self.flops += 2.0 * depth as f64 * product.out.elements() as f64;
-                let layers =
-                    stored(&record.slabs[product.weight]).map(|weight| layer_name(&weight.name));
+                let layers = record.slabs[product.weight]
+                    .weights()
+                    .map(|weight| layer_name(&weight.name));
                 Call::Product {
                     layers: layers.collect(),
                 }
@@ -97,6 +98,10 @@ impl Launch {
             Op::Fused(region) => Call::Region {
                 name: region.kernel.name,
                 origin: region.kernel.origin,
+            },
+            Op::Custom(custom) => Call::Region {
+                name: custom.kernel.name,
+                origin: "extern",
             },
             Op::Rotate(_) => Call::Rotate,
             Op::Store(store) => {

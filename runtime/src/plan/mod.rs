@@ -15,10 +15,10 @@ pub use self::section::Section;
 use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span};
 use crate::cuda::Preview;
 use crate::mapping::Rank;
-use crate::model::{Axis, Weight};
+use crate::model::Axis;
 use crate::program::{Family, Program};
 use crate::record::Record;
-use crate::weights::{Part, Slab};
+use crate::weights::Slab;
 use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result, Sampling};
 
 /// The context that is planned for unless one is stated, or the model's is shorter.
@@ -246,16 +246,9 @@ fn slices(record: &Record) -> Vec<Slice> {
 
 /// Those of the record's weights.
 fn dealt_axes(record: &Record) -> Vec<Axis> {
-    let weights = record.slabs.iter().flat_map(stored);
+    let weights = record.slabs.iter().flat_map(Slab::weights);
     let axes = weights.flat_map(|weight| weight.shape.iter().flatten());
     distinct(axes.copied().filter(|axis| axis.dealt))
-}
-
-fn stored(slab: &Slab) -> impl Iterator<Item = &Weight> {
-    slab.parts.iter().filter_map(|part| match part {
-        Part::Stored(weight) => Some(weight),
-        Part::Zeros(_) => None,
-    })
 }
 
 /// In the order in which they first appear.

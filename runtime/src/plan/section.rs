@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::launch::whole_slabs;
-use super::{Launch, Step, stored};
+use super::{Launch, Step};
 use crate::cuda::Preview;
 use crate::record::{Op, Record};
 
@@ -75,7 +75,7 @@ fn first_weight<'a>(ops: &[Op], record: &'a Record) -> Option<&'a str> {
         Op::Embed { table, .. } => vec![table],
         _ => whole_slabs(op),
     });
-    let mut weights = slabs.flat_map(|slab| stored(&record.slabs[slab]));
+    let mut weights = slabs.flat_map(|slab| record.slabs[slab].weights());
     weights.next().map(|weight| weight.name.as_str())
 }
 

@@ -77,13 +77,9 @@ impl Recorder {
     fn rotation(&self, x: Tensor, rope: &Rope, interleaved: bool) -> Result<(Tensor, Rotation)> {
         let axes = self.view(x).axes;
         let width = heads(&axes)?.head_width;
-        if width % 2 != 0 {
-            return Err(Error::Model(format!(
-                "rotary positions need an even head width, not {width}"
-            )));
-        }
         let rotary = Rotary {
-            frequencies: rope.frequencies(width),
+            head_width: width,
+            frequencies: rope.frequencies(rope.turned(width)?),
             magnitude: rope.magnitude(),
             interleaved,
         };

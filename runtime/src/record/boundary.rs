@@ -218,7 +218,7 @@ fn is_elementwise(region: &Region) -> bool {
                 == (&output.outer_strides, &output.inner_strides)
                 && uses.count() == 1
         }
-        Storage::Slab(_) | Storage::Ids => false,
+        Storage::Slab(_) | Storage::Ids | Storage::Positions => false,
     };
     !region.reduces && region.inputs.iter().all(lines_up)
 }

@@ -6,6 +6,7 @@
 mod attention;
 mod boundary;
 mod collectives;
+mod custom;
 mod kernel;
 mod products;
 mod recorder;
@@ -14,6 +15,8 @@ mod terms;
 
 pub use attention::{Attention, Cache};
 pub use boundary::Stage;
+pub(crate) use custom::Custom;
+pub use custom::{CustomCall, CustomKernel, CustomOperands};
 pub use kernel::{Kernel, Output, Row};
 pub use recorder::{Recorder, Tensor};
 pub(crate) use region::{Operand, Region, Storage};
@@ -21,7 +24,7 @@ pub(crate) use region::{Operand, Region, Storage};
 use std::ops::Range;
 
 use crate::Dtype;
-use crate::model::Axis;
+use crate::model::{Axis, Weight};
 use crate::weights::Slab;
 
 /// An index into [`Record::buffers`].
@@ -57,6 +60,8 @@ pub(crate) struct Record {
     pub layers: Option<Range<usize>>,
     /// Token ids must be below this; `None` on a rank that embeds none.
     pub vocabulary: Option<usize>,
+    /// Positions must be below this, where they are embedded.
+    pub context: Option<usize>,
 }
 
 /// A rank's run of the vocabulary, for each wanted row.
@@ -72,8 +77,7 @@ pub(crate) struct Logits {
 /// A layer's output, kept for comparing one mapping with another.
 #[derive(Clone, Debug)]
 pub(crate) struct Tap {
-    /// The name of the layer's weight.
-    pub name: String,
+    pub weight: Weight,
     pub rows: Matrix,
     /// The axes of a row.
     pub axes: Vec<Axis>,
@@ -108,11 +112,12 @@ pub(crate) struct CacheShape {
 /// Turns each pair of a head by the token's position times the pair's frequency.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rotary {
-    /// One for each pair, so half as many as a head is wide.
+    pub head_width: usize,
+    /// One for each pair. The pairs fill the start of a head, and the rest of it stays as it is.
     pub frequencies: Vec<f32>,
     /// Multiplies cosine and sine.
     pub magnitude: f32,
-    /// Pairs are neighbours, instead of half a head apart.
+    /// Pairs are neighbours, instead of half the turned width apart.
     pub interleaved: bool,
 }
 
@@ -124,6 +129,8 @@ pub(crate) enum Op {
     Embed {
         table: SlabId,
         first_id: usize,
+        /// If present, a token's position plus this stands for its id.
+        position_offset: Option<usize>,
         out: Matrix,
     },
     Product(Product),
@@ -136,6 +143,7 @@ pub(crate) enum Op {
         x: Matrix,
         out: Matrix,
     },
+    Custom(Custom),
     Arrange(Arrange),
     Exchange(Exchange),
 }
@@ -221,6 +229,9 @@ impl Op {
             Self::Fused(region) => {
                 return region.inputs.iter().filter_map(Operand::buffer).collect();
             }
+            Self::Custom(custom) => {
+                return custom.inputs.iter().filter_map(Storage::buffer).collect();
+            }
             Self::Embed { .. } => vec![],
             Self::Product(Product { x, .. })
             | Self::Rotate(Rotation { x, .. })
@@ -246,6 +257,7 @@ impl Op {
             | Self::Attend(Attend { out, .. })
             | Self::Select { out, .. }
             | Self::Arrange(Arrange { out, .. }) => vec![out.buffer],
+            Self::Custom(custom) => custom.outputs.iter().map(|out| out.buffer).collect(),
             Self::Store(store) => store.rotation.iter().map(|q| q.out.buffer).collect(),
             Self::Exchange(exchange) => exchange.output().iter().map(|out| out.buffer).collect(),
         }

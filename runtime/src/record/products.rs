@@ -7,17 +7,40 @@ use crate::weights::{Part, Slab};
 use crate::{Error, Result};
 
 impl Recorder {
+    /// Each token's position plus `offset`, as ids for [`Self::embed`].
+    pub fn positions(&self, offset: i64) -> Result<Tensor> {
+        let negative = |_| Error::Model(format!("positions cannot start at {offset}"));
+        Ok(self.tensor(View {
+            offset: offset.try_into().map_err(negative)?,
+            ..View::dense(Storage::Positions, &[self.tokens()])
+        }))
+    }
+
     /// A partial sum where the vocabulary is split.
     pub fn embed(&self, ids: Tensor, embedding: &Embedding) -> Result<Tensor> {
-        if self.view(ids).storage != Storage::Ids {
-            return Err(Error::Model("an embedding takes the token ids".into()));
-        }
+        let (ids, rows_in_table) = (self.view(ids), embedding.vocab.whole);
+        let position_offset = match ids.storage {
+            Storage::Ids => None,
+            Storage::Positions if ids.offset < rows_in_table => Some(ids.offset),
+            Storage::Positions => {
+                return Err(Error::Model(format!(
+                    "`{}` has {rows_in_table} rows, so none for position {}",
+                    embedding.table.name, ids.offset
+                )));
+            }
+            _ => {
+                return Err(Error::Model(
+                    "an embedding takes token ids or positions".into(),
+                ));
+            }
+        };
         let table = self.slab(Slab::matrix([&embedding.table], self.dtype));
         let (_, width) = embedding.table.rows_and_columns();
         let (rows, out) = self.allocate(&[&[self.tokens()], &width[..]].concat(), self.dtype);
         self.push(Op::Embed {
             table,
             first_id: embedding.vocab.start,
+            position_offset,
             out,
         });
         let rows = self.with_terms(
@@ -25,8 +48,12 @@ impl Recorder {
             self.terms_of_sum(&[embedding.vocab], &[embedding.vocab]),
         );
         self.tap(&embedding.table, rows)?;
-        let vocabulary = &mut self.record.borrow_mut().vocabulary;
-        *vocabulary = Some(embedding.vocab.whole.min(vocabulary.unwrap_or(usize::MAX)));
+        let record = &mut *self.record.borrow_mut();
+        let (limit, room) = match position_offset {
+            None => (&mut record.vocabulary, rows_in_table),
+            Some(offset) => (&mut record.context, rows_in_table - offset),
+        };
+        *limit = Some(room.min(limit.unwrap_or(room)));
         Ok(rows)
     }
 

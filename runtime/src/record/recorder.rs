@@ -243,7 +243,7 @@ impl Recorder {
                 output
             };
             let tap = Tap {
-                name: weight.name.clone(),
+                weight: weight.clone(),
                 rows: self.flat_matrix(output)?,
                 axes: self.view(output).axes.split_off(1),
                 partial,
@@ -273,7 +273,7 @@ impl Recorder {
         match self.view(tensor).storage {
             Storage::Buffer(buffer) => record.buffers[buffer].dtype,
             Storage::Slab(slab) => record.slabs[slab].dtype,
-            Storage::Zeros | Storage::Ids => self.dtype,
+            Storage::Zeros | Storage::Ids | Storage::Positions => self.dtype,
         }
     }
 

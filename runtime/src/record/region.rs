@@ -12,6 +12,8 @@ pub(crate) enum Storage {
     Zeros,
     /// The token ids, which only an embedding reads. Never in a [`Region`].
     Ids,
+    /// Each token's position plus the view's offset, with the same use.
+    Positions,
 }
 
 /// A kernel, run on each row of a space of `outer` by `inner` dimensions.
@@ -57,12 +59,18 @@ impl Region {
     }
 }
 
-impl Operand {
+impl Storage {
     pub fn buffer(&self) -> Option<BufferId> {
-        match self.storage {
-            Storage::Buffer(buffer) => Some(buffer),
+        match *self {
+            Self::Buffer(buffer) => Some(buffer),
             _ => None,
         }
+    }
+}
+
+impl Operand {
+    pub fn buffer(&self) -> Option<BufferId> {
+        self.storage.buffer()
     }
 
     fn new(view: &View, outer: &[Axis], inner: &[Axis]) -> Self {
@@ -87,9 +95,12 @@ impl Recorder {
         scalars: &[f32],
     ) -> Result<[Tensor; N]> {
         let inputs: Vec<View> = inputs.iter().map(|&input| self.view(input)).collect();
-        if inputs.iter().any(|input| input.storage == Storage::Ids) {
+        if inputs
+            .iter()
+            .any(|input| matches!(input.storage, Storage::Ids | Storage::Positions))
+        {
             return Err(Error::Model(format!(
-                "{}: token ids are not numbers",
+                "{}: token ids and positions are not numbers",
                 kernel.origin
             )));
         }

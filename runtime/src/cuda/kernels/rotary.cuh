@@ -1,8 +1,8 @@
 // Rotary positions.
 //
-// Given: HEAD_WIDTH, ROTATES, and if so FREQUENCIES, MAGNITUDE and INTERLEAVED.
+// Given: the PAIRS that turn at the start of a head, their FREQUENCIES, MAGNITUDE and INTERLEAVED.
 
-constexpr int PAIRS = HEAD_WIDTH / 2;
+constexpr bool ROTATES = PAIRS > 0;
 
 // One position's cosines and sines, in shared memory.
 struct Turn {
@@ -25,11 +25,13 @@ struct Turn {
     DEVICE void load_rotated(const T* head, int column, float (&values)[LANES]) const {
         load(head + column, values);
         if constexpr (ROTATES) {
+            if (2 * PAIRS < HEAD_WIDTH && column >= 2 * PAIRS) return;
             float partners[LANES];
             if constexpr (INTERLEAVED && LANES > 1) {
                 UNROLL for (int lane = 0; lane < LANES; lane++) partners[lane] = values[lane ^ 1];
             } else {
-                load(head + (INTERLEAVED ? column ^ 1 : (column + PAIRS) % HEAD_WIDTH), partners);
+                load(head + (INTERLEAVED ? column ^ 1 : (column + PAIRS) % max(2 * PAIRS, 1)),
+                     partners);
             }
             UNROLL for (int lane = 0; lane < LANES; lane++) {
                 const int at = column + lane, pair = INTERLEAVED ? at / 2 : at % max(PAIRS, 1);

@@ -42,7 +42,7 @@ impl Lowering<'_> {
             Some(store) => self.record.caches[store.cache],
             None => CacheShape {
                 heads: 0,
-                head_width: rotary.map_or(0, |rotary| 2 * rotary.frequencies.len()),
+                head_width: rotary.map_or(0, |rotary| rotary.head_width),
             },
         };
         let inputs = [
@@ -252,7 +252,7 @@ impl Lowering<'_> {
                 "LANES",
                 lanes(starts.chain([shape.head_width, frequencies.len()])),
             )
-            .flag("ROTATES", rotary.is_some())
+            .int("PAIRS", frequencies.len())
             .flag(
                 "INTERLEAVED",
                 rotary.is_some_and(|rotary| rotary.interleaved),

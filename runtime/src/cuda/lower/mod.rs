@@ -4,6 +4,7 @@
 
 mod arrange;
 mod attention;
+mod custom;
 mod peers;
 mod product;
 mod region;
@@ -184,25 +185,28 @@ impl Lowering<'_> {
             Form::Alone(Op::Attend(attend)) => self.flash(attend)?,
             Form::Alone(Op::Rotate(rotation)) => self.store(Some(rotation), None),
             Form::Alone(Op::Store(store)) => self.store(store.rotation.as_ref(), Some(store)),
+            Form::Alone(Op::Custom(custom)) => self.custom(custom),
             Form::Alone(Op::Fused(region)) => self.region(region),
             Form::Alone(&Op::Embed {
                 table,
                 first_id,
+                position_offset,
                 out,
             }) => {
                 let slab = &self.record.slabs[table];
-                let held = first_id..first_id + slab.rows();
+                let first = first_id as i64 - position_offset.unwrap_or(0) as i64;
+                let held = first..first + slab.rows() as i64;
                 self.gather(
                     self.addresses.slabs[table],
                     held,
                     [0, slab.pitch],
-                    at.ids,
+                    position_offset.map_or(at.ids, |_| at.positions),
                     out,
                 )
             }
             Form::Alone(&Op::Select { x, out }) => self.gather(
                 self.address(x),
-                0..x.rows,
+                0..x.rows as i64,
                 [x.offset, x.pitch],
                 at.wanted,
                 out,
@@ -222,7 +226,7 @@ impl Lowering<'_> {
     fn gather(
         &self,
         table: Address,
-        held: std::ops::Range<usize>,
+        held: std::ops::Range<i64>,
         [offset, pitch]: [usize; 2],
         indices: usize,
         out: Matrix,
@@ -236,7 +240,7 @@ impl Lowering<'_> {
             table,
             self.step(indices),
             held.start as u64,
-            held.len() as u64,
+            (held.end - held.start) as u64,
             self.address(out),
         ];
         KernelLaunch::new(source, out.rows, THREADS, &arguments)

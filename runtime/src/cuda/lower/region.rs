@@ -115,12 +115,16 @@ impl Lowering<'_> {
     }
 
     fn operand(&self, operand: &Operand) -> (u64, Dtype) {
-        let (base, dtype) = match operand.storage {
+        let (base, dtype) = self.storage(operand.storage);
+        (base + (operand.offset * dtype.size()) as u64, dtype)
+    }
+
+    pub(super) fn storage(&self, storage: Storage) -> (u64, Dtype) {
+        match storage {
             Storage::Buffer(buffer) => (self.buffer(buffer), self.record.buffers[buffer].dtype),
             Storage::Slab(slab) => (self.addresses.slabs[slab], self.record.slabs[slab].dtype),
-            Storage::Zeros | Storage::Ids => (0, Dtype::F32),
-        };
-        (base + (operand.offset * dtype.size()) as u64, dtype)
+            Storage::Zeros | Storage::Ids | Storage::Positions => (0, Dtype::F32),
+        }
     }
 
     /// The C expression for where an operand's element at `row` and `column` lies.
