@@ -5,6 +5,7 @@
 mod auto;
 mod emit;
 mod fuse;
+mod hover;
 mod ir;
 mod lower;
 mod names;
@@ -14,10 +15,14 @@ mod print;
 mod shard;
 mod splits;
 mod wanted;
+mod warnings;
 
 use shardwright_dsl::{Diagnostic, Diagnostics, Model};
 
+#[doc(hidden)]
+pub use crate::hover::hover;
 use crate::ir::Program;
+pub use crate::warnings::warnings;
 
 /// A step of the compiler, after which [`ir`] can show the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

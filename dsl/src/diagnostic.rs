@@ -1,4 +1,4 @@
-//! Errors in a model, and how they are shown.
+//! Errors and warnings in a model, and how they are shown.
 
 use std::fmt;
 
@@ -9,12 +9,16 @@ use crate::source::{Sources, Span};
 
 /// One mistake in a model.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Diagnostic {
-    pub(crate) message: String,
-    pub(crate) span: Option<Span>,
-    pub(crate) label: String,
-    pub(crate) related: Vec<(Span, String)>,
-    pub(crate) help: Option<String>,
+    pub message: String,
+    /// `None` if the model's own file could not be read.
+    pub span: Option<Span>,
+    pub label: String,
+    pub related: Vec<(Span, String)>,
+    pub help: Option<String>,
+    /// Whether the model compiles in spite of it.
+    pub is_warning: bool,
 }
 
 impl Diagnostic {
@@ -22,6 +26,13 @@ impl Diagnostic {
         Self {
             span: Some(span),
             ..Self::unplaced(message)
+        }
+    }
+
+    pub fn warning(span: Span, message: impl Into<String>) -> Self {
+        Self {
+            is_warning: true,
+            ..Self::new(span, message)
         }
     }
 
@@ -33,7 +44,18 @@ impl Diagnostic {
             label: String::new(),
             related: Vec::new(),
             help: None,
+            is_warning: false,
         }
+    }
+
+    /// For a mistake that was found in the part of a file that starts at `offset`.
+    pub(crate) fn moved(mut self, offset: usize) -> Self {
+        let related = self.related.iter_mut().map(|(span, _)| span);
+        for span in self.span.iter_mut().chain(related) {
+            span.start += offset;
+            span.end += offset;
+        }
+        self
     }
 
     /// Adds words under the place of the mistake.
@@ -100,7 +122,11 @@ impl Diagnostic {
                 .path(file.path.to_string_lossy())
                 .annotations(marks)
         });
-        Group::with_title(Level::ERROR.primary_title(&self.message))
+        let level = match self.is_warning {
+            true => Level::WARNING,
+            false => Level::ERROR,
+        };
+        Group::with_title(level.primary_title(&self.message))
             .elements(snippets)
             .elements(self.help.iter().map(|help| Level::HELP.message(help)))
     }
@@ -127,7 +153,12 @@ impl Diagnostics {
         &self.sources
     }
 
-    /// Each error as text that starts with `error: `, in the order of the source.
+    /// In the order of the source.
+    pub fn iter(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.errors.iter()
+    }
+
+    /// Each as text that starts with `error: ` or `warning: `, in the order of the source.
     pub fn render(&self, colour: bool) -> Vec<String> {
         let renderer = if colour {
             Renderer::styled()

@@ -41,6 +41,17 @@ pub fn load(
     }
 }
 
+/// The file that `import a.b.{..}` in `from` names.
+pub fn imported_path<'a>(from: &Path, parts: impl IntoIterator<Item = &'a str>) -> PathBuf {
+    let relative = PathBuf::from_iter(parts);
+    from.with_file_name(relative).with_extension("model")
+}
+
+pub fn too_large(path: &Path) -> String {
+    let limit = limits::FILE_BYTES / 1024;
+    format!("`{}` is larger than {limit} KiB", path.display())
+}
+
 struct Loader<'a> {
     read: Resolver<'a>,
     sources: &'a mut Sources,
@@ -65,7 +76,7 @@ impl Loader<'_> {
                 Ok(text) if text.len() <= limits::FILE_BYTES => {
                     return Some(self.parse(path, &text));
                 }
-                Ok(_) => format!("`{shown}` is larger than {} KiB", limits::FILE_BYTES / 1024),
+                Ok(_) => too_large(path),
                 Err(error) => format!("cannot read `{shown}`: {error}"),
             },
         };
@@ -78,7 +89,7 @@ impl Loader<'_> {
 
     fn parse(&mut self, path: &Path, text: &str) -> usize {
         let file = self.sources.add(path, text);
-        match parse::parse(file, &self.sources.files[file].text) {
+        match parse::recover::parse_all(file, &self.sources.files[file].text) {
             Ok(syntax) => {
                 self.open.push(file);
                 let imports = syntax
@@ -93,14 +104,14 @@ impl Loader<'_> {
                     imports,
                 });
             }
-            Err(error) => self.errors.push(*error),
+            Err(errors) => self.errors.extend(errors),
         }
         file
     }
 
     fn import(&mut self, from: &Path, import: &ast::Import) -> Option<usize> {
-        let relative: PathBuf = import.path.iter().map(|part| &part.text).collect();
+        let parts = import.path.iter().map(|part| part.text.as_str());
         let span = import.path.iter().map(|part| part.span).reduce(Span::to);
-        self.read(&from.with_file_name(relative).with_extension("model"), span)
+        self.read(&imported_path(from, parts), span)
     }
 }

@@ -1,6 +1,10 @@
 //! The text of a model's files, and places in it.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+
+use crate::parse::outline::{Outline, outline};
+use crate::parse::recover;
 
 /// A range of bytes in one file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,8 +22,19 @@ impl Span {
         }
     }
 
-    pub(crate) fn is_in_library(self) -> bool {
+    pub(crate) fn contains(self, other: Span) -> bool {
+        self.file == other.file && self.start <= other.start && other.end <= self.end
+    }
+
+    #[doc(hidden)]
+    pub fn is_in_library(self) -> bool {
         self.file == Sources::LIBRARY
+    }
+
+    /// Whether it is in the file that was named, rather than in one that this imports.
+    #[doc(hidden)]
+    pub fn is_in_own_file(self) -> bool {
+        self.file == Sources::OWN
     }
 }
 
@@ -38,6 +53,7 @@ pub struct Sources {
 impl Sources {
     /// The standard library is always read first.
     pub(crate) const LIBRARY: usize = 0;
+    pub(crate) const OWN: usize = 1;
 
     pub(crate) fn add(&mut self, path: &Path, text: &str) -> usize {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
@@ -52,8 +68,21 @@ impl Sources {
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.files
             .iter()
-            .skip(Self::LIBRARY + 1)
+            .skip(Self::OWN)
             .map(|file| file.path.as_path())
+    }
+
+    /// A place's file, that file's text without carriage returns, and its bytes in that text.
+    #[doc(hidden)]
+    pub fn locate(&self, span: Span) -> (&Path, &str, Range<usize>) {
+        let file = &self.files[span.file];
+        (&file.path, &file.text, span.start..span.end)
+    }
+
+    /// The names in one of the files, if it parses.
+    pub(crate) fn outline(&self, file: usize) -> Option<Outline<'_>> {
+        let tree = recover::tree(file, &self.files.get(file)?.text)?;
+        Some(outline(file, tree))
     }
 
     /// A place as `llama.model:33`. It leaves out the folder, so that output is the same anywhere.

@@ -16,13 +16,15 @@ pub struct Check {
 impl Check {
     pub fn run(self) -> Result<()> {
         let model = shardwright_dsl::check_file(&self.file)?;
-        let inferred = shardwright_codegen::inferred_hints(&model)?;
+        for warning in shardwright_codegen::warnings(&model)?.render(true) {
+            anstream::eprintln!("{warning}\n");
+        }
         eprintln!("{}: no errors", self.file.display());
         if self.hints {
             if model.auto.is_none() {
                 eprintln!("no hints are inferred without `@shard(auto)` before `model`");
             }
-            for hint in inferred {
+            for hint in shardwright_codegen::inferred_hints(&model)? {
                 writeln!(stdout(), "{hint}")?;
             }
         }

@@ -4,9 +4,11 @@ mod bench;
 mod check;
 mod doctor;
 mod emit;
+mod fmt;
 mod forward;
 mod generate;
 mod load;
+mod lsp;
 mod mapping;
 mod plan;
 mod verify;
@@ -26,6 +28,10 @@ pub enum Command {
     Check(check::Check),
     /// Print the Rust that a .model file becomes
     Emit(emit::Emit),
+    /// Give .model files the canonical layout
+    Fmt(fmt::Fmt),
+    /// Serve an editor, with the Language Server Protocol on standard input and output
+    Lsp(lsp::Lsp),
     /// Show what each rank of a mapping holds and does, or rank the mappings for some GPUs
     Plan(plan::Plan),
     /// Run a mapping against one rank, and name the first layer that differs
@@ -43,6 +49,8 @@ impl Command {
             Self::Forward(forward) => forward.run(),
             Self::Check(check) => check.run(),
             Self::Emit(emit) => emit.run(),
+            Self::Fmt(fmt) => fmt.run(),
+            Self::Lsp(lsp) => lsp.run(),
             Self::Plan(plan) => plan.run(),
             Self::Verify(verify) => verify.run(),
             Self::Bench(bench) => bench.run(),

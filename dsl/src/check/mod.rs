@@ -15,6 +15,7 @@ mod hints;
 mod item;
 mod joins;
 mod layers;
+pub mod part;
 mod primitives;
 mod products;
 mod shards;

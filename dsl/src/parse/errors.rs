@@ -7,46 +7,109 @@ use super::{Grammar, Parsed, Rule};
 use crate::diagnostic::Diagnostic;
 use crate::limits;
 use crate::source::Span;
+use crate::tokens::{Token, tokens};
 
-/// Refuses brackets that are nested deeply enough to overflow the parser's stack.
+/// Every so many braces deep, a body is first parsed by itself.
+const BODY_STRIDE: usize = 3;
+
+fn code(text: &str) -> impl Iterator<Item = Token<'_>> {
+    tokens(text).filter(|token| !token.is_comment())
+}
+
+fn span(file: usize, token: Token) -> Span {
+    Span {
+        file,
+        start: token.start,
+        end: token.start + token.text.len(),
+    }
+}
+
+/// Refuses brackets that are nested deeply enough to overflow the parser's stack, and finds the
+/// mistakes that are nested deeply enough to make it slow.
+///
+/// After a mistake in `a - b` or `f(b)`, the parser tries `- b` or `(b)` as the next statement,
+/// which doubles its work for each enclosing body. So inner bodies are parsed before outer ones.
 pub fn check_nesting(file: usize, text: &str) -> Parsed<()> {
-    let mut depth = 0_usize;
-    let mut bytes = text.bytes().enumerate().peekable();
-    while let Some((start, byte)) = bytes.next() {
-        match byte {
-            b'(' | b'[' | b'{' if depth == limits::NESTING => {
-                let message = format!("brackets are nested more than {} deep", limits::NESTING);
-                return Err(Diagnostic::new(
-                    Span {
-                        file,
-                        start,
-                        end: start + 1,
-                    },
-                    message,
-                )
-                .into());
-            }
-            b'(' | b'[' | b'{' => depth += 1,
-            b')' | b']' | b'}' => depth = depth.saturating_sub(1),
-            b'/' if bytes.next_if(|&(_, next)| next == b'/').is_some() => {
-                bytes.find(|&(_, next)| matches!(next, b'\n' | b'\r'));
-            }
-            b'"' => {
-                while bytes
-                    .find(|(_, next)| b"\"\\".contains(next))
-                    .is_some_and(|(_, b)| b == b'\\')
-                {
-                    bytes.next();
-                }
-            }
+    let (mut depth, mut braces, mut bodies) = (0_usize, Vec::new(), Vec::new());
+    for token in code(text) {
+        if token.opens() && depth == limits::NESTING {
+            let message = format!("brackets are nested more than {} deep", limits::NESTING);
+            return Err(Diagnostic::new(span(file, token), message).into());
+        }
+        depth = (depth + usize::from(token.opens())).saturating_sub(token.closes().into());
+        match token.text {
+            "{" => braces.push(((braces.len() + 1) % BODY_STRIDE == 0).then_some(token.start)),
+            "}" => bodies.extend(braces.pop().flatten()),
             _ => {}
+        }
+    }
+    let unclosed = braces.into_iter().rev().flatten();
+    for start in bodies.into_iter().chain(unclosed) {
+        let body = &text[start..];
+        if let Err(error) = Grammar::parse(Rule::body, body)
+            && !holds_instance(body)
+        {
+            return Err(explain(file, body, error).moved(start).into());
         }
     }
     Ok(())
 }
 
+/// Whether these braces are an arm of a choice of layers, which is no body.
+fn holds_instance(braces: &str) -> bool {
+    let rest = code(braces)
+        .nth(1)
+        .map_or("", |first| &braces[first.start..]);
+    Grammar::parse(Rule::instance, rest).is_ok_and(|instance| {
+        let next = code(&rest[instance.as_str().len()..]).next();
+        next.is_some_and(|next| next.text == "}")
+    })
+}
+
+/// Where items seem to start, in a text whose brackets may not match.
+pub fn item_starts(text: &str) -> Vec<usize> {
+    let (mut starts, mut depth) = (Vec::new(), 0_usize);
+    for (token, next) in code(text).zip(code(text).skip(1)) {
+        let is_item = match token.text {
+            "block" | "extern" | "fn" | "import" => next.is_word(),
+            "config" => next.text == "{",
+            // These also start statements.
+            "axis" | "@" => depth == 0 && token.gap.ends_with('\n'),
+            _ => false,
+        };
+        if is_item && token.line_breaks() > 0 {
+            starts.push(token.start);
+            depth = 0;
+        }
+        depth = (depth + usize::from(token.opens())).saturating_sub(token.closes().into());
+    }
+    starts
+}
+
+/// A bracket that is still open where an item starts, before the mistake at `end` came to light,
+/// and the start of that item.
+fn left_open(text: &str, end: usize) -> Option<[Token<'_>; 2]> {
+    let (items, mut open) = (item_starts(text), Vec::new());
+    for token in code(text).take_while(|token| token.start <= end) {
+        match open.last() {
+            Some(&bracket) if items.binary_search(&token.start).is_ok() => {
+                return Some([bracket, token]);
+            }
+            _ if token.opens() => open.push(token),
+            _ if token.closes() => _ = open.pop(),
+            _ => {}
+        }
+    }
+    None
+}
+
 pub fn explain(file: usize, text: &str, error: Error<Rule>) -> Diagnostic {
     let (InputLocation::Pos(start) | InputLocation::Span((start, _))) = error.location;
+    if let Some([bracket, item]) = left_open(text, start) {
+        let message = format!("this `{}` is never closed", bracket.text);
+        let error = Diagnostic::new(span(file, bracket), message);
+        return error.related(span(file, item), "the next item starts here");
+    }
     let rest = &text[start..];
     let word = rest
         .find(|c: char| !c.is_alphanumeric() && c != '_')

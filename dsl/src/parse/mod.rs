@@ -2,6 +2,9 @@
 
 mod errors;
 mod expression;
+pub mod outline;
+pub mod recover;
+pub mod roles;
 
 use pest::Parser as _;
 

@@ -1,0 +1,24 @@
+//! A file without a `model` line, which only its importers run.
+
+use super::Checker;
+use crate::diagnostic::Diagnostic;
+use crate::load::Module;
+use crate::model::Model;
+
+/// Checks the last of the modules, whether or not it names a model. If it names none, the result
+/// has no name and no entry.
+pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
+    let main = modules.last().expect("the file itself is loaded");
+    if !main.syntax.headers.is_empty() {
+        return super::check(modules);
+    }
+    let mut checker = Checker::default();
+    for module in modules {
+        checker.module(module);
+    }
+    checker.uncalled_blocks(main);
+    match checker.errors.is_empty() {
+        true => Ok(checker.model),
+        false => Err(checker.errors),
+    }
+}
