@@ -8,10 +8,10 @@ use shardwright_dsl::Diagnostics;
 /// The file that most of the cases import.
 const SIZES: &str = r#"config { n: int  eps: float  flag: bool  limit: int?  act: "silu" | "gelu"  rope: Rope }
 axis hidden = n
-axis dim = n
-@shard(tp) axis inner = n
-@shard(tp) axis vocab = n
-@shard(tp) axis kv = n, group = n
+axis dim = n / 2
+@shard(tp) axis inner = 4 * n
+@shard(tp) axis vocab = 99
+@shard(tp) axis kv = 2, group = 3
 "#;
 
 fn compile(text: &str) -> Result<String, Diagnostics> {
@@ -108,6 +108,121 @@ fn names() {
             model("fn f(x) { g(x) }\nfn g(x) { f(x) }", "f(x)"),
             model("block B(x) { layer b: B b(x) }", "layer b: B b(x)"),
             model("fn f(x) { weight w: [hidden] x * w }", "f(x)"),
+        ],
+    );
+}
+
+#[test]
+fn names_out_of_reach() {
+    check(
+        "names_out_of_reach",
+        [
+            body(
+                "layer head: Linear[hidden -> vocab] tied to table\n    layer table: Embedding[vocab, hidden]\n    head(x)",
+            ),
+            body("if flag { layer norm: RmsNorm[hidden](eps) }\n    norm(x)"),
+            body("x * eps").replace("n, eps,", "n,"),
+            items(
+                "config { rms_norm_eps: float  e: float = norm_eps }\naxis a = head_dim\naxis b, c = hidden, dim",
+            ),
+            body("y = silu(x)\n    let silu = y\n    silu(y)"),
+            body("x").replace("block M", "block Model"),
+        ],
+    );
+}
+
+#[test]
+fn habits_from_pytorch() {
+    check(
+        "habits_from_pytorch",
+        [
+            body(
+                "layer a: Conv1D[hidden, dim]\n    layer b: Linear(hidden, dim)\n    layer c: Linear[n -> heads](bias: True)\n    layer d: RMSNorm[hidden](eps)\n    layer e: silu\n    layer f: LayerNorm(eps: eps, elementwise_affine: false)\n    return x",
+            ),
+            body(
+                "layer q: Linear[hidden -> kv, dim]\n    layer o: Linear[hidden -> hidden]\n    o(q(x)) + softmax(x, -1) / sqrt(dim) + rope(x) + o",
+            ),
+            model(
+                "axis all = kv * dim\nblock B(x: [tokens, hidden], eps: float) { x }",
+                "layer b: B(eps)\n    b(x)",
+            ),
+            model(
+                "axis other = n",
+                "layer a: Linear[other -> hidden]\n    a(x)",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn bodies_without_effect() {
+    let layers = "layer layers: [B; n]\n    ";
+    check(
+        "bodies_without_effect",
+        [
+            model(
+                BLOCK,
+                &format!("{layers}for l in layers {{ let x = l(x) }}\n    x"),
+            ),
+            body("if flag { let x = -x  x = silu(x) }\n    x"),
+            body("if flag { silu(x) }"),
+        ],
+    );
+}
+
+#[test]
+fn one_mistake_hides_no_other() {
+    let blocks = "block B[width](x: [.., width]) { sillu(x) }\nfn f(x) { x * epss }";
+    let text = model(
+        blocks,
+        "layer b: B[hiden]\n    for l in layrs { x = f(b(z)) }\n    x",
+    );
+    let errors = errors(&text.replace("causal_lm", "casual_lm"));
+    for name in ["casual_lm", "sillu", "epss", "hiden", "layrs", "z"] {
+        assert!(errors.contains(&format!("`{name}`")), "{name}:\n{errors}");
+    }
+    assert_eq!(errors.matches("error: ").count(), 6, "{errors}");
+}
+
+#[test]
+fn stored_forms_and_chosen_functions() {
+    check(
+        "stored_forms_and_chosen_functions",
+        [
+            model(
+                "config { e at \"a..b\": int }",
+                "in \"model.\" { layer a: Linear[hidden -> dim](transposed: flag) }\n    layer head: Linear[hidden -> vocab](transposed: true) tied to embed\n    x",
+            ),
+            body("rotate(x, rope, width: n * eps) + positions(x) + positions(ids)"),
+            model(
+                "config { f: \"silu\" | \"odd\" | \"turn\"  s: string }\nfn turn(x) { rotate(x, rope) }",
+                "f(x) + s(x)",
+            ),
+        ],
+    );
+}
+
+#[test]
+fn externs() {
+    let signature = "extern block E[a, b](x: [tokens, a]) -> [tokens, b]";
+    let using = |hints: &str, layer: &str| {
+        model(
+            &format!("{hints} {signature}"),
+            &format!("{layer}\n    e(x)"),
+        )
+    };
+    check(
+        "externs",
+        [
+            using("@passes(a, kv) @sums(b)", "layer e: E[hidden, inner]"),
+            using("@fuse @sum(a) @passes(c)", "layer e: E[hidden, inner]"),
+            using("", "layer e: E[dim, inner]"),
+            using("@sums(a)", "@shard(tp, inner) layer e: E[hidden, inner]"),
+            items("extern block F(f: fn)(x, y: [.., hidden], z) -> [hidden | dim]"),
+            model(
+                "@passes(inner) @sums(a) extern block G[a](x: [tokens, hidden]) -> [tokens, inner]",
+                "layer g: G[vocab]\n    g(x)",
+            ),
         ],
     );
 }

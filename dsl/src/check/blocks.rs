@@ -6,8 +6,9 @@ use std::mem;
 use super::hints::{FUSION, find};
 use super::item::{Item, Operand};
 use super::joins::Nesting;
+use super::names::Sought;
 use super::{Checker, Draft, Frame, Outcome, Reported, count, every};
-use crate::ast::{Annotation, Definition, KindForm, Parameter, Shape};
+use crate::ast::{Annotation, Definition, KindForm, Name, Parameter, Shape};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::{Body, Element, Fusion, Loop, Math, Op, Type, ValueId};
@@ -16,6 +17,9 @@ use crate::model::{
     AxisId, Block, BlockId, Contents, Dimension, Field, Function, FunctionId, Place, Step,
 };
 use crate::source::Span;
+
+const PARAMETER_LISTS: &str =
+    "settings come first, in their own parentheses: `block Name(eps: float)(x: [tokens, hidden])`";
 
 #[derive(Clone, PartialEq)]
 pub struct Instance {
@@ -80,7 +84,7 @@ impl Inputs {
 
 impl Checker<'_> {
     /// What can be said of a definition before it is used.
-    pub(super) fn check_definition(&mut self, definition: &Definition) {
+    pub(super) fn check_definition(&mut self, definition: &Definition) -> Outcome<()> {
         if definition.external.is_some() {
             self.check_hints(&definition.hints, &["passes", "sums"]);
         } else if definition.is_block {
@@ -105,9 +109,28 @@ impl Checker<'_> {
                 ));
             }
         }
-        for setting in &definition.settings {
-            self.setting_kind(setting).ok();
-        }
+        let settings = every(
+            definition
+                .settings
+                .iter()
+                .map(|setting| self.setting_kind(setting)),
+        );
+        every(
+            definition
+                .inputs
+                .iter()
+                .map(|input| match &input.annotation {
+                    Some(Annotation::Kind(kind)) if definition.is_block => {
+                        let error = Diagnostic::new(
+                            kind.span,
+                            "a block's inputs are tensors, so this must be a shape",
+                        );
+                        self.fail(error.help(PARAMETER_LISTS))
+                    }
+                    _ => Ok(()),
+                }),
+        )?;
+        settings.map(drop)
     }
 
     /// `None` for `fn`.
@@ -120,10 +143,10 @@ impl Checker<'_> {
                 }
                 _ => self.kind(kind).map(Some),
             },
-            _ => self.error(
-                setting.name.span,
-                "a block's setting needs a type, such as `int`, `float` or `fn`",
-            ),
+            _ => {
+                let message = "a block's setting needs a type, such as `int`, `float` or `fn`";
+                self.fail(Diagnostic::new(setting.name.span, message).help(PARAMETER_LISTS))
+            }
         }
     }
 
@@ -380,12 +403,26 @@ impl Checker<'_> {
                 header.task.span,
                 format!("`{}` models are not implemented", header.task.text),
             );
-            return self.fail(error.help("the only kind so far is `causal_lm`"));
+            self.report(error.help("the only kind so far is `causal_lm`"));
         }
         self.model.auto = self.shard_hint(&header.hints, "auto");
         self.model.name = header.name.text.clone();
         self.model.model_type = header.model_type.text.clone();
-        let definition = match self.lookup(&header.name)? {
+        let Name { text, span } = &header.name;
+        if self.global(main.file, text).is_none() {
+            let error = Diagnostic::new(
+                *span,
+                format!("there is no block `{text}` for this model to run"),
+            );
+            let error = error.help(format!("define `block {text}(ids: [tokens]) {{ .. }}`"));
+            let blocks = main
+                .syntax
+                .definitions
+                .iter()
+                .map(|block| block.name.text.as_str());
+            return self.fail(error.suggest(text, blocks));
+        }
+        let definition = match self.lookup(&header.name, Sought::Block)? {
             Item::Definition(n, _) if self.definitions[n].external.is_some() => {
                 return self.error(header.name.span, "a model's own block cannot be `extern`");
             }
@@ -437,6 +474,36 @@ impl Checker<'_> {
             {
                 self.uncalled_block(n, definition);
             }
+        }
+    }
+
+    /// Finds the mistakes that others have hidden, in bodies that no call got as far as. Nothing is
+    /// known of their parameters, so what this adds to the model is of no use.
+    pub(super) fn unreached_definitions(&mut self, main: &Module) {
+        let first = self.definitions.len() - main.syntax.definitions.len();
+        for (n, definition) in (first..).zip(&main.syntax.definitions) {
+            if self.exhausted || self.reached.contains(&n) {
+                continue;
+            }
+            let parameters = definition.settings.iter().chain(&definition.inputs);
+            let names = parameters
+                .map(|parameter| &parameter.name)
+                .chain(&definition.generics);
+            let mut frame = Frame {
+                bindings: names
+                    .map(|name| (name.text.clone(), Item::Failed))
+                    .collect(),
+                ..Frame::default()
+            };
+            if definition.is_block {
+                let Ok(block) = self.instantiate(Instance::without_arguments(n)) else {
+                    continue;
+                };
+                frame.owner = Some((block, Place::default()));
+            }
+            self.draft = Draft::default();
+            self.run(n, frame, Vec::new(), &[], definition.name.span)
+                .ok();
         }
     }
 

@@ -4,6 +4,7 @@ use std::mem;
 
 use super::item::{Item, Layer, Operand};
 use super::joins::Nesting;
+use super::names::{Sought, suggest};
 use super::{Checker, Frame, Outcome, count, every};
 use crate::ast::{self, Annotation, Definition, Expr, ExprForm, Name, Parameter};
 use crate::diagnostic::Diagnostic;
@@ -38,50 +39,79 @@ impl Checker<'_> {
     ) -> Outcome<Vec<Option<Operand>>> {
         let mut matched: Vec<Option<Operand>> = vec![None; parameters.len()];
         let name = &callee.text;
-        for (position, Argument { label, value }) in arguments.into_iter().enumerate() {
-            let slot = match &label {
-                Some(label) => parameters
-                    .iter()
-                    .position(|parameter| *parameter == label.text),
-                None => Some(position).filter(|&n| n < parameters.len()),
-            };
-            match (slot, label) {
-                (Some(n), _) if matched[n].is_none() => matched[n] = Some(value),
-                (Some(n), _) => {
-                    return self.error(value.span, format!("`{}` is given twice", parameters[n]));
-                }
-                (None, Some(Name { text, span })) => {
-                    let error =
-                        Diagnostic::new(span, format!("`{name}` has no parameter `{text}`"));
-                    return self.fail(error.suggest(&text, parameters.iter().copied()));
-                }
-                // Further axes multiply the last, as in `mean(x, heads, dim)`.
-                (None, None) => match (matched.last_mut(), &value.item) {
-                    (
-                        Some(Some(Operand {
-                            item: Item::Axes(axes),
-                            span,
-                        })),
-                        Item::Axes(more),
-                    ) => {
-                        *span = span.to(value.span);
-                        *axes =
-                            self.distinct(Dimension::product([axes.clone(), more.clone()]), *span)?;
+        let takes = match parameters {
+            [] => format!("`{name}` takes no arguments"),
+            _ => format!("`{name}` takes `({})`", parameters.join(", ")),
+        };
+        let given = arguments.len();
+        every(
+            arguments
+                .into_iter()
+                .enumerate()
+                .map(|(position, Argument { label, value })| {
+                    let slot = match &label {
+                        Some(label) => parameters
+                            .iter()
+                            .position(|parameter| *parameter == label.text),
+                        None => Some(position).filter(|&n| n < parameters.len()),
+                    };
+                    match (slot, label) {
+                        (Some(n), _) if let Some(first) = &matched[n] => {
+                            let error = Diagnostic::new(
+                                value.span,
+                                format!("`{}` is given twice", parameters[n]),
+                            );
+                            return self.fail(error.related(first.span, "the first"));
+                        }
+                        (Some(n), _) => matched[n] = Some(value),
+                        (None, Some(Name { text, span })) => {
+                            let error = Diagnostic::new(
+                                span,
+                                format!("`{name}` has no parameter `{text}`"),
+                            );
+                            return self.fail(suggest(error.help(&takes), &text, parameters));
+                        }
+                        // Further axes multiply the last, as in `mean(x, heads, dim)`.
+                        (None, None) => match (matched.last_mut(), &value.item) {
+                            (
+                                Some(Some(Operand {
+                                    item: Item::Axes(axes),
+                                    span,
+                                })),
+                                Item::Axes(more),
+                            ) => {
+                                *span = span.to(value.span);
+                                *axes = self.distinct(
+                                    Dimension::product([axes.clone(), more.clone()]),
+                                    *span,
+                                )?;
+                            }
+                            _ => {
+                                let message = format!(
+                                    "`{name}` is given {}, which is too many",
+                                    count(given, "argument", "arguments")
+                                );
+                                return self
+                                    .fail(Diagnostic::new(value.span, message).help(&takes));
+                            }
+                        },
                     }
-                    _ => {
-                        let takes = count(parameters.len(), "argument", "arguments");
-                        return self.error(value.span, format!("`{name}` takes {takes}"));
-                    }
-                },
-            }
+                    Ok(())
+                }),
+        )?;
+        let missing = Vec::from_iter(
+            (0..required)
+                .filter(|&n| matched[n].is_none())
+                .map(|n| parameters[n]),
+        );
+        if missing.is_empty() {
+            return Ok(matched);
         }
-        match matched[..required].iter().position(Option::is_none) {
-            Some(n) => self.error(
-                span,
-                format!("`{name}` needs an argument for `{}`", parameters[n]),
-            ),
-            None => Ok(matched),
-        }
+        let message = format!(
+            "`{name}` needs an argument for `{}`",
+            missing.join("` and for `")
+        );
+        self.fail(Diagnostic::new(span, message).help(takes))
     }
 
     fn match_all(
@@ -110,14 +140,20 @@ impl Checker<'_> {
         };
         if axes.len() != definition.generics.len() {
             let takes = count(definition.generics.len(), "axis", "axes");
-            return self.error(
+            let name = &definition.name.text;
+            let error = Diagnostic::new(
                 span,
-                format!(
-                    "`{}` takes {takes} in `[]`, not {}",
-                    definition.name.text,
-                    axes.len()
-                ),
+                format!("`{name}` takes {takes} in `[]`, not {}", axes.len()),
             );
+            let generics =
+                Vec::from_iter(definition.generics.iter().map(|axis| axis.text.as_str()));
+            return self.fail(match generics[..] {
+                [] => error,
+                _ => error.help(format!(
+                    "it is declared as `{name}[{}]`",
+                    generics.join(", ")
+                )),
+            });
         }
         every(axes.into_iter().map(|product| self.distinct(product, span)))
     }
@@ -128,8 +164,19 @@ impl Checker<'_> {
         arguments: &[ast::Argument],
         span: Span,
     ) -> Outcome<Item> {
-        let (item, arguments) = (self.operand(callee), self.arguments(arguments));
-        self.apply(item?, &callee_name(callee), arguments?, span)
+        let item = match &callee.form {
+            ExprForm::Name(name) => self
+                .spend(1, span)
+                .and_then(|()| self.lookup(name, Sought::Callee)),
+            _ => self.evaluate(callee),
+        };
+        let arguments = self.arguments(arguments);
+        self.apply(
+            item?.at(callee.span),
+            &callee_name(callee),
+            arguments?,
+            span,
+        )
     }
 
     pub(super) fn apply(
@@ -139,7 +186,7 @@ impl Checker<'_> {
         arguments: Vec<Argument>,
         span: Span,
     ) -> Outcome<Item> {
-        match callee.item {
+        match callee.item.clone() {
             Item::Fixed(key) if self.choosing_key(&key).is_some() => {
                 self.call_chosen(&key, name, &arguments, span)
             }
@@ -159,20 +206,7 @@ impl Checker<'_> {
             Item::Either(condition, layers) => self.branch(condition, span, |this, n| {
                 this.call_layer(name, &layers[n], arguments.clone(), span)
             }),
-            other => {
-                let message = format!(
-                    "cannot call `{}`, which is {}",
-                    name.text,
-                    self.describe(&other)
-                );
-                self.fail(Diagnostic::new(callee.span, message).help(match other {
-                    Item::Definition(..) | Item::Builtin(_) => {
-                        "declare a `layer` of it, and call that"
-                    }
-                    Item::Layers(_) => "loop over it with `for`",
-                    _ => "if the parenthesis starts a new statement, put `;` before it",
-                }))
-            }
+            _ => self.fail(self.uncallable(&callee, name)),
         }
     }
 
@@ -236,15 +270,14 @@ impl Checker<'_> {
             .extend(generics.zip(axes.into_iter().map(Item::Axes)));
         let caller = mem::replace(&mut self.frame, frame);
         self.calls.push((n, span));
+        self.reached.insert(n);
         let result = self.descend(span, |this| {
-            let items = every(
-                definition
-                    .inputs
-                    .iter()
-                    .zip(inputs)
-                    .map(|(parameter, input)| this.accept(parameter, input)),
-            )?;
-            for (parameter, item) in definition.inputs.iter().zip(items) {
+            let pairs = definition.inputs.iter().zip(inputs);
+            let items =
+                Vec::from_iter(pairs.map(|(parameter, input)| this.accept(parameter, input)));
+            // The body is checked even if an input is wrong.
+            for (parameter, item) in definition.inputs.iter().zip(&items) {
+                let item = item.clone().unwrap_or(Item::Failed);
                 // An inlined parameter's name says less than the argument's origin does.
                 match this.draft.inlining {
                     Some(_) => this
@@ -254,7 +287,8 @@ impl Checker<'_> {
                     None => this.bind(&parameter.name, item),
                 }
             }
-            this.with_fusion(&definition.hints, |this| this.body(&definition.body))
+            let result = this.with_fusion(&definition.hints, |this| this.body(&definition.body));
+            every(items).and(result)
         });
         self.calls.pop();
         self.frame = caller;

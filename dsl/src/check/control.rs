@@ -106,11 +106,18 @@ impl Checker<'_> {
             (a, b) => {
                 let types = self.type_of(&a).zip(self.type_of(&b));
                 let Some((first, second)) = types.filter(|(a, b)| a.axes == b.axes) else {
+                    let lacks_value = b == Item::Nothing;
                     let (a, b) = (self.describe(&a), self.describe(&b));
-                    return self.error(
+                    let error = Diagnostic::new(
                         span,
                         format!("one arm of this `if` gives {a}, and the other {b}"),
                     );
+                    return self.fail(match lacks_value {
+                        true => {
+                            error.help("give a value in an `else`, or assign to a name: `x = ..`")
+                        }
+                        false => error,
+                    });
                 };
                 let element = if first.element == Element::Wide {
                     first.element
@@ -154,7 +161,11 @@ impl Checker<'_> {
                 format!("loops are nested more than {} deep", limits::LOOP_DEPTH),
             );
         }
-        let (op, element) = self.sequence(repeat, pipeline)?;
+        // The body is checked even if the sequence is wrong.
+        let sequence = self.sequence(repeat, pipeline);
+        let element = sequence
+            .as_ref()
+            .map_or(Item::Failed, |(_, element)| element.clone());
         let (mut carried, mut body) = (Vec::<Carried>::new(), empty_body());
         for name in &repeat.assigned {
             let slot = self
@@ -184,7 +195,7 @@ impl Checker<'_> {
         self.bind(&repeat.variable, element);
         self.draft.loops += 1;
         let results = self.within(&mut body.statements, |this| {
-            match this.descend(span, |this| this.body(&repeat.body))? {
+            match this.descend(span, |this| this.inner_body(&repeat.body))? {
                 Item::Nothing => {}
                 other => {
                     let message = format!(
@@ -221,7 +232,7 @@ impl Checker<'_> {
         }
         let inputs = carried.iter().flat_map(|one| &one.first).copied().collect();
         let outputs = carried.iter().flat_map(|one| self.rebind(one)).collect();
-        self.append(Op::For(op), inputs, outputs, vec![body], span)
+        self.append(Op::For(sequence?.0), inputs, outputs, vec![body], span)
     }
 
     /// Binds a carried name to new values, of the types that it began with.
@@ -272,7 +283,7 @@ impl Checker<'_> {
                     }),
                 )
             }
-            _ => return self.expected("a list of layers or a range", &over),
+            _ => return self.expected("a list of layers, or a range such as `0..n`", &over),
         };
         Ok((
             Loop {

@@ -1,8 +1,10 @@
 //! Expressions, and arithmetic on fixed values.
 
 use super::item::{Item, Layer, Operand};
+use super::names::Sought;
 use super::{Checker, Outcome, every};
 use crate::ast::{Expr, ExprForm, Literal};
+use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::{Element, Math};
 use crate::limits;
@@ -19,7 +21,7 @@ impl Checker<'_> {
         self.spend(1, span)?;
         match &expr.form {
             ExprForm::Literal(literal) => Ok(Item::Fixed(literal.clone().into())),
-            ExprForm::Name(name) => self.lookup(name),
+            ExprForm::Name(name) => self.lookup(name, Sought::Value),
             ExprForm::Tuple(items) => self.tuple(items, span),
             ExprForm::List(_) => self.error(
                 span,
@@ -64,7 +66,7 @@ impl Checker<'_> {
                     },
                     |this, n| {
                         [Some(then), otherwise.as_ref()][n]
-                            .map_or(Ok(Item::Nothing), |arm| this.body(arm))
+                            .map_or(Ok(Item::Nothing), |arm| this.inner_body(arm))
                     },
                 );
                 condition.and(value)
@@ -159,6 +161,19 @@ impl Checker<'_> {
             };
             return self.math(math, &operands, span);
         }
+        if let (Item::Axes(_), Item::Axes(_), Operator::Multiply | Operator::Add) =
+            (&left.item, &right.item, operator)
+        {
+            let error = Diagnostic::new(
+                span,
+                format!("`{}` does not apply to axes", operator.symbol()),
+            );
+            return self.fail(
+                error.help(
+                    "`(a, b)` is their product, `a | b` joins them, and `size(a)` is a number",
+                ),
+            );
+        }
         let operands = [left, right];
         let equates = matches!(operator, Operator::Equal | Operator::NotEqual);
         let fixed = match (operator, &operands[0].item, &operands[1].item) {
@@ -222,7 +237,7 @@ impl Checker<'_> {
     pub(super) fn number(&mut self, operand: &Operand, kind: &Kind) -> Outcome<Fixed> {
         match &operand.item {
             Item::Fixed(fixed) if let Some(number) = fixed.convert(kind) => Ok(number),
-            _ => self.expected("a number or a tensor", operand),
+            _ => self.expected_value("a number or a tensor", Some(kind), operand),
         }
     }
 

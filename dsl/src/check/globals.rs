@@ -1,6 +1,7 @@
 //! The top level of a file: imports, config keys, axes and definitions.
 
 use super::item::Item;
+use super::names::suggest;
 use super::{Checker, Frame, Outcome, Reported, every};
 use crate::ast::{self, AxisItem, ConfigItem, Expr, ExprForm, KindForm, Literal, Name};
 use crate::diagnostic::Diagnostic;
@@ -30,13 +31,20 @@ impl<'a> Checker<'a> {
             }
         }
         for definition in &module.syntax.definitions {
-            self.check_definition(definition);
+            let item = Item::Definition(self.definitions.len(), Vec::new());
             self.definitions.push(definition);
-            self.define(
-                &definition.name,
-                Ok(Item::Definition(self.definitions.len() - 1, Vec::new())),
-            );
+            let sound = self.check_definition(definition);
+            self.define(&definition.name, sound.map(|()| item));
         }
+        let keys = module.syntax.config.iter().flat_map(|item| match item {
+            ConfigItem::Keys { keys, .. } => &keys[..],
+            ConfigItem::Require(_) => &[],
+        });
+        let axes = module.syntax.axes.iter().flat_map(|item| &item.axes);
+        self.upcoming = keys
+            .map(|key| &key.name)
+            .chain(axes.map(|(name, _)| name))
+            .collect();
         for item in &module.syntax.config {
             if let ConfigItem::Keys {
                 keys,
@@ -53,6 +61,7 @@ impl<'a> Checker<'a> {
         for item in &module.syntax.axes {
             self.axis_item(item);
         }
+        self.upcoming.clear();
         for item in &module.syntax.config {
             if let ConfigItem::Require(condition) = item {
                 self.requirement(condition).ok();
@@ -87,7 +96,11 @@ impl<'a> Checker<'a> {
             name.span,
             format!("the imported file has no `{}`", name.text),
         );
-        let error = error.suggest(&name.text, names.keys().map(String::as_str));
+        let error = suggest(
+            error,
+            &name.text,
+            &Vec::from_iter(names.keys().map(String::as_str)),
+        );
         self.fail(error)
     }
 
@@ -251,6 +264,11 @@ impl<'a> Checker<'a> {
         let shard = self.shard_hint(&item.hints, "tp");
         let first = self.model.axes.len();
         for (name, size) in &item.axes {
+            if size.is_none() && self.global(self.frame.file, &name.text).is_some() {
+                let error = Diagnostic::new(name.span, "a comma here starts another declaration");
+                self.report(error.help("put a product in parentheses: `axis all = (heads, dim)`"));
+                continue;
+            }
             let axis = self.axis(name, size.as_ref(), shard.is_some());
             self.define(name, axis);
         }
@@ -266,10 +284,9 @@ impl<'a> Checker<'a> {
 
     fn axis(&mut self, name: &Name, size: Option<&Expr>, split: bool) -> Outcome<Item> {
         let Some(size) = size else {
-            return self.error(
-                name.span,
-                "axes that are sized by the inputs are not implemented yet",
-            );
+            let error = Diagnostic::new(name.span, format!("`{}` needs a size", name.text));
+            return self
+                .fail(error.help("give one after `=`; only `tokens` is sized by the inputs"));
         };
         let size = self.operand(size)?;
         match size.item {

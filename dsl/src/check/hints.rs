@@ -54,6 +54,10 @@ impl Checker<'_> {
                         error(format!("`@{name}` is not implemented yet"))
                     }
                     (None, _) => error(format!("unknown hint `@{name}`"))
+                        .help(format!(
+                            "the hints are `@{}`",
+                            PLACES.map(|(known, _)| known).join("`, `@")
+                        ))
                         .suggest(name, PLACES.map(|(known, _)| known)),
                     (Some((_, place)), _) if !allowed.contains(&name) => {
                         error(format!("`@{name}` does not belong here"))

@@ -1,9 +1,9 @@
 //! What an expression evaluates to, and its conversion to what a place expects.
 
+use super::names::Sought;
 use super::primitives::Builtin;
-use super::{Checker, Outcome, Reported, every};
+use super::{Checker, Outcome, every};
 use crate::ast::{AxisExpr, Expr, Shape};
-use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::{Element, Math, Op, Type, ValueId};
 use crate::limits;
@@ -81,20 +81,10 @@ impl Checker<'_> {
         }
     }
 
-    pub(super) fn expected<T>(&mut self, what: &str, found: &Operand) -> Outcome<T> {
-        if found.item == Item::Failed {
-            return Err(Reported);
-        }
-        self.error(
-            found.span,
-            format!("expected {what}, found {}", self.describe(&found.item)),
-        )
-    }
-
     pub(super) fn fixed(&mut self, operand: &Operand, kind: &Kind) -> Outcome<Fixed> {
         match &operand.item {
             Item::Fixed(fixed) if let Some(converted) = fixed.convert(kind) => Ok(converted),
-            _ => self.expected(&format!("`{kind}`"), operand),
+            _ => self.expected_value(&format!("`{kind}`"), Some(kind), operand),
         }
     }
 
@@ -140,14 +130,14 @@ impl Checker<'_> {
             Item::Weight(place, ty) => {
                 self.operation(Op::Weight(place.clone()), &[], ty.clone(), operand.span)
             }
-            _ => self.expected("a tensor", operand),
+            _ => self.expected_value("a tensor", None, operand),
         }
     }
 
     pub(super) fn floats(&mut self, operand: &Operand) -> Outcome<ValueId> {
         let value = self.tensor(operand)?;
         if self.ty(value).element == Element::TokenId {
-            return self.expected("a tensor of floats", operand);
+            return self.expected_value("a tensor of floats", None, operand);
         }
         Ok(value)
     }
@@ -185,7 +175,7 @@ impl Checker<'_> {
     pub(super) fn axes(&mut self, operand: &Operand) -> Outcome<Dimension> {
         match &operand.item {
             Item::Axes(axes) => Ok(axes.clone()),
-            _ => self.expected("an axis", operand),
+            _ => self.expected_axis(operand),
         }
     }
 
@@ -193,7 +183,7 @@ impl Checker<'_> {
         match axis {
             AxisExpr::Named(name) => {
                 self.spend(1, name.span)?;
-                let operand = self.lookup(name)?.at(name.span);
+                let operand = self.lookup(name, Sought::Axis)?.at(name.span);
                 self.axes(&operand)
             }
             AxisExpr::Product(factors) => self.product(factors),
@@ -269,36 +259,5 @@ impl Checker<'_> {
         let failure = self.fail(error);
         self.calls.extend(callee);
         failure
-    }
-
-    pub(super) fn mismatch(
-        &self,
-        span: Span,
-        shown: &str,
-        wanted: &[AxisId],
-        found: &[AxisId],
-    ) -> Diagnostic {
-        let message = format!(
-            "expected the axes `{shown}`, found `{}`",
-            self.model.show_axes(found)
-        );
-        self.explain_namesakes(Diagnostic::new(span, message), wanted, found)
-    }
-
-    /// Two files may each declare an axis of one name.
-    pub(super) fn explain_namesakes(
-        &self,
-        error: Diagnostic,
-        a: &[AxisId],
-        b: &[AxisId],
-    ) -> Diagnostic {
-        let mut pairs = a.iter().flat_map(|&a| b.iter().map(move |&b| (a, b)));
-        match pairs.find(|&(a, b)| a != b && self.model[a].name == self.model[b].name) {
-            Some((a, b)) => error
-                .related(self.model[a].span, "one axis of this name")
-                .related(self.model[b].span, "another")
-                .help("declare the axis once, and import it"),
-            None => error,
-        }
     }
 }

@@ -78,7 +78,7 @@ impl Checker<'_> {
     pub(super) fn parts_for(&mut self, x: &Operand, axes: &Dimension) -> Outcome<Vec<Operand>> {
         match (x.parts(), axes.count_parts()) {
             (parts, wanted) if parts.len() == wanted => Ok(parts),
-            (_, 1) => self.expected("a tensor", x),
+            (_, 1) => self.expected_value("a tensor", None, x),
             (_, wanted) => self.expected(&format!("a tensor of {wanted} joined parts"), x),
         }
     }

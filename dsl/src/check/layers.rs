@@ -6,6 +6,7 @@
 use super::blocks::Instance;
 use super::item::{Item, Layer, Operand};
 use super::joins::Nesting;
+use super::names::Sought;
 use super::primitives::Builtin;
 use super::{Checker, Outcome, Reported, every};
 use crate::ast::{self, Expr, Hint, LayerType, Literal, Name, Shape};
@@ -228,7 +229,10 @@ impl Checker<'_> {
 
     fn contents(&mut self, instance: &ast::Instance) -> Outcome<Contents> {
         let (name, span) = (&instance.name, instance.span);
-        let (item, arguments) = (self.lookup(name), self.arguments(&instance.arguments));
+        let (item, arguments) = (
+            self.lookup(name, Sought::Block),
+            self.arguments(&instance.arguments),
+        );
         match (item?, &instance.to) {
             (Item::Builtin(Builtin::Linear), Some(to)) => {
                 let [from, to] = [&instance.axes, to]
@@ -249,9 +253,15 @@ impl Checker<'_> {
                 })
             }
             (Item::Builtin(Builtin::Linear), None) => {
-                self.error(span, "expected `Linear[from -> to]`")
+                let error = Diagnostic::new(span, "expected `Linear[from -> to]`");
+                self.fail(error.help("an arrow parts the input's axes from the result's, as in `Linear[hidden -> heads, dim]`"))
             }
-            (_, Some(_)) => self.error(span, "only `Linear` takes `->`"),
+            (_, Some(_)) => {
+                self.fail(Diagnostic::new(span, "only `Linear` takes `->`").help("write a comma"))
+            }
+            (Item::Builtin(Builtin::Embedding), None) if instance.axes.is_empty() => {
+                self.error(span, "expected `Embedding[vocab, width]`")
+            }
             (Item::Builtin(Builtin::Embedding), None) => {
                 self.match_arguments(name, &[], 0, arguments?, span)?;
                 let axes = self.product(&instance.axes)?;
@@ -269,8 +279,8 @@ impl Checker<'_> {
             }
             (Item::Definition(n, _), None) if self.definitions[n].is_block => {
                 let definition = self.definitions[n];
-                let axes = self.axis_expressions(&instance.axes)?;
-                let axes = self.generic_arguments(definition, axes, span)?;
+                let axes = self.axis_expressions(&instance.axes);
+                let axes = axes.and_then(|axes| self.generic_arguments(definition, axes, span));
                 let names: Vec<_> = definition
                     .settings
                     .iter()
@@ -287,6 +297,7 @@ impl Checker<'_> {
                     }
                     Ok(())
                 }))?;
+                let axes = axes?;
                 if definition.external.is_some() {
                     let layer = self.external(n, axes, settings, span)?;
                     return Ok(Contents::Extern(Box::new(layer)));
@@ -299,7 +310,7 @@ impl Checker<'_> {
                 })?;
                 Ok(Contents::Block { block, settings })
             }
-            (item, None) => self.expected("a block", &item.at(name.span)),
+            (item, None) => self.expected_block(&item.at(name.span)),
         }
     }
 
@@ -339,7 +350,7 @@ impl Checker<'_> {
         if transposed {
             return self.error(name.span, "a transposed layer cannot be tied");
         }
-        let item = self.lookup(name)?;
+        let item = self.lookup(name, Sought::Value)?;
         let target = match &item {
             Item::Layer(layer) => {
                 Some((layer, self.model[layer.owner].fields[layer.field].clone()))

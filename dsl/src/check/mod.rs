@@ -4,6 +4,7 @@
 //! on tensors appends a statement to the function being drafted. So a generic block is checked
 //! once for each way in which it is used.
 
+mod advice;
 mod blocks;
 mod calls;
 mod chosen;
@@ -15,13 +16,14 @@ mod hints;
 mod item;
 mod joins;
 mod layers;
+mod names;
 pub mod part;
 mod primitives;
 mod products;
 mod shards;
 mod statements;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use self::blocks::{Checked, Instance, Signature};
 use self::item::Item;
@@ -32,7 +34,7 @@ use crate::graph::{Body, Fusion, Op, Origin, Statement, Type, Value, ValueId};
 use crate::limits;
 use crate::load::Module;
 use crate::model::{BlockId, Model, Place, VariableId};
-use crate::source::{Sources, Span};
+use crate::source::Span;
 
 /// An error has been recorded. Whatever depends on the failed part stays silent.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +53,7 @@ pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
     if checker.errors.is_empty() {
         Ok(checker.model)
     } else {
+        checker.unreached_definitions(main);
         Err(checker.errors)
     }
 }
@@ -61,7 +64,11 @@ struct Checker<'a> {
     errors: Vec<Diagnostic>,
     /// The top-level names of each file.
     globals: HashMap<usize, HashMap<String, (Item, Span)>>,
+    /// The keys and axes of the file whose top level is being checked.
+    upcoming: Vec<&'a Name>,
     definitions: Vec<&'a Definition>,
+    /// The definitions whose bodies have been run.
+    reached: HashSet<usize>,
     /// What each of the model's blocks is an instance of.
     instances: Vec<Instance>,
     checked: HashMap<Signature, Outcome<Checked>>,
@@ -80,6 +87,8 @@ struct Checker<'a> {
 struct Frame {
     file: usize,
     bindings: Vec<(String, Item)>,
+    /// The places among the bindings that have been assigned to, in order.
+    assigned: Vec<usize>,
     /// Where layers may be declared: the block, and the way to it from the function being drafted.
     owner: Option<(BlockId, Place)>,
     /// From the enclosing `in "prefix"` statements.
@@ -114,7 +123,9 @@ impl Checker<'_> {
             if span.is_in_library() {
                 error.span = Some(call);
                 error.related.retain(|(span, _)| !span.is_in_library());
-            } else if !definition.is_block || !definition.generics.is_empty() {
+            } else if call != definition.name.span
+                && (!definition.is_block || !definition.generics.is_empty())
+            {
                 error = error.related(call, format!("in this call of `{}`", definition.name.text));
             }
         }
@@ -197,41 +208,6 @@ impl Checker<'_> {
             .any(|(_, item)| *item == Item::Tensor(value));
         if slot.is_none() || self.draft.inlining.is_none() && !is_bound {
             *slot = Some(name.text.clone());
-        }
-    }
-
-    /// What a name means at the top level of a file.
-    fn global(&self, file: usize, name: &str) -> Option<Item> {
-        let mut files = [file, Sources::LIBRARY].into_iter();
-        let defined = files.find_map(|file| self.globals.get(&file)?.get(name));
-        defined
-            .map(|(item, _)| item.clone())
-            .or_else(|| primitives::builtin(name))
-    }
-
-    fn lookup(&mut self, name: &Name) -> Outcome<Item> {
-        let files = [self.frame.file, Sources::LIBRARY].map(|file| self.globals.get(&file));
-        let local = self
-            .frame
-            .bindings
-            .iter()
-            .rfind(|(bound, _)| *bound == name.text);
-        let found = local.map(|(_, item)| item.clone());
-        match found.or_else(|| self.global(self.frame.file, &name.text)) {
-            Some(Item::Failed) => Err(Reported),
-            Some(item) => Ok(item),
-            None if primitives::PLANNED.contains(&name.text.as_str()) => {
-                self.error(name.span, format!("`{}` is not implemented yet", name.text))
-            }
-            None => {
-                let builtins = primitives::builtins();
-                let known = (self.frame.bindings.iter().map(|(bound, _)| bound))
-                    .chain(files.iter().flatten().flat_map(|names| names.keys()))
-                    .chain(builtins.iter().map(|(builtin, _)| builtin));
-                let error = Diagnostic::new(name.span, format!("cannot find `{}`", name.text));
-                let error = error.suggest(&name.text, known.map(String::as_str));
-                self.fail(error)
-            }
         }
     }
 

@@ -9,22 +9,6 @@ use crate::graph::{Attention, Element, Math, Op, Reduction, Rotation, Type, Valu
 use crate::model::{AxisId, Dimension};
 use crate::source::Span;
 
-/// Names that get a better error than "cannot find".
-pub const PLANNED: [&str; 12] = [
-    "CausalConv",
-    "attention",
-    "gather",
-    "join",
-    "latent_attention",
-    "rope_angles",
-    "route",
-    "selective_scan",
-    "split",
-    "stack",
-    "top",
-    "unstack",
-];
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Builtin {
     Linear,
@@ -248,7 +232,7 @@ impl Checker<'_> {
                 .label(format!("`{b}`"))
                 .related(first, format!("`{a}`"))
                 .help("one side must have all the axes of the other, in the same order");
-            return self.fail(self.explain_namesakes(error, &axes, &types[odd].axes));
+            return self.fail(self.explain_axes(error, &axes, &types[odd].axes));
         }
         // A statistic is wide, but does not widen the rows that it scales.
         let is_wide = types
@@ -284,7 +268,7 @@ impl Checker<'_> {
                 self.shape(value),
                 self.model[absent].name
             );
-            return self.fail(self.explain_namesakes(
+            return self.fail(self.explain_axes(
                 Diagnostic::new(axes_span, message),
                 &axes,
                 &found,
@@ -401,7 +385,10 @@ impl Checker<'_> {
                 self.shape(k)
             );
             let help = "for keys `[tokens, kv, dim]`, queries are `[tokens, kv, dim]` or `[tokens, kv, group, dim]`";
-            return self.fail(Diagnostic::new(operands[0].span, message).help(help));
+            let error = Diagnostic::new(operands[0].span, message)
+                .label(format!("`{}`", self.shape(q)))
+                .related(operands[1].span, format!("`{}`", self.shape(k)));
+            return self.fail(error.help(help));
         }
         let cache = self.operation(
             Op::Cache,

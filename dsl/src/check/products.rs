@@ -55,8 +55,19 @@ impl Checker<'_> {
             let value = self.floats(part)?;
             let (wanted, found) = (per_token(&from), self.ty(value).axes);
             if found != wanted {
-                let error = self.mismatch(x.span, &self.model.show_axes(&wanted), &wanted, &found);
-                return self.fail(error.related(field.span, "the layer is declared here"));
+                let mut error =
+                    self.mismatch(x.span, &self.model.show_axes(&wanted), &wanted, &found);
+                if let (None, [AxisId::TOKENS, axes @ ..]) = (&error.help, &found[..])
+                    && !axes.is_empty()
+                    && parts.len() == 1
+                {
+                    let side = self.model.show_axes(axes).replace(']', " -> ..]");
+                    error = error.help(format!("a layer that takes this is a `Linear{side}`"));
+                }
+                return self.fail(error.related(
+                    field.span,
+                    format!("this layer takes `{}`", self.model.show_axes(&wanted)),
+                ));
             }
             self.cast(value, Element::Narrow, x.span)
         }))

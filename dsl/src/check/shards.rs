@@ -167,6 +167,13 @@ impl Checker<'_> {
         }
         match sides[..] {
             [side] => Ok((side, axes)),
+            _ if matches!(contents, Contents::Extern(_)) => self.error(
+                name.span,
+                format!(
+                    "the block's `@passes` and `@sums` do not name `{}`",
+                    name.text
+                ),
+            ),
             _ => self.error(
                 name.span,
                 format!("this declaration has no axis `{}`", name.text),
@@ -186,7 +193,12 @@ impl Checker<'_> {
                 Some(((_, count), number)) => *count = Some(number),
                 None => {
                     let message = "expected `all_reduce: N` or `all_gather: N`, each at most once";
-                    self.report(Diagnostic::new(name.span, message));
+                    let mut error = Diagnostic::new(name.span, message);
+                    let kinds = counts.map(|(kind, _)| kind);
+                    if !kinds.contains(&name.text.as_str()) {
+                        error = error.suggest(&name.text, kinds);
+                    }
+                    self.report(error);
                 }
             }
         }

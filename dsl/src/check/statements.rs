@@ -15,6 +15,34 @@ impl Checker<'_> {
         value
     }
 
+    /// An arm of an `if` or the body of a loop, where `let` for `=` would silently skip a layer.
+    pub(super) fn inner_body(&mut self, body: &Body) -> Outcome<Item> {
+        let (scope, earlier) = (self.frame.bindings.len(), self.frame.assigned.len());
+        let errors = self.errors.len();
+        let value = self.body(body)?;
+        let Some(last) = body
+            .statements
+            .last()
+            .filter(|_| value == Item::Nothing && self.errors.len() == errors)
+        else {
+            return Ok(value);
+        };
+        let changes_outside = self.frame.assigned[earlier..]
+            .iter()
+            .any(|&slot| slot < scope);
+        let error = match &last.form {
+            StatementForm::Let(..) => Diagnostic::new(last.span, "nothing can read this `let`"),
+            _ if changes_outside => return Ok(value),
+            _ => Diagnostic::new(body.span, "this body has no effect"),
+        };
+        self.fail(error.help(match last.form {
+            StatementForm::Layer { .. } | StatementForm::Weight { .. } => {
+                "a declaration ends with its braces; to make one optional, write `if condition` after it"
+            }
+            _ => "`let` makes a name that ends with these braces; `x = ..` changes one from outside",
+        }))
+    }
+
     fn statements(&mut self, statements: &[Statement], has_value: bool) -> Outcome<Item> {
         let mut value = Ok(Item::Nothing);
         for (n, statement) in statements.iter().enumerate() {
@@ -108,19 +136,18 @@ impl Checker<'_> {
         if let Item::Tensor(value) = item {
             self.name_value(value, name);
         }
-        match self
-            .frame
-            .bindings
-            .iter_mut()
-            .rfind(|(bound, _)| *bound == name.text)
-        {
-            Some((_, slot)) => *slot = item,
-            None => {
-                self.lookup(name)?;
-                let error = Diagnostic::new(name.span, format!("cannot assign to `{}`", name.text));
-                return self.fail(error.help("`let` makes a new name"));
-            }
+        let bindings = &mut self.frame.bindings;
+        if let Some(slot) = bindings.iter().rposition(|(bound, _)| *bound == name.text) {
+            bindings[slot].1 = item;
+            self.frame.assigned.push(slot);
+            return Ok(());
         }
-        Ok(())
+        let error = Diagnostic::new(name.span, format!("cannot assign to `{}`", name.text));
+        let error = error.help(format!("`let {} = ..` makes a new name", name.text));
+        let tensors = bindings.iter().filter(|(_, item)| item.is_tensor());
+        let error = error.suggest(&name.text, tensors.map(|(bound, _)| bound.as_str()));
+        // As if `let` were there, so that its readers add no errors.
+        self.bind(name, item);
+        self.fail(error)
     }
 }
