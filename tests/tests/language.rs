@@ -1,5 +1,7 @@
 //! Models quite unlike the shipped ones, run on the CPU with random weights.
 
+#[path = "language/dense.rs"]
+mod decoders;
 #[path = "language/externs.rs"]
 mod externs;
 #[path = "language/splitting.rs"]
@@ -19,7 +21,9 @@ macro_rules! models {
 
 models! {
     auto: "../models/auto.model",
+    dense: "../models/dense.model",
     maths: "../models/maths.model",
+    names: "../models/names.model",
     nested: "../models/nested.model",
     parallel: "../models/parallel.model",
     parallel_unfused: "../models/parallel_unfused.model",
@@ -184,6 +188,36 @@ fn a_config_that_the_model_cannot_run_is_refused_by_name() {
     ] {
         let error = engine(model, keys, UNSPLIT).err().expect(keys).to_string();
         assert!(error.contains(cause), "{keys}: {error}");
+    }
+}
+
+#[test]
+fn any_name_and_any_fixed_value_becomes_rust() {
+    let with = |keys| logits(&names::ARCHITECTURE, &format!(r#""text_config": {{{keys}"#));
+    let usual = with("}");
+    for keys in [
+        r#""rope_theta": 2}"#,
+        r#"}, "more": [2]"#,
+        r#"}, "names": ["a", "a"]"#,
+    ] {
+        assert!(distance(&with(keys), &usual) > 1e-3, "{keys}");
+    }
+}
+
+#[test]
+fn a_key_calls_the_function_that_it_names() {
+    let apply = |keys: &str| logits(&maths::ARCHITECTURE, keys);
+    let table = apply(r#""function": 0"#);
+    let definitions: [(_, fn(f32) -> f32); 4] = [
+        ("swish", |x| x / (1.0 + (-x).exp())),
+        ("relu2", |x| x.max(0.0).powi(2)),
+        ("mish", |x| x * x.exp().ln_1p().tanh()),
+        ("tanh", f32::tanh),
+    ];
+    for (act, definition) in definitions {
+        let expected = Vec::from_iter(table.iter().copied().map(definition));
+        let found = apply(&format!(r#""function": 9, "act": "{act}""#));
+        assert!(distance(&found, &expected) < 1e-5, "{act}");
     }
 }
 

@@ -125,6 +125,17 @@ fn line_endings_and_breaks_do_not_matter() {
     }
 }
 
+#[test]
+fn the_manual_lists_the_standard_library() {
+    let manual = include_str!("../../docs/language.md");
+    for line in include_str!("../../dsl/std/std.model").lines() {
+        if let Some(rest) = line.strip_prefix("fn ").or(line.strip_prefix("block ")) {
+            let name = &rest[..=rest.find(['(', '[']).unwrap()];
+            assert!(manual.contains(&format!("`{name}")), "{name}");
+        }
+    }
+}
+
 /// An example that starts with `// name.model` is a file that later ones may import.
 #[test]
 fn the_manuals_examples_compile() {
@@ -137,7 +148,7 @@ fn the_manuals_examples_compile() {
         .iter()
         .filter(|text| text.contains(": causal_lm"))
         .collect();
-    assert!(models.len() >= 3);
+    assert!(models.len() >= 5);
     for text in models {
         let model = shardwright_dsl::check("example.model", |path| {
             let first_line = format!("// {}\n", path.display());

@@ -190,7 +190,7 @@ fn stored_forms_and_chosen_functions() {
         "stored_forms_and_chosen_functions",
         [
             model(
-                "config { e at \"a..b\": int }",
+                "config { e at \"a..b\": int  r at \"rope_scaling\": Rope }",
                 "in \"model.\" { layer a: Linear[hidden -> dim](transposed: flag) }\n    layer head: Linear[hidden -> vocab](transposed: true) tied to embed\n    x",
             ),
             body("rotate(x, rope, width: n * eps) + positions(x) + positions(ids)"),

@@ -4,7 +4,7 @@ use super::item::{Item, Operand};
 use super::{Checker, Outcome, Reported};
 use crate::ast::Name;
 use crate::diagnostic::Diagnostic;
-use crate::fixed::{Fixed, Kind};
+use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::Element;
 use crate::model::AxisId;
 use crate::source::Span;
@@ -81,6 +81,10 @@ impl Checker<'_> {
                     .find(|axis| axis.size.as_ref() == Some(size));
                 Some(match sized {
                     Some(axis) => format!("did you mean `{}`, the axis of this size?", axis.name),
+                    None if matches!(size.term, Term::Literal(_)) => {
+                        "axes go by name, not by place or size; `axis name = size` declares one"
+                            .to_owned()
+                    }
                     None => format!(
                         "axes go by name: declare one with `axis name = {}`",
                         size.show(&self.model)

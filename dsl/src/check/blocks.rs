@@ -482,7 +482,7 @@ impl Checker<'_> {
     pub(super) fn unreached_definitions(&mut self, main: &Module) {
         let first = self.definitions.len() - main.syntax.definitions.len();
         for (n, definition) in (first..).zip(&main.syntax.definitions) {
-            if self.exhausted || self.reached.contains(&n) {
+            if self.exhausted || self.reached.contains(&n) || definition.external.is_some() {
                 continue;
             }
             let parameters = definition.settings.iter().chain(&definition.inputs);

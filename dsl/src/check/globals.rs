@@ -188,20 +188,34 @@ impl<'a> Checker<'a> {
             });
         }
         let default = default.map(|(fixed, _)| fixed);
-        let paths = if at.is_empty() {
-            std::slice::from_ref(name)
-        } else {
-            at
+        let at = match (&at[..], &kind) {
+            ([], _) => vec![name.text.clone()],
+            (_, Kind::Rope) => every(at.iter().map(|section| self.rope_in(section)))?,
+            _ => at.iter().map(|path| path.text.clone()).collect(),
         };
         self.model.keys.push(Key {
             name: name.text.clone(),
-            at: paths.iter().map(|path| path.text.clone()).collect(),
+            at,
             kind,
             choices,
             default,
             span: name.span,
         });
         Ok(Item::Fixed(key))
+    }
+
+    /// A rope has many keys, so its `at` names the object that holds them all.
+    fn rope_in(&mut self, section: &Name) -> Outcome<String> {
+        if section
+            .text
+            .split('.')
+            .any(|part| part.starts_with("rope_"))
+        {
+            let error = Diagnostic::new(section.span, "a `Rope` finds its own `rope_` keys");
+            return self
+                .fail(error.help("its `at` names a nested config, such as \"text_config\""));
+        }
+        Ok(format!("{}.rope", section.text))
     }
 
     /// A path in the config or in the checkpoint.

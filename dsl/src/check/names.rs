@@ -137,19 +137,26 @@ impl Checker<'_> {
             .chain(others)
             .filter(|(_, item)| self.fits(item, sought));
         let mut known = Vec::from_iter(fitting.map(|(name, _)| name.as_str()));
+        if let Sought::Value = sought {
+            known.extend(["true", "false"]);
+        }
         let error = match sought {
-            Sought::Value if self.calls.is_empty() => error.help(format!(
-                "to read it from `config.json`, write `config {{ {text}: int }}`"
-            )),
+            // An undeclared `head_dim` is likelier to be a key than to mean the axis `dim`.
+            Sought::Value if self.calls.is_empty() => {
+                let help =
+                    format!("to read it from `config.json`, write `config {{ {text}: int }}`");
+                let is_key = |name: &&str| {
+                    matches!(self.global(self.frame.file, name), Some(Item::Fixed(_)))
+                };
+                let keys = Vec::from_iter(known.iter().copied().filter(is_key));
+                return suggest(error.help(help), text, &keys).suggest(text, known);
+            }
             Sought::Axis => error.help(format!("declare it with `axis {text} = ..`")),
             Sought::Block => {
                 error.help(format!("define `block {text}(..) {{ .. }}`, or import it"))
             }
             Sought::Value | Sought::Callee => error,
         };
-        if let Sought::Value = sought {
-            known.extend(["true", "false"]);
-        }
         suggest(error, text, &known)
     }
 

@@ -2,7 +2,7 @@
 
 use shardwright_runtime::generated::{Axis, Linear, Loader, Recorder, Result, Tensor};
 
-use super::splitting::{check_mappings, collectives, mappings};
+use super::splitting::{check_mappings, collectives, replicating};
 use super::{distance, engine, logits, mapping};
 
 mod model {
@@ -45,11 +45,11 @@ impl Faulty {
 fn every_rule_splits_like_the_layer_that_it_stands_for() {
     let model = &model::ARCHITECTURE;
     assert!(distance(&logits(model, ""), &logits(model, r#""written": true"#)) < 1e-4);
-    check_mappings(model, "", mappings(&["inner", "kv"]));
+    let uneven = [(2, 1), (5, 3)].map(mapping);
+    let replicated = ["inner", "kv"].map(|axis| replicating((3, 1), &[axis]));
+    check_mappings(model, "", [uneven, replicated].concat());
     // In each of three layers, the sums share an all-reduce and the whole inputs an all-gather.
-    let [external, written] =
-        ["", r#""written": true"#].map(|keys| collectives(model, keys, mapping((3, 1))));
-    assert!(external[0] <= written[0] && external[1] > written[1]);
+    assert_eq!(collectives(model, "", mapping((3, 1))), [1 + 3, 3]);
 }
 
 #[test]

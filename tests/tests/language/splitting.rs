@@ -17,14 +17,14 @@ use super::{
     nested, parallel, parallel_unfused, run, sandwich, stored, unhinted,
 };
 
-fn replicating(degrees: (usize, usize), axes: &[&str]) -> Mapping {
+pub fn replicating(degrees: (usize, usize), axes: &[&str]) -> Mapping {
     let mut mapping = mapping(degrees);
     mapping.replicate = axes.iter().map(|&axis| axis.to_owned()).collect();
     mapping
 }
 
 /// Even and uneven degrees, up to a rank for each head, and each of `hinted` replicated.
-pub fn mappings(hinted: &[&str]) -> Vec<Mapping> {
+fn mappings(hinted: &[&str]) -> Vec<Mapping> {
     let mut shares = mapping((4, 2));
     (shares.shares, shares.pp_boundary) = (vec![3, 1, 1, 1], Boundary::ReduceScatter);
     let degrees = [(2, 1), (3, 1), (5, 3), (6, 1)].map(mapping);
