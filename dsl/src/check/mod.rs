@@ -49,13 +49,7 @@ pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
     }
     let main = modules.last().expect("the model's own file is loaded");
     checker.entry(main).ok();
-    checker.uncalled_blocks(main);
-    if checker.errors.is_empty() {
-        Ok(checker.model)
-    } else {
-        checker.unreached_definitions(main);
-        Err(checker.errors)
-    }
+    checker.finish(main)
 }
 
 #[derive(Default)]
@@ -111,6 +105,16 @@ struct Draft {
 }
 
 impl Checker<'_> {
+    /// Checks what the model's own block did not reach.
+    fn finish(mut self, main: &Module) -> Result<Model, Vec<Diagnostic>> {
+        self.uncalled_blocks(main);
+        if self.errors.is_empty() {
+            return Ok(self.model);
+        }
+        self.unreached_definitions(main);
+        Err(self.errors)
+    }
+
     fn report(&mut self, mut error: Diagnostic) -> Reported {
         // A mistake that surfaces in the standard library was made by its caller.
         let mut callers = self

@@ -16,9 +16,5 @@ pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
     for module in modules {
         checker.module(module);
     }
-    checker.uncalled_blocks(main);
-    match checker.errors.is_empty() {
-        true => Ok(checker.model),
-        false => Err(checker.errors),
-    }
+    checker.finish(main)
 }

@@ -48,8 +48,8 @@ fn every_rule_splits_like_the_layer_that_it_stands_for() {
     let uneven = [(2, 1), (5, 3)].map(mapping);
     let replicated = ["inner", "kv"].map(|axis| replicating((3, 1), &[axis]));
     check_mappings(model, "", [uneven, replicated].concat());
-    // In each of three layers, the sums share an all-reduce and the whole inputs an all-gather.
-    assert_eq!(collectives(model, "", mapping((3, 1))), [1 + 3, 3]);
+    // In each of three layers, the sums share an all-reduce, and `whole` and `kept` each gather.
+    assert_eq!(collectives(model, "", mapping((3, 1))), [1 + 3, 2 * 3]);
 }
 
 #[test]
