@@ -10,6 +10,8 @@ use shardwright_dsl::{Model, Sources, Span};
 use crate::ir::{Op, Program, Sharding};
 use crate::{Pass, compile};
 
+const PARTIAL: &str = "partial on each rank";
+
 /// Markdown about a name in the document, or nothing.
 pub fn hover(document: Document, name: &Name) -> String {
     let declaration = name
@@ -105,27 +107,29 @@ fn values(model: &Model, program: Option<&Program>, name: &Name) -> Vec<String> 
 fn shardings(program: &Program) -> BTreeMap<ValueId, Vec<String>> {
     let mut all: BTreeMap<ValueId, Vec<String>> = BTreeMap::new();
     for function in program.functions.values() {
-        let inputs = function.body.parameters.iter().map(|&input| (input, None));
-        let mut versions = BTreeMap::from_iter(inputs);
-        for statement in function.body.walk() {
-            versions.extend(
-                statement
-                    .outputs
-                    .iter()
-                    .map(|&output| (output, Some(&statement.op))),
-            );
+        let statements = function.body.walk().into_iter();
+        let made = statements.map(|statement| (&statement.outputs, Some(&statement.op)));
+        let mut versions = BTreeMap::new();
+        for (values, op) in made.chain([(&function.body.parameters, None)]) {
+            versions.extend((0..values.len()).map(|n| (values[n], (op, values.get(n + 1)))));
         }
+        let number = |version: ValueId| program[version].name.parse::<usize>().ok();
         let mut stories: BTreeMap<usize, String> = BTreeMap::new();
-        for (version, op) in versions {
-            let Ok(value) = program[version].name.parse() else {
+        for (version, (op, beside)) in versions {
+            let Some(value) = number(version) else {
                 continue;
             };
             let story = stories
                 .entry(value)
                 .or_insert_with(|| sharding(program, version));
+            // A sum that is put off travels as its residual, and a branch that the pass names.
+            let is_branch = |&next: &ValueId| number(next).is_none() && program[next].is_partial();
             let next = match op {
                 Some(Op::AllReduce) => ", then all-reduced",
                 Some(Op::AllGather | Op::AllMax) => ", then all-gathered",
+                _ if *story != PARTIAL && beside.is_some_and(is_branch) => {
+                    ", with a partial sum still to be added"
+                }
                 _ => "",
             };
             if !story.contains(next) {
@@ -150,7 +154,7 @@ fn sharding(program: &Program, value: ValueId) -> String {
             axes.retain(|axis| value.ty.axes.contains(axis));
             format!("split along `{}`", program.model.show_axes(&axes))
         }
-        Some(Sharding::Partial) => "partial on each rank".to_owned(),
+        Some(Sharding::Partial) => PARTIAL.to_owned(),
         _ => "replicated".to_owned(),
     }
 }

@@ -55,14 +55,15 @@ impl Document {
         file.map_or("", |file| &file.text)
     }
 
-    /// The name that holds this offset, or ends at it.
-    pub fn name_at(&self, offset: usize) -> Option<Name> {
+    /// The name that holds an offset or ends at it, in the document or in one of its imports.
+    pub fn name_at(&self, path: &Path, offset: usize) -> Option<Name> {
         crate::with_stack(|| {
-            let outline = self.sources().outline(Sources::OWN)?;
+            let file = self.sources().find(path)?;
+            let outline = self.sources().outline(file)?;
             let mut mentions = outline.mentions.iter();
             let mention = mentions.find(|at| (at.span.start..=at.span.end).contains(&offset))?;
             let declaration = (mention.local)
-                .or_else(|| self.global(Sources::OWN, mention.name))
+                .or_else(|| self.global(file, mention.name))
                 .or_else(|| self.global(Sources::LIBRARY, mention.name));
             let model = self.checked.as_ref().ok();
             Some(Name {
@@ -90,7 +91,7 @@ impl Document {
                     load::imported_path(&sources.files[file].path, parts.iter().copied())
                 }
             };
-            file = sources.files.iter().position(|file| file.path == path)?;
+            file = sources.find(&path)?;
         }
         None
     }

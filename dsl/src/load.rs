@@ -64,7 +64,7 @@ struct Loader<'a> {
 impl Loader<'_> {
     fn read(&mut self, path: &Path, import: Option<Span>) -> Option<usize> {
         let shown = path.display();
-        let message = match self.sources.files.iter().position(|file| file.path == path) {
+        let message = match self.sources.find(path) {
             Some(file) if self.open.contains(&file) => {
                 format!("`{shown}` imports itself through this import")
             }

@@ -64,6 +64,10 @@ impl Sources {
         self.files.len() - 1
     }
 
+    pub(crate) fn find(&self, path: &Path) -> Option<usize> {
+        self.files.iter().position(|file| file.path == path)
+    }
+
     /// The model's own file, then its imports.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.files

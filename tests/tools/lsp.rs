@@ -18,7 +18,8 @@ block M(ids: [tokens]) {
     let gate, up = both(x)
     let y = down(silu(gate) * up)
     for i in 0..2 { y = y * y }
-    y
+    for i in 0..2 { x = x + mlp(x) }
+    y * x
 }
 "#;
 
@@ -150,13 +151,15 @@ fn diagnostics_follow_unsaved_text() {
         json!({"start": position(&misspelt, "vocb"), "end": position(&misspelt, ", hidden]")});
     assert_eq!(found[0]["range"], range);
 
-    let found = editor.change("main.model", &MAIN.replace("mlp(embed(ids))", "embed(ids)"));
+    let found = editor.change("main.model", &MAIN.replace("mlp(", "relu("));
     assert_eq!(found[0]["message"], "the layer `mlp` is never used");
     assert_eq!(found[0]["severity"], 2);
 
     let found = editor.change(
         "main.model",
-        &MAIN.replace("inner -> hidden", "inner -> vocab"),
+        &MAIN
+            .replace("inner -> hidden", "inner -> vocab")
+            .replace("y * x", "y"),
     );
     assert!(
         found[0]["message"].to_string().contains("cannot be split"),
@@ -202,6 +205,10 @@ fn an_open_import_is_checked_by_itself_and_in_its_importers() {
 #[test]
 fn hover_gives_axes_and_sharding() {
     let mut editor = Editor::start();
+    let alone = editor.ask("hover", "parts.model", position(PARTS, "h)"));
+    let text = alone["contents"]["value"].as_str().unwrap();
+    assert!(text.ends_with("Holds `[tokens, inner]`."), "{text}");
+
     editor.open("main.model", MAIN);
     let split = "`[tokens, inner]`, split along `[inner]`";
     for (place, ending) in [
@@ -216,7 +223,8 @@ fn hover_gives_axes_and_sharding() {
             "y = down",
             "Holds `[tokens, hidden]`, partial on each rank, then all-reduced.",
         ),
-        ("y\n}", "Holds `[tokens, hidden]`, replicated."),
+        ("y }", "Holds `[tokens, hidden]`, replicated."),
+        ("x\n}", "replicated, with a partial sum still to be added."),
         (
             "Mlp\n",
             "```model\n// Two layers.\nblock Mlp(x: [tokens, hidden])\n```",
@@ -229,10 +237,8 @@ fn hover_gives_axes_and_sharding() {
         assert_eq!(hover["range"]["start"], position(MAIN, place));
     }
     let hover = editor.ask("hover", "parts.model", position(PARTS, "h)"));
-    assert_eq!(
-        hover["contents"]["value"],
-        "```model\nlet h = up(x)\n```\n\nHolds `[tokens, inner]`."
-    );
+    let text = format!("```model\nlet h = up(x)\n```\n\nHolds {split}.");
+    assert_eq!(hover["contents"]["value"], text);
     for nowhere in [
         position(MAIN, "Linear"),
         json!({"line": 99, "character": 99}),
@@ -246,12 +252,12 @@ fn hover_gives_axes_and_sharding() {
 fn definitions_are_found_in_scopes_imports_and_the_library() {
     let mut editor = Editor::start();
     // Names are found in spite of a mistake.
-    let main = MAIN.replace("    y\n", "    let x = x + unknown\n    x * y\n");
+    let main = MAIN.replace("y * x\n", "let x = x + unknown\n    x * y\n");
     editor.open("main.model", &main);
     let library = include_str!("../../dsl/std/std.model");
     for (place, file, text, declaration) in [
         ("x + unknown", "main.model", main.as_str(), "x = mlp"),
-        ("x * y", "main.model", &main, "x = x +"),
+        ("x * y", "main.model", &main, "x = x + unknown"),
         ("vocab, hidden", "main.model", &main, "vocab = 8"),
         ("M: causal", "main.model", &main, "M(ids"),
         ("Mlp\n", "parts.model", PARTS, "Mlp("),

@@ -9,7 +9,7 @@ fn errors(text: &str) -> Vec<String> {
     let (path, read) = (Path::new("m.model"), |_: &Path| Ok(text.to_owned()));
     let found = shardwright_dsl::check(path, read).unwrap_err();
     let document = Document::open(path, read);
-    assert!(document.name_at(0).is_none());
+    assert!(document.name_at(path, 0).is_none());
     let formatted = shardwright_dsl::format(path, text);
     for other in [formatted.unwrap_err(), document.checked.unwrap_err()] {
         assert_eq!(other.to_string(), found.to_string());

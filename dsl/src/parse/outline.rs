@@ -141,13 +141,7 @@ impl<'a> Walker<'a> {
             Rule::prefix => all(pair, Rule::body).for_each(|body| self.children(&body, &[])),
             Rule::body => self.scoped(|this| this.children(pair, &[])),
             Rule::choice | Rule::guard => self.control(pair, |this| this.children(pair, &[])),
-            Rule::repeat | Rule::layer_list => self.control(pair, |this| {
-                all(pair, Rule::range).for_each(|range| this.walk(&range));
-                this.scoped(|this| {
-                    name.iter().for_each(|index| this.bind(index, "", None));
-                    this.children(pair, &[Rule::name, Rule::range]);
-                });
-            }),
+            Rule::repeat | Rule::layer_list => self.control(pair, |this| this.repeat(pair)),
             _ => self.children(pair, &[]),
         }
     }
@@ -200,13 +194,30 @@ impl<'a> Walker<'a> {
         self.children(pair, &[Rule::names]);
         let source = self.source(pair);
         for name in declared(pair) {
-            let local = self.lookup(&name);
-            if let Some(local) = local {
-                let before = self.outline.locals[local].source.replace(source);
-                self.assigned.push((local, before));
-            }
-            self.mention(&name, local, None);
+            self.assign(&name, source);
+            self.mention(&name, self.lookup(&name), None);
         }
+    }
+
+    fn assign(&mut self, name: &Pair, source: Source) {
+        if let Some(local) = self.lookup(name) {
+            let before = self.outline.locals[local].source.replace(source);
+            self.assigned.push((local, before));
+        }
+    }
+
+    fn repeat(&mut self, pair: &Pair<'a>) {
+        all(pair, Rule::range).for_each(|range| self.walk(&range));
+        // What the loop assigns to holds the last iteration's result when the next begins.
+        let inside = pair.clone().into_inner().flatten();
+        let assignments = inside.filter(|inner| inner.as_rule() == Rule::assignment);
+        for name in assignments.flat_map(|assignment| declared(&assignment)) {
+            self.assign(&name, Source::Among(self.span(pair)));
+        }
+        self.scoped(|this| {
+            all(pair, Rule::name).for_each(|index| this.bind(&index, "", None));
+            this.children(pair, &[Rule::name, Rule::range]);
+        });
     }
 
     /// What `inner` declares ends with it, and the next arm does not see what it assigns.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use shardwright_dsl::editor::{Document, Name};
-use shardwright_dsl::{Diagnostic, Sources, Span};
+use shardwright_dsl::{Diagnostic, Model, Sources, Span};
 use tempfile::NamedTempFile;
 
 use super::places::{self, Position};
@@ -78,7 +78,7 @@ impl Workspace {
     }
 
     pub fn hover(&self, params: &Value) -> Result<Value> {
-        let (document, Some(name)) = self.name(params)? else {
+        let Some((document, name)) = self.name(params)? else {
             return Ok(Value::Null);
         };
         let range = range(document.sources(), name.span);
@@ -90,9 +90,9 @@ impl Workspace {
     }
 
     pub fn definition(&self, params: &Value) -> Result<Value> {
-        let (document, name) = self.name(params)?;
-        match name.and_then(|name| name.declaration) {
-            Some(span) => self.location(document.sources(), span),
+        let found = self.name(params)?;
+        match found.and_then(|(document, name)| Some((document, name.declaration?))) {
+            Some((document, span)) => self.location(document.sources(), span),
             None => Ok(Value::Null),
         }
     }
@@ -115,11 +115,25 @@ impl Workspace {
         })
     }
 
-    fn name(&self, params: &Value) -> Result<(Document, Option<Name>)> {
+    /// Only a whole model has sharding, so a name in a file without one is looked up in an open
+    /// model that uses it.
+    fn name(&self, params: &Value) -> Result<Option<(Document, Name)>> {
         let position = Position::deserialize(&params["position"]).context("expected `position`")?;
-        let document = self.document(&places::path(uri(params)?));
-        let name = document.name_at(position.offset(document.text()));
-        Ok((document, name))
+        let path = places::path(uri(params)?);
+        let own = self.document(&path);
+        let offset = position.offset(own.text());
+        let with_name = |document: Document| {
+            let name = document.name_at(&path, offset)?;
+            Some((document, name))
+        };
+        let is_model = |document: &Document| document.checked.as_ref().is_ok_and(Model::has_entry);
+        if is_model(&own) {
+            return Ok(with_name(own));
+        }
+        let models = self.open.keys().map(|other| self.document(other));
+        let used = (models.filter(is_model).filter_map(with_name))
+            .find(|(_, name)| !name.values.is_empty() || !name.fields.is_empty());
+        Ok(used.or_else(|| with_name(own)))
     }
 
     /// An error in an import stops this file too, so it shows where this file led to it, or else
