@@ -119,6 +119,9 @@ fn under_other_configs() {
 #[test]
 fn what_is_not_implemented_is_refused() {
     for (case, key, value, cause) in [
+        ("gpt-neox", "hidden_act", json!("mish"), "`hidden_act`"),
+        ("gpt-neox", "is_causal", json!(false), "is_causal"),
+        ("gpt-neox", "num_attention_heads", json!(5), "hidden_size %"),
         ("mistral", "hidden_act", json!("mish"), "`hidden_act`"),
         ("mistral", "is_causal", json!(false), "is_causal"),
         ("qwen2", "num_key_value_heads", json!(2), "heads %"),

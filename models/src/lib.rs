@@ -24,4 +24,5 @@ architectures! {
     "mistral": mistral = "../mistral.model",
     "qwen2": qwen2 = "../qwen2.model",
     "qwen3": qwen3 = "../qwen3.model",
+    "gpt-neox": gpt_neox = "../gpt_neox.model",
 }

@@ -138,6 +138,7 @@ CASES = {
             "null window": Variant(dict(sliding_window=None)),
             "default max_window_layers": Variant(without=["max_window_layers"]),
             "swish": Variant(dict(hidden_act="swish"), same=True),
+            "partial_rotary_factor": Variant(dict(partial_rotary_factor=0.5), same=True),
         },
     ),
     "qwen3": Case(
