@@ -1,6 +1,8 @@
 //! The shipped architectures against what transformers computes.
 
 mod support;
+#[path = "parity/tutorial.rs"]
+mod tutorial;
 
 use std::path::Path;
 
