@@ -1,5 +1,11 @@
 #![doc = include_str!("../docs/engine.md")]
 
+// The command is written against the public names, as any other program would be.
+extern crate self as shardwright;
+
+#[doc(hidden)]
+pub mod command;
+
 pub use shardwright_macros::include_model;
 pub use shardwright_models as models;
 #[doc(hidden)]

@@ -1,5 +1,7 @@
 //! The command, as a user runs it.
 
+#[path = "command/authoring.rs"]
+mod authoring;
 mod support;
 
 use std::fs;

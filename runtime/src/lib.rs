@@ -1,6 +1,7 @@
 //! What shardwright's generated code runs on: checkpoints, back ends and the engine.
 
 mod backend;
+mod cache;
 mod checkpoint;
 mod collectives;
 mod cpu;
@@ -25,6 +26,8 @@ mod sampling;
 mod text;
 mod weights;
 
+#[doc(hidden)]
+pub use cache::cache_folder;
 pub use checkpoint::Checkpoint;
 #[doc(hidden)]
 pub use checkpoint::{ConfigFile, ConfigValue};

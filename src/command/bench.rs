@@ -32,7 +32,7 @@ pub struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    load: Load,
+    pub load: Load,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -5,7 +5,7 @@ use shardwright_runtime::Finding;
 
 pub fn run() -> Result<()> {
     let mut out = stdout().lock();
-    let models: Vec<_> = shardwright::models::ALL
+    let models: Vec<_> = super::architectures()
         .iter()
         .map(|model| model.model_type)
         .collect();

@@ -7,6 +7,7 @@ use clap::Args;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use shardwright::{Finish, Request};
+use shardwright_runtime::LayerOutput;
 
 use super::load::{Load, room_for};
 use super::work::refuse_overflow;
@@ -22,6 +23,9 @@ pub struct Forward {
     /// Also write `generated`, I64 [batch, N]: greedy, and not stopping at EOS
     #[arg(long, value_name = "N")]
     generate: Option<usize>,
+    /// Also write each embedding's and linear layer's output here, under its path in the checkpoint
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Feed N tokens of a sequence at a time through the cache
     #[arg(long, value_name = "N")]
     chunk: Option<NonZero<usize>>,
@@ -29,7 +33,7 @@ pub struct Forward {
     #[arg(long, value_name = "N", default_value = "64")]
     max_batch: NonZero<usize>,
     #[command(flatten)]
-    load: Load,
+    pub load: Load,
 }
 
 impl Forward {
@@ -43,6 +47,12 @@ impl Forward {
             .load
             .engine(&self.load.trained_checkpoint()?, options)?;
         let summary = engine.summary().clone();
+
+        if let Some(path) = &self.trace {
+            let traces = prompts.iter().map(|prompt| engine.trace_layers(prompt));
+            let traces = traces.collect::<Result<_, _>>().with_context(in_inputs)?;
+            write_trace(path, traces, tokens).with_context(|| path.display().to_string())?;
+        }
 
         let mut places = BTreeMap::new();
         for (index, prompt) in prompts.into_iter().enumerate() {
@@ -96,6 +106,29 @@ impl Forward {
         safetensors::serialize_to_file(tensors, None, &self.output)
             .with_context(|| self.output.display().to_string())
     }
+}
+
+/// Writes F32 `[batch, tokens, width]` for each layer, from the trace of each sequence.
+fn write_trace(path: &Path, mut traces: Vec<Vec<LayerOutput>>, tokens: usize) -> Result<()> {
+    let (batch, mut layers) = (traces.len(), traces.remove(0));
+    for (layer, more) in traces
+        .into_iter()
+        .flat_map(|trace| trace.into_iter().enumerate())
+    {
+        layers[layer].values.extend(more.values);
+    }
+    let tensors = layers.iter().map(|LayerOutput { name, values }| {
+        let shape = vec![batch, tokens, values.len() / batch / tokens];
+        Ok((
+            name,
+            TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(values))?,
+        ))
+    });
+    Ok(safetensors::serialize_to_file(
+        tensors.collect::<Result<Vec<_>>>()?,
+        None,
+        path,
+    )?)
 }
 
 fn read_prompts(path: &Path) -> Result<Vec<Vec<u32>>> {

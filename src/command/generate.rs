@@ -33,7 +33,7 @@ pub struct Generate {
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     #[command(flatten)]
-    load: Load,
+    pub load: Load,
 }
 
 impl Generate {

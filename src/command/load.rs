@@ -3,6 +3,7 @@
 use clap::Args;
 use shardwright::{AllReduce, Checkpoint, Device, Dtype, Engine, Options, Result};
 
+use super::build::ModelFlag;
 use super::mapping::MappingFlags;
 
 #[derive(Args)]
@@ -17,6 +18,8 @@ pub struct Load {
     /// f32, bf16 or f16 [default: the checkpoint's]
     #[arg(long)]
     dtype: Option<Dtype>,
+    #[command(flatten)]
+    pub model: ModelFlag,
     #[command(flatten)]
     mapping: MappingFlags,
     /// The GPU of each rank, as in 0,1,2. Repeat one to put several ranks on it, for testing
@@ -59,7 +62,14 @@ impl Load {
         options.progress = true;
         // Otherwise each of a launcher's processes would do the whole job by itself.
         shardwright_runtime::check_launcher(&options.mapping)?;
-        Engine::load(checkpoint, shardwright::models::ALL, &options)
+        let engine = Engine::load(checkpoint, super::architectures(), &options)?;
+        // Published checkpoints have harmless extras, but for a new model one may be a forgotten bias.
+        if self.model.file.is_some() && options.only_rank.is_none() {
+            for tensor in &engine.summary().unread_tensors {
+                eprintln!("warning: the model does not read {tensor}");
+            }
+        }
+        Ok(engine)
     }
 }
 

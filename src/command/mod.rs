@@ -1,12 +1,14 @@
 //! One file for each subcommand.
 
 mod bench;
+mod build;
 mod check;
 mod doctor;
 mod emit;
 mod fmt;
 mod forward;
 mod generate;
+mod inspect;
 mod load;
 mod lsp;
 mod mapping;
@@ -14,12 +16,62 @@ mod plan;
 mod verify;
 mod work;
 
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::OnceLock;
+
 use clap::Parser;
+use shardwright::Architecture;
+use shardwright_dsl::Diagnostics;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+static ARCHITECTURES: OnceLock<&[&Architecture]> = OnceLock::new();
+
+/// Those that this program was built with.
+fn architectures() -> &'static [&'static Architecture] {
+    ARCHITECTURES.get().copied().unwrap_or_default()
+}
+
+/// The whole command line, for these architectures. `build` makes programs that call it.
+pub fn main(architectures: &'static [&'static Architecture]) -> ExitCode {
+    ARCHITECTURES.get_or_init(|| architectures);
+    let targets = std::env::var("RUST_LOG")
+        .ok()
+        .and_then(|targets| targets.parse::<Targets>().ok());
+    let log = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    tracing_subscriber::registry()
+        .with(log)
+        .with(targets.unwrap_or_default())
+        .init();
+
+    shardwright::serve_if_rank(architectures);
+    match Command::parse().run() {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as `head` does.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            match error.downcast_ref::<Diagnostics>() {
+                Some(errors) => anstream::eprintln!("{}", errors.render(true).join("\n\n")),
+                None => eprintln!("error: {error:#}"),
+            }
+            shardwright_runtime::tell_other_ranks(&format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
 
 /// Runs models that were compiled from `.model` files
 #[derive(Parser)]
 #[command(name = "shardwright", version)]
-pub enum Command {
+enum Command {
     /// Continue a prompt, and stream the continuation
     Generate(generate::Generate),
     /// Compute the logits of token ids, from one safetensors file to another
@@ -32,6 +84,10 @@ pub enum Command {
     Fmt(fmt::Fmt),
     /// Serve an editor, with the Language Server Protocol on standard input and output
     Lsp(lsp::Lsp),
+    /// Print the start of a .model file for a checkpoint, from its config and its tensors' names
+    Inspect(inspect::Inspect),
+    /// Write this same command as a program that has a .model file built in
+    Build(build::Build),
     /// Show what each rank of a mapping holds and does, or rank the mappings for some GPUs
     Plan(plan::Plan),
     /// Run a mapping against one rank, and name the first layer that differs
@@ -43,7 +99,20 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self) -> anyhow::Result<()> {
+    fn model_file(&self) -> Option<&Path> {
+        let flag = match self {
+            Self::Generate(generate) => &generate.load.model,
+            Self::Forward(forward) => &forward.load.model,
+            Self::Verify(verify) => &verify.load.model,
+            Self::Bench(bench) => &bench.load.model,
+            Self::Plan(plan) => &plan.model,
+            _ => return None,
+        };
+        flag.file.as_deref()
+    }
+
+    fn run(self) -> anyhow::Result<()> {
+        self.model_file().map_or(Ok(()), build::switch_to)?;
         match self {
             Self::Generate(generate) => generate.run(),
             Self::Forward(forward) => forward.run(),
@@ -51,6 +120,8 @@ impl Command {
             Self::Emit(emit) => emit.run(),
             Self::Fmt(fmt) => fmt.run(),
             Self::Lsp(lsp) => lsp.run(),
+            Self::Inspect(inspect) => inspect.run(),
+            Self::Build(build) => build.run(),
             Self::Plan(plan) => plan.run(),
             Self::Verify(verify) => verify.run(),
             Self::Bench(bench) => bench.run(),

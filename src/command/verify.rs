@@ -18,7 +18,7 @@ pub struct Verify {
     #[arg(long, value_name = "ERROR", value_parser = tolerance)]
     tolerance: Option<f64>,
     #[command(flatten)]
-    load: Load,
+    pub load: Load,
 }
 
 impl Verify {
@@ -38,7 +38,7 @@ impl Verify {
             (self.against.or(Some(summary.device)), Some(summary.dtype));
         options.progress = true;
         let expected =
-            Engine::load(&checkpoint, shardwright::models::ALL, &options)?.trace(&tokens)?;
+            Engine::load(&checkpoint, super::architectures(), &options)?.trace(&tokens)?;
 
         let tolerance = self.tolerance.unwrap_or(match summary.dtype {
             Dtype::F32 => 1e-4,

@@ -170,6 +170,19 @@ impl Checkpoint {
             .for_each(|tensors| tensors.release_pages());
     }
 
+    /// Each tensor's name and shape.
+    #[doc(hidden)]
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.tensor_names()
+            .filter_map(|name| Some((name, self.tensor(name)?.shape)))
+    }
+
+    /// Each key of the config that has a value, with that value as JSON.
+    #[doc(hidden)]
+    pub fn config_entries(&self) -> impl Iterator<Item = (&str, String)> {
+        self.config.entries()
+    }
+
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {
         self.tensors.iter().flat_map(|tensors| tensors.names())
     }

@@ -14,11 +14,7 @@ use super::nvrtc;
 use crate::Result;
 
 pub(super) fn folder() -> Option<PathBuf> {
-    let root = std::env::var_os("SHARDWRIGHT_CACHE").map(PathBuf::from);
-    Some(
-        root.or_else(|| Some(dirs::cache_dir()?.join("shardwright")))?
-            .join("kernels"),
-    )
+    Some(crate::cache_folder()?.join("kernels"))
 }
 
 pub(super) fn cubin(source: &Source, sm: usize) -> Result<Vec<u8>> {

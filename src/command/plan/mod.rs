@@ -20,6 +20,7 @@ use shardwright_runtime::plan::Planner;
 
 use self::cost::Hardware;
 use self::ranking::Ranking;
+use super::build::ModelFlag;
 use super::mapping::MappingFlags;
 
 #[derive(Args)]
@@ -57,6 +58,8 @@ pub struct Plan {
     #[arg(long, value_name = "SIZE", requires = "gpus")]
     memory: Option<ByteSize>,
     #[command(flatten)]
+    pub model: ModelFlag,
+    #[command(flatten)]
     mapping: MappingFlags,
     #[command(flatten)]
     hardware: Hardware,
@@ -67,7 +70,7 @@ impl Plan {
         let checkpoint = Checkpoint::open_without_weights(&self.checkpoint)?;
         let context = self.context.map(NonZero::get);
         let step = (self.batch.get(), self.tokens.get(), context);
-        let planner = Planner::new(&checkpoint, shardwright::models::ALL, self.dtype, step)?;
+        let planner = Planner::new(&checkpoint, super::architectures(), self.dtype, step)?;
         let Some((gpus, memory)) = self.gpus.zip(self.memory) else {
             let plan = planner.plan(&self.mapping.0)?;
             if let Some(path) = &self.html {

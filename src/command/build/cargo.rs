@@ -1,0 +1,144 @@
+//! The crate that a model is built in, and the programs that have come of it.
+//!
+//! One crate serves every model, so its dependencies are compiled once. A program is kept under the
+//! hash of its Rust and of the command that built it, so an unchanged model needs no cargo at all.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::SystemTime;
+use std::{env, io};
+
+use anyhow::{Context, Result, ensure};
+use shardwright_codegen::DEFAULT_RUNTIME;
+
+/// The sources that this command was built from. `cargo install` leaves them in cargo's own folder.
+const SOURCES: &str = env!("CARGO_MANIFEST_DIR");
+const OWN_MANIFEST: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"));
+const PACKAGE: &str = "shardwright-model";
+const MAIN: &str = "mod model;
+
+static ARCHITECTURES: &[&shardwright::Architecture] = &[&model::ARCHITECTURE];
+
+fn main() -> std::process::ExitCode {
+    shardwright::command::main(ARCHITECTURES)
+}
+";
+/// The profile that this command has, and the folder that cargo gives it.
+const PROFILE: [&str; 2] = if cfg!(debug_assertions) {
+    ["dev", "debug"]
+} else {
+    ["release"; 2]
+};
+const KEPT_PROGRAMS: usize = 16;
+
+/// The command with this model in it, built unless it has been before.
+pub fn program_for(file: &Path) -> Result<PathBuf> {
+    let model = shardwright_dsl::check_file(file)?;
+    let rust = shardwright_codegen::rust(&model, DEFAULT_RUNTIME)?;
+    ensure!(
+        model.externs().next().is_none(),
+        "{}: an `extern` block needs your Rust, so include this model from a crate of your own",
+        file.display()
+    );
+    let cache = shardwright_runtime::cache_folder();
+    let folder = cache.context("there is no cache folder to build in; set SHARDWRIGHT_CACHE")?;
+    let folder = std::path::absolute(folder.join("models"))?;
+    let program = folder.join("programs").join(name_for(&rust)?);
+    if !program.exists() {
+        let in_cache = || format!("cannot build {} in {}", file.display(), folder.display());
+        build(file, &rust, &folder, &program).with_context(in_cache)?;
+    }
+    Ok(program)
+}
+
+fn name_for(rust: &str) -> Result<String> {
+    let (command, mut hasher) = (env::current_exe()?.metadata()?, DefaultHasher::new());
+    (rust, SOURCES, command.len(), command.modified()?).hash(&mut hasher);
+    Ok(format!(
+        "{:016x}{}",
+        hasher.finish(),
+        env::consts::EXE_SUFFIX
+    ))
+}
+
+fn build(file: &Path, rust: &str, folder: &Path, program: &Path) -> Result<()> {
+    let (package, target) = (folder.join("crate"), folder.join("target"));
+    fs::create_dir_all(package.join("src"))?;
+    fs::create_dir_all(folder.join("programs"))?;
+    // Under a launcher, every rank gets here at once.
+    let turn = File::create(folder.join("lock"))?;
+    turn.lock()?;
+    if program.exists() {
+        return Ok(());
+    }
+
+    let built = target
+        .join(PROFILE[1])
+        .join(format!("{PACKAGE}{}", env::consts::EXE_SUFFIX));
+    let warning = if built.exists() {
+        ""
+    } else {
+        "; the first build takes minutes, and later ones seconds"
+    };
+    eprintln!("building {}{warning}", file.display());
+    fs::write(package.join("Cargo.toml"), manifest()?)?;
+    fs::write(package.join("src/main.rs"), MAIN)?;
+    fs::write(package.join("src/model.rs"), rust)?;
+    // The same versions of everything, where the sources say which those were.
+    if let Ok(versions) = fs::read(Path::new(SOURCES).join("Cargo.lock")) {
+        fs::write(package.join("Cargo.lock"), versions)?;
+    }
+    let status = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
+        .args(["build", "--profile", PROFILE[0], "--target-dir"])
+        .arg(&target)
+        .current_dir(&package)
+        .stdin(Stdio::null())
+        .stdout(io::stderr())
+        .status()
+        .context("cargo, which comes with Rust, cannot be run")?;
+    ensure!(status.success(), "cargo failed ({status})");
+
+    forget_old_programs(&folder.join("programs"))?;
+    let draft = super::draft_beside(program)?;
+    fs::copy(&built, &draft).with_context(|| built.display().to_string())?;
+    Ok(draft.persist(program)?)
+}
+
+fn manifest() -> Result<String> {
+    let source = if Path::new(SOURCES).join("Cargo.toml").exists() {
+        // JSON's escapes are TOML's too.
+        format!("path = {}", serde_json::to_string(SOURCES)?)
+    } else {
+        format!("version = \"={}\"", env!("CARGO_PKG_VERSION"))
+    };
+    // Cargo reads profiles only from the crate at the top.
+    let tables = OWN_MANIFEST
+        .split("\n[")
+        .filter(|table| table.starts_with("profile."));
+    let profiles = String::from_iter(tables.flat_map(|table| ["\n[", table]));
+    Ok(format!(
+        "[workspace]
+
+[package]
+name = \"{PACKAGE}\"
+edition = \"2024\"
+
+[dependencies]
+shardwright = {{ {source}, default-features = false }}
+{profiles}"
+    ))
+}
+
+fn forget_old_programs(folder: &Path) -> io::Result<()> {
+    let dated = |entry: fs::DirEntry| Ok((entry.metadata()?.modified()?, entry.path()));
+    let programs = fs::read_dir(folder)?.map(|entry| dated(entry?));
+    let mut programs: Vec<(SystemTime, PathBuf)> = programs.collect::<io::Result<_>>()?;
+    programs.sort();
+    programs
+        .iter()
+        .rev()
+        .skip(KEPT_PROGRAMS - 1)
+        .try_for_each(|(_, path)| fs::remove_file(path))
+}

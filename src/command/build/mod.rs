@@ -1,0 +1,64 @@
+//! `build` and `--model`: this command again, compiled with a user's model in it.
+
+mod cargo;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+/// Set for the program that was built for `--model`, which therefore has nothing to build.
+const BUILT: &str = "SHARDWRIGHT_BUILT";
+
+#[derive(Args)]
+pub struct ModelFlag {
+    /// Use this architecture in place of the built-in ones. Cargo builds it when it has changed
+    #[arg(long = "model", value_name = "FILE.model")]
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Build {
+    #[arg(value_name = "FILE.model")]
+    file: PathBuf,
+    /// Where to write the program
+    #[arg(long, value_name = "BIN")]
+    output: PathBuf,
+}
+
+impl Build {
+    pub fn run(self) -> Result<()> {
+        let in_output = || self.output.display().to_string();
+        // Making it first finds a bad folder before the build, not after.
+        let draft = draft_beside(&self.output).with_context(in_output)?;
+        fs::copy(cargo::program_for(&self.file)?, &draft).with_context(in_output)?;
+        draft.persist(&self.output).with_context(in_output)
+    }
+}
+
+/// A file that will take the place of `path` whole, or not at all.
+fn draft_beside(path: &Path) -> std::io::Result<tempfile::TempPath> {
+    let folder = std::path::absolute(path)?.with_file_name("");
+    Ok(tempfile::NamedTempFile::new_in(folder)?.into_temp_path())
+}
+
+/// Hands the command line over to the program for this model. It returns only in that program.
+pub fn switch_to(model: &Path) -> Result<()> {
+    if env::var_os(BUILT).is_some() {
+        return Ok(());
+    }
+    let program = cargo::program_for(model)?;
+    let mut command = Command::new(&program);
+    command.args(env::args_os().skip(1)).env(BUILT, "1");
+    // Taking over the process keeps its signals, and its place under a launcher.
+    #[cfg(unix)]
+    let error = std::os::unix::process::CommandExt::exec(&mut command);
+    #[cfg(not(unix))]
+    let error = match command.status() {
+        Ok(status) => std::process::exit(status.code().unwrap_or(1)),
+        Err(error) => error,
+    };
+    Err(error).with_context(|| program.display().to_string())
+}
