@@ -12,14 +12,23 @@ use super::{LLAMA, assert_fails, checkpoint};
 
 fn forward(case: &Path, output: &Path, flags: &str) -> Command {
     let mut command = shardwright("forward", case, "--device cpu --dtype f32");
-    command.arg("--inputs").arg(case.join("inputs.safetensors")).arg("--output").arg(output);
+    command
+        .arg("--inputs")
+        .arg(case.join("inputs.safetensors"))
+        .arg("--output")
+        .arg(output);
     command.args(flags.split_whitespace());
     command
 }
 
 fn assert_close(found: &[f32], expected: &[f32]) {
     assert_eq!(found.len(), expected.len());
-    assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-3));
+    assert!(
+        found
+            .iter()
+            .zip(expected)
+            .all(|(a, b)| (a - b).abs() < 1e-3)
+    );
 }
 
 #[test]
@@ -30,7 +39,11 @@ fn every_skeleton_passes_check() {
         "model_type": "7 \"if\"\n", "for": 1, "x": [1, 0.5], "a.b": 192, "hidden": 2, "nested": {"c": "\n"},
     }));
     let cases = support::json(&reference("cases.json"));
-    let cases = cases.as_object().unwrap().keys().map(|name| reference(name));
+    let cases = cases
+        .as_object()
+        .unwrap()
+        .keys()
+        .map(|name| reference(name));
     for case in cases.chain([odd.path().to_owned()]) {
         fs::write(&file, stdout(&mut shardwright("inspect", case, ""))).unwrap();
         stdout(&mut shardwright("check", &file, ""));
@@ -67,7 +80,11 @@ fn a_trace_has_each_layer_under_its_path_whatever_the_mapping() {
     let (case, scratch) = (reference("llama-uneven"), TempDir::new().unwrap());
     let [whole, split] = ["", "--tp 5 --pp 2"].map(|flags| {
         let trace = scratch.path().join(format!("trace{flags}"));
-        stdout(forward(&case, &scratch.path().join("out"), flags).arg("--trace").arg(&trace));
+        stdout(
+            forward(&case, &scratch.path().join("out"), flags)
+                .arg("--trace")
+                .arg(&trace),
+        );
         trace
     });
     let (shape, expected) = tensor::<f32>(&case.join("expected.safetensors"), "logits");
@@ -77,7 +94,11 @@ fn a_trace_has_each_layer_under_its_path_whatever_the_mapping() {
         assert_eq!(found_shape, shape);
         assert_close(&found, &expected);
     }
-    for name in ["model.embed_tokens", "model.layers.4.self_attn.k_proj", "model.layers.1.mlp.down_proj"] {
+    for name in [
+        "model.embed_tokens",
+        "model.layers.4.self_attn.k_proj",
+        "model.layers.1.mlp.down_proj",
+    ] {
         let [whole, split] = [&whole, &split].map(|trace| tensor::<f32>(trace, name));
         assert_eq!(whole.0[..2], shape[..2]);
         assert_close(&split.1, &whole.1);
@@ -102,7 +123,9 @@ fn a_model_is_built_only_when_it_has_changed() {
     fs::write(&cargo, script).unwrap();
     fs::set_permissions(&cargo, fs::Permissions::from_mode(0o755)).unwrap();
     let with_cache = |mut command: Command| {
-        command.env("CARGO", &cargo).env("SHARDWRIGHT_CACHE", scratch.path().join("cache"));
+        command
+            .env("CARGO", &cargo)
+            .env("SHARDWRIGHT_CACHE", scratch.path().join("cache"));
         command
     };
     let plan = || {
@@ -110,10 +133,20 @@ fn a_model_is_built_only_when_it_has_changed() {
         command.arg(&file);
         command
     };
-    let builds = || fs::read_to_string(scratch.path().join("builds")).unwrap().lines().count();
+    let builds = || {
+        fs::read_to_string(scratch.path().join("builds"))
+            .unwrap()
+            .lines()
+            .count()
+    };
 
     let llama = fs::read_to_string(LLAMA).unwrap();
-    for (text, expected_builds) in [(llama.clone(), 1), (llama.clone(), 1), (llama.replace("1e-6", "1e-5"), 2), (llama.clone(), 2)] {
+    for (text, expected_builds) in [
+        (llama.clone(), 1),
+        (llama.clone(), 1),
+        (llama.replace("1e-6", "1e-5"), 2),
+        (llama.clone(), 2),
+    ] {
         fs::write(&file, text).unwrap();
         assert!(stdout(&mut plan()).starts_with("plan ckpt --tp 3 --model"));
         assert_eq!(builds(), expected_builds);
@@ -125,7 +158,11 @@ fn a_model_is_built_only_when_it_has_changed() {
     assert_fails(&mut plan(), 1, &["my.model:", "`silu`"]);
     assert_eq!(builds(), 2);
     fs::write(&file, llama.replace("1e-6", "1e-4")).unwrap();
-    assert_fails(plan().env("CARGO", "no-cargo"), 1, &["cargo, which comes with Rust"]);
+    assert_fails(
+        plan().env("CARGO", "no-cargo"),
+        1,
+        &["cargo, which comes with Rust"],
+    );
 }
 
 #[test]

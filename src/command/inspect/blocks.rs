@@ -98,8 +98,11 @@ impl<'k> Blocks<'k> {
         let name = unique(type_name(stored), &mut self.block_names);
         let mut lines = self.declarations(node, &mut self.scope(false));
         lines.push("x // the maths goes here".into());
-        let shape = self.keys.hidden().map(|hidden| format!(": [tokens, {hidden}]"));
-self.add(&format!("{name}(x{})", shape.unwrap_or_default()), &lines);
+        let shape = self
+            .keys
+            .hidden()
+            .map(|hidden| format!(": [tokens, {hidden}]"));
+        self.add(&format!("{name}(x{})", shape.unwrap_or_default()), &lines);
         name
     }
 
@@ -181,7 +184,11 @@ self.add(&format!("{name}(x{})", shape.unwrap_or_default()), &lines);
         let has_vocab = is_root && self.keys.size_of("vocab").is_none_or(|size| size == rows);
         let is_head = has_vocab && is_named(&HEADS);
         let is_table = is_named(&TABLES) && !is_head && bias.is_none();
-        let first = if is_head || is_table { self.keys.rows(rows) } else { self.keys.axis(rows) };
+        let first = if is_head || is_table {
+            self.keys.rows(rows)
+        } else {
+            self.keys.axis(rows)
+        };
         let second = self.keys.axis(columns);
         if is_table && first != second {
             if has_vocab && self.table.is_none() {
