@@ -6,12 +6,17 @@ extern crate self as shardwright;
 #[doc(hidden)]
 pub mod command;
 
-pub use shardwright_macros::include_model;
+pub use shardwright_build as build;
+pub use shardwright_macros::{include_model, model};
 pub use shardwright_models as models;
 #[doc(hidden)]
 pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
     AllReduce, Architecture, Boundary, Checkpoint, Device, Dtype, Engine, Error, Event, Finish,
     Mapping, Message, Options, Request, Result, Sampling, SequenceId, Summary, TextStream,
-    Tokenizer, serve_if_rank,
+    Tokenizer, layer, serve_if_rank, testing,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+mod rust_guide {}

@@ -14,6 +14,7 @@ mod primitives;
 mod print;
 mod shard;
 mod splits;
+mod unfused;
 mod wanted;
 mod warnings;
 
@@ -22,6 +23,7 @@ use shardwright_dsl::{Diagnostic, Diagnostics, Model};
 #[doc(hidden)]
 pub use crate::hover::hover;
 use crate::ir::Program;
+pub use crate::unfused::unfused;
 pub use crate::warnings::warnings;
 
 /// A step of the compiler, after which [`ir`] can show the program.

@@ -3,9 +3,9 @@
 use proc_macro2::{Span, TokenStream};
 use quote::quote;
 use syn::ext::IdentExt;
-use syn::{DeriveInput, Error, Expr, Field, Ident, LitStr, PatType, Type};
+use syn::{DeriveInput, Error, Expr, Field, Ident, LitStr, PatType, Path, Type, parse_quote};
 
-use crate::{default_runtime, inner_type, list, named_fields};
+use crate::{default_runtime, inner_type, list, named_fields, shard};
 
 pub fn expand(input: &DeriveInput) -> syn::Result<TokenStream> {
     let at = Ident::new("at", Span::mixed_site());
@@ -27,10 +27,19 @@ pub fn expand(input: &DeriveInput) -> syn::Result<TokenStream> {
         })?;
     }
     let fields = named_fields(input, "Layer")?;
-    let values = fields
-        .iter()
-        .map(|field| Options::parse(field)?.value(field, &at))
-        .collect::<syn::Result<Vec<_>>>()?;
+    let shards = shard::bindings(&input.attrs, &at)?;
+    let (mut values, mut loaded) = (Vec::new(), Vec::new());
+    for &field in &fields {
+        let options = Options::parse(field)?;
+        loaded.extend(options.value.is_none().then_some(field));
+        let value = options.value(field, &at)?;
+        let shards = shard::bindings(&field.attrs, &at)?;
+        values.push(match shards.is_empty() {
+            true => value,
+            false => quote!({ #shards #value }),
+        });
+    }
+    let listing = listing(input, &loaded, &runtime);
     let (name, names) = (
         &input.ident,
         Vec::from_iter(fields.iter().map(|field| &field.ident)),
@@ -41,11 +50,34 @@ pub fn expand(input: &DeriveInput) -> syn::Result<TokenStream> {
             /// Names this layer's weights below a place in the checkpoint.
             #[allow(unused_variables, clippy::too_many_arguments)]
             pub fn load(#at: &#runtime::generated::Loader, #(#parameters),*) -> #runtime::generated::Result<Self> {
+                #shards
                 #(let #names = #values;)*
                 ::core::result::Result::Ok(Self { #(#names),* })
             }
         }
+        #listing
     })
+}
+
+/// Implements the trait `Layer`.
+fn listing(input: &DeriveInput, loaded: &[&Field], runtime: &Path) -> TokenStream {
+    let layer = quote!(#runtime::generated::Layer);
+    let mut generics = input.generics.clone();
+    for Field { ty, .. } in loaded {
+        // Under `for`, a field without the trait is an error only where the listing is used.
+        let bound = parse_quote!(for<'listed> #ty: #layer);
+        generics.make_where_clause().predicates.push(bound);
+    }
+    let (generics, arguments, bounds) = generics.split_for_impl();
+    let (name, names) = (&input.ident, loaded.iter().map(|field| &field.ident));
+    let list = quote!(::std::vec::Vec<&#runtime::generated::Weight>);
+    quote! {
+        impl #generics #layer for #name #arguments #bounds {
+            fn weights(&self) -> #list {
+                <[#list]>::concat(&[#(#layer::weights(&self.#names)),*])
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -109,6 +141,11 @@ impl Options {
             ..
         } = &self;
         if let Some(value) = &self.value {
+            let loads = self.at.is_some() || !args.is_empty() || *wide || self.transposed;
+            if loads || [when, each, tied].iter().any(|option| option.is_some()) {
+                let cause = "a field with a `value` is not loaded, so it takes no other option";
+                return Err(Error::new_spanned(value, cause));
+            }
             return Ok(quote!(#value));
         }
         let ty = unwrap(&field.ty, when.is_some(), "when", "Option")?;

@@ -1,8 +1,11 @@
 //! The procedural macros of shardwright.
 
 mod config;
+mod expansion;
 mod include;
+mod inline;
 mod layer;
+mod shard;
 
 use proc_macro::TokenStream;
 use syn::{Data, DeriveInput, Error, Field, Fields, Path, parse_macro_input, parse_quote};
@@ -11,11 +14,23 @@ use syn::{Data, DeriveInput, Error, Field, Fields, Path, parse_macro_input, pars
 /// `pub static ARCHITECTURE`.
 ///
 /// The path is relative to the Rust file, as that of `include_str!` is. The crate is rebuilt when
-/// the file or one of its imports changes. A second argument, `runtime = path`, names the crate
-/// that the code calls in place of `::shardwright`.
+/// the file or one of its imports changes. Options follow the path:
+///
+/// | Option | Meaning |
+/// | --- | --- |
+/// | `unfused` | Adds `pub mod unfused`: the same items with no fusion, to test against. |
+/// | `runtime = path` | The crate that the code calls in place of `::shardwright`. |
 #[proc_macro]
 pub fn include_model(input: TokenStream) -> TokenStream {
     include::expand(&parse_macro_input!(input)).into()
+}
+
+/// Like [`include_model!`], with the model's text in place of its path. Errors point at its tokens.
+///
+/// Imports are relative to the Rust file. Options come first, as in `#![unfused]`.
+#[proc_macro]
+pub fn model(input: TokenStream) -> TokenStream {
+    inline::expand(parse_macro_input!(input)).into()
 }
 
 /// Adds `load(&ConfigFile)`, which reads each field from the key of its name in `config.json`.
@@ -53,7 +68,17 @@ pub fn derive_config(input: TokenStream) -> TokenStream {
 /// | field | `value = value` | Stores this, and loads nothing. |
 ///
 /// Expressions may use the parameters and the earlier fields by name, and `?`.
-#[proc_macro_derive(Layer, attributes(layer))]
+///
+/// `#[shard(..)]` names parameters or earlier fields of type `Axis`. On the struct it applies to
+/// every field, and on a field to that one alone.
+///
+/// | `#[shard(..)]` | Meaning |
+/// | --- | --- |
+/// | `tp(a)`, `tp(outer, inner)` | Each tensor-parallel rank holds a run of this axis, or of these nested ones. |
+/// | `replicated(a, ..)` | Every rank holds these axes whole. |
+///
+/// It also implements the trait `Layer`, which lists the weights.
+#[proc_macro_derive(Layer, attributes(layer, shard))]
 pub fn derive_layer(input: TokenStream) -> TokenStream {
     layer::expand(&parse_macro_input!(input))
         .unwrap_or_else(Error::into_compile_error)

@@ -1,10 +1,10 @@
-//! What a user sees from rustc. These cases live here, and not in the `tests` crate, because
-//! trybuild builds every dependency of its crate again, and here that leaves out the runtime.
-//! After a deliberate change, `TRYBUILD=overwrite cargo test` rewrites the messages.
+//! What a user sees from rustc. After a deliberate change, `TRYBUILD=overwrite cargo test` rewrites
+//! the messages.
+//!
+//! trybuild builds every dependency of its crate again, and here that leaves out the runtime. The
+//! cases that compile need the runtime, so they are ordinary tests, in `tests/tests/rust.rs`.
 
 #[test]
 fn messages() {
-    let cases = trybuild::TestCases::new();
-    cases.compile_fail("tests/ui/fail/*.rs");
-    cases.pass("tests/ui/pass/*.rs");
+    trybuild::TestCases::new().compile_fail("tests/ui/*/*.rs");
 }

@@ -11,6 +11,7 @@ mod engine;
 mod error;
 #[doc(hidden)]
 pub mod generated;
+pub mod layer;
 mod mapping;
 mod matching;
 mod maths;
@@ -23,6 +24,7 @@ mod record;
 mod reply;
 mod rope;
 mod sampling;
+pub mod testing;
 mod text;
 mod weights;
 

@@ -2,6 +2,7 @@
 
 mod config;
 mod hub;
+mod random;
 mod tensors;
 #[cfg(test)]
 mod tests;

@@ -3,6 +3,7 @@
 mod axis;
 mod dimension;
 mod layers;
+mod listing;
 mod loader;
 mod weight;
 
@@ -11,6 +12,7 @@ use std::ops::Range;
 pub use axis::Axis;
 pub use dimension::Dimension;
 pub use layers::{Embedding, Joined, Linear};
+pub use listing::Layer;
 pub use loader::Loader;
 pub use weight::Weight;
 

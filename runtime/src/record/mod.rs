@@ -5,6 +5,7 @@
 
 mod attention;
 mod boundary;
+mod by_hand;
 mod collectives;
 mod custom;
 mod kernel;

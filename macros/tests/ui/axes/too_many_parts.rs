@@ -1,0 +1,15 @@
+shardwright_macros::model! {
+    model M: causal_lm for "m"
+    axis vocab = 32
+    axis hidden = 8
+
+    block M(ids: [tokens]) {
+        layer embed: Embedding[vocab, hidden]
+        let x = embed(ids)
+        layer two: Linear[hidden -> hidden | vocab]
+        let a, b, c = two(x)
+        a
+    }
+}
+
+fn main() {}

@@ -1,5 +1,0 @@
-shardwright_macros::include_model!(syntax.model);
-
-shardwright_macros::include_model!("syntax.model", crate = other);
-
-fn main() {}

@@ -1,3 +1,0 @@
-shardwright_macros::include_model!("both_sides_split.model");
-
-fn main() {}

@@ -1,3 +1,0 @@
-shardwright_macros::include_model!("broken_fusion.model");
-
-fn main() {}

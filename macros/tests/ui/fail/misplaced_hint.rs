@@ -1,3 +1,0 @@
-shardwright_macros::include_model!("misplaced_hint.model");
-
-fn main() {}

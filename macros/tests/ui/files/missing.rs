@@ -1,0 +1,3 @@
+shardwright_macros::include_model!("absent.model");
+
+fn main() {}

@@ -1,0 +1,3 @@
+shardwright_macros::include_model!("syntax.model", crate = other);
+
+fn main() {}

@@ -1,0 +1,15 @@
+shardwright_macros::model! {
+    model M: causal_lm for "m"
+    axis vocab = 32
+    axis hidden = 8
+    @shard(tp) axis inner = 16
+
+    block M(ids: [tokens]) {
+        layer embed: Embedding[vocab, hidden]
+        let x = embed(ids)
+        layer up: Linear[hidden -> inner]
+        @fuse rms_norm(up(x), inner, 1e-6)
+    }
+}
+
+fn main() {}

@@ -1,0 +1,15 @@
+shardwright_macros::model! {
+    model M: causal_lm for "m"
+    axis vocab = 32
+    axis hidden = 8
+
+    block M(ids: [tokens]) {
+        layer embed: Embedding[vocab, hidden]
+        let x = embed(ids)
+        let y = sillu(x)
+        let z = rellu(x)
+        y * z
+    }
+}
+
+fn main() {}

@@ -1,0 +1,3 @@
+shardwright_macros::model! {}
+
+fn main() {}

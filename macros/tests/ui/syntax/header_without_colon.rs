@@ -1,0 +1,5 @@
+shardwright_macros::model! {
+    model M causal_lm for "m"
+}
+
+fn main() {}

@@ -1,0 +1,5 @@
+shardwright_macros::model! {
+    config { depth: int = }
+}
+
+fn main() {}

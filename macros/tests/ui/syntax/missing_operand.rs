@@ -1,0 +1,5 @@
+shardwright_macros::model! {
+    fn double(x) { x + }
+}
+
+fn main() {}

@@ -1,0 +1,5 @@
+shardwright_macros::model! {
+    blok Mlp(x) { x }
+}
+
+fn main() {}
