@@ -23,6 +23,7 @@ pub fn unfused(model: &Model, runtime: &str) -> Result<String, Diagnostics> {
     let items = one_module_down(items.expect("generated code is Rust"));
     Ok(prettyplease::unparse(&syn::parse_quote! {
         /// The same model, with each operation by itself.
+        #[allow(dead_code)]
         pub mod unfused { #items }
     }))
 }

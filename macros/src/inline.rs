@@ -1,5 +1,6 @@
 //! `model!`: the tokens become the text of a model, and places in that text become tokens again.
 
+use std::mem;
 use std::ops::Range;
 use std::path::Path;
 
@@ -62,6 +63,8 @@ pub fn expand(Input { options, tokens }: Input) -> TokenStream {
 struct Source {
     text: String,
     line_breaks: usize,
+    /// The line and column in the Rust file where the last token ends.
+    end: (usize, usize),
     /// Whether the last token is punctuation that the next continues, as in `->`.
     is_joint: bool,
     tokens: Vec<(Range<usize>, Span)>,
@@ -96,10 +99,18 @@ impl Source {
     }
 
     fn push(&mut self, token: &str, span: Span) {
-        let breaks = span.unwrap().line().saturating_sub(self.line_breaks + 1);
-        if !std::mem::take(&mut self.is_joint) {
-            self.text += &"\n".repeat(breaks);
-            self.text.push(' ');
+        let place = |edge: proc_macro::Span| (edge.line(), edge.column());
+        let (from, to) = (place(span.unwrap().start()), place(span.unwrap().end()));
+        // Where tokens have no places, as in some editors, each gets a space.
+        let touches = mem::replace(&mut self.end, to) == from && from != to;
+        if !mem::take(&mut self.is_joint) && !touches {
+            let breaks = from.0.saturating_sub(self.line_breaks + 1);
+            let spaces = if breaks > 0 {
+                from.1.saturating_sub(1)
+            } else {
+                1
+            };
+            self.text += &("\n".repeat(breaks) + &" ".repeat(spaces));
             self.line_breaks += breaks;
         }
         let start = self.text.len();
@@ -118,22 +129,33 @@ impl Source {
     }
 
     fn report(&self, error: &Diagnostic, rendered: &str, sources: &Sources) -> TokenStream {
-        let Some(place) = error.span.filter(|place| place.is_in_own_file()) else {
+        let related = error.related.iter().map(|&(place, _)| place);
+        let mut places = error.span.into_iter().chain(related);
+        let Some(place) = places.find(|place| place.is_in_own_file()) else {
             return excerpt(Span::call_site(), rendered);
         };
-        // On stable Rust, a macro's error has one place and no labels.
-        let mut message = error.message.clone();
-        if !error.label.is_empty() {
-            message += &format!("\nnote: {}", error.label);
-        }
-        for (place, label) in &error.related {
-            message += &format!("\nnote: {}: {label}", sources.cite(*place));
-        }
-        message.extend(error.help.iter().map(|help| format!("\nhelp: {help}")));
         let ends = self.tokens_at(sources.locate(place).2);
+        if error.span != Some(place) {
+            return excerpt(ends[0], rendered);
+        }
         let [first, last] = ends.map(|span| Ident::new("_", span));
-        Error::new_spanned(quote!(#first #last), message).into_compile_error()
+        Error::new_spanned(quote!(#first #last), message(error, sources)).into_compile_error()
     }
+}
+
+/// On stable Rust a macro's error has one place and no labels, so the labels become notes.
+fn message(error: &Diagnostic, sources: &Sources) -> String {
+    let mut message = error.message.clone();
+    if !error.label.is_empty() {
+        message += &format!("\nnote: here: {}", error.label);
+    }
+    for &(place, ref label) in &error.related {
+        let (_, text, bytes) = sources.locate(place);
+        let words = text[bytes].lines().next().unwrap_or_default();
+        message += &format!("\nnote: at `{words}` ({}): {label}", sources.cite(place));
+    }
+    message.extend(error.help.iter().map(|help| format!("\nhelp: {help}")));
+    message
 }
 
 /// Rust hands a macro `/// words` as `#[doc = "words"]`.

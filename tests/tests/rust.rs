@@ -1,7 +1,7 @@
 //! Each way in from Rust, through the crate `shardwright` alone: the macros, a build script, the
 //! derives, single blocks and the checks.
 
-use shardwright::layer::{Axis, Block, Config, Layer, Linear, Loader, Weight};
+use shardwright::layer::{Axis, Block, Config, Embedding, Layer, Linear, Loader, Weight};
 use shardwright::testing::{Check, twins};
 use shardwright::{Checkpoint, Mapping, Result};
 
@@ -257,6 +257,10 @@ fn a_layer_loads_by_field_name_and_lists_its_weights() -> Result<()> {
         spare: Option<Weight>,
         #[layer(args(&[at], &[kv], false), transposed)]
         turned: Linear,
+        #[layer(args(at, &[at]))]
+        table: Embedding,
+        #[layer(args(&[at], &[at], false), tied = Some(&table))]
+        head: Linear,
     }
     #[derive(Layer)]
     struct Holder {
@@ -276,6 +280,8 @@ fn a_layer_loads_by_field_name_and_lists_its_weights() -> Result<()> {
             "root.list.2.weight [8, 6] 16",
             "root.list.2.bias [8] 8",
             "root.turned.weight [6, 2] 6",
+            "root.table.weight [6, 6] 36",
+            "root.table.weight [6, 6] 36",
         ]
     );
     assert_eq!(sample.at.size(), 6);

@@ -139,6 +139,10 @@ impl ConfigFile {
 }
 
 /// What a config can hold: `i64`, `f64`, `bool`, `String`, lists of those, and [`crate::Rope`].
+#[diagnostic::on_unimplemented(
+    message = "a config cannot hold a `{Self}`",
+    note = "a key is an `i64`, `f64`, `bool`, `String`, a `Vec` of those, or `Rope`"
+)]
 pub trait ConfigValue: Sized {
     #[doc(hidden)]
     fn read(config: &ConfigFile, key: &str) -> Result<Option<Self>>;
@@ -150,6 +154,7 @@ pub trait FromJson: Sized {
     fn from_json(value: &Value) -> Option<Self>;
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: FromJson> ConfigValue for T {
     fn read(config: &ConfigFile, key: &str) -> Result<Option<Self>> {
         let convert = |value| T::from_json(value).ok_or_else(|| config.mismatch(key, &T::wanted()));

@@ -23,6 +23,7 @@ pub struct Linear {
 }
 
 impl Linear {
+    /// Names `weight`, which is stored as `[to, from]`, and `bias` if there is one.
     pub fn load(at: &Loader, from: &[Axis], to: &[Axis], bias: bool) -> Result<Self> {
         let bias = bias.then(|| Weight::load(&at.child("bias"), &[to]));
         Ok(Self::new(
@@ -85,6 +86,7 @@ pub struct Embedding {
 }
 
 impl Embedding {
+    /// Names `weight`, which is stored as `[vocab, width]`.
     pub fn load(at: &Loader, vocab: Axis, width: &[Axis]) -> Result<Self> {
         let table = Weight::load(&at.child("weight"), &[&[vocab], width])?;
         Ok(Self { table, vocab })

@@ -47,9 +47,9 @@ impl<T: Layer> Layer for Option<T> {
 }
 
 impl Weight {
-    /// The tensor's name in the checkpoint.
+    /// The tensor's name in the checkpoint, with every optional prefix.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.stored_names[0]
     }
 
     /// The shape of the whole tensor in the checkpoint.

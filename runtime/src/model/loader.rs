@@ -33,6 +33,7 @@ impl Loader {
     }
 
     /// Refuses a mapping that replicates any but the `hinted` axes.
+    #[doc(hidden)]
     pub fn check_replicable(&self, hinted: &[&str]) -> Result<()> {
         let mut asked = self.rank.mapping.replicate.iter();
         let Some(name) = asked.find(|name| !hinted.contains(&name.as_str())) else {
@@ -69,6 +70,7 @@ impl Loader {
     }
 
     /// Splits an axis for single layers, which are not worth refusing a mapping over.
+    #[doc(hidden)]
     pub fn split_if_long_enough(&self, axis: Axis) -> Axis {
         self.split([axis]).map_or(axis, |[split]| split)
     }

@@ -53,6 +53,7 @@ impl Hash for Weight {
 }
 
 impl Weight {
+    /// Names the tensor at `at`. Each of its stored dimensions is a product of axes.
     pub fn load(at: &Loader, shape: &[&[Axis]]) -> Result<Self> {
         let shape = shape
             .iter()
