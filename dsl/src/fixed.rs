@@ -155,8 +155,27 @@ impl Fixed {
         }
     }
 
+    /// Its value, if it is `true` or `false` whatever the config says.
+    pub(crate) fn as_bool(&self) -> Option<bool> {
+        match self.term {
+            Term::Literal(Literal::Bool(value)) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// Whether this optional has a value.
+    pub(crate) fn is_present(&self) -> Self {
+        match self.term {
+            Term::Absent => Literal::Bool(false).into(),
+            _ => Self::new(Kind::Bool, Term::IsPresent, [self.clone()]),
+        }
+    }
+
     pub(crate) fn not(self) -> Self {
         use Operator::*;
+        if let Some(value) = self.as_bool() {
+            return Literal::Bool(!value).into();
+        }
         let opposites = [
             (Equal, NotEqual),
             (Less, GreaterOrEqual),
@@ -195,7 +214,7 @@ impl Fixed {
             }
             (Kind::Int, Kind::Float, _) => wrap(Term::ToFloat, self.clone()),
             (Kind::Optional(_), Kind::Optional(inner), _) => {
-                let test = Self::new(Kind::Bool, Term::IsPresent, [self.clone()]);
+                let test = self.is_present();
                 let arms = [
                     wrap(Term::Present, self.convert(inner)?)?,
                     Self::new(to.clone(), Term::Absent, []),

@@ -208,7 +208,8 @@ fn any_name_and_any_fixed_value_becomes_rust() {
 fn a_key_calls_the_function_that_it_names() {
     let apply = |keys: &str| logits(&maths::ARCHITECTURE, keys);
     let table = apply(r#""function": 0"#);
-    let definitions: [(_, fn(f32) -> f32); 4] = [
+    type Activation = fn(f32) -> f32;
+    let definitions: [(_, Activation); 4] = [
         ("swish", |x| x / (1.0 + (-x).exp())),
         ("relu2", |x| x.max(0.0).powi(2)),
         ("mish", |x| x * x.exp().ln_1p().tanh()),

@@ -146,6 +146,7 @@ fn habits_from_pytorch() {
                 "axis all = kv * dim\nblock B(x: [tokens, hidden], eps: float) { x }",
                 "layer b: B(eps)\n    b(x)",
             ),
+            body("x * (1 / n) + x[0]"),
             model(
                 "axis other = n",
                 "layer a: Linear[other -> hidden]\n    a(x)",

@@ -2,9 +2,9 @@
 
 use super::item::{Item, Operand};
 use super::{Checker, Outcome, Reported};
-use crate::ast::Name;
+use crate::ast::{Literal, Name};
 use crate::diagnostic::Diagnostic;
-use crate::fixed::{Fixed, Kind, Term};
+use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::Element;
 use crate::model::AxisId;
 use crate::source::Span;
@@ -60,7 +60,7 @@ impl Checker<'_> {
                 "`if` chooses by the config; to choose by a tensor, use `where(condition, a, b)`"
             }
             (Item::Tensor(ids), None) if self.ty(*ids).element == Element::TokenId => {
-                "look them up with a layer of `Embedding[vocab, width]`"
+                "only an `Embedding` reads ids; `positions(ids, offset: n)` shifts positions"
             }
             (Item::Joined(_), None) => "take it apart with `let a, b = ..`",
             (Item::Layer(_) | Item::Either(..), _) => "call it on its input",
@@ -69,6 +69,28 @@ impl Checker<'_> {
             _ => return self.expected(what, found),
         };
         self.advise(what, found, Some(help.to_owned()))
+    }
+
+    /// Whoever writes `1 / n` for a float means the ratio, and would silently get 0.
+    pub(super) fn check_ratio(
+        &mut self,
+        value: &Fixed,
+        converted: &Fixed,
+        span: Span,
+    ) -> Outcome<()> {
+        let truncates = value.kind == Kind::Int && value.term == Term::Binary(Operator::Divide);
+        match value.operands.first().map(|dividend| &dividend.term) {
+            Some(Term::Literal(Literal::Int(dividend)))
+                if truncates && converted.required().kind == Kind::Float =>
+            {
+                let error = Diagnostic::new(
+                    span,
+                    "`/` on two ints truncates, but a float is needed here",
+                );
+                self.fail(error.help(format!("for the ratio, write `{dividend}.0 / ..`")))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn expected_axis<T>(&mut self, found: &Operand) -> Outcome<T> {
@@ -84,6 +106,9 @@ impl Checker<'_> {
                     None if matches!(size.term, Term::Literal(_)) => {
                         "axes go by name, not by place or size; `axis name = size` declares one"
                             .to_owned()
+                    }
+                    None if matches!(size.term, Term::Setting(_)) => {
+                        "a block takes its sizes as axes: `block Name[width](..)`".to_owned()
                     }
                     None => format!(
                         "axes go by name: declare one with `axis name = {}`",

@@ -90,6 +90,9 @@ impl Checker<'_> {
         match (a, b) {
             (Item::Failed, _) | (_, Item::Failed) => Err(Reported),
             (a, b) if a == b => Ok(a),
+            (Item::Fixed(a), Item::Fixed(b)) if a.term == Term::Absent && b.term == a.term => {
+                Ok(Item::Fixed(a))
+            }
             (Item::Tuple(a), Item::Tuple(b)) if a.len() == b.len() => {
                 every(a.into_iter().zip(b).map(|(a, b)| self.join(branch, a, b))).map(Item::Tuple)
             }
@@ -106,18 +109,18 @@ impl Checker<'_> {
             (a, b) => {
                 let types = self.type_of(&a).zip(self.type_of(&b));
                 let Some((first, second)) = types.filter(|(a, b)| a.axes == b.axes) else {
-                    let lacks_value = b == Item::Nothing;
-                    let (a, b) = (self.describe(&a), self.describe(&b));
-                    let error = Diagnostic::new(
-                        span,
-                        format!("one arm of this `if` gives {a}, and the other {b}"),
-                    );
-                    return self.fail(match lacks_value {
-                        true => {
-                            error.help("give a value in an `else`, or assign to a name: `x = ..`")
+                    let help = match (&a, &b) {
+                        (_, Item::Nothing) => {
+                            "give a value in an `else`, or assign to a name: `x = ..`"
                         }
-                        false => error,
-                    });
+                        _ if self.is_function(&a) => "call the functions inside the arms",
+                        _ => {
+                            "the arms give tensors with the same axes, fixed values of one type, or layers"
+                        }
+                    };
+                    let (a, b) = (self.describe(&a), self.describe(&b));
+                    let message = format!("one arm of this `if` gives {a}, and the other {b}");
+                    return self.fail(Diagnostic::new(span, message).help(help));
                 };
                 let element = if first.element == Element::Wide {
                     first.element

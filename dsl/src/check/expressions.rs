@@ -39,6 +39,20 @@ impl Checker<'_> {
                 let inner = self.condition(inner)?;
                 self.bounded(inner.not(), span)
             }
+            ExprForm::Binary(operator @ (Operator::And | Operator::Or), left, right) => {
+                let left = self.condition(left);
+                match left.as_ref().ok().and_then(Fixed::as_bool) {
+                    Some(holds) if holds == (*operator == Operator::Or) => left.map(Item::Fixed),
+                    Some(_) => self.condition(right).map(Item::Fixed),
+                    None => {
+                        let right = self.condition(right);
+                        self.bounded(
+                            Fixed::new(Kind::Bool, Term::Binary(*operator), [left?, right?]),
+                            span,
+                        )
+                    }
+                }
+            }
             ExprForm::Binary(operator, left, right) => {
                 let (left, right) = (self.operand(left), self.operand(right));
                 self.binary(*operator, left?, right?, span)
@@ -55,8 +69,18 @@ impl Checker<'_> {
                 self.relabel(&inner, shape, span).map(Item::Tensor)
             }
             ExprForm::If(test, then, otherwise) => {
-                // The arms are checked even if the condition is wrong.
+                let arm = |this: &mut Self, n: usize| {
+                    [Some(then), otherwise.as_ref()][n]
+                        .map_or(Ok(Item::Nothing), |arm| this.inner_body(arm))
+                };
                 let condition = self.condition(test);
+                // A function that is given `none` must not check the arm that would use it.
+                if let Some(holds) = condition.as_ref().ok().and_then(Fixed::as_bool) {
+                    // The other arm may be what gives an enclosing body its effect.
+                    self.frame.assigned.push(0);
+                    return self.descend(span, |this| arm(this, usize::from(!holds)));
+                }
+                // The arms are checked even if the condition is wrong.
                 let assumed = condition.clone().unwrap_or(Literal::Bool(true).into());
                 let value = self.branch(
                     assumed,
@@ -64,10 +88,7 @@ impl Checker<'_> {
                         end: test.span.end.max(span.start),
                         ..span
                     },
-                    |this, n| {
-                        [Some(then), otherwise.as_ref()][n]
-                            .map_or(Ok(Item::Nothing), |arm| this.inner_body(arm))
-                    },
+                    arm,
                 );
                 condition.and(value)
             }
@@ -131,6 +152,13 @@ impl Checker<'_> {
                 )?;
                 Ok(Item::Definition(*n, axes))
             }
+            item if item.is_tensor() => {
+                let error = Diagnostic::new(span, "a tensor cannot be indexed");
+                self.fail(
+                    error
+                        .help("to take one apart, give it a joined axis and write `let a, b = ..`"),
+                )
+            }
             _ => self.expected("a list", &list),
         }
     }
@@ -177,14 +205,13 @@ impl Checker<'_> {
         let operands = [left, right];
         let equates = matches!(operator, Operator::Equal | Operator::NotEqual);
         let fixed = match (operator, &operands[0].item, &operands[1].item) {
-            (Operator::And | Operator::Or, ..) => {
-                every(operands.iter().map(|operand| self.truth(operand)))?
-            }
             (_, Item::Fixed(value), Item::Fixed(none))
             | (_, Item::Fixed(none), Item::Fixed(value))
-                if equates && none.term == Term::Absent && value.required() != *value =>
+                if equates
+                    && none.term == Term::Absent
+                    && matches!(value.kind, Kind::Optional(_)) =>
             {
-                let present = Fixed::new(Kind::Bool, Term::IsPresent, [value.clone()]);
+                let present = value.is_present();
                 let equal = operator == Operator::Equal;
                 return self.bounded(if equal { present.not() } else { present }, span);
             }
@@ -236,7 +263,7 @@ impl Checker<'_> {
 
     pub(super) fn number(&mut self, operand: &Operand, kind: &Kind) -> Outcome<Fixed> {
         match &operand.item {
-            Item::Fixed(fixed) if let Some(number) = fixed.convert(kind) => Ok(number),
+            Item::Fixed(fixed) if fixed.convert(kind).is_some() => self.fixed(operand, kind),
             _ => self.expected_value("a number or a tensor", Some(kind), operand),
         }
     }

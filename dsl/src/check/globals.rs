@@ -115,7 +115,7 @@ impl<'a> Checker<'a> {
                 other => {
                     let error = Diagnostic::new(name.span, format!("unknown type `{other}`"));
                     let error =
-                        error.help("the types are `int`, `float`, `bool`, `string` and `Rope`");
+                        error.help("the types are `int`, `float`, `bool`, `string` and `Rope`; `[int]` is a list, and `int?` optional");
                     return self
                         .fail(error.suggest(other, ["int", "float", "bool", "string", "Rope"]));
                 }
@@ -229,10 +229,16 @@ impl<'a> Checker<'a> {
     fn default(&mut self, default: &Expr, kind: &Kind) -> Outcome<Fixed> {
         let fixed = match (&default.form, kind) {
             (_, Kind::Rope | Kind::Optional(_)) => {
-                return self.error(
+                let error = Diagnostic::new(
                     default.span,
                     format!("a key of type `{kind}` has no default"),
                 );
+                return self.fail(match kind {
+                    Kind::Rope => error,
+                    _ => error.help(
+                        "it is `none` where it is absent or null; remove the `?` or the default",
+                    ),
+                });
             }
             (ExprForm::List(items), Kind::List(item)) => {
                 let items = every(items.iter().map(|value| self.evaluate_fixed(value, item)))?;

@@ -83,7 +83,10 @@ impl Checker<'_> {
 
     pub(super) fn fixed(&mut self, operand: &Operand, kind: &Kind) -> Outcome<Fixed> {
         match &operand.item {
-            Item::Fixed(fixed) if let Some(converted) = fixed.convert(kind) => Ok(converted),
+            Item::Fixed(fixed) if let Some(converted) = fixed.convert(kind) => {
+                self.check_ratio(fixed, &converted, operand.span)?;
+                Ok(converted)
+            }
             _ => self.expected_value(&format!("`{kind}`"), Some(kind), operand),
         }
     }
@@ -94,23 +97,12 @@ impl Checker<'_> {
     }
 
     /// A `bool`, or whether an optional is present.
-    pub(super) fn truth(&mut self, operand: &Operand) -> Outcome<Fixed> {
-        match &operand.item {
-            Item::Fixed(
-                fixed @ Fixed {
-                    kind: Kind::Optional(_),
-                    ..
-                },
-            ) if fixed.term != Term::Absent => {
-                Ok(Fixed::new(Kind::Bool, Term::IsPresent, [fixed.clone()]))
-            }
-            _ => self.fixed(operand, &Kind::Bool),
-        }
-    }
-
     pub(super) fn condition(&mut self, expr: &Expr) -> Outcome<Fixed> {
         let operand = self.operand(expr)?;
-        self.truth(&operand)
+        match &operand.item {
+            Item::Fixed(fixed) if matches!(fixed.kind, Kind::Optional(_)) => Ok(fixed.is_present()),
+            _ => self.fixed(&operand, &Kind::Bool),
+        }
     }
 
     pub(super) fn bounded(&mut self, fixed: Fixed, span: Span) -> Outcome<Item> {

@@ -316,9 +316,9 @@ impl Checker<'_> {
 
     /// A choice that the author makes, and not the config.
     fn flag(&mut self, operand: &Operand) -> Outcome<bool> {
-        match self.fixed(operand, &Kind::Bool)?.term {
-            Term::Literal(Literal::Bool(flag)) => Ok(flag),
-            _ => {
+        match self.fixed(operand, &Kind::Bool)?.as_bool() {
+            Some(flag) => Ok(flag),
+            None => {
                 let error = Diagnostic::new(operand.span, "expected `true` or `false`");
                 self.fail(error.help(
                     "to let the config choose, write `layer a: if condition { .. } else { .. }`",
