@@ -146,10 +146,9 @@ impl Source {
 /// On stable Rust a macro's error has one place and no labels, so the labels become notes.
 fn message(error: &Diagnostic, sources: &Sources) -> String {
     let mut message = error.message.clone();
-    if !error.label.is_empty() {
-        message += &format!("\nnote: here: {}", error.label);
-    }
-    for &(place, ref label) in &error.related {
+    let own = error.span.map(|place| (place, error.label.clone()));
+    let labels = own.iter().chain(&error.related);
+    for &(place, ref label) in labels.filter(|(_, label)| !label.is_empty()) {
         let (_, text, bytes) = sources.locate(place);
         let words = text[bytes].lines().next().unwrap_or_default();
         message += &format!("\nnote: at `{words}` ({}): {label}", sources.cite(place));
