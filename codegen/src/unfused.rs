@@ -1,10 +1,7 @@
 //! A model's twin in which each operation runs by itself, for testing fusion against.
 
-use std::mem;
-
-use proc_macro2::{Group, TokenStream, TokenTree};
-use quote::{ToTokens, quote};
 use shardwright_dsl::graph::Fusion;
+use shardwright_dsl::model::Contents;
 use shardwright_dsl::{Diagnostics, Model};
 
 use crate::ir::Body;
@@ -19,31 +16,26 @@ pub fn unfused(model: &Model, runtime: &str) -> Result<String, Diagnostics> {
     }
     // No `@fuse` is left to break.
     fuse::run(&mut program, &mut Vec::new());
-    let items = emit::emit(&program, runtime).parse();
-    let items = one_module_down(items.expect("generated code is Rust"));
-    Ok(prettyplease::unparse(&syn::parse_quote! {
-        /// The same model, with each operation by itself.
-        #[allow(dead_code)]
-        pub mod unfused { #items }
-    }))
-}
+    let items = emit::emit(&program, runtime);
+    // The items name an `extern` block's type as `super::Name`.
+    let mut fields = model.blocks.iter().flat_map(|block| &block.fields);
+    let externs = match fields.any(|field| matches!(field.contents, Contents::Extern(_))) {
+        true => "use super::super::*;\n",
+        false => "",
+    };
+    Ok(format!(
+        "
+#[allow(unused_imports)]
+pub use twin::unfused;
 
-/// Turns `super::Name`, the type of an `extern` block, into `super::super::Name`. The items of
-/// an inner module stay as they are.
-fn one_module_down(items: TokenStream) -> TokenStream {
-    let mut is_module = false;
-    let moved = items.into_iter().map(|token| match token {
-        TokenTree::Ident(ident) if ident == "super" => quote!(super::super),
-        TokenTree::Ident(ident) => {
-            is_module |= ident == "mod";
-            quote!(#ident)
-        }
-        TokenTree::Group(group) if !mem::take(&mut is_module) => {
-            Group::new(group.delimiter(), one_module_down(group.stream())).into_token_stream()
-        }
-        other => other.into(),
-    });
-    moved.collect()
+#[allow(dead_code, unused_imports)]
+mod twin {{
+{externs}/// The same model, with each operation by itself.
+pub mod unfused {{
+{items}}}
+}}
+"
+    ))
 }
 
 fn forbid_fusion(body: &mut Body) {

@@ -9,6 +9,11 @@ mod included {
     shardwright::include_model!("../models/parallel.model", unfused);
 }
 
+/// Its attributes hold conditions, which the twin must keep as they are.
+mod sandwich {
+    shardwright::include_model!("../models/sandwich.model", unfused);
+}
+
 mod built {
     include!(concat!(env!("OUT_DIR"), "/parallel.rs"));
 }
@@ -83,6 +88,11 @@ fn the_macro_and_a_build_script_give_the_same_model() -> Result<()> {
     assert_eq!(degrees(check.split(&built::ARCHITECTURE)?), all);
     assert_eq!(degrees(check.split(&built::unfused::ARCHITECTURE)?), all);
     Ok(())
+}
+
+#[test]
+fn a_model_with_conditions_equals_its_twin() -> Result<()> {
+    Check::new(SIZES)?.same(&sandwich::ARCHITECTURE, &sandwich::unfused::ARCHITECTURE)
 }
 
 #[test]
