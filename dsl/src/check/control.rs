@@ -109,18 +109,18 @@ impl Checker<'_> {
             (a, b) => {
                 let types = self.type_of(&a).zip(self.type_of(&b));
                 let Some((first, second)) = types.filter(|(a, b)| a.axes == b.axes) else {
-                    let help = match (&a, &b) {
-                        (_, Item::Nothing) => {
-                            "give a value in an `else`, or assign to a name: `x = ..`"
+                    let help = match b {
+                        Item::Nothing => {
+                            Some("give a value in an `else`, or assign to a name: `x = ..`")
                         }
-                        _ if self.is_function(&a) => "call the functions inside the arms",
-                        _ => {
-                            "the arms give tensors with the same axes, fixed values of one type, or layers"
-                        }
+                        _ => self
+                            .is_function(&a)
+                            .then_some("call the functions inside the arms"),
                     };
                     let (a, b) = (self.describe(&a), self.describe(&b));
                     let message = format!("one arm of this `if` gives {a}, and the other {b}");
-                    return self.fail(Diagnostic::new(span, message).help(help));
+                    let error = Diagnostic::new(span, message);
+                    return self.fail(help.into_iter().fold(error, Diagnostic::help));
                 };
                 let element = if first.element == Element::Wide {
                     first.element
