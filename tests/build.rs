@@ -1,7 +1,13 @@
-//! Compiles a model as a user's build script would, for `tests/rust.rs`.
+//! Compiles models as a user's build script would, for `tests/rust.rs`.
 
-fn main() -> Result<(), shardwright_build::Error> {
-    shardwright_build::Build::new("models/parallel.model")
-        .unfused()
-        .compile()
+use shardwright_build::{Build, Error};
+
+fn main() -> Result<(), Error> {
+    for name in ["gpt_neox", "llama", "mistral", "qwen2", "qwen3"] {
+        Build::new(format!("../models/{name}.model")).compile()?;
+    }
+    for name in ["auto", "dense", "maths", "nested", "stored"] {
+        Build::new(format!("models/{name}.model")).compile()?;
+    }
+    Build::new("models/parallel.model").unfused().compile()
 }

@@ -18,6 +18,21 @@ mod built {
     include!(concat!(env!("OUT_DIR"), "/parallel.rs"));
 }
 
+/// Clippy spares much of what a macro writes, but none of an included file.
+#[cfg(clippy)]
+#[allow(dead_code)]
+mod linted {
+    macro_rules! built {
+        ($($name:ident)*) => {$(
+            mod $name {
+                include!(concat!(env!("OUT_DIR"), "/", stringify!($name), ".rs"));
+            }
+        )*};
+    }
+
+    built!(gpt_neox llama mistral qwen2 qwen3 auto dense maths nested stored);
+}
+
 mod inline {
     shardwright::model! {
         //! Doc comments are comments.
@@ -121,6 +136,21 @@ fn a_generated_block_is_checked_against_its_twin() -> Result<()> {
     check.same(&fused, &unfused)?;
     assert_eq!(degrees(check.split(&fused)?), [(2, 1), (3, 1)]);
     check.same(&inline::ARCHITECTURE, &inline::unfused::ARCHITECTURE)
+}
+
+#[test]
+fn a_block_with_attention_and_a_pending_sum_is_checked_too() -> Result<()> {
+    let [fused, unfused] = twins!(included, |call| {
+        let (cx, config) = (call.cx, Config::load(call.config)?);
+        let axes = Axes::load(call.at, &config)?;
+        let decoder = Decoder::load(call.at, &config, &axes)?;
+        let x = call.input(&[axes.hidden])?;
+        let (x, branch) = decoder.forward(cx, &config, &axes, x, cx.zeros_like(x))?;
+        cx.add(x, branch)
+    });
+    let check = Check::new(SIZES)?;
+    assert_eq!(degrees(check.split(&fused)?), [(2, 1), (3, 1), (4, 1)]);
+    check.same(&fused, &unfused)
 }
 
 #[test]
