@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::mem;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::fs;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -187,8 +187,7 @@ fn range(sources: &Sources, span: Span) -> Value {
 
 /// The standard library is compiled in, and an editor can open only a file.
 fn library_copy(text: &str) -> Result<PathBuf> {
-    let cache = env::var_os("SHARDWRIGHT_CACHE").map(PathBuf::from);
-    let cache = cache.or_else(|| Some(dirs::cache_dir()?.join("shardwright")));
+    let cache = shardwright_runtime::cache_folder();
     let cache = std::path::absolute(cache.context("there is no cache folder")?)?;
     let path = cache.join("std.model");
     if !fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
