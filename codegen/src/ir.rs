@@ -27,6 +27,8 @@ pub struct Program<'m> {
 
 pub struct Function {
     pub block: BlockId,
+    /// Whether the author's block gives one tensor, which a trace then shows.
+    pub is_traced: bool,
     pub body: Body,
 }
 
@@ -109,6 +111,8 @@ pub enum End {
 /// A call of a kernel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fused {
+    /// The outputs that are the results of inlined layers, such as norms.
+    pub layers: Vec<(usize, Place)>,
     /// An index into [`Program::kernels`].
     pub kernel: usize,
     /// The axes of its reductions.

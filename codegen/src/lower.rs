@@ -23,6 +23,7 @@ pub fn run(program: &mut Program) {
             FunctionId(id),
             Function {
                 block: function.block,
+                is_traced: body.results.len() == 1 && FunctionId(id) != model.entry,
                 body,
             },
         );

@@ -17,6 +17,7 @@ names = {module: name for name, module in model.named_modules() if name in ours}
 
 
 def compare(module, inputs, output):
+    output = output[0] if isinstance(output, tuple) else output
     error = (ours[names[module]].view_as(output) - output).norm() / output.norm()
     print(f"{error:.1e} {names[module]}")
 

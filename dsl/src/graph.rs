@@ -82,6 +82,8 @@ pub struct Origin {
     pub span: Span,
     /// The function or block that this call inlined.
     pub inlined: Option<String>,
+    /// The inlined layer whose result this statement gives.
+    pub ends: Option<Place>,
     pub fusion: Fusion,
 }
 

@@ -6,15 +6,14 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::backend::Step;
-use crate::model::Axis;
-use crate::record::Tap;
+use crate::record::TapPlace;
 use crate::sampling::Candidate;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Reply {
     /// One for each span, from ranks that have logits which no lower rank has.
     pub votes: Vec<Vote>,
-    pub taps: Vec<TapValues>,
+    pub taps: Vec<(TapPlace, Floats)>,
 }
 
 /// What one rank's run of the vocabulary says about one span.
@@ -24,40 +23,6 @@ pub(crate) struct Vote {
     pub logits: Floats,
     /// `None` if no draw was asked for, or if the logits overflowed.
     pub candidate: Option<Candidate>,
-}
-
-/// One rank's part of a layer's output.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct TapValues {
-    pub name: String,
-    /// Which part of a joined layer it comes from.
-    pub part: usize,
-    pub partial: bool,
-    /// Where its columns lie among the `width` of all ranks and parts.
-    pub columns: Vec<usize>,
-    pub width: usize,
-    pub rows: Floats,
-}
-
-impl TapValues {
-    pub fn new(tap: &Tap, rows: Vec<f32>) -> Self {
-        let (columns, width) = tap.weight.stored_outputs().unwrap_or_else(|| {
-            let columns = Axis::runs(&tap.axes).into_iter().flatten();
-            (
-                columns.collect(),
-                tap.axes.iter().map(|axis| axis.whole).product(),
-            )
-        });
-        let name = &tap.weight.name;
-        Self {
-            name: name.strip_suffix(".weight").unwrap_or(name).to_owned(),
-            part: tap.weight.part(),
-            partial: tap.partial,
-            columns,
-            width,
-            rows: Floats(rows),
-        }
-    }
 }
 
 pub(crate) struct Answer {

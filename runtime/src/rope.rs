@@ -19,6 +19,7 @@ pub struct Rope {
 /// How much of a head turns, from its start.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Part {
+    /// What the config says. Some architectures heed it and others do not, so the model must choose.
     Share(f64),
     Width(i64),
 }
@@ -43,7 +44,12 @@ impl Rope {
     /// How many elements of a head turn.
     pub(crate) fn turned(&self, head_width: usize) -> Result<usize> {
         let width = match self.part {
-            Part::Share(share) => (head_width as f64 * share) as i64,
+            Part::Share(1.0) => head_width as i64,
+            Part::Share(share) => {
+                return Err(Error::Model(format!(
+                    "the config's `partial_rotary_factor` or `rotary_pct` is {share}, but the model's `rotate` has no `width`"
+                )));
+            }
             Part::Width(width) => width,
         };
         match usize::try_from(width) {
@@ -282,6 +288,23 @@ mod tests {
         assert_eq!(actual.len(), 12);
         assert!(actual.iter().zip(frequencies).all(close), "{actual:?}");
         assert_eq!(rope.magnitude(), magnitude);
+    }
+
+    #[test]
+    fn a_partial_rotation_needs_the_model_to_give_its_width() {
+        let rope = read(r#""partial_rotary_factor": 0.5"#).unwrap();
+        assert!(
+            rope.turned(8)
+                .unwrap_err()
+                .to_string()
+                .contains("no `width`")
+        );
+        assert_eq!(rope.over(4).turned(8).unwrap(), 4);
+        assert!(
+            [3, 10, -2]
+                .iter()
+                .all(|&width| rope.over(width).turned(8).is_err())
+        );
     }
 
     #[test]

@@ -23,7 +23,7 @@ pub struct Forward {
     /// Also write `generated`, I64 [batch, N]: greedy, and not stopping at EOS
     #[arg(long, value_name = "N")]
     generate: Option<usize>,
-    /// Also write each embedding's and linear layer's output here, under its path in the checkpoint
+    /// Also write each layer's output here, under its path in the checkpoint
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// Feed N tokens of a sequence at a time through the cache

@@ -63,8 +63,9 @@ fn every_skeleton_passes_check() {
 #[test]
 fn a_mismatch_lists_what_is_missing_misshapen_and_unexpected() {
     let changes = json!({"mlp_bias": true, "num_key_value_heads": 2, "num_hidden_layers": 3});
+    let folder = checkpoint(changes);
     assert_fails(
-        &mut shardwright("bench", &checkpoint(changes), "--job decode"),
+        &mut shardwright("bench", folder.path(), "--job decode"),
         1,
         &[
             "missing:\n    `model.layers.0.mlp.down_proj.bias` [256]; the nearest name is",
@@ -96,6 +97,9 @@ fn a_trace_has_each_layer_under_its_path_whatever_the_mapping() {
     }
     for name in [
         "model.embed_tokens",
+        "model.layers.2",
+        "model.layers.3.input_layernorm",
+        "model.norm",
         "model.layers.4.self_attn.k_proj",
         "model.layers.1.mlp.down_proj",
     ] {
@@ -103,6 +107,11 @@ fn a_trace_has_each_layer_under_its_path_whatever_the_mapping() {
         assert_eq!(whole.0[..2], shape[..2]);
         assert_close(&split.1, &whole.1);
     }
+    // A layer's output is its input and both branches, though no kernel adds them within it.
+    let [input, attention, mlp, output] = ["1", "2.self_attn", "2.mlp", "2"]
+        .map(|name| tensor::<f32>(&split, &format!("model.layers.{name}")).1);
+    let sum = Vec::from_iter((0..input.len()).map(|at| input[at] + attention[at] + mlp[at]));
+    assert_close(&output, &sum);
 }
 
 /// Cargo is a script here, whose program prints its arguments.

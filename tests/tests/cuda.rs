@@ -39,8 +39,8 @@ const HEADS: [&str; 13] = [
     r#""rotary": "queries""#,
     r#""head_norms": true, "kv_heads": 3"#,
     r#""head_width": 512, "kv_heads": 1"#,
-    r#""head_width": 64, "partial_rotary_factor": 0.25"#,
-    r#""head_width": 15, "partial_rotary_factor": 0.4, "interleaved": true"#,
+    r#""head_width": 64, "turned": 16"#,
+    r#""head_width": 15, "turned": 6, "interleaved": true"#,
 ];
 
 fn checkpoint(keys: &str) -> Checkpoint {

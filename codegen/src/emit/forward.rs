@@ -48,8 +48,21 @@ impl Emitter<'_> {
             mutable: BTreeSet::new(),
         };
         let inputs = writer.define(&body.parameters);
-        let (statements, last) = writer.body(body);
+        // With no results to match, the last call gets a name like any other.
+        let unbound = if function.is_traced {
+            Vec::new()
+        } else {
+            body.results.clone()
+        };
+        let (statements, last) = writer.body(&Body {
+            results: unbound,
+            ..body.clone()
+        });
         let result = match last {
+            None if function.is_traced => {
+                let results = tuple(&writer.read(&body.results));
+                quote!(cx.trace(&self.layer_path, #results))
+            }
             Some(Call {
                 expression,
                 can_fail: true,
@@ -192,6 +205,12 @@ impl Writer<'_> {
             } else {
                 quote!(let #pattern = #value;)
             });
+            if let Op::Fused(fused) = &statement.op {
+                for (output, layer) in &fused.layers {
+                    let ((layer, _), name) = (self.scope.place(layer), &names[*output]);
+                    code.extend(quote!(cx.trace(&#layer.layer_path, #name)?;));
+                }
+            }
             if statement.op == Op::Receive {
                 let program = self.scope.emitter.program;
                 let wide = names

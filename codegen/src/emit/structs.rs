@@ -72,6 +72,8 @@ impl Emitter<'_> {
         let fields = (0..names.len())
             .filter(|&n| block.fields[n].used)
             .map(|n| self.field(id, n));
+        let in_place = layout::attribute("layer", &[quote!(at = "")]);
+        let path = quote!(#in_place layer_path: LayerPath);
         let doc = layout::doc(&format!(
             "`{}`, from `{}`.",
             block.name,
@@ -82,7 +84,7 @@ impl Emitter<'_> {
             #[allow(dead_code)]
             #[derive(Layer)]
             #attribute
-            pub struct #name { #(#fields),* }
+            pub struct #name { #(#fields,)* #path }
         }
     }
 

@@ -38,7 +38,7 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
     parts.sort_by_key(|part| part.op != Op::AllReduce);
 
     let mut builder = Builder::default();
-    let (mut outputs, mut stored) = (Vec::new(), Vec::new());
+    let (mut outputs, mut stored, mut layers) = (Vec::new(), Vec::new(), Vec::new());
     for part in &parts {
         let operand =
             |&input: &ValueId| match groups.producer(input).map(|n| &body.statements[n].op) {
@@ -79,6 +79,7 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
             if feeds_statistic {
                 ty.element = Element::Wide;
             }
+            layers.extend(part.origin.ends.clone().map(|layer| (outputs.len(), layer)));
             outputs.push(value);
             stored.push((
                 step,
@@ -119,6 +120,7 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
     });
     ir::statement(
         Op::Fused(Fused {
+            layers,
             kernel,
             over,
             scalars,

@@ -54,7 +54,11 @@ impl Shard<'_, '_> {
         if let Some(known) = self.specialised.get(&key) {
             return known.clone();
         }
-        let Function { block, body } = &self.functions[&id];
+        let Function {
+            block,
+            is_traced,
+            body,
+        } = &self.functions[&id];
         let scope = Scope {
             uses: body_uses(body),
             span: self.program.model[*block].span,
@@ -71,6 +75,7 @@ impl Shard<'_, '_> {
             new,
             Function {
                 block: *block,
+                is_traced: *is_traced,
                 body: Body {
                     parameters,
                     statements,

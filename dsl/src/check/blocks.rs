@@ -225,9 +225,16 @@ impl Checker<'_> {
         }
         if is_only_maths(body) {
             let name = self.model[block].name.clone();
-            return self.inline(span, &name, |this| {
+            let result = self.inline(span, &name, |this| {
                 this.run_block(block, place, &inputs.holding(&values), span)
-            });
+            })?;
+            if let (Item::Tensor(value), Some(last)) = (&result, self.draft.statements.last_mut())
+                && last.outputs == [*value]
+                && !values.contains(value)
+            {
+                last.origin.ends = Some(place.clone());
+            }
+            return Ok(result);
         }
 
         // If all that the block does with an input is narrow it, the kernel that makes it can.

@@ -259,6 +259,7 @@ impl Checker<'_> {
         let origin = Origin {
             span: call.unwrap_or(span),
             inlined,
+            ends: None,
             fusion: self.draft.fusion,
         };
         self.draft.statements.push(Statement {

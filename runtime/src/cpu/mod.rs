@@ -30,7 +30,7 @@ use crate::backend::{Backend, Span, Step};
 use crate::program::Program;
 use crate::ranks::{Job, Post};
 use crate::record::{Bucket, Logits, Record, Tap};
-use crate::reply::{Floats, Reply, TapValues, Vote};
+use crate::reply::{Floats, Reply, Vote};
 use crate::{Error, Result};
 
 pub(crate) struct Cpu {
@@ -112,7 +112,7 @@ impl Backend for Cpu {
         let logits = record
             .logits
             .filter(|logits| logits.are_reported_by(self.program.rank.share));
-        let tap = |tap: &Tap| TapValues::new(tap, buffers.rows(tap.rows).to_vec());
+        let tap = |tap: &Tap| (tap.place.clone(), Floats(buffers.rows(tap.rows).to_vec()));
         Ok(Reply {
             votes: logits.map_or_else(Vec::new, |logits| votes(&step.spans, logits, buffers)),
             taps: record.taps.iter().map(tap).collect(),

@@ -40,8 +40,8 @@ use crate::Result;
 use crate::backend::{Backend, Span, Step};
 use crate::program::Program;
 use crate::ranks::{Job, Post};
-use crate::record::Tap;
-use crate::reply::{Floats, Reply, TapValues, Vote};
+use crate::record::TapPlace;
+use crate::reply::{Floats, Reply, Vote};
 use crate::sampling::Candidate;
 
 /// Graphs take memory, so past this many they are captured afresh.
@@ -65,7 +65,7 @@ struct Plan {
     graph: Graph,
     /// The first row, if this rank reports them.
     logits: Option<Run>,
-    taps: Vec<(Tap, Run)>,
+    taps: Vec<(TapPlace, Run)>,
 }
 
 impl Cuda {
@@ -144,7 +144,7 @@ impl Cuda {
         let taps = record
             .taps
             .iter()
-            .map(|tap| (tap.clone(), lowering.run(tap.rows)))
+            .map(|tap| (tap.place.clone(), lowering.run(tap.rows)))
             .collect();
         tracing::debug!(?shape, launches = launches.len(), "capturing");
 
@@ -231,13 +231,13 @@ impl Backend for Cuda {
         if let Some(logits) = plan.logits {
             reply.votes = votes(&self.gpu, &step.spans, logits, residents.winners.as_mut())?;
         }
-        for (tap, run) in &plan.taps {
+        for (place, run) in &plan.taps {
             let mut bytes = vec![0u8; run.len * run.dtype.size()];
             self.gpu.download(run.address, &mut bytes)?;
             let values = bytes
                 .chunks(run.dtype.size())
                 .map(|bytes| run.dtype.decode(bytes));
-            reply.taps.push(TapValues::new(tap, values.collect()));
+            reply.taps.push((place.clone(), Floats(values.collect())));
         }
         Ok(reply)
     }

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::Engine;
 use crate::backend::{PAGE_TOKENS, Span, Step};
-use crate::reply::{Reply, TapValues, answers};
+use crate::record::TapPlace;
+use crate::reply::{Reply, answers};
 use crate::{Error, Request, Result};
 
 /// The last tokens go in one by one, which takes the kernels of decoding.
@@ -20,7 +21,7 @@ pub struct LayerOutput {
 }
 
 impl Engine {
-    /// Each embedding's and linear layer's output for a prompt, and last the logits. Less is fused
+    /// Each layer's output for a prompt, and last the logits. Less is fused
     /// than in other steps.
     #[doc(hidden)]
     pub fn trace_layers(&mut self, tokens: &[u32]) -> Result<Vec<LayerOutput>> {
@@ -92,7 +93,7 @@ impl Engine {
         let replies = self.ranks.finish(&step)?;
         let mut calls = Calls::default();
         for stage in replies.chunks(replies.len() / self.depth) {
-            for (index, tap) in stage[0].taps.iter().enumerate() {
+            for (index, (tap, _)) in stage[0].taps.iter().enumerate() {
                 calls.add(tap, over_ranks(stage, index, rows));
             }
         }
@@ -108,11 +109,11 @@ impl Engine {
 
 /// The first `rows` of a tap. Any further ones only fill a bucket.
 fn over_ranks(stage: &[Reply], tap: usize, rows: usize) -> Vec<f32> {
-    let width = stage[0].taps[tap].width;
+    let width = stage[0].taps[tap].0.width;
     let mut values = vec![0.0; rows * width];
-    for own in stage.iter().map(|reply| &reply.taps[tap]) {
+    for (own, found) in stage.iter().map(|reply| &reply.taps[tap]) {
         let places = (0..rows).flat_map(|row| own.columns.iter().map(move |at| row * width + at));
-        for (place, &value) in places.zip(&own.rows.0) {
+        for (place, &value) in places.zip(&found.0) {
             values[place] = if own.partial {
                 values[place] + value
             } else {
@@ -123,7 +124,7 @@ fn over_ranks(stage: &[Reply], tap: usize, rows: usize) -> Vec<f32> {
     values
 }
 
-/// Adds up the parts of each call of a joined layer. A part that comes again starts another call.
+/// Adds up the parts of each call of a layer. A part that comes again starts another call.
 #[derive(Default)]
 struct Calls<'a> {
     outputs: Vec<LayerOutput>,
@@ -132,7 +133,7 @@ struct Calls<'a> {
 }
 
 impl<'a> Calls<'a> {
-    fn add(&mut self, tap: &'a TapValues, values: Vec<f32>) {
+    fn add(&mut self, tap: &'a TapPlace, values: Vec<f32>) {
         let mut earlier = (0..self.parts.len()).filter(|&call| self.parts[call].0 == tap.name);
         let calls = earlier.clone().count();
         let is_open = |&call: &usize| {

@@ -16,6 +16,12 @@ impl Layer for Weight {
     }
 }
 
+impl Layer for super::LayerPath {
+    fn weights(&self) -> Vec<&Weight> {
+        Vec::new()
+    }
+}
+
 impl Layer for Linear {
     fn weights(&self) -> Vec<&Weight> {
         [&self.weight].into_iter().chain(&self.bias).collect()

@@ -10,6 +10,15 @@ pub struct Loader {
     rank: Rank,
 }
 
+/// A block's place in the checkpoint, under which a trace shows its result.
+pub struct LayerPath(pub(crate) String);
+
+impl LayerPath {
+    pub fn load(at: &Loader) -> Result<Self> {
+        Ok(Self(super::weight::spellings(&at.path)?.remove(0)))
+    }
+}
+
 impl Loader {
     pub(crate) fn new(rank: Rank) -> Self {
         Self {

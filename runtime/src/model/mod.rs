@@ -13,7 +13,7 @@ pub use axis::Axis;
 pub use dimension::Dimension;
 pub use layers::{Embedding, Joined, Linear};
 pub use listing::Layer;
-pub use loader::Loader;
+pub use loader::{LayerPath, Loader};
 pub use weight::Weight;
 
 use crate::checkpoint::ConfigFile;

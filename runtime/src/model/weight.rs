@@ -166,7 +166,7 @@ impl Weight {
 }
 
 /// The names that a path stands for, the longest first. A segment that ends in `?` may be absent.
-fn spellings(path: &str) -> Result<Vec<String>> {
+pub(super) fn spellings(path: &str) -> Result<Vec<String>> {
     if path.matches('?').count() > MAX_OPTIONAL {
         return Err(Error::Model(format!(
             "`{path}` has more than {MAX_OPTIONAL} optional prefixes"

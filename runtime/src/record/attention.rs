@@ -31,6 +31,7 @@ impl Recorder {
     }
 
     /// Rotates `q` and `k` and writes the cache, in one pass.
+    #[doc(hidden)]
     pub fn rotate_and_cache(
         &self,
         q: Tensor,

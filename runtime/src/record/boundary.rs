@@ -23,6 +23,7 @@ pub struct Stage {
 }
 
 impl Recorder {
+    #[doc(hidden)]
     pub fn stage(&self, layers: usize) -> Result<Stage> {
         let layers = self.rank.layers(layers)?;
         self.record.borrow_mut().layers = Some(layers.clone());
@@ -33,6 +34,7 @@ impl Recorder {
         })
     }
 
+    #[doc(hidden)]
     pub fn send(&self, live: &[Tensor]) -> Result<()> {
         for &tensor in live {
             let x = self.flat_matrix(tensor)?;
@@ -41,6 +43,7 @@ impl Recorder {
         Ok(())
     }
 
+    #[doc(hidden)]
     pub fn receive<const N: usize>(&self, shapes: [&[Axis]; N]) -> Result<[Tensor; N]> {
         Ok(shapes.map(|axes| {
             let (tensor, out) = self.allocate(axes, self.dtype);
@@ -50,6 +53,7 @@ impl Recorder {
     }
 
     /// Notes that a received tensor was sent in f32.
+    #[doc(hidden)]
     pub fn widened(&self, received: Tensor) -> Tensor {
         if let Storage::Buffer(buffer) = self.view(received).storage {
             self.record.borrow_mut().buffers[buffer].dtype = Dtype::F32;

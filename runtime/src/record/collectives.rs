@@ -36,6 +36,7 @@ impl Recorder {
     }
 
     /// The largest of the ranks' values, for a tensor with no split axis.
+    #[doc(hidden)]
     pub fn all_max(&self, own: Tensor) -> Result<Tensor> {
         if !self.is_partial(own) {
             return Ok(own);
@@ -59,6 +60,7 @@ impl Recorder {
     }
 
     /// This rank's run of each axis of a replicated tensor. It takes no launch.
+    #[doc(hidden)]
     pub fn slice(&self, whole: Tensor, axes: &[Axis]) -> Tensor {
         let mut view = self.view(whole);
         for ((held, stride), axis) in view.axes.iter_mut().zip(&view.strides).zip(axes) {

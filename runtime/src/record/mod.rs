@@ -13,6 +13,7 @@ mod products;
 mod recorder;
 mod region;
 mod terms;
+mod trace;
 
 pub use attention::{Attention, Cache};
 pub use boundary::Stage;
@@ -21,11 +22,11 @@ pub use custom::{CustomCall, CustomKernel, CustomOperands};
 pub use kernel::{Kernel, Output, Row};
 pub use recorder::{Recorder, Tensor};
 pub(crate) use region::{Operand, Region, Storage};
+pub(crate) use trace::{Tap, TapPlace};
 
 use std::ops::Range;
 
 use crate::Dtype;
-use crate::model::{Axis, Weight};
 use crate::weights::Slab;
 
 /// An index into [`Record::buffers`].
@@ -73,17 +74,6 @@ pub(crate) struct Logits {
     pub first_id: usize,
     /// Whether other ranks hold other runs.
     pub split: bool,
-}
-
-/// A layer's output, kept for comparing one mapping with another.
-#[derive(Clone, Debug)]
-pub(crate) struct Tap {
-    pub weight: Weight,
-    pub rows: Matrix,
-    /// The axes of a row.
-    pub axes: Vec<Axis>,
-    /// Whether it is one term of a sum over the stage's ranks.
-    pub partial: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

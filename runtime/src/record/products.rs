@@ -8,6 +8,7 @@ use crate::{Error, Result};
 
 impl Recorder {
     /// Each token's position plus `offset`, as ids for [`Self::embed`].
+    #[doc(hidden)]
     pub fn positions(&self, offset: i64) -> Result<Tensor> {
         let negative = |_| Error::Model(format!("positions cannot start at {offset}"));
         Ok(self.tensor(View {
@@ -17,6 +18,7 @@ impl Recorder {
     }
 
     /// A partial sum where the vocabulary is split.
+    #[doc(hidden)]
     pub fn embed(&self, ids: Tensor, embedding: &Embedding) -> Result<Tensor> {
         let (ids, rows_in_table) = (self.view(ids), embedding.vocab.whole);
         let position_offset = match ids.storage {
@@ -64,6 +66,7 @@ impl Recorder {
 
     /// `[tokens, batch.., over..]` times a weight with those axes and more, in any order: a product
     /// for each index of the batch axes. A partial sum where `over` is split.
+    #[doc(hidden)]
     pub fn product(&self, x: Tensor, weight: &Weight, over: &[Axis]) -> Result<Tensor> {
         let axes = self.view(x).axes;
         let batch = &axes[1..axes.len() - over.len()];

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 
 use super::kernel::{COPY, WIDE_COPY};
 use super::terms::Terms;
-use super::{Arrange, Bucket, Logits, Matrix, Op, Product, Record, SlabId, Storage, Tap};
+use super::{Arrange, Bucket, Logits, Matrix, Op, Product, Record, SlabId, Storage};
 use crate::mapping::Rank;
 use crate::model::{Axis, Weight, missing};
 use crate::weights::Slab;
 use crate::{Dtype, Error, Result};
 
-const TOKENS: &str = "tokens";
+pub(super) const TOKENS: &str = "tokens";
 
 /// A value in a record. It holds no data.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +106,7 @@ impl Recorder {
         Axis::unsplit(TOKENS, self.bucket.tokens)
     }
 
+    #[doc(hidden)]
     pub fn input(&self, name: &str) -> Result<Tensor> {
         match name {
             "ids" => Ok(self.tensor(View::dense(Storage::Ids, &[self.tokens()]))),
@@ -114,6 +115,7 @@ impl Recorder {
     }
 
     /// Logits that are `[tokens, axis]` may be split along that axis.
+    #[doc(hidden)]
     pub fn output(&self, name: &str, tensor: Tensor) -> Result<()> {
         if name != "logits" {
             return Err(missing(name));
@@ -160,6 +162,7 @@ impl Recorder {
     }
 
     /// The same values under other names for the axes after `tokens`.
+    #[doc(hidden)]
     pub fn relabel(&self, tensor: Tensor, axes: &[Axis]) -> Result<Tensor> {
         let mut view = self.view(tensor);
         let kept = usize::from(view.axes.first().is_some_and(|axis| axis.name == TOKENS));
@@ -176,6 +179,7 @@ impl Recorder {
     }
 
     /// The rows whose logits the engine asked for.
+    #[doc(hidden)]
     pub fn wanted(&self, tensor: Tensor) -> Result<Tensor> {
         let Some(rows) = self.bucket.wanted else {
             return Ok(tensor);
@@ -231,26 +235,6 @@ impl Recorder {
         let out = self.record.borrow_mut().allocate(rows, width, dtype);
         self.push(Op::Arrange(Arrange { pieces, out }));
         out
-    }
-
-    /// Keeps a layer's output, if the step is traced.
-    pub(super) fn tap(&self, weight: &Weight, output: Tensor) -> Result<()> {
-        if self.bucket.traced {
-            let partial = self.is_partial(output);
-            let output = if partial {
-                self.own_term(output)
-            } else {
-                output
-            };
-            let tap = Tap {
-                weight: weight.clone(),
-                rows: self.flat_matrix(output)?,
-                axes: self.view(output).axes.split_off(1),
-                partial,
-            };
-            self.record.borrow_mut().taps.push(tap);
-        }
-        Ok(())
     }
 
     pub(super) fn push(&self, op: Op) {

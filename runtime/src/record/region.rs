@@ -87,6 +87,7 @@ impl Operand {
 
 impl Recorder {
     /// Runs a generated kernel whose reductions, if it has any, are `over` these axes.
+    #[doc(hidden)]
     pub fn fused<const N: usize>(
         &self,
         kernel: &'static Kernel,
@@ -134,6 +135,7 @@ impl Recorder {
     }
 
     /// [`Self::fused`], with a first input that is a partial sum.
+    #[doc(hidden)]
     pub fn reduce_fused<const N: usize>(
         &self,
         kernel: &'static Kernel,

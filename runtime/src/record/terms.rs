@@ -91,6 +91,7 @@ impl Recorder {
 
     /// [`Self::fused`], for a kernel that adds or scales partial sums. `terms` has, for each
     /// output, the places of the inputs that it is a sum of.
+    #[doc(hidden)]
     pub fn fused_sums<const N: usize>(
         &self,
         kernel: &'static Kernel,

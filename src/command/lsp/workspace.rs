@@ -1,10 +1,10 @@
 //! The open files, and the answers about them.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::Write;
 use std::mem;
 use std::path::{Path, PathBuf};
-use std::fs;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
