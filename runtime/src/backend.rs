@@ -1,8 +1,10 @@
 //! What the engine asks of the ranks, and what each rank's back end does.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
-use crate::record::Bucket;
+use crate::record::{Bucket, Entry};
 use crate::reply::Reply;
 use crate::{Result, Sampling};
 
@@ -10,8 +12,15 @@ use crate::{Result, Sampling};
 pub(crate) const PAGE_TOKENS: usize = 64;
 /// The most tokens in one step, which bounds the memory for activations.
 pub(crate) const MAX_STEP_TOKENS: usize = 2048;
+/// Fewer tokens than this in a step would leave its products bound by memory.
+const LEAST_STEP_TOKENS: usize = 256;
 /// The most rows that reach the head in one step, which bounds the memory for logits.
 pub(crate) const MAX_WANTED_ROWS: usize = 1024;
+
+/// The most tokens in one of so many micro-batches, or in one of so many groups of ranks.
+pub(crate) fn step_tokens(ways: usize) -> usize {
+    (MAX_STEP_TOKENS / ways).max(LEAST_STEP_TOKENS)
+}
 
 /// The pages that a back end should make room for: as many as fit, within these bounds.
 #[derive(Clone, Copy, Debug)]
@@ -41,42 +50,75 @@ pub(crate) trait Backend: Send {
     fn run(&mut self, step: &Step) -> Result<Reply>;
 }
 
-/// One run of the model, on the tokens of the spans in order.
-#[derive(Serialize, Deserialize)]
+/// One run of the model. Each group of ranks runs the tokens of its own spans, in order.
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Step {
+    pub entry: Entry,
+    /// Group by group.
     pub spans: Vec<Span>,
     /// Whether replies carry the output of each layer.
     pub traced: bool,
 }
 
 impl Step {
-    /// The smallest bucket that holds it.
+    /// The smallest bucket that holds each group's part. Groups exchange rows, so all have the same.
     pub fn bucket(&self) -> Bucket {
-        let tokens = self.spans.iter().map(|span| span.tokens.len()).sum();
-        let wanted = self.spans.iter().map(Span::wanted).sum();
-        let mut draws = self.spans.iter().filter_map(|span| span.draw);
+        let tokens = self.most(|span| span.tokens.len());
+        let wants_all = self
+            .spans
+            .iter()
+            .all(|span| span.wanted() == span.tokens.len());
+        let mut draws = self.spans.iter().flat_map(Span::draws);
         Bucket {
+            entry: self.entry,
             tokens,
-            wanted: (wanted < tokens).then_some(wanted),
+            wanted: (!wants_all).then(|| self.most(Span::wanted)),
             gathers: draws.any(|draw| draw.filters()),
             traced: self.traced,
+            recalled_pages: 0,
         }
+    }
+
+    /// The largest of the groups' sums.
+    pub fn most(&self, count: impl Fn(&Span) -> usize) -> usize {
+        let sums = self.groups().map(|spans| spans.iter().map(&count).sum());
+        sums.max().unwrap_or(0)
+    }
+
+    /// The spans of each group that has any.
+    pub fn groups(&self) -> impl Iterator<Item = &[Span]> {
+        self.spans.chunk_by(|a, b| a.group == b.group)
+    }
+
+    pub fn spans_of(&self, group: usize) -> &[Span] {
+        let own = self.groups().find(|spans| spans[0].group == group);
+        own.unwrap_or_default()
     }
 }
 
 /// The next tokens of one sequence.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Span {
+    /// The group of ranks whose cache holds the sequence.
+    pub group: usize,
     /// Never empty, and all within the vocabulary.
     pub tokens: Vec<u32>,
     /// The position of the first token. The cache holds all before it.
     pub start: usize,
-    /// The page of each [`PAGE_TOKENS`] positions, up to the last token's.
+    /// The page of each [`PAGE_TOKENS`] positions, at least up to the last token's or draft's.
     pub pages: Vec<u32>,
     /// Whether to return the logits of every token.
     pub logits: bool,
-    /// How to draw a token from the last row of logits, if one is needed.
-    pub draw: Option<Sampling>,
+    /// The positions of the tokens to draw, one from each of the last rows. For each but the last,
+    /// the span ends in a guess.
+    pub drawn: Range<usize>,
+    pub sampling: Sampling,
+    /// The token after the span, if the prompt goes on.
+    pub next: Option<u32>,
+    /// How many tokens to draft after those that are drawn.
+    pub drafts: usize,
+    /// In a draft, the row of the last step's state that the first token goes on from.
+    pub state_row: usize,
 }
 
 impl Span {
@@ -85,8 +127,22 @@ impl Span {
         if self.logits {
             self.tokens.len()
         } else {
-            usize::from(self.draw.is_some())
+            self.drawn.len()
         }
+    }
+
+    pub fn draws(&self) -> impl Iterator<Item = Sampling> {
+        self.drawn
+            .clone()
+            .map(|position| self.sampling.at(position))
+    }
+
+    pub fn guesses(&self) -> &[u32] {
+        &self.tokens[self.tokens.len() - self.drawn.len().saturating_sub(1)..]
+    }
+
+    pub fn end(&self) -> usize {
+        self.start + self.tokens.len()
     }
 }
 

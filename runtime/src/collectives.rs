@@ -1,6 +1,7 @@
 //! The one interface to every way of moving data between ranks.
 
 use crate::Result;
+use crate::mapping::Among;
 use crate::record::Exchange;
 
 /// A transport: the post between CPU ranks, NCCL, or our own kernels between peer GPUs.
@@ -8,8 +9,8 @@ use crate::record::Exchange;
 /// [`Exchange`] says what each call does. Every rank makes its calls in the record's order.
 pub(crate) trait Collectives<Input, Output> {
     fn all_reduce(&self, x: Input, out: Output) -> Result<()>;
-    fn all_gather(&self, x: Input, out: Output) -> Result<()>;
-    fn reduce_scatter(&self, x: Input, out: Output) -> Result<()>;
+    fn all_gather(&self, among: Among, x: Input, out: Output) -> Result<()>;
+    fn reduce_scatter(&self, among: Among, x: Input, out: Output) -> Result<()>;
     fn send(&self, x: Input) -> Result<()>;
     fn receive(&self, out: Output) -> Result<()>;
 
@@ -22,8 +23,10 @@ pub(crate) trait Collectives<Input, Output> {
     ) -> Result<()> {
         match exchange {
             Exchange::AllReduce { x, out } => self.all_reduce(input(x), output(out)),
-            Exchange::AllGather { x, out } => self.all_gather(input(x), output(out)),
-            Exchange::ReduceScatter { x, out } => self.reduce_scatter(input(x), output(out)),
+            Exchange::AllGather { among, x, out } => self.all_gather(among, input(x), output(out)),
+            Exchange::ReduceScatter { among, x, out } => {
+                self.reduce_scatter(among, input(x), output(out))
+            }
             Exchange::Send(x) => self.send(input(x)),
             Exchange::Receive(out) => self.receive(output(out)),
         }

@@ -38,7 +38,9 @@ pub use cuda::{Finding, compile_kernels, doctor};
 pub use dtype::Dtype;
 #[doc(hidden)]
 pub use engine::LayerOutput;
-pub use engine::{AllReduce, Device, Engine, Event, Finish, Options, Request, SequenceId, Summary};
+pub use engine::{
+    Acceptance, AllReduce, Device, Engine, Event, Finish, Options, Request, SequenceId, Summary,
+};
 pub use error::{Error, Result};
 pub use mapping::{Boundary, Mapping};
 pub use model::Architecture;

@@ -1,10 +1,10 @@
 //! Compares the tensors that a model reads with those that a checkpoint has.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Write;
 
 use crate::checkpoint::{Checkpoint, StoredTensor};
-use crate::model::Weight;
+use crate::model::{Axis, Weight};
 use crate::{Error, Result};
 
 /// How many kinds of tensor a list shows.
@@ -19,15 +19,40 @@ pub(crate) fn find<'w, 'c>(
     names.find_map(|name| Some((name.as_str(), checkpoint.tensor(name)?)))
 }
 
+/// The weight of one expert, however the checkpoint stores it. Any other weight stays as it is.
+pub(crate) fn for_expert(checkpoint: &Checkpoint, weight: &Weight, expert: usize) -> Weight {
+    if weight.experts.is_none() {
+        return weight.clone();
+    }
+    let apart = weight.of_expert(expert);
+    let stacked = || Some(weight.in_stack(expert)).filter(|it| find(checkpoint, it).is_some());
+    match find(checkpoint, &apart) {
+        Some(_) => apart,
+        None => stacked().unwrap_or(apart),
+    }
+}
+
+/// A weight for each tensor that these read a slice of.
+pub(crate) fn expand<'w>(
+    checkpoint: &Checkpoint,
+    weights: impl Iterator<Item = &'w Weight>,
+) -> Vec<Weight> {
+    let mut seen = HashSet::new();
+    let distinct =
+        weights.filter(|it| seen.insert((&it.stored_names, it.stored_shape(), it.experts)));
+    let of_each_expert = |weight: &'w Weight| {
+        let experts = weight.experts.map_or(0..1, Axis::run);
+        experts.map(move |expert| for_expert(checkpoint, weight, expert))
+    };
+    distinct.flat_map(of_each_expert).collect()
+}
+
 /// Refuses a checkpoint that lacks a weight or has it in another shape. Otherwise it returns a
 /// line for each kind of tensor that the model does not read.
 pub(crate) fn check<'w>(
     checkpoint: &Checkpoint,
     weights: impl Iterator<Item = &'w Weight>,
 ) -> Result<Vec<String>> {
-    if checkpoint.is_bare_config() {
-        return Ok(Vec::new());
-    }
     let mut unexpected = BTreeSet::from_iter(checkpoint.tensor_names());
     let (mut missing, mut misshapen) = (BTreeMap::new(), BTreeMap::new());
     for weight in weights {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::mapping::{MAX_RANKS, Rank};
 use crate::model::{Architecture, Loader, Model};
-use crate::record::{Bucket, Record, Recorder};
+use crate::record::{Bucket, Entry, Record, Recorder};
 use crate::{ConfigFile, Dtype, Error, Mapping, Result};
 
 /// How many other arrangements of the same ranks a refusal offers.
@@ -16,6 +16,8 @@ pub(crate) struct Program {
     pub model: Arc<dyn Model>,
     pub rank: Rank,
     pub dtype: Dtype,
+    /// Whether this rank drafts after each step.
+    pub drafts: bool,
 }
 
 impl Program {
@@ -32,9 +34,29 @@ impl Program {
     }
 
     pub fn record(&self, bucket: Bucket) -> Result<Record> {
-        let recorder = Recorder::new(self.rank.clone(), self.dtype, bucket);
+        let recorder = Recorder::new(self.rank.clone(), self.dtype, bucket, self.drafts);
         self.model.record("forward", &recorder)?;
-        recorder.finish()
+        let forward = recorder.finish();
+        if self.rank.mapping.pp > 1 && forward.layers.is_none() {
+            return Err(Error::Request(
+                "pp must be 1: the model has no `@pipeline` loop".into(),
+            ));
+        }
+        if !self.drafts {
+            return Ok(forward);
+        }
+        recorder.follow(&forward);
+        let refuse = |cause| Error::Request(format!("cannot draft: {cause}"));
+        self.model.record("draft", &recorder).map_err(refuse)?;
+        let draft = recorder.finish();
+        Ok(match bucket.entry {
+            Entry::Forward => Record {
+                slabs: draft.slabs,
+                caches: draft.caches,
+                ..forward
+            },
+            Entry::Draft => draft,
+        })
     }
 
     /// A record to read the slabs and caches from, which are the same in every bucket.
@@ -81,8 +103,12 @@ impl<'a> Family<'a> {
         let mut programs: Vec<Program> = Vec::new();
         for rank in ranks {
             // Stages differ only in the part of the model that they record.
+            let place = |rank: &Rank| (rank.group, rank.share);
             programs.push(
-                match programs.iter().find(|other| other.rank.share == rank.share) {
+                match programs
+                    .iter()
+                    .find(|other| place(&other.rank) == place(&rank))
+                {
                     Some(other_stage) => Program {
                         rank,
                         ..other_stage.clone()
@@ -139,12 +165,19 @@ impl<'a> Family<'a> {
     }
 
     pub fn program(&self, rank: Rank) -> Result<Program> {
-        let model = (self.architecture.load)(self.config, &Loader::new(rank.clone()));
+        let at = Loader::new(rank.clone());
+        let model = (self.architecture.load)(self.config, &at);
         let model = model.map_err(|error| error.sized_by(self.config.path()))?;
+        if rank.mapping.ep > 1 && !at.has_found_experts() {
+            return Err(Error::Request(
+                "ep must be 1: the model has no experts".into(),
+            ));
+        }
         Ok(Program {
             model: model.into(),
             rank,
             dtype: self.dtype,
+            drafts: false,
         })
     }
 }

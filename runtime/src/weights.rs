@@ -12,11 +12,12 @@ use crate::sampling::uniform;
 use crate::{Dtype, Error, Result, matching};
 
 /// Rows of a matrix start at multiples of this many elements, so that they load 16 bytes at a time.
-const ROW_ALIGNMENT: usize = 8;
+pub(crate) const ROW_ALIGNMENT: usize = 8;
 /// What one thread copies at a time.
 const TASK_BYTES: usize = 1 << 18;
 
-/// A rank's slices of one or more tensors, one below the other.
+/// A rank's slices of one or more tensors, one below the other. In an expert, they come again for
+/// each expert that the rank holds.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Slab {
     pub parts: Vec<Part>,
@@ -80,8 +81,14 @@ impl Slab {
         })
     }
 
+    /// Over all its experts.
     pub fn rows(&self) -> usize {
-        self.parts.iter().map(Part::rows).sum()
+        self.experts().len() * self.parts.iter().map(Part::rows).sum::<usize>()
+    }
+
+    fn experts(&self) -> Range<usize> {
+        let experts = self.weights().find_map(|weight| weight.experts);
+        experts.map_or(0..1, Axis::run)
     }
 
     pub fn row_bytes(&self) -> usize {
@@ -116,9 +123,12 @@ impl<'a> WeightSource<'a> {
             progress: ProgressBar::hidden(),
             unread: Vec::new(),
         };
-        let weights = || slabs.iter().flat_map(|slab| slab.weights());
-        source.unread = matching::check(checkpoint, weights())?;
-        weights().try_for_each(|weight| source.values(weight).map(drop))?;
+        if !checkpoint.is_bare_config() {
+            let weights =
+                matching::expand(checkpoint, slabs.iter().flat_map(|slab| slab.weights()));
+            source.unread = matching::check(checkpoint, weights.iter())?;
+            (weights.iter()).try_for_each(|weight| source.values(weight).map(drop))?;
+        }
         if show_progress {
             let template = "loading weights {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
             let style = ProgressStyle::with_template(template).expect("the template is valid");
@@ -131,11 +141,16 @@ impl<'a> WeightSource<'a> {
     /// Fills `out` with whole rows of the slab, from row `first` on.
     pub fn read(&self, slab: &Slab, mut first: usize, mut out: &mut [u8]) -> Result<()> {
         let total = out.len();
-        for part in &slab.parts {
+        let of_expert = |expert| slab.parts.iter().map(move |part| (expert, part));
+        for (expert, part) in slab.experts().flat_map(of_expert) {
             let rows = part.rows().saturating_sub(first);
             let (filled, rest) = out.split_at_mut(out.len().min(rows * slab.row_bytes()));
             match part {
-                Part::Stored(weight) => self.read_part(slab, weight, first, filled)?,
+                _ if filled.is_empty() => {}
+                Part::Stored(weight) => {
+                    let weight = matching::for_expert(self.checkpoint, weight, expert);
+                    self.read_part(slab, &weight, first, filled)?
+                }
                 Part::Zeros(_) => filled.fill(0),
             }
             (first, out) = (first.saturating_sub(part.rows()), rest);
@@ -197,12 +212,14 @@ impl Drop for WeightSource<'_> {
 }
 
 impl Values<'_> {
-    /// Matrices keep the size of their inputs, and vectors vary around 1.
+    /// Matrices keep the size of their inputs, and vectors vary around 1. Biases are small, or a
+    /// router's would send every token to the same experts.
     fn random(name: &str, shape: &[usize]) -> Self {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
         let (mean, spread) = match shape {
             [_, .., fan_in] => (0.0, (12.0 / *fan_in as f32).sqrt()),
+            _ if name.ends_with("bias") => (0.0, 0.1),
             _ => (1.0, 1.0),
         };
         Self::Random {

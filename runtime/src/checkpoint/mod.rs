@@ -41,7 +41,7 @@ impl Checkpoint {
         } else if path.is_file() && is_json {
             Ok(Self {
                 folder: path.parent().unwrap_or(path).to_owned(),
-                config: open_config(path)?,
+                config: ConfigFile::open(path)?,
                 tensors: None,
             })
         } else if path.exists() {
@@ -67,10 +67,17 @@ impl Checkpoint {
             return Self::open(source);
         };
         Ok(Self {
-            config: open_folder_config(&folder)?,
+            config: ConfigFile::open(&folder.join(CONFIG))?,
             folder,
             tensors: None,
         })
+    }
+
+    /// Whether the config is of quantised weights. Only one that is opened without them can be.
+    #[doc(hidden)]
+    pub fn is_quantized(&self) -> bool {
+        self.config.json("quantization_config").is_some()
+            || self.tensors.is_none() && is_present(&self.folder.join(QUANTIZATION_CONFIG))
     }
 
     fn open_folder(folder: &Path) -> Result<Self> {
@@ -194,11 +201,7 @@ fn open_folder_config(folder: &Path) -> Result<ConfigFile> {
     if let Some(config) = ConfigFile::open_if_present(&quantization)? {
         return Err(quantized(&config, "quantization", "quant_algo"));
     }
-    open_config(&folder.join(CONFIG))
-}
-
-fn open_config(path: &Path) -> Result<ConfigFile> {
-    let config = ConfigFile::open(path)?;
+    let config = ConfigFile::open(&folder.join(CONFIG))?;
     match config.json("quantization_config") {
         Some(_) => Err(quantized(&config, "quantization_config", "quant_method")),
         None => Ok(config),

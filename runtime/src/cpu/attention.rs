@@ -17,10 +17,12 @@ use crate::{Dtype, Result};
 /// About how many queries, over tokens and the heads that share a key head, make one task.
 const QUERIES: usize = 64;
 
+type Queries<'a> = (Rows<'a>, Option<Rows<'a>>);
+
 /// The keys and values of one attention.
 pub(super) struct Cache {
     shape: CacheShape,
-    /// `[head, key or value, position, width]`, or empty until first written.
+    /// For each head its keys and then its values, each `[position, width]`; or empty until first written.
     pages: Vec<Vec<f32>>,
 }
 
@@ -40,23 +42,29 @@ impl Cache {
         turns: Option<&Turns>,
         dtype: Dtype,
     ) -> Result<()> {
-        let width = self.shape.head_width;
+        let CacheShape {
+            head_width: width,
+            value_width,
+            ..
+        } = self.shape;
         let places = spans.iter().flat_map(|span| {
             let positions = span.start..span.start + span.tokens.len();
             positions.map(|at| (span.pages[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS))
         });
         for (token, (page, slot)) in places.enumerate() {
-            let heads = self.page_mut(page)?.chunks_mut(2 * PAGE_TOKENS * width);
+            let heads = self
+                .page_mut(page)?
+                .chunks_mut(PAGE_TOKENS * (width + value_width));
             for ((head, k), v) in heads
                 .zip(k.row(token).chunks(width))
-                .zip(v.row(token).chunks(width))
+                .zip(v.row(token).chunks(value_width))
             {
                 let key = &mut head[slot * width..][..width];
                 match turns {
                     Some(turns) => turns.rotate(token, k, dtype, key),
                     None => key.copy_from_slice(k),
                 }
-                head[(PAGE_TOKENS + slot) * width..][..width].copy_from_slice(v);
+                head[PAGE_TOKENS * width + slot * value_width..][..value_width].copy_from_slice(v);
             }
         }
         Ok(())
@@ -67,34 +75,47 @@ impl Cache {
             self.pages.resize(page + 1, Vec::new());
         }
         if self.pages[page].is_empty() {
-            self.pages[page] = zeros(self.shape.heads * 2 * PAGE_TOKENS * self.shape.head_width)?;
+            self.pages[page] = zeros(PAGE_TOKENS * self.shape.elements())?;
         }
         Ok(&mut self.pages[page])
     }
 
     /// One head's keys and values in some slots of a page, a row for each position.
     fn read(&self, page: u32, head: usize, slots: Range<usize>) -> [MatRef<'_, f32>; 2] {
-        let width = self.shape.head_width;
-        [0, 1].map(|part| {
-            let first = (2 * head + part) * PAGE_TOKENS + slots.start;
-            let values = &self.pages[page as usize][first * width..][..slots.len() * width];
-            MatRef::from_row_major_slice(values, slots.len(), width)
+        let CacheShape {
+            head_width,
+            value_width,
+            ..
+        } = self.shape;
+        let first = head * PAGE_TOKENS * (head_width + value_width);
+        [
+            (first, head_width),
+            (first + PAGE_TOKENS * head_width, value_width),
+        ]
+        .map(|(first, width)| {
+            let values = &self.pages[page as usize][first + slots.start * width..];
+            MatRef::from_row_major_slice(&values[..slots.len() * width], slots.len(), width)
         })
     }
 
-    pub fn attend(&self, op: &Attend, spans: &[Span], q: Rows, dtype: Dtype, mut out: &mut [f32]) {
-        let group_width = q.width / self.shape.heads;
-        let height = (QUERIES / (group_width / self.shape.head_width)).max(1);
+    /// `q` is the queries, and their absorbed part if they have one.
+    pub fn attend(
+        &self,
+        op: &Attend,
+        spans: &[Span],
+        q: Queries,
+        dtype: Dtype,
+        mut out: &mut [f32],
+    ) {
+        let group = q.0.width / self.shape.heads / self.shape.head_width;
+        let group_width = group * self.shape.value_width;
+        let (height, width) = ((QUERIES / group).max(1), self.shape.heads * group_width);
         let (mut tasks, mut first_row) = (Vec::new(), 0);
         for span in spans {
             let rows;
-            (rows, out) = out.split_at_mut(span.tokens.len() * q.width);
-            let q = Rows {
-                values: &q.values[first_row * q.pitch..],
-                rows: span.tokens.len(),
-                ..q
-            };
-            let tiles = tiles::cut(rows, q.width, height, group_width);
+            (rows, out) = out.split_at_mut(span.tokens.len() * width);
+            let q = (q.0.skip(first_row), q.1.map(|q| q.skip(first_row)));
+            let tiles = tiles::cut(rows, width, height, group_width);
             tasks.extend(tiles.into_iter().map(|tile| (span, q, tile)));
             first_row += span.tokens.len();
         }
@@ -112,19 +133,32 @@ impl Cache {
     ///
     /// Every matrix here has the queries along its contiguous axis. The products then need no
     /// packing, and the softmax no sums across a vector's lanes.
-    fn attend_tile(&self, op: &Attend, span: &Span, q: Rows, tile: &mut Tile) {
-        let width = self.shape.head_width;
+    fn attend_tile(&self, op: &Attend, span: &Span, q: Queries, tile: &mut Tile) {
+        let CacheShape {
+            head_width,
+            value_width: width,
+            ..
+        } = self.shape;
         let (head, group) = (tile.first_column / tile.width(), tile.width() / width);
         // The queries are padded to whole vectors.
         let count = (tile.rows.len() * group).next_multiple_of(LANES);
-        let mut queries = vec![0.0; width * count];
-        for query in 0..tile.rows.len() * group {
-            let values = &q.row(tile.first_row + query / group)[tile.first_column..];
-            for (index, &value) in values[query % group * width..][..width].iter().enumerate() {
-                queries[index * count + query] = value;
+        let transposed = |q: Rows, width: usize| {
+            let mut queries = vec![0.0; width * count];
+            for query in 0..tile.rows.len() * group {
+                let values = &q.row(tile.first_row + query / group)[head * group * width..];
+                for (index, &value) in values[query % group * width..][..width].iter().enumerate() {
+                    queries[index * count + query] = value;
+                }
             }
-        }
-        let queries = MatRef::from_column_major_slice(&queries, count, width);
+            queries
+        };
+        let (queries, absorbed) = (
+            transposed(q.0, head_width),
+            q.1.map(|q| transposed(q, width)),
+        );
+        let queries = MatRef::from_column_major_slice(&queries, count, head_width);
+        let absorbed =
+            (absorbed.as_ref()).map(|q| MatRef::from_column_major_slice(q, count, width));
 
         let own = span.start + tile.first_row;
         let window = op.window.unwrap_or(usize::MAX);
@@ -138,15 +172,14 @@ impl Cache {
             let [keys, values] = self.read(span.pages[page], head, slots.clone());
             let scores = &mut scores[..slots.len() * count];
 
-            let product = MatMut::from_column_major_slice_mut(scores, count, slots.len());
-            matmul(
-                product,
-                Accum::Replace,
-                queries,
-                keys.transpose(),
-                op.scale,
-                Par::Seq,
-            );
+            let mut product = MatMut::from_column_major_slice_mut(scores, count, slots.len());
+            let mut score = |how, q, k: MatRef<f32>| {
+                matmul(product.as_mut(), how, q, k.transpose(), op.scale, Par::Seq)
+            };
+            score(Accum::Replace, queries, keys);
+            if let Some(absorbed) = absorbed {
+                score(Accum::Add, absorbed, values);
+            }
             if let Some(cap) = op.soft_cap {
                 scores
                     .iter_mut()

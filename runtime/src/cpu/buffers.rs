@@ -21,6 +21,15 @@ impl<'a> Rows<'a> {
         &self.values[index * self.pitch..][..self.width]
     }
 
+    /// Without the first rows.
+    pub fn skip(self, rows: usize) -> Self {
+        Self {
+            values: &self.values[rows * self.pitch..],
+            rows: self.rows - rows,
+            ..self
+        }
+    }
+
     pub fn to_vec(self) -> Vec<f32> {
         Vec::from_iter((0..self.rows).map(|index| self.row(index))).concat()
     }

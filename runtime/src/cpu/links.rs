@@ -1,7 +1,7 @@
 //! Collectives on the CPU, through the post. Every rank adds the terms in rank order.
 
 use crate::collectives::Collectives;
-use crate::mapping::Rank;
+use crate::mapping::{Among, Rank};
 use crate::ranks::Post;
 use crate::reply::Floats;
 use crate::{Error, Result};
@@ -24,9 +24,9 @@ impl Links {
         Ok(run)
     }
 
-    fn add_up(&self, sums: &mut [f32]) -> Result<()> {
+    fn add_up(&self, among: Among, sums: &mut [f32]) -> Result<()> {
         sums.fill(0.0);
-        for rank in self.rank.group() {
+        for rank in self.rank.partners(among) {
             let terms = self.run_from(rank, sums.len())?;
             sums.iter_mut()
                 .zip(terms)
@@ -38,23 +38,23 @@ impl Links {
 
 impl Collectives<Floats, &mut [f32]> for Links {
     fn all_reduce(&self, x: Floats, out: &mut [f32]) -> Result<()> {
-        self.post.send(self.rank.group(), &x)?;
-        self.add_up(out)
+        self.post.send(self.rank.group_ranks(), &x)?;
+        self.add_up(Among::Shares, out)
     }
 
-    fn all_gather(&self, x: Floats, out: &mut [f32]) -> Result<()> {
-        self.post.send(self.rank.group(), &x)?;
-        for (rank, out) in self.rank.group().zip(out.chunks_mut(x.0.len())) {
+    fn all_gather(&self, among: Among, x: Floats, out: &mut [f32]) -> Result<()> {
+        self.post.send(self.rank.partners(among), &x)?;
+        for (rank, out) in self.rank.partners(among).zip(out.chunks_mut(x.0.len())) {
             out.copy_from_slice(&self.run_from(rank, out.len())?);
         }
         Ok(())
     }
 
-    fn reduce_scatter(&self, x: Floats, out: &mut [f32]) -> Result<()> {
-        for (rank, piece) in self.rank.group().zip(x.0.chunks(out.len())) {
+    fn reduce_scatter(&self, among: Among, x: Floats, out: &mut [f32]) -> Result<()> {
+        for (rank, piece) in self.rank.partners(among).zip(x.0.chunks(out.len())) {
             self.post.send([rank], &Floats(piece.to_vec()))?;
         }
-        self.add_up(out)
+        self.add_up(among, out)
     }
 
     fn send(&self, x: Floats) -> Result<()> {

@@ -27,8 +27,7 @@ pub(super) fn pages_within(
     let slabs = outlines.iter().flat_map(|record| &record.slabs);
     let weights = slabs.map(Slab::bytes).fold(0, usize::saturating_add);
     let caches = outlines.iter().flat_map(|record| &record.caches);
-    let page =
-        caches.map(|shape| 2 * PAGE_TOKENS * shape.heads * shape.head_width * size_of::<f32>());
+    let page = caches.map(|shape| PAGE_TOKENS * shape.elements() * size_of::<f32>());
     let page = page.fold(0, usize::saturating_add).max(1);
     // A fifth of what is left stays free for activations and for other programs.
     let pages = available.saturating_sub(weights) / 5 * 4 / page;

@@ -5,6 +5,7 @@
 
 mod attention;
 mod buffers;
+mod experts;
 mod lanes;
 mod links;
 mod memory;
@@ -40,6 +41,8 @@ pub(crate) struct Cpu {
     workers: ThreadPool,
     weights: Vec<Weights>,
     caches: Vec<Cache>,
+    /// What the last step kept for a draft.
+    state: Vec<f32>,
     /// Recording is cheap, so buckets are exact, and only the last is kept for decoding to reuse.
     last: Option<(Bucket, Record, Buffers)>,
 }
@@ -68,6 +71,7 @@ impl Cpu {
             workers,
             weights: weights.collect::<Result<_>>()?,
             caches: outline.caches.iter().copied().map(Cache::new).collect(),
+            state: Vec::new(),
             last: None,
         })
     }
@@ -79,7 +83,8 @@ impl Backend for Cpu {
     }
 
     fn run(&mut self, step: &Step) -> Result<Reply> {
-        let bucket = step.bucket();
+        let (bucket, group) = (step.bucket(), self.program.rank.group);
+        let spans = step.spans_of(group);
         let (_, record, buffers) = match self.last.take().filter(|last| last.0 == bucket) {
             Some(last) => self.last.insert(last),
             None => {
@@ -92,11 +97,12 @@ impl Backend for Cpu {
             }
         };
         let mut replay = Replay {
-            spans: &step.spans,
+            spans,
             record,
             dtype: self.program.dtype,
             weights: &self.weights,
             caches: &mut self.caches,
+            state: &mut self.state,
             links: self.links.as_ref(),
             turns: Vec::new(),
         };
@@ -114,7 +120,8 @@ impl Backend for Cpu {
             .filter(|logits| logits.are_reported_by(self.program.rank.share));
         let tap = |tap: &Tap| (tap.place.clone(), Floats(buffers.rows(tap.rows).to_vec()));
         Ok(Reply {
-            votes: logits.map_or_else(Vec::new, |logits| votes(&step.spans, logits, buffers)),
+            group,
+            votes: logits.map_or_else(Vec::new, |logits| votes(spans, logits, buffers)),
             taps: record.taps.iter().map(tap).collect(),
         })
     }
@@ -125,15 +132,17 @@ fn votes(spans: &[Span], logits: Logits, buffers: &Buffers) -> Vec<Vote> {
     let vote = |span: &Span| {
         let own;
         (own, rest) = rest.split_at(span.wanted() * width);
+        let drawn = &own[own.len() - span.drawn.len() * width..];
         Vote {
             logits: Floats(if span.logits {
                 own.to_vec()
             } else {
                 Vec::new()
             }),
-            candidate: span
-                .draw
-                .and_then(|draw| draw.draw(&own[own.len() - width..], logits.first_id)),
+            candidates: (span.draws().zip(drawn.chunks(width)))
+                .map(|(draw, row)| draw.draw(row, logits.first_id))
+                .collect(),
+            ..Vote::default()
         }
     };
     spans.iter().map(vote).collect()

@@ -1,6 +1,7 @@
 //! `x * weight^T + bias`.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, Par};
@@ -22,15 +23,16 @@ const STREAMS: usize = 4;
 /// The fewest weights that are worth handing to another thread.
 const MIN_TASK_WEIGHTS: usize = 1 << 15;
 
+/// Multiplies by a `run` of the slab's rows. The bias has an element for each row of the slab.
 pub(super) fn product(
     x: Rows,
-    weights: &Weights,
+    (weights, run): (&Weights, Range<usize>),
     bias: Option<&[f32]>,
     batches: usize,
     dtype: Dtype,
     out: &mut [f32],
 ) {
-    let columns = weights.rows();
+    let columns = run.len();
     // Several tasks for each thread, so that a slow thread holds nobody up.
     let tasks = 4 * rayon::current_num_threads();
     let (height, width) = if batches > 1 {
@@ -52,6 +54,7 @@ pub(super) fn product(
             width: depth,
             ..x
         };
+        tile.first_column += run.start;
         match weights.elements() {
             _ if x.rows > FEW_ROWS => {
                 SCRATCH.with_borrow_mut(|scratch| packed(x, weights, scratch, &mut tile))

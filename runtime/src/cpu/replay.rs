@@ -2,6 +2,7 @@
 
 use super::attention::Cache;
 use super::buffers::Buffers;
+use super::experts;
 use super::lanes::round;
 use super::links::Links;
 use super::product::product;
@@ -20,6 +21,7 @@ pub(super) struct Replay<'a> {
     pub dtype: Dtype,
     pub weights: &'a [Weights],
     pub caches: &'a mut [Cache],
+    pub state: &'a mut Vec<f32>,
     pub links: Option<&'a Links>,
     pub turns: Vec<Turns>,
 }
@@ -50,30 +52,43 @@ impl Replay<'_> {
             Op::Product(op) => {
                 let bias = op.bias.map(|bias| self.weights[bias].as_f32());
                 let dtype = self.record.buffers[op.out.buffer].dtype;
+                let weights = &self.weights[op.weight];
                 product(
                     buffers.rows(op.x),
-                    &self.weights[op.weight],
+                    (weights, 0..weights.rows()),
                     bias,
                     op.batches,
                     dtype,
                     &mut outputs[0],
                 );
             }
+            Op::Dispatch { gates, routing } => {
+                experts::dispatch(buffers.rows(*gates), *routing, outputs)
+            }
+            Op::Experts(op) => {
+                let dtype = self.record.dtype(op.product.out);
+                experts::multiply(op, buffers, self.weights, dtype, &mut outputs[0]);
+            }
             Op::Fused(op) => {
                 let zeros = vec![0.0; op.width()];
+                let mixed = op.mix.map(|mix| (mix.input, experts::mix(mix, buffers)));
                 let inputs = op
                     .inputs
                     .iter()
-                    .map(|input| self.values(input.storage, buffers).unwrap_or(&zeros));
+                    .enumerate()
+                    .map(|(index, input)| match &mixed {
+                        Some((place, mixed)) if *place == index => mixed,
+                        _ => self.values(input.storage, buffers).unwrap_or(&zeros),
+                    });
                 region::run(op, &Vec::from_iter(inputs), dtype, outputs);
             }
             Op::Rotate(op) => {
-                let turns = turns_for(&mut self.turns, &op.rotary, spans);
+                let turns = turns_for(&mut self.turns, &op.rotary, spans, op.x.rows);
                 turns.rotate_rows(buffers.rows(op.x), dtype, &mut outputs[0]);
             }
             Op::Store(op) => {
                 let turns = op.rotation.as_ref().map(|q| {
-                    let turns = turns_for(&mut self.turns, &q.rotary, spans);
+                    let turns = turns_for(&mut self.turns, &q.rotary, spans, q.x.rows);
                     turns.rotate_rows(buffers.rows(q.x), dtype, &mut outputs[0]);
                     turns
                 });
@@ -86,7 +101,20 @@ impl Replay<'_> {
                 )?;
             }
             Op::Attend(op) => {
-                self.caches[op.cache].attend(op, spans, buffers.rows(op.q), dtype, &mut outputs[0]);
+                let q = (buffers.rows(op.q), op.absorbed.map(|q| buffers.rows(q)));
+                self.caches[op.cache].attend(op, spans, q, dtype, &mut outputs[0]);
+            }
+            Op::Recall { .. } | Op::AttendRecalled(_) => {
+                unreachable!("no bucket of the CPU's recalls")
+            }
+            Op::Keep(rows) => *self.state = buffers.rows(*rows).to_vec(),
+            Op::Resume(out) => {
+                let rows = spans
+                    .iter()
+                    .flat_map(|span| span.state_row..span.state_row + span.tokens.len());
+                for (resumed, row) in outputs[0].chunks_mut(out.width).zip(rows) {
+                    resumed.copy_from_slice(&self.state[row * out.width..][..out.width]);
+                }
             }
             Op::Select { x, .. } => {
                 for (out, row) in outputs[0].chunks_mut(x.width).zip(wanted_rows(spans)) {
@@ -137,7 +165,13 @@ impl Replay<'_> {
     }
 }
 
-fn turns_for<'a>(known: &'a mut Vec<Turns>, rotary: &Rotary, spans: &[Span]) -> &'a Turns {
+/// There are more `rows` than tokens where another group has more.
+fn turns_for<'a>(
+    known: &'a mut Vec<Turns>,
+    rotary: &Rotary,
+    spans: &[Span],
+    rows: usize,
+) -> &'a Turns {
     let index = known
         .iter()
         .position(|turns| turns.rotary == *rotary)
@@ -145,7 +179,7 @@ fn turns_for<'a>(known: &'a mut Vec<Turns>, rotary: &Rotary, spans: &[Span]) -> 
             let positions = spans
                 .iter()
                 .flat_map(|span| span.start..span.start + span.tokens.len());
-            known.push(Turns::new(rotary, positions));
+            known.push(Turns::new(rotary, positions.chain(0..).take(rows)));
             known.len() - 1
         });
     &known[index]

@@ -75,7 +75,14 @@ fn products_match_for_any_number_of_rows() {
                     pitch: from + 5,
                 };
                 let mut out = vec![f32::NAN; rows * to];
-                product::product(x, &weights, Some(&bias), 1, Dtype::F32, &mut out);
+                product::product(
+                    x,
+                    (&weights, 0..weights.rows()),
+                    Some(&bias),
+                    1,
+                    Dtype::F32,
+                    &mut out,
+                );
 
                 let columns = weights.as_f32().chunks(weights.pitch).zip(&bias);
                 let row = |row| {
@@ -107,6 +114,8 @@ fn attention_matches_across_chunks_pages_and_windows() {
     for (window, soft_cap) in [(None, None), (Some(1), None), (Some(70), Some(1.5))] {
         let op = Attend {
             q: unused,
+            absorbed: None,
+            useful_width: q_width,
             cache: 0,
             scale: 0.9,
             window,
@@ -116,6 +125,7 @@ fn attention_matches_across_chunks_pages_and_windows() {
         let mut cache = Cache::new(CacheShape {
             heads,
             head_width: width,
+            value_width: width,
         });
         let mut out = vec![f32::NAN; q.len()];
         for step in [&[0, 1][..], &[1, 100, 149], &[149, 150]] {
@@ -123,8 +133,7 @@ fn attention_matches_across_chunks_pages_and_windows() {
                 tokens: ids[ends[0]..ends[1]].to_vec(),
                 start: ends[0],
                 pages: vec![4, 0, 2],
-                logits: false,
-                draw: None,
+                ..Span::default()
             }));
             let (start, end) = (step[0], step[step.len() - 1]);
             let [k, v] =
@@ -134,7 +143,7 @@ fn attention_matches_across_chunks_pages_and_windows() {
             cache.attend(
                 &op,
                 &spans,
-                dense(&q[range.clone()], q_width),
+                (dense(&q[range.clone()], q_width), None),
                 Dtype::F32,
                 &mut out[range],
             );

@@ -1,6 +1,7 @@
 //! Gives each buffer of a record a place in one allocation, reusing what is no longer read.
 
 use super::placement::{Form, Group};
+use super::schedule::Fork;
 use crate::record::{BufferId, Record};
 
 const ALIGNMENT: usize = 256;
@@ -14,10 +15,15 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    /// No buffer that a launch writes overlaps one that it reads.
-    pub fn assign(record: &Record, groups: &[Group]) -> Self {
+    /// No buffer that a launch writes overlaps one that it reads, or one that the other branch of
+    /// a fork uses.
+    pub fn assign(record: &Record, groups: &[Group], forks: &[Fork]) -> Self {
+        let mut ends = Vec::from_iter(0..groups.len());
+        for Fork { main, side } in forks {
+            ends[main.start..side.end].fill(side.end - 1);
+        }
         let mut last_use = vec![0; record.buffers.len()];
-        for (time, group) in groups.iter().enumerate() {
+        for (&time, group) in ends.iter().zip(groups) {
             for op in group.ops {
                 op.reads()
                     .into_iter()
@@ -29,10 +35,7 @@ impl Arena {
             last_use[result.buffer] = usize::MAX;
         }
 
-        let size = |buffer: BufferId| {
-            let buffer = record.buffers[buffer];
-            (buffer.len * buffer.dtype.size()).next_multiple_of(ALIGNMENT)
-        };
+        let size = |buffer: BufferId| record.buffers[buffer].bytes().next_multiple_of(ALIGNMENT);
         let mut arena = Self {
             offsets: vec![0; record.buffers.len()],
             slots: vec![None; record.buffers.len()],

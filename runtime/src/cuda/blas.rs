@@ -10,7 +10,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as Layout,
 };
 
-use super::driver::{Address, Gpu, missing_library};
+use super::driver::{Address, Gpu, Stream, missing_library};
 use super::memory::Memory;
 use crate::{Dtype, Error, Result};
 
@@ -63,7 +63,8 @@ pub(super) struct Gemm {
 pub(super) struct Blas {
     gpu: Arc<Gpu>,
     handle: sys::cublasLtHandle_t,
-    workspace: Memory,
+    /// One for the main stream, and one for any other.
+    workspaces: Memory,
 }
 
 // SAFETY: a cuBLASLt handle may be used from any thread that has bound its context.
@@ -83,16 +84,21 @@ impl<T: Copy> Drop for Descriptor<T> {
 impl Blas {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         version()?;
-        let workspace = Memory::zeroed(gpu, WORKSPACE_BYTES)?;
+        let workspaces = Memory::zeroed(gpu, 2 * WORKSPACE_BYTES)?;
         Ok(Self {
             gpu: gpu.clone(),
             handle: result::create_handle()?,
-            workspace,
+            workspaces,
         })
     }
 
     /// cuBLASLt is column-major, so it sees `out^T = weight * x^T`.
-    pub fn launch(&self, gemm: &Gemm) -> Result<()> {
+    pub fn launch(&self, gemm: &Gemm, stream: Stream) -> Result<()> {
+        let skipped = if stream == self.gpu.stream {
+            0
+        } else {
+            WORKSPACE_BYTES
+        };
         let layout = |rows| layout(rows, gemm.batches);
         let (weight, x, out) = (layout(gemm.weight)?, layout(gemm.x)?, layout(gemm.out)?);
         let (product, preferences) = (product(gemm)?, preferences(gemm)?);
@@ -123,9 +129,9 @@ impl Blas {
                 pointer(gemm.out.address),
                 out.0,
                 &choice.algo,
-                pointer(self.workspace.address),
-                self.workspace.bytes,
-                self.gpu.stream.cast(),
+                pointer(self.workspaces.address + skipped as u64),
+                WORKSPACE_BYTES,
+                stream.cast(),
             )?)
         }
     }

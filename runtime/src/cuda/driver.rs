@@ -18,6 +18,7 @@ const OLDEST_SM: usize = 80;
 
 /// A place in device memory.
 pub(super) type Address = u64;
+pub(super) type Stream = sys::CUstream;
 
 /// Freeing things can wait for the whole device, which spoils a capture on any thread. So the
 /// engines of a process take turns at both.
@@ -96,6 +97,7 @@ pub(super) fn cards() -> Result<Vec<Card>> {
             multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             peer_bytes: 0,
+            overlaps: false,
         };
         // SAFETY: as above.
         let bytes = unsafe { result::device::total_mem(device) }?;
@@ -211,6 +213,51 @@ impl Drop for Gpu {
     }
 }
 
+/// A second stream, for the length of a capture. The graph keeps only the branches that it made.
+pub(super) struct Side<'a> {
+    gpu: &'a Gpu,
+    pub stream: Stream,
+    event: sys::CUevent,
+}
+
+impl<'a> Side<'a> {
+    pub fn new(gpu: &'a Gpu) -> Result<Self> {
+        Ok(Self {
+            gpu,
+            stream: result::stream::create(result::stream::StreamKind::NonBlocking)?,
+            event: result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?,
+        })
+    }
+
+    /// Makes this stream go on from where the main one is.
+    pub fn fork(&self) -> Result<()> {
+        self.order(self.gpu.stream, self.stream)
+    }
+
+    /// Makes the main stream wait for this one.
+    pub fn join(&self) -> Result<()> {
+        self.order(self.stream, self.gpu.stream)
+    }
+
+    fn order(&self, first: Stream, then: Stream) -> Result<()> {
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        // SAFETY: both streams and the event are alive.
+        unsafe {
+            result::event::record(self.event, first)?;
+            Ok(result::stream::wait_event(then, self.event, flags)?)
+        }
+    }
+}
+
+impl Drop for Side<'_> {
+    fn drop(&mut self) {
+        // SAFETY: both are ours, and the capture that used them has ended.
+        self.gpu.release(|| unsafe {
+            Ok(result::event::destroy(self.event).and(result::stream::destroy(self.stream))?)
+        });
+    }
+}
+
 /// A loaded kernel.
 pub(super) struct Function {
     gpu: Arc<Gpu>,
@@ -249,7 +296,7 @@ impl Function {
     }
 
     /// `early` lets it start before the kernel ahead of it has ended.
-    pub fn launch(&self, launch: &KernelLaunch, early: bool) -> Result<()> {
+    pub fn launch(&self, launch: &KernelLaunch, stream: Stream, early: bool) -> Result<()> {
         self.set(
             Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
             launch.shared_bytes,
@@ -269,7 +316,7 @@ impl Function {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: launch.shared_bytes as u32,
-            hStream: self.gpu.stream,
+            hStream: stream,
             attrs: &mut early_start,
             numAttrs: u32::from(early && self.gpu.card.target.sm >= 90),
         };

@@ -2,9 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::arena::Arena;
 use super::lower::{Addresses, Launch, Lowering, PeerMemory, Target};
-use super::placement::place;
+use super::schedule::Schedule;
 use super::step::Shape;
 use super::{cubins, distinct_sources};
 use crate::program::Program;
@@ -23,10 +22,10 @@ pub fn compile_kernels(
     let programs = Program::for_ranks(checkpoint.config(), architectures, mapping, dtype)?;
     let (program, target) = (
         &programs[programs.len() - 1],
-        Target::typical(sm, mapping.tp),
+        Target::typical(sm, mapping.sharers()),
     );
     let peers = PeerMemory {
-        of_rank: vec![0; mapping.tp],
+        of_rank: vec![0; mapping.sharers()],
         ..PeerMemory::default()
     };
     let decode = |tokens| Shape {
@@ -34,18 +33,19 @@ pub fn compile_kernels(
             tokens,
             ..Bucket::default()
         },
+        groups: mapping.attention_dp,
         tiles: tokens,
         decodes: true,
     };
-    let mut launches = Vec::from_iter((mapping.tp > 1).then(|| Launch::Kernel(peers.meeting())));
-    for shape in [decode(1), decode(8), Shape::LARGEST] {
+    let mut launches =
+        Vec::from_iter((mapping.sharers() > 1).then(|| Launch::Kernel(peers.meeting())));
+    for shape in [decode(1), decode(8), Shape::largest(mapping.attention_dp)] {
         let record = program.record(shape.bucket)?;
-        let groups = place(&record, shape.decodes, target);
         let lowering = Lowering {
             record: &record,
             shape,
             target,
-            arena: &Arena::assign(&record, &groups),
+            schedule: &Schedule::new(&record, shape.decodes, target),
             addresses: &Addresses {
                 slabs: vec![0; record.slabs.len()],
                 caches: vec![[0; 2]; record.caches.len()],
@@ -54,7 +54,7 @@ pub fn compile_kernels(
             },
             share: 0,
         };
-        launches.extend(lowering.launches(&groups)?);
+        launches.extend(lowering.launches()?);
     }
     let sources = distinct_sources(&launches).into_par_iter();
     sources

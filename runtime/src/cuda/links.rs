@@ -15,7 +15,7 @@ use super::peers::Peers;
 use super::residents::Needs;
 use crate::backend::Capacity;
 use crate::collectives::Collectives;
-use crate::mapping::Rank;
+use crate::mapping::{Among, Rank};
 use crate::ranks::Post;
 use crate::record::{Exchange, Op, Record};
 use crate::{AllReduce, Dtype, Error, Options, Result};
@@ -99,39 +99,50 @@ impl Links {
 
     /// NCCL connects on first use, which is better done outside a capture.
     fn warm_up(&self) -> Result<()> {
-        let (tp, pp, stage) = (self.rank.mapping.tp, self.rank.mapping.pp, self.rank.stage);
-        let memory = Memory::zeroed(&self.gpu, (1 + tp) * WARM_UP_ELEMENTS * size_of::<f32>())?;
+        let (mapping, stage) = (&self.rank.mapping, self.rank.stage);
+        let memory = Memory::zeroed(
+            &self.gpu,
+            (1 + mapping.tp) * WARM_UP_ELEMENTS * size_of::<f32>(),
+        )?;
         let run = |first: usize, pieces| Run {
             address: memory.address + (first * WARM_UP_ELEMENTS * size_of::<f32>()) as u64,
             len: pieces * WARM_UP_ELEMENTS,
             dtype: Dtype::F32,
         };
-        let (piece, whole) = (run(0, 1), run(1, tp));
-        let exchanges = [
-            (
-                tp > 1,
-                Exchange::AllReduce {
-                    x: whole,
-                    out: whole,
-                },
-            ),
-            (
-                tp > 1,
-                Exchange::AllGather {
-                    x: piece,
-                    out: whole,
-                },
-            ),
-            (
-                tp > 1,
-                Exchange::ReduceScatter {
-                    x: whole,
-                    out: piece,
-                },
-            ),
+        let (piece, mut exchanges) = (run(0, 1), Vec::new());
+        for among in [Among::Shares, Among::Groups] {
+            let ranks = self.rank.partners(among).len();
+            let (whole, is_needed) = (run(1, ranks), ranks > 1);
+            exchanges.extend([
+                (
+                    is_needed && among == Among::Shares,
+                    Exchange::AllReduce {
+                        x: whole,
+                        out: whole,
+                    },
+                ),
+                (
+                    is_needed,
+                    Exchange::AllGather {
+                        among,
+                        x: piece,
+                        out: whole,
+                    },
+                ),
+                (
+                    is_needed,
+                    Exchange::ReduceScatter {
+                        among,
+                        x: whole,
+                        out: piece,
+                    },
+                ),
+            ]);
+        }
+        exchanges.extend([
             (stage > 0, Exchange::Receive(piece)),
-            (stage + 1 < pp, Exchange::Send(piece)),
-        ];
+            (stage + 1 < mapping.pp, Exchange::Send(piece)),
+        ]);
         let mut needed = exchanges.into_iter().filter(|&(is_needed, _)| is_needed);
         let started = needed.try_for_each(|(_, exchange)| self.over_nccl(exchange));
         started
@@ -140,7 +151,7 @@ impl Links {
     }
 
     fn open_peers(&self, choice: AllReduce, largest: &Record) -> Result<Option<Peers>> {
-        let seats = &self.seats[self.rank.group()];
+        let seats = &self.seats[self.rank.group_ranks()];
         let are_distinct = (0..seats.len()).all(|share| !seats[..share].contains(&seats[share]));
         let slot_bytes = match choice {
             _ if seats.len() == 1 => return Ok(None),
@@ -203,7 +214,7 @@ impl Links {
 
     /// Waits for the stage's other ranks, so that no kernel spins while one of them compiles.
     pub fn meet(&self) -> Result<()> {
-        self.post.gather(self.rank.group(), &()).map(drop)
+        self.post.gather(self.rank.stage_ranks(), &()).map(drop)
     }
 
     pub fn over_nccl(&self, exchange: Exchange<Run>) -> Result<()> {

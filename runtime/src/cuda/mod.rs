@@ -16,6 +16,7 @@ mod peers;
 mod placement;
 mod preview;
 mod residents;
+mod schedule;
 mod step;
 
 use std::collections::{HashMap, HashSet};
@@ -27,22 +28,21 @@ pub use dry_run::compile_kernels;
 pub(crate) use preview::Preview;
 use rayon::prelude::*;
 
-use self::arena::Arena;
 use self::blas::Blas;
-use self::driver::{Function, Gpu, Graph};
+use self::driver::{Function, Gpu, Graph, Side, Stream};
 use self::links::Links;
 use self::lower::{Launch, Lowering, Run, Source, Target};
 use self::memory::Memory;
-use self::placement::place;
 use self::residents::{Needs, Residents};
+use self::schedule::Schedule;
 use self::step::Shape;
-use crate::Result;
 use crate::backend::{Backend, Span, Step};
 use crate::program::Program;
 use crate::ranks::{Job, Post};
-use crate::record::TapPlace;
+use crate::record::{Op, TapPlace};
 use crate::reply::{Floats, Reply, Vote};
 use crate::sampling::Candidate;
+use crate::{AllReduce, Result};
 
 /// Graphs take memory, so past this many they are captured afresh.
 const MAX_PLANS: usize = 128;
@@ -50,6 +50,8 @@ const MAX_PLANS: usize = 128;
 pub(crate) struct Cuda {
     program: Program,
     target: Target,
+    /// Whether the model has latent attention that can be expanded.
+    recalls: bool,
     // Dropped before the communicators, the kernels and the memory that their graphs name.
     plans: HashMap<Shape, Plan>,
     links: Option<Links>,
@@ -75,20 +77,30 @@ impl Cuda {
         nvrtc::version()?;
         let gpu = Gpu::open(card)?;
         let blas = Blas::new(&gpu)?;
-        let largest = program.record(Shape::LARGEST.bucket)?;
+        let largest = program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?;
         let open = |post| Links::open(&gpu, &program.rank, post, &job.options, &largest);
         let links = post.clone().map(open).transpose()?;
         let peers = links.as_ref().map(Links::peer_memory).unwrap_or_default();
         let target = Target {
             peer_bytes: peers.slot_bytes,
+            // Ranks that wait for each other on one GPU need all of its few queues.
+            overlaps: job.options.overlap && job.options.all_reduce != AllReduce::Streams,
             ..gpu.card.target
         };
 
-        let arena_bytes = Arena::assign(&largest, &place(&largest, false, target)).bytes;
+        let arena_bytes = Schedule::new(&largest, false, target).arena.bytes;
         let needs = Needs::of(&largest, program.dtype, arena_bytes);
         let pages = match &links {
             Some(links) => links.agree_on_pages(needs, job.capacity)?,
             None => needs.pages_that_fit(&gpu, job.capacity)?,
+        };
+        let recalls = largest.ops.iter().any(|op| matches!(op, Op::Recall { .. }));
+        // The ranks of a stage meet for each new shape, so they must agree on the shapes.
+        let recalls = match &post {
+            Some(post) => post
+                .gather(program.rank.stage_ranks(), &recalls)?
+                .contains(&true),
+            None => recalls,
         };
         let weights = job.weights(&largest, post.as_ref())?;
         let residents = Residents::new(
@@ -103,6 +115,7 @@ impl Cuda {
         Ok(Self {
             program,
             target,
+            recalls,
             plans: HashMap::new(),
             links,
             met: HashSet::new(),
@@ -118,8 +131,8 @@ impl Cuda {
         if self.links.is_none() {
             record.leave_out_exchanges();
         }
-        let groups = place(&record, shape.decodes, self.target);
-        let arena = Arena::assign(&record, &groups);
+        let schedule = Schedule::new(&record, shape.decodes, self.target);
+        let arena = &schedule.arena;
         // A smaller step can leave worse gaps than the largest did.
         if arena.bytes > self.residents.arena.bytes {
             self.plans.clear();
@@ -131,11 +144,11 @@ impl Cuda {
             record: &record,
             shape,
             target: self.target,
-            arena: &arena,
+            schedule: &schedule,
             addresses: &self.residents.addresses,
             share,
         };
-        let launches = lowering.launches(&groups)?;
+        let launches = lowering.launches()?;
         let logits = record.logits.filter(|logits| logits.are_reported_by(share));
         let logits = logits.map(|logits| Run {
             len: logits.rows.width,
@@ -149,7 +162,12 @@ impl Cuda {
         tracing::debug!(?shape, launches = launches.len(), "capturing");
 
         self.load_kernels(&launches)?;
-        let graph = self.gpu.capture(|| self.launch(&launches))?;
+        let side = (!schedule.forks.is_empty())
+            .then(|| Side::new(&self.gpu))
+            .transpose()?;
+        let graph = self
+            .gpu
+            .capture(|| self.launch(&launches, self.gpu.stream, side.as_ref(), false))?;
         Ok(Plan {
             graph,
             logits,
@@ -157,23 +175,34 @@ impl Cuda {
         })
     }
 
-    fn launch(&self, launches: &[Launch]) -> Result<()> {
+    fn launch(
+        &self,
+        launches: &[Launch],
+        stream: Stream,
+        side: Option<&Side>,
+        mut follows_nccl: bool,
+    ) -> Result<()> {
         let links = || {
             self.links
                 .as_ref()
                 .expect("a rank by itself has no exchanges")
         };
-        let mut follows_nccl = false;
+        let side = || side.expect("a fork has a second stream");
         for launch in launches {
             match launch {
                 Launch::Kernel(kernel) => {
-                    self.functions[&key(&kernel.source)].launch(kernel, !follows_nccl)
+                    self.functions[&key(&kernel.source)].launch(kernel, stream, !follows_nccl)
                 }
-                Launch::Gemm(gemm) => self.blas.launch(gemm),
+                Launch::Gemm(gemm) => self.blas.launch(gemm, stream),
                 Launch::Nccl(exchange) => links().over_nccl(*exchange),
                 Launch::BetweenPeers(exchange) => links().between_peers(*exchange),
+                Launch::Fork(beside) => (side().fork())
+                    .and_then(|()| self.launch(beside, side().stream, None, follows_nccl)),
+                Launch::Join => side().join(),
             }?;
-            follows_nccl = matches!(launch, Launch::Nccl(_));
+            if !matches!(launch, Launch::Fork(_) | Launch::Join) {
+                follows_nccl = matches!(launch, Launch::Nccl(_));
+            }
         }
         Ok(())
     }
@@ -202,7 +231,8 @@ impl Backend for Cuda {
 
     fn run(&mut self, step: &Step) -> Result<Reply> {
         self.gpu.bind()?;
-        let shape = Shape::of(step);
+        let group = self.program.rank.group;
+        let shape = Shape::of(step, self.program.rank.mapping.attention_dp, self.recalls);
         if !self.plans.contains_key(&shape) {
             if self.plans.len() == MAX_PLANS {
                 self.plans.clear();
@@ -217,7 +247,7 @@ impl Backend for Cuda {
             links.meet()?;
         }
         let (plan, residents) = (&self.plans[&shape], &mut self.residents);
-        let words = shape.describe(&step.spans, residents.step.as_mut());
+        let words = shape.describe(step, group, residents.step.as_mut());
         residents
             .step
             .start_upload(words * size_of::<u32>(), residents.addresses.step)?;
@@ -227,9 +257,17 @@ impl Backend for Cuda {
             None => self.gpu.synchronize()?,
         }
 
-        let mut reply = Reply::default();
+        let mut reply = Reply {
+            group,
+            ..Reply::default()
+        };
         if let Some(logits) = plan.logits {
-            reply.votes = votes(&self.gpu, &step.spans, logits, residents.winners.as_mut())?;
+            reply.votes = votes(
+                &self.gpu,
+                step.spans_of(group),
+                logits,
+                residents.winners.as_mut(),
+            )?;
         }
         for (place, run) in &plan.taps {
             let mut bytes = vec![0u8; run.len * run.dtype.size()];
@@ -253,16 +291,17 @@ fn votes(gpu: &Gpu, spans: &[Span], first_row: Run, winners: &[[u32; 2]]) -> Res
             gpu.download(first_row.address + skipped as u64, &mut logits)?;
         }
         row += span.wanted();
-        let winner = span
-            .draw
-            .map(|_| winners[row - 1])
-            .filter(|&[id, _]| id != u32::MAX);
+        let candidate = |&[id, logit]: &[u32; 2]| {
+            let logit = f32::from_bits(logit);
+            (id != u32::MAX).then_some(Candidate { id, logit })
+        };
         Ok(Vote {
             logits: Floats(logits),
-            candidate: winner.map(|[id, logit]| Candidate {
-                id,
-                logit: f32::from_bits(logit),
-            }),
+            candidates: winners[row - span.drawn.len()..row]
+                .iter()
+                .map(candidate)
+                .collect(),
+            ..Vote::default()
         })
     };
     spans.iter().map(vote).collect()
@@ -272,12 +311,14 @@ fn key(source: &Source) -> (&'static str, String) {
     (source.name, source.given.clone())
 }
 
-fn distinct_sources<'a>(
-    launches: impl IntoIterator<Item = &'a Launch>,
-) -> HashMap<(&'static str, String), &'a Source> {
-    let source = |launch: &'a Launch| match launch {
-        Launch::Kernel(kernel) => Some((key(&kernel.source), &kernel.source)),
-        _ => None,
-    };
-    launches.into_iter().filter_map(source).collect()
+fn distinct_sources(launches: &[Launch]) -> HashMap<(&'static str, String), &Source> {
+    let mut sources = HashMap::new();
+    for launch in launches {
+        match launch {
+            Launch::Kernel(kernel) => _ = sources.insert(key(&kernel.source), &kernel.source),
+            Launch::Fork(beside) => sources.extend(distinct_sources(beside)),
+            _ => {}
+        }
+    }
+    sources
 }

@@ -19,7 +19,7 @@ use libloading::Library;
 use super::driver::{Address, Gpu, missing_library};
 use super::lower::Run;
 use crate::collectives::Collectives;
-use crate::mapping::Rank;
+use crate::mapping::{Among, Rank};
 use crate::ranks::Post;
 use crate::{Dtype, Error, Result};
 
@@ -125,6 +125,8 @@ pub(super) struct Nccl {
     post: Post,
     /// That of all ranks, then that of the stage if it is another.
     comms: Vec<Comm>,
+    /// Which of those serves each kind of [`Among`].
+    places: [usize; 2],
     /// Set once the communicators are being aborted.
     aborts: OnceCell<Vec<JoinHandle<Status>>>,
 }
@@ -154,20 +156,25 @@ impl Nccl {
             rank: rank.clone(),
             post: post.clone(),
             comms: Vec::new(),
+            places: [0; 2],
             aborts: OnceCell::new(),
         };
-        let [world, index, stage] =
-            [post.world().len(), rank.index(), rank.stage].map(|n| n as c_int);
+        let [world, index] = [post.world().len(), rank.index()].map(|n| n as c_int);
         let mut comm = ptr::null_mut();
         // SAFETY: the context is bound, and the pointer is to a live handle.
         nccl.call(|| unsafe { (api.join)(&mut comm, world, id, index) })?;
         nccl.comms.push(comm);
-        if rank.mapping.tp > 1 && rank.mapping.pp > 1 {
-            // SAFETY: as above; a null config inherits the parent's.
-            nccl.call(|| unsafe {
-                (api.split)(nccl.all(), stage, index, &mut comm, ptr::null_mut())
-            })?;
-            nccl.comms.push(comm);
+        for among in [Among::Shares, Among::Groups] {
+            let partners = Vec::from_iter(rank.partners(among));
+            if (2..post.world().len()).contains(&partners.len()) {
+                let colour = partners[0] as c_int;
+                // SAFETY: as above; a null config inherits the parent's.
+                nccl.call(|| unsafe {
+                    (api.split)(nccl.all(), colour, index, &mut comm, ptr::null_mut())
+                })?;
+                nccl.places[among as usize] = nccl.comms.len();
+                nccl.comms.push(comm);
+            }
         }
         Ok(nccl)
     }
@@ -210,8 +217,8 @@ impl Nccl {
         self.comms[0]
     }
 
-    fn stage(&self) -> Comm {
-        self.comms[self.comms.len() - 1]
+    fn among(&self, among: Among) -> Comm {
+        self.comms[self.places[among as usize]]
     }
 
     fn stream(&self) -> Stream {
@@ -229,13 +236,13 @@ impl Collectives<Run, Run> for Nccl {
                 x.len,
                 type_of(x),
                 Reduction::ncclSum,
-                self.stage(),
+                self.among(Among::Shares),
                 self.stream(),
             )
         })
     }
 
-    fn all_gather(&self, x: Run, out: Run) -> Result<()> {
+    fn all_gather(&self, among: Among, x: Run, out: Run) -> Result<()> {
         // SAFETY: as above.
         self.call(|| unsafe {
             (self.api.all_gather)(
@@ -243,13 +250,13 @@ impl Collectives<Run, Run> for Nccl {
                 out.address,
                 x.len,
                 type_of(x),
-                self.stage(),
+                self.among(among),
                 self.stream(),
             )
         })
     }
 
-    fn reduce_scatter(&self, x: Run, out: Run) -> Result<()> {
+    fn reduce_scatter(&self, among: Among, x: Run, out: Run) -> Result<()> {
         // SAFETY: as above.
         self.call(|| unsafe {
             (self.api.reduce_scatter)(
@@ -258,7 +265,7 @@ impl Collectives<Run, Run> for Nccl {
                 out.len,
                 type_of(x),
                 Reduction::ncclSum,
-                self.stage(),
+                self.among(among),
                 self.stream(),
             )
         })

@@ -8,12 +8,13 @@ use super::driver::{Function, Gpu};
 use super::lower::{PATIENCE_SECONDS, PeerMemory, Run};
 use super::memory::{Mapped, Memory, Pinned};
 use crate::collectives::Collectives;
-use crate::mapping::Rank;
+use crate::mapping::{Among, Rank};
 use crate::ranks::Post;
 use crate::{Error, Result};
 
 pub(super) struct Peers {
     pub memory: PeerMemory,
+    gpu: Arc<Gpu>,
     exchange: Function,
     given_up: Pinned,
     _mapped: Vec<Mapped>,
@@ -21,7 +22,7 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    /// Shares memory among a stage's ranks, all on one machine. Either all succeed or none does,
+    /// Shares memory among a group's ranks, all on one machine. Either all succeed or none does,
     /// and the inner error says why.
     pub fn open(
         gpu: &Arc<Gpu>,
@@ -34,7 +35,7 @@ impl Peers {
         gpu.synchronize()?;
         let mut mapped = Vec::new();
         let of_rank = if in_one_process {
-            post.gather(rank.group(), &own.address)?
+            post.gather(rank.group_ranks(), &own.address)?
         } else {
             let handle = own.export().map_err(|error| error.to_string());
             let mut open = |(share, handle): (usize, Result<Vec<u8>, String>)| {
@@ -44,9 +45,12 @@ impl Peers {
                 mapped.push(Mapped::open(gpu, &handle?).map_err(|error| error.to_string())?);
                 Ok(mapped[mapped.len() - 1].address)
             };
-            let handles = post.gather(rank.group(), &handle)?.into_iter().enumerate();
+            let handles = post
+                .gather(rank.group_ranks(), &handle)?
+                .into_iter()
+                .enumerate();
             let opened: Result<Vec<_>, String> = handles.map(&mut open).collect();
-            let mut outcomes = post.gather(rank.group(), &opened)?;
+            let mut outcomes = post.gather(rank.group_ranks(), &opened)?;
             let worst = outcomes
                 .iter()
                 .position(Result::is_err)
@@ -68,6 +72,7 @@ impl Peers {
         let cubin = cubins::cubin(&source, gpu.card.target.sm)?;
         Ok(Ok(Self {
             memory,
+            gpu: gpu.clone(),
             exchange: Function::load(gpu, &cubin, source.name)?,
             given_up,
             _mapped: mapped,
@@ -93,22 +98,23 @@ impl Peers {
     fn launch(&self, x: Run, elements: [usize; 2], gathers: bool, out: Run) -> Result<()> {
         self.exchange.launch(
             &self.memory.exchange(x, elements, gathers, out.address),
+            self.gpu.stream,
             false,
         )
     }
 }
 
-/// Each input must lie in the slot whose turn it is.
+/// It serves a group's shares alone. Each input must lie in the slot whose turn it is.
 impl Collectives<Run, Run> for Peers {
     fn all_reduce(&self, x: Run, out: Run) -> Result<()> {
         self.launch(x, [0, x.len], false, out)
     }
 
-    fn all_gather(&self, x: Run, out: Run) -> Result<()> {
+    fn all_gather(&self, _: Among, x: Run, out: Run) -> Result<()> {
         self.launch(x, [0, x.len], true, out)
     }
 
-    fn reduce_scatter(&self, x: Run, out: Run) -> Result<()> {
+    fn reduce_scatter(&self, _: Among, x: Run, out: Run) -> Result<()> {
         self.launch(x, [self.memory.own * out.len, out.len], false, out)
     }
 

@@ -1,8 +1,9 @@
 //! Groups a record's operations into launches.
 
-use super::lower::{Target, stream_stages};
+use super::lower::{Target, has_few_rows, stream_stages};
+use crate::mapping::Among;
 use crate::record::{
-    Attend, BufferId, Exchange, Matrix, Op, Operand, Product, Record, Region, Store,
+    Attend, BufferId, Exchange, ExpertProduct, Matrix, Op, Operand, Product, Record, Region, Store,
 };
 
 /// Every block of a product repeats its prologue, token by token. Beyond this many tokens, a
@@ -23,6 +24,14 @@ pub(super) enum Form<'a> {
         product: &'a Product,
         epilogue: Option<&'a Region>,
     },
+    /// A product of few tokens with a matrix for each head, on our own kernel.
+    Batches(&'a Product),
+    Experts {
+        product: &'a ExpertProduct,
+        epilogue: Option<&'a Region>,
+        /// Whether the launch before is a product with the same routing.
+        follows_experts: bool,
+    },
     /// Rotation, cache write and attention for one token of each sequence.
     Decode(&'a Store, &'a Attend),
     BetweenPeers(PeerTurn<'a>),
@@ -31,6 +40,8 @@ pub(super) enum Form<'a> {
 /// A small collective, on our own kernels.
 #[derive(Clone, Copy)]
 pub(super) struct PeerTurn<'a> {
+    /// The mix of experts that gives `x`, which runs in the same launch.
+    pub first: Option<&'a Region>,
     pub exchange: Exchange,
     pub x: Matrix,
     pub out: Matrix,
@@ -50,96 +61,166 @@ impl PeerTurn<'_> {
 }
 
 pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group<'_>> {
-    let readers = record.readers();
-    let has_one_reader = |buffer: BufferId| readers[buffer] == 1;
-    let streams = |product: &Product| {
-        product.batches == 1
-            && stream_stages(product.x, record.slabs[product.weight].dtype, target).is_some()
+    let mut placer = Placer {
+        record,
+        readers: record.readers(),
+        target,
+        turns: 0,
+        since: 0,
     };
-
-    let mut groups = Vec::new();
-    let mut rest = &record.ops[..];
-    // The turns between peers so far, and where the operations since the last one start.
-    let (mut turns, mut since) = (0, 0);
-    while let [first, others @ ..] = rest {
-        let at = record.ops.len() - rest.len();
-        if let &Op::Exchange(exchange) = first
-            && let (Some(x), Some(out)) = (exchange.input(), exchange.output())
-            && x.elements() * record.dtype(x).size() <= target.peer_bytes
-        {
-            let then = match (exchange, others) {
-                (Exchange::AllReduce { .. }, [next @ Op::Fused(region), ..])
-                    if has_one_reader(out.buffer) && next.reads().contains(&out.buffer) =>
-                {
-                    Some(region)
-                }
-                _ => None,
-            };
-            // Until the last turn, peers may have been reading the slot.
-            let is_fresh = record.ops[since..at]
-                .iter()
-                .any(|op| op.writes().contains(&x.buffer));
-            let is_whole = x.elements() == record.buffers[x.buffer].len;
-            let form = Form::BetweenPeers(PeerTurn {
-                exchange,
-                x,
-                out,
-                then,
-                slot: turns % 2,
-                is_in_place: is_fresh && is_whole && has_one_reader(x.buffer),
-            });
-            let ops;
-            (ops, rest) = rest.split_at(1 + then.iter().len());
-            groups.push(Group { ops, form });
-            (turns, since) = (turns + 1, at + ops.len());
-            continue;
-        }
-        let (prologue, after) = match rest {
-            [Op::Fused(region), Op::Product(product), ..]
-                if streams(product) && feed(region, product.x).is_some() =>
-            {
-                (Some(region), &rest[1..])
-            }
-            _ => (None, rest),
-        };
-        let (form, len) = match after {
-            [Op::Product(product), next @ ..] if streams(product) => {
-                let epilogue = match next {
-                    [Op::Fused(region), ..]
-                        if has_one_reader(product.out.buffer)
-                            && finishes(region, product.out)
-                            && !prologue.is_some_and(|first| reads_from(region, first)) =>
-                    {
-                        Some(region)
-                    }
-                    _ => None,
-                };
-                (
-                    Form::Stream {
-                        prologue,
-                        product,
-                        epilogue,
-                    },
-                    1 + prologue.iter().chain(&epilogue).count(),
-                )
-            }
-            [Op::Store(store), Op::Attend(attend), ..]
-                if decodes
-                    && store.cache == attend.cache
-                    && store
-                        .rotation
-                        .as_ref()
-                        .is_none_or(|q| q.out == attend.q && has_one_reader(q.out.buffer)) =>
-            {
-                (Form::Decode(store, attend), 2)
-            }
-            _ => (Form::Alone(first), 1),
-        };
-        let ops;
-        (ops, rest) = rest.split_at(len);
-        groups.push(Group { ops, form });
+    let (mut groups, mut at) = (Vec::<Group>::new(), 0);
+    while let rest @ [first, ..] = &record.ops[at..] {
+        let (form, len) = (placer.between_peers(at))
+            .or_else(|| placer.product(rest))
+            .or_else(|| placer.experts(rest, groups.last()))
+            .or_else(|| placer.decode(rest).filter(|_| decodes))
+            .unwrap_or((Form::Alone(first), 1));
+        groups.push(Group {
+            ops: &rest[..len],
+            form,
+        });
+        at += len;
     }
     groups
+}
+
+/// A launch, and how many operations it takes.
+type Placed<'a> = Option<(Form<'a>, usize)>;
+
+struct Placer<'a> {
+    record: &'a Record,
+    readers: Vec<usize>,
+    target: Target,
+    /// The turns between peers so far, and where the operations since the last one start.
+    turns: usize,
+    since: usize,
+}
+
+impl<'a> Placer<'a> {
+    fn has_one_reader(&self, matrix: Matrix) -> bool {
+        self.readers[matrix.buffer] == 1
+    }
+
+    fn between_peers(&mut self, start: usize) -> Placed<'a> {
+        let record = self.record;
+        let (first, at) = match &record.ops[start] {
+            Op::Fused(region) if region.only_mixes() => (Some(region), start + 1),
+            _ => (None, start),
+        };
+        let [Op::Exchange(exchange), others @ ..] = &record.ops[at..] else {
+            return None;
+        };
+        let (exchange, x, out) = (*exchange, exchange.input()?, exchange.output()?);
+        let is_small = x.elements() * record.dtype(x).size() <= self.target.peer_bytes;
+        let then = match (exchange, others) {
+            (Exchange::AllReduce { .. }, [next @ Op::Fused(region), ..])
+                if self.has_one_reader(out) && next.reads().contains(&out.buffer) =>
+            {
+                Some(region)
+            }
+            _ => None,
+        };
+        // Until the last turn, peers may have been reading the slot.
+        let is_fresh =
+            (record.ops[self.since..at].iter()).any(|op| op.writes().contains(&x.buffer));
+        let is_whole = x.elements() == record.buffers[x.buffer].len;
+        let is_in_place = is_fresh && is_whole && self.has_one_reader(x);
+        let gives_rows = |first: &Region| {
+            let reads_rows = |then: &Region| {
+                let mut sums = then
+                    .inputs
+                    .iter()
+                    .filter(|input| input.buffer() == Some(out.buffer));
+                sums.all(|sum| then.lies_in_rows(sum, out))
+            };
+            is_in_place
+                && first.outputs[0].buffer() == Some(x.buffer)
+                && then.is_some_and(reads_rows)
+        };
+        if exchange.among() != Some(Among::Shares) || !is_small || !first.is_none_or(gives_rows) {
+            return None;
+        }
+        let turn = PeerTurn {
+            first,
+            exchange,
+            x,
+            out,
+            then,
+            slot: self.turns % 2,
+            is_in_place,
+        };
+        (self.turns, self.since) = (self.turns + 1, at + 1 + then.iter().len());
+        Some((Form::BetweenPeers(turn), self.since - start))
+    }
+
+    fn product(&self, ops: &'a [Op]) -> Placed<'a> {
+        let (prologue, product, next) = match ops {
+            [Op::Fused(region), Op::Product(product), next @ ..] => {
+                feed(region, product.x)?;
+                (Some(region), product, next)
+            }
+            [Op::Product(product), next @ ..] => (None, product, next),
+            _ => return None,
+        };
+        if product.batches > 1 {
+            return (prologue.is_none() && has_few_rows(product))
+                .then_some((Form::Batches(product), 1));
+        }
+        stream_stages(
+            product.x,
+            self.record.slabs[product.weight].dtype,
+            self.target,
+        )?;
+        let epilogue = (self.epilogue(product.out, next))
+            .filter(|region| !prologue.is_some_and(|first| reads_from(region, first)));
+        let len = 1 + prologue.iter().chain(&epilogue).count();
+        Some((
+            Form::Stream {
+                prologue,
+                product,
+                epilogue,
+            },
+            len,
+        ))
+    }
+
+    fn experts(&self, ops: &'a [Op], before: Option<&Group>) -> Placed<'a> {
+        let [Op::Experts(product), next @ ..] = ops else {
+            return None;
+        };
+        let epilogue = self.epilogue(product.product.out, next);
+        let follows_experts = before.is_some_and(|group| {
+            matches!(group.form, Form::Experts { product: other, .. } if other.routing == product.routing)
+                && group.ops.iter().any(|op| op.writes().contains(&product.product.x.buffer))
+        });
+        Some((
+            Form::Experts {
+                product,
+                epilogue,
+                follows_experts,
+            },
+            1 + epilogue.iter().len(),
+        ))
+    }
+
+    fn epilogue(&self, out: Matrix, next: &'a [Op]) -> Option<&'a Region> {
+        match next {
+            [Op::Fused(region), ..] if self.has_one_reader(out) && finishes(region, out) => {
+                Some(region)
+            }
+            _ => None,
+        }
+    }
+
+    fn decode(&self, ops: &'a [Op]) -> Placed<'a> {
+        let [Op::Store(store), Op::Attend(attend), ..] = ops else {
+            return None;
+        };
+        let takes_queries = (store.rotation.as_ref())
+            .is_none_or(|q| q.out == attend.q && self.has_one_reader(q.out));
+        (store.cache == attend.cache && attend.absorbed.is_none() && takes_queries)
+            .then_some((Form::Decode(store, attend), 2))
+    }
 }
 
 /// Which output of the region is `x`, if the region can be the prologue that makes it.
@@ -148,7 +229,7 @@ pub(super) fn feed(region: &Region, x: Matrix) -> Option<usize> {
         .outputs
         .iter()
         .position(|output| output.buffer() == Some(x.buffer))?;
-    let same_rows = region.width() == x.width && lies_in_rows(region, &region.outputs[index], x);
+    let same_rows = region.width() == x.width && region.lies_in_rows(&region.outputs[index], x);
     (same_rows && x.rows <= PROLOGUE_TOKENS).then_some(index)
 }
 
@@ -162,11 +243,12 @@ fn finishes(region: &Region, out: Matrix) -> bool {
         .filter(|input| input.buffer() == Some(out.buffer))
         .peekable();
     !region.reduces
+        && region.mix.is_none()
         && [1, 2, 4, 8, 16]
             .iter()
             .any(|parts| parts * width == out.width)
         && parts.peek().is_some()
-        && parts.all(|part| part.offset % width == 0 && lies_in_rows(region, part, out))
+        && parts.all(|part| part.offset % width == 0 && region.lies_in_rows(part, out))
 }
 
 /// Only one block writes a prologue's outputs, so the others cannot read them in the same launch.
@@ -178,10 +260,4 @@ fn reads_from(region: &Region, earlier: &Region) -> bool {
             .any(|output| output.storage == input.storage)
     };
     region.inputs.iter().any(is_written)
-}
-
-fn lies_in_rows(region: &Region, operand: &Operand, matrix: Matrix) -> bool {
-    region.outer == [matrix.rows]
-        && operand.outer_strides == [matrix.pitch]
-        && region.is_contiguous(operand)
 }

@@ -1,9 +1,8 @@
 //! What this back end would make of a rank on an H100, worked out with no GPU.
 
-use super::arena::Arena;
-use super::lower::{Target, cache_pitch};
-use super::placement::place;
+use super::lower::{Target, cache_pitches};
 use super::residents::SPARE_BYTES;
+use super::schedule::Schedule;
 use super::step::Shape;
 use crate::backend::Step;
 use crate::program::Program;
@@ -11,7 +10,7 @@ use crate::record::{CacheShape, Op, Record};
 use crate::{Dtype, Result};
 
 fn h100(program: &Program) -> Target {
-    Target::typical(90, program.rank.mapping.tp)
+    Target::typical(90, program.rank.mapping.sharers())
 }
 
 /// One step of one rank.
@@ -23,7 +22,7 @@ pub(crate) struct Preview {
 
 impl Preview {
     pub fn new(program: &Program, step: &Step) -> Result<Self> {
-        let shape = Shape::of(step);
+        let shape = Shape::of(step, program.rank.mapping.attention_dp, true);
         Ok(Self {
             record: program.record(shape.bucket)?,
             decodes: shape.decodes,
@@ -31,20 +30,24 @@ impl Preview {
         })
     }
 
-    /// The operations of each launch.
-    pub fn launches(&self) -> impl Iterator<Item = &[Op]> {
-        let groups = place(&self.record, self.decodes, self.target);
-        groups.into_iter().map(|group| group.ops)
+    /// The operations of each launch, and whether it is on the second stream.
+    pub fn launches(&self) -> impl Iterator<Item = (&[Op], bool)> {
+        let Schedule { groups, forks, .. } = Schedule::new(&self.record, self.decodes, self.target);
+        let mut is_beside = vec![false; groups.len()];
+        forks
+            .into_iter()
+            .for_each(|fork| is_beside[fork.side].fill(true));
+        groups.into_iter().map(|group| group.ops).zip(is_beside)
     }
 
     /// The memory that a rank needs beside its weights and cache, whatever the step.
     pub fn working_bytes(program: &Program) -> Result<usize> {
-        let largest = program.record(Shape::LARGEST.bucket)?;
-        Ok(Arena::assign(&largest, &place(&largest, false, h100(program))).bytes + SPARE_BYTES)
+        let largest = program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?;
+        Ok(Schedule::new(&largest, false, h100(program)).arena.bytes + SPARE_BYTES)
     }
 
     /// The keys and values of one position.
     pub fn position_bytes(cache: CacheShape, dtype: Dtype) -> usize {
-        2 * cache.heads * cache_pitch(cache) * dtype.size()
+        cache.heads * cache_pitches(cache).iter().sum::<usize>() * dtype.size()
     }
 }

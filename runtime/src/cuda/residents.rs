@@ -6,10 +6,11 @@ use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 
 use super::driver::Gpu;
-use super::lower::{Addresses, PeerMemory, TALLY_BYTES, cache_pitch, scratch_bytes};
+use super::lower::{Addresses, PeerMemory, TALLY_BYTES, cache_pitches, scratch_bytes};
 use super::memory::{Memory, Pinned};
-use super::step::Shape;
-use crate::backend::{Capacity, MAX_WANTED_ROWS, PAGE_TOKENS};
+use super::step::{MAX_RECALLED_PAGES, Shape};
+use crate::backend::{Capacity, MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS};
+use crate::mapping::MAX_RANKS;
 use crate::record::{CacheShape, Record};
 use crate::weights::{Slab, WeightSource};
 use crate::{Dtype, Error, Result};
@@ -34,7 +35,7 @@ impl Needs {
             page: outline
                 .caches
                 .iter()
-                .map(|&shape| 2 * page_bytes(shape, dtype))
+                .flat_map(|&shape| page_bytes(shape, dtype))
                 .sum(),
         }
     }
@@ -71,9 +72,9 @@ impl Needs {
     }
 }
 
-/// The keys, or the values, of one page.
-fn page_bytes(shape: CacheShape, dtype: Dtype) -> usize {
-    shape.heads * PAGE_TOKENS * cache_pitch(shape) * dtype.size()
+/// The keys and the values of one page.
+fn page_bytes(shape: CacheShape, dtype: Dtype) -> [usize; 2] {
+    cache_pitches(shape).map(|pitch| shape.heads * PAGE_TOKENS * pitch * dtype.size())
 }
 
 pub(super) struct Residents {
@@ -102,7 +103,10 @@ impl Residents {
             owned.push(Memory::zeroed(gpu, bytes)?);
             Ok(owned[owned.len() - 1].address)
         };
-        let step_bytes = (Shape::LARGEST.layout().page_lists + pages) * size_of::<u32>();
+        // No step has more tokens than that of a lone group, and each group takes one word.
+        let step_words = Shape::largest(1).layout().page_lists + MAX_RANKS;
+        let step_bytes = (step_words + pages.max(MAX_RECALLED_PAGES)) * size_of::<u32>();
+        let state_bytes = |width| MAX_STEP_TOKENS * width * dtype.size();
         let [partial_bytes, counter_bytes] = scratch_bytes(gpu.card.target);
         let arena = Memory::zeroed(gpu, arena_bytes)?;
         let winners = Pinned::zeroed(gpu, MAX_WANTED_ROWS * size_of::<[u32; 2]>())?;
@@ -112,14 +116,12 @@ impl Residents {
                 .iter()
                 .map(|slab| allocate(slab.bytes()))
                 .collect::<Result<_>>()?,
-            caches: (outline
-                .caches
-                .iter()
-                .map(|shape| pages * page_bytes(*shape, dtype)))
-            .map(|bytes| Ok([allocate(bytes)?, allocate(bytes)?]))
-            .collect::<Result<_>>()?,
+            caches: (outline.caches.iter().map(|shape| page_bytes(*shape, dtype)))
+                .map(|[keys, values]| Ok([allocate(pages * keys)?, allocate(pages * values)?]))
+                .collect::<Result<_>>()?,
             arena: arena.address,
             step: allocate(step_bytes)?,
+            state: (outline.state_width.map(state_bytes)).map_or(Ok(0), &mut allocate)?,
             partials: allocate(partial_bytes)?,
             counters: allocate(counter_bytes)?,
             tallies: allocate(MAX_WANTED_ROWS * TALLY_BYTES)?,

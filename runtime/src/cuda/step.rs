@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, wanted_rows};
+use crate::backend::{MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, step_tokens, wanted_rows};
 use crate::record::Bucket;
 
 /// The most queries in a tile.
@@ -11,11 +11,17 @@ pub(super) const TILE_ROWS: usize = 128;
 /// The sizes of `Tile` in `attention.cuh` and of `Draw` in `sample.cu`.
 const TILE_WORDS: usize = 4;
 const DRAW_WORDS: usize = 6;
+/// Bounds the memory for expanded keys and values. Beyond it, latent attention stays absorbed.
+pub(super) const MAX_RECALLED_PAGES: usize = 256;
+/// Expanding a position pays once about this many queries see it.
+const LEAST_QUERIES: usize = 16;
 const NO_PAGE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
     pub bucket: Bucket,
+    /// Of ranks, in a stage.
+    pub groups: usize,
     pub tiles: usize,
     /// Whether each sequence has exactly one token.
     pub decodes: bool,
@@ -28,37 +34,57 @@ pub(super) struct Layout {
     pub token_pages: usize,
     pub wanted: usize,
     pub draws: usize,
+    /// For each token, where its sequence's list of pages starts.
+    pub first_pages: usize,
+    pub state_rows: usize,
+    /// How many tokens each group has.
+    pub live: usize,
     pub page_lists: usize,
 }
 
 impl Shape {
-    pub const LARGEST: Self = Self {
-        bucket: Bucket {
-            tokens: MAX_STEP_TOKENS,
-            wanted: Some(MAX_WANTED_ROWS),
-            gathers: true,
-            traced: false,
-        },
-        tiles: MAX_STEP_TOKENS,
-        decodes: false,
-    };
+    pub fn largest(groups: usize) -> Self {
+        let tokens = padded(step_tokens(groups));
+        Self {
+            bucket: Bucket {
+                tokens,
+                wanted: Some(MAX_WANTED_ROWS.min(tokens)),
+                gathers: true,
+                recalled_pages: MAX_RECALLED_PAGES,
+                ..Bucket::default()
+            },
+            groups,
+            tiles: tokens,
+            decodes: false,
+        }
+    }
 
-    pub fn of(step: &Step) -> Self {
+    /// `recalls` is whether the model has attention that could use recalled pages.
+    pub fn of(step: &Step, groups: usize, recalls: bool) -> Self {
         let exact = step.bucket();
+        let pages = step.most(|span| span.pages.len());
+        let pairs = step.most(|span| span.tokens.len() * span.pages.len());
+        let expands = recalls && pages <= MAX_RECALLED_PAGES && pairs >= LEAST_QUERIES * pages;
         let bucket = Bucket {
             tokens: padded(exact.tokens),
             wanted: exact.wanted.map(padded),
+            recalled_pages: if expands {
+                pages.next_power_of_two()
+            } else {
+                0
+            },
             ..exact
         };
-        let decodes = exact.tokens == step.spans.len();
-        let tiles = step
-            .spans
-            .iter()
-            .map(|span| span.tokens.len().div_ceil(TILE_ROWS));
-        let tiles = tiles.sum::<usize>().next_power_of_two();
+        let decodes = step.spans.iter().all(|span| span.tokens.len() == 1);
+        let tiles = step.most(|span| span.tokens.len().div_ceil(TILE_ROWS));
         Self {
             bucket,
-            tiles: if decodes { bucket.tokens } else { tiles },
+            groups,
+            tiles: if decodes {
+                bucket.tokens
+            } else {
+                tiles.next_power_of_two()
+            },
             decodes,
         }
     }
@@ -80,15 +106,23 @@ impl Shape {
             token_pages: list(self.bucket.tokens),
             wanted: list(self.rows()),
             draws: list(self.rows() * DRAW_WORDS),
+            first_pages: list(self.bucket.tokens),
+            state_rows: list(self.bucket.tokens),
+            live: list(self.groups),
             page_lists: end,
         }
     }
 
-    /// Writes the description, and returns its length. What only fills the bucket has no tile and
+    /// Writes a group's description, and returns its length. What only fills the bucket has no tile and
     /// no page, so it touches no sequence's state.
-    pub fn describe(self, spans: &[Span], words: &mut [u32]) -> usize {
-        let at = self.layout();
-        words[..at.page_lists].fill(0);
+    pub fn describe(self, step: &Step, group: usize, words: &mut [u32]) -> usize {
+        let (at, spans) = (self.layout(), step.spans_of(group));
+        let recalled = at.page_lists + self.bucket.recalled_pages;
+        words[..recalled].fill(0);
+        words[at.first_pages..at.state_rows].fill(NO_PAGE);
+        for Span { group, tokens, .. } in &step.spans {
+            words[at.live + group] += tokens.len() as u32;
+        }
         words[at.token_pages..at.wanted].fill(NO_PAGE);
         for (word, row) in words[at.wanted..].iter_mut().zip(wanted_rows(spans)) {
             *word = row as u32;
@@ -111,12 +145,14 @@ impl Shape {
                 words[at.ids + row] = id;
                 words[at.positions + row] = position as u32;
                 words[at.token_pages + row] = span.pages[position / PAGE_TOKENS];
+                words[at.first_pages + row] = pages as u32;
+                words[at.state_rows + row] = (span.state_row + index) as u32;
                 row += 1;
             }
             wanted += span.wanted();
-            if let Some(draw) = span.draw {
+            for (draw, row) in span.draws().zip(wanted - span.drawn.len()..) {
                 let (low, high) = (draw.seed as u32, (draw.seed >> 32) as u32);
-                words[at.draws..].as_chunks_mut::<DRAW_WORDS>().0[wanted - 1] = [
+                words[at.draws..].as_chunks_mut::<DRAW_WORDS>().0[row] = [
                     1,
                     low,
                     high,
@@ -131,7 +167,7 @@ impl Shape {
         // The longest tiles start first, so that the short ones fill the gaps at the end.
         let tiles = &mut words.as_chunks_mut::<TILE_WORDS>().0[..tiles];
         tiles.sort_unstable_by_key(|&[_, _, position, _]| Reverse(position));
-        at.page_lists + pages
+        recalled.max(at.page_lists + pages)
     }
 }
 
@@ -147,6 +183,7 @@ fn padded(count: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::MAX_STEP_TOKENS;
 
     #[test]
     fn filler_rows_have_no_page_and_no_tile() {
@@ -154,17 +191,16 @@ mod tests {
             tokens: vec![9],
             start,
             pages,
-            logits: false,
-            draw: None,
+            ..Span::default()
         };
         let spans = vec![span(3, vec![5]), span(64, vec![0, 2]), span(0, vec![1])];
         let step = Step {
             spans,
-            traced: false,
+            ..Step::default()
         };
-        let shape = Shape::of(&step);
-        let (at, mut words) = (shape.layout(), [7; 64]);
-        let end = shape.describe(&step.spans, &mut words);
+        let shape = Shape::of(&step, 1, false);
+        let (at, mut words) = (shape.layout(), [7; 80]);
+        let end = shape.describe(&step, 0, &mut words);
         assert_eq!(
             words[..at.ids],
             [1, 1, 64, 1, 0, 1, 3, 0, 2, 1, 0, 3, 0, 0, 0, 0]

@@ -3,26 +3,25 @@
 mod load;
 mod options;
 mod pages;
+mod schedule;
 mod sequence;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod trace;
 
 use std::collections::VecDeque;
 
-pub use load::Summary;
 pub use options::{AllReduce, Device, Options};
-pub use sequence::{Event, Finish, Request, SequenceId};
+pub use sequence::{Acceptance, Event, Finish, Request, SequenceId};
+pub use summary::Summary;
 pub use trace::LayerOutput;
 
 use self::pages::Pages;
 use self::sequence::{Sequence, Ticket};
-use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Ranks, Step};
+use crate::backend::{PAGE_TOKENS, Ranks, Step};
 use crate::reply::answers;
 use crate::{Error, Result};
-
-/// Fewer tokens than this in a stage's step would leave its products bound by memory.
-const LEAST_STEP_TOKENS: usize = 256;
 
 /// A loaded model, and the sequences that it is working on.
 pub struct Engine {
@@ -34,7 +33,10 @@ pub struct Engine {
     summary: Summary,
     max_batch: usize,
     chunk: usize,
-    pages: Pages,
+    drafts: usize,
+    acceptance: Acceptance,
+    /// Those of each group of ranks.
+    pages: Vec<Pages>,
     /// Oldest first. Older sequences get tokens and pages before younger ones.
     sequences: Vec<Sequence>,
     added: u64,
@@ -43,7 +45,7 @@ pub struct Engine {
 impl Engine {
     fn new(ranks: Box<dyn Ranks>, summary: Summary, options: &Options) -> Self {
         Self {
-            pages: Pages::new(ranks.pages()),
+            pages: vec![Pages::new(ranks.pages()); options.mapping.attention_dp],
             summary: Summary {
                 cache_positions: ranks.pages() * PAGE_TOKENS,
                 ..summary
@@ -57,6 +59,8 @@ impl Engine {
             under_way: VecDeque::new(),
             max_batch: options.max_batch,
             chunk: options.chunk,
+            drafts: options.drafts,
+            acceptance: Acceptance::default(),
             sequences: Vec::new(),
             added: 0,
         }
@@ -65,6 +69,11 @@ impl Engine {
     /// What was loaded.
     pub fn summary(&self) -> &Summary {
         &self.summary
+    }
+
+    /// How the drafts of all sequences have fared so far.
+    pub fn acceptance(&self) -> Acceptance {
+        self.acceptance
     }
 
     /// Queues a sequence. It starts in the first step that has room for it.
@@ -97,7 +106,7 @@ impl Engine {
     /// Drops a sequence that has not finished, and frees its pages.
     pub fn cancel(&mut self, id: SequenceId) -> Result<()> {
         let mut sequence = self.sequences.remove(self.index(id)?);
-        self.pages.release(&mut sequence.pages, 0);
+        self.pages[sequence.group].release(&mut sequence.pages, 0);
         Ok(())
     }
 
@@ -107,8 +116,7 @@ impl Engine {
         let index = self.index(id)?;
         let sequence = &mut self.sequences[index];
         sequence.truncate(keep)?;
-        self.pages
-            .release(&mut sequence.pages, keep.div_ceil(PAGE_TOKENS));
+        self.pages[sequence.group].release(&mut sequence.pages, keep.div_ceil(PAGE_TOKENS));
         Ok(())
     }
 
@@ -117,7 +125,8 @@ impl Engine {
         self.sequences.is_empty()
     }
 
-    /// Runs the model once, and returns an event for each sequence that took part.
+    /// Runs the model once, and returns an event for each sequence that took part, and one more for
+    /// each of its drafts that was right.
     ///
     /// With several stages, the sequences are divided into as many micro-batches. This returns the
     /// events of one, while the stages go on with the others.
@@ -142,7 +151,11 @@ impl Engine {
                 step.spans.iter().zip(tickets).zip(answers(&step, replies))
             {
                 let sequence = self.sequences.iter_mut().find(|it| it.ticket() == ticket);
-                events.extend(sequence.map(|sequence| sequence.advance(span, answer)));
+                if let Some(sequence) = sequence {
+                    self.acceptance.drafted += span.guesses().len();
+                    self.acceptance.accepted += answer.tokens.len().saturating_sub(1);
+                    events.extend(sequence.advance(span, answer));
+                }
             }
         }
         for event in events.iter().filter(|event| event.finish.is_some()) {
@@ -151,59 +164,9 @@ impl Engine {
         Ok(events)
     }
 
-    /// The next tokens of the oldest sequences that have any. Chunks of one prompt follow each
-    /// other through the stages, but a drawn token must come back before it can go in.
-    fn schedule(&mut self) -> Option<(Step, Vec<Ticket>)> {
-        let running = self.sequences.len().min(self.max_batch);
-        let mut tokens = (MAX_STEP_TOKENS / self.depth).max(LEAST_STEP_TOKENS);
-        let mut rows = MAX_WANTED_ROWS;
-        let (mut spans, mut tickets) = (Vec::new(), Vec::new());
-        for index in 0..running {
-            if self.sequences[index].is_waiting() {
-                continue;
-            }
-            let is_full = tokens == 0 || rows == 0 || spans.len() == running.div_ceil(self.depth);
-            if is_full || !self.find_pages(index) {
-                break;
-            }
-            let sequence = &mut self.sequences[index];
-            let span = sequence.take_span(self.chunk.min(tokens), rows);
-            tokens -= span.tokens.len();
-            rows -= span.wanted();
-            spans.push(span);
-            tickets.push(sequence.ticket());
-        }
-        (!spans.is_empty()).then_some((
-            Step {
-                spans,
-                traced: false,
-            },
-            tickets,
-        ))
-    }
-
     /// After a step has failed, nothing is known of what the cache holds.
     fn forget_caches(&mut self) {
         self.sequences.iter_mut().for_each(Sequence::forget_cache);
-    }
-
-    /// Gives a sequence pages for all its tokens. One that is already running takes them from the
-    /// youngest if it must, which then start again: so the oldest always makes progress.
-    fn find_pages(&mut self, index: usize) -> bool {
-        let (older, younger) = self.sequences.split_at_mut(index + 1);
-        let sequence = &mut older[index];
-        let needed = sequence.len().div_ceil(PAGE_TOKENS);
-        let mut victims = younger.iter_mut().rev();
-        while !self.pages.extend(&mut sequence.pages, needed) {
-            match victims.next() {
-                Some(victim) if !sequence.pages.is_empty() => {
-                    victim.forget_cache();
-                    self.pages.release(&mut victim.pages, 0);
-                }
-                _ => return false,
-            }
-        }
-        true
     }
 
     fn index(&self, id: SequenceId) -> Result<usize> {

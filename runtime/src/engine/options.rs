@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::backend::MAX_STEP_TOKENS;
 use crate::{Dtype, Error, Mapping, Result, cuda};
 
+/// Each draft is a run of the prediction module, and few are right beyond the first several.
+const MAX_DRAFTS: usize = 16;
+
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -51,8 +54,13 @@ pub struct Options {
     pub chunk: usize,
     /// The most positions that a sequence will need. It spares memory that could not be used.
     pub max_length: Option<usize>,
-    /// Positions in the cache, over all sequences. By default, as many as fit and could be used.
+    /// Positions in the cache, over all sequences of a group. By default, as many as fit and could be used.
     pub cache_tokens: Option<usize>,
+    /// How many tokens the model's `entry draft` guesses after each step, for the next to verify.
+    /// The tokens that are drawn stay the same.
+    pub drafts: usize,
+    /// Whether independent branches may run side by side on a GPU.
+    pub overlap: bool,
     /// Whether to show a progress bar, where standard error is a terminal.
     pub progress: bool,
 }
@@ -70,6 +78,8 @@ impl Default for Options {
             chunk: MAX_STEP_TOKENS,
             max_length: None,
             cache_tokens: None,
+            drafts: 0,
+            overlap: true,
             progress: false,
         }
     }
@@ -85,6 +95,12 @@ impl Options {
         if self.max_batch == 0 || self.chunk == 0 || self.cache_tokens == Some(0) {
             return refuse("max_batch, chunk and cache_tokens must be at least 1".into());
         }
+        if self.drafts > MAX_DRAFTS {
+            return refuse(format!(
+                "at most {MAX_DRAFTS} tokens can be drafted, not {}",
+                self.drafts
+            ));
+        }
         if named > 0 && named != world {
             return refuse(format!(
                 "tp={tp} with pp={pp} needs a device for each of {world} ranks, but {named} are named"
@@ -96,9 +112,13 @@ impl Options {
             ));
         }
         if self.all_reduce == AllReduce::Streams
-            && (pp > 1 || self.devices.iter().any(|&device| device != self.devices[0]))
+            && (pp > 1
+                || self.mapping.attention_dp > 1
+                || self.devices.iter().any(|&device| device != self.devices[0]))
         {
-            return refuse("ranks on streams must be one stage on one GPU".into());
+            return refuse(
+                "ranks on streams must be one stage on one GPU, without attention DP".into(),
+            );
         }
         match self.device {
             Some(Device::Cpu) if needs_gpus => refuse(

@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
 /// Hands out the cache's pages, lowest first.
+#[derive(Clone)]
 pub(super) struct Pages {
     total: usize,
     /// Pages from here on have never been used.
@@ -17,9 +18,13 @@ impl Pages {
         }
     }
 
+    pub fn free(&self) -> usize {
+        self.returned.len() + self.total - self.fresh
+    }
+
     /// Grows `held` to `len` pages, or leaves it alone if too few are free.
     pub fn extend(&mut self, held: &mut Vec<u32>, len: usize) -> bool {
-        let enough = len <= held.len() + self.returned.len() + self.total - self.fresh;
+        let enough = len <= held.len() + self.free();
         while enough && held.len() < len {
             held.push(self.returned.pop_first().unwrap_or_else(|| {
                 self.fresh += 1;

@@ -1,5 +1,8 @@
 //! One sequence: what was asked, how far it has come, and what each step tells the caller.
 
+use std::mem;
+
+use super::schedule::Room;
 use crate::backend::{PAGE_TOKENS, Span};
 use crate::reply::Answer;
 use crate::{Error, Result, Sampling};
@@ -42,10 +45,21 @@ pub struct Event {
     pub sequence: SequenceId,
     /// The next rows of `[prompt, vocabulary]`, if the request asked for them.
     pub logits: Vec<f32>,
+    /// With those, the draft's rows: each predicts the token after next. The prompt's last token
+    /// has none.
+    pub draft_logits: Vec<f32>,
     /// The next token, once the whole prompt has been read.
     pub token: Option<u32>,
     /// Set in a sequence's last event.
     pub finish: Option<Finish>,
+}
+
+/// How many drafted tokens were put to the test, and how many were right.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Acceptance {
+    pub drafted: usize,
+    pub accepted: usize,
 }
 
 /// Why a sequence ended.
@@ -68,9 +82,13 @@ pub(super) struct Ticket(SequenceId, u64);
 
 pub(super) struct Sequence {
     pub id: SequenceId,
+    /// The group of ranks whose cache its pages are in.
+    pub group: usize,
     pub pages: Vec<u32>,
     /// The prompt, then what was generated.
     tokens: Vec<u32>,
+    /// Drafts of the tokens after those.
+    guesses: Vec<u32>,
     /// How many of `tokens` are in the cache: never all of them.
     cached: usize,
     /// How many are in the cache or under way.
@@ -97,7 +115,9 @@ impl Sequence {
         } = request;
         Self {
             id,
+            group: 0,
             pages: Vec::new(),
+            guesses: Vec::new(),
             cached: 0,
             sent: 0,
             setbacks: 0,
@@ -123,50 +143,85 @@ impl Sequence {
         self.sent == self.len()
     }
 
-    /// The next span, given the step's spare tokens and rows of logits. A span returns the logits
-    /// of all its tokens or of none.
-    pub fn take_span(&mut self, tokens: usize, rows: usize) -> Span {
+    /// The positions that its next step may write: its tokens, their guesses, and new drafts.
+    pub fn reach(&self, drafts: usize) -> usize {
+        (self.len() + self.guesses.len() + drafts.saturating_sub(1)).min(self.room)
+    }
+
+    /// The next span. It returns the logits of all its tokens or of none.
+    pub fn take_span(&mut self, room: Room, chunk: usize, drafts: usize) -> Span {
         let (start, logits) = (self.sent, self.owed.contains(&self.sent));
         let len = if logits {
-            (self.owed.end - start).min(rows)
+            (self.owed.end - start).min(room.rows)
         } else if self.owed.is_empty() {
             self.len() - start
         } else {
             self.owed.start - start
         };
-        let end = start + len.min(tokens);
-        self.sent = end;
-        Span {
-            tokens: self.tokens[start..end].to_vec(),
+        let known = start + len.min(room.tokens).min(chunk);
+        self.sent = known;
+        let mut span = Span {
+            group: self.group,
+            tokens: self.tokens[start..known].to_vec(),
             start,
-            pages: self.pages[..end.div_ceil(PAGE_TOKENS)].to_vec(),
             logits,
-            draw: (end == self.len() && end < self.end).then(|| self.sampling.at(end)),
+            sampling: self.sampling,
+            next: self.tokens.get(known).copied(),
+            ..Span::default()
+        };
+        if known == self.len() && known < self.end {
+            // No guess is run that could only give a token past the end.
+            let last = (self.end - 1).min(self.room);
+            let spare = (room.tokens - span.tokens.len()).min(room.rows - 1);
+            let guesses = self.guesses.len().min(spare).min(last - known);
+            span.tokens.extend(&self.guesses[..guesses]);
+            span.drawn = known..known + guesses + 1;
+            span.drafts = drafts.min(self.room + 1 - span.end());
         }
+        let written = span.end() + span.drafts.saturating_sub(1);
+        span.pages = self.pages[..written.div_ceil(PAGE_TOKENS)].to_vec();
+        span
     }
 
-    pub fn advance(&mut self, span: &Span, Answer { logits, token }: Answer) -> Event {
-        let overflowed = (span.draw.is_some() && token.is_none())
-            || !logits.iter().all(|&logit| logit < f32::INFINITY);
-        self.cached += span.tokens.len();
-        self.owed.start = self.owed.start.max(self.cached);
-        let read_all = self.cached == self.len();
-        self.tokens.extend(token);
-        let finish = if overflowed {
-            Some(Finish::Overflow)
-        } else if token.is_some_and(|token| self.stop.contains(&token)) {
-            Some(Finish::Stop)
-        } else if read_all && self.len() >= self.end {
-            Some(Finish::MaxTokens)
-        } else {
-            (self.len() > self.room).then_some(Finish::Full)
-        };
-        Event {
-            sequence: self.id,
-            logits,
-            token,
-            finish,
+    /// An event for each token that was drawn, or one if none was.
+    pub fn advance(&mut self, span: &Span, mut answer: Answer) -> Vec<Event> {
+        let overflowed = (!span.drawn.is_empty() && answer.tokens.is_empty())
+            || !answer.logits.iter().all(|&logit| logit < f32::INFINITY);
+        let read_all = span.end() >= self.len();
+        self.cached += answer.kept(span);
+        self.sent = self.sent.max(self.cached);
+        self.guesses = answer.drafts;
+        if span.logits && span.end() == self.owed.end {
+            let row = answer.logits.len() / span.tokens.len();
+            answer.draft_logits.truncate(answer.logits.len() - row);
         }
+        self.owed.start = self.owed.start.max(self.cached);
+
+        let mut events = Vec::new();
+        for index in 0..answer.tokens.len().max(1) {
+            let token = answer.tokens.get(index).copied();
+            self.tokens.extend(token);
+            let finish = if overflowed {
+                Some(Finish::Overflow)
+            } else if token.is_some_and(|token| self.stop.contains(&token)) {
+                Some(Finish::Stop)
+            } else if read_all && self.len() >= self.end {
+                Some(Finish::MaxTokens)
+            } else {
+                (self.len() > self.room).then_some(Finish::Full)
+            };
+            events.push(Event {
+                sequence: self.id,
+                logits: mem::take(&mut answer.logits),
+                draft_logits: mem::take(&mut answer.draft_logits),
+                token,
+                finish,
+            });
+            if finish.is_some() {
+                break;
+            }
+        }
+        events
     }
 
     pub fn truncate(&mut self, keep: usize) -> Result<()> {
@@ -188,6 +243,7 @@ impl Sequence {
 
     fn go_back(&mut self, cached: usize) {
         (self.cached, self.sent) = (cached, cached);
+        self.guesses.clear();
         self.setbacks += 1;
     }
 }

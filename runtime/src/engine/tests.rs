@@ -40,10 +40,17 @@ impl Ranks for Digest {
             let asked = (span.start..end).filter(|_| span.logits);
             Vote {
                 logits: Floats(asked.map(|at| after(at) as f32).collect()),
-                candidate: span.draw.map(|_| Candidate {
-                    id: after(end - 1),
-                    logit: 0.0,
-                }),
+                candidates: span
+                    .drawn
+                    .clone()
+                    .map(|at| {
+                        Some(Candidate {
+                            id: after(at - 1),
+                            logit: 0.0,
+                        })
+                    })
+                    .collect(),
+                ..Vote::default()
             }
         };
         Ok(vec![Reply {
@@ -67,6 +74,8 @@ fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
         cache_positions: 0,
         position_bytes: 0,
         body_weights: 0,
+        expert_weights: 0,
+        picked_weights: 0,
         head_weights: 0,
         query_width: 0,
         unread_tensors: Vec::new(),

@@ -83,14 +83,16 @@ impl Engine {
             pages: (0..positions.end.div_ceil(PAGE_TOKENS) as u32).collect(),
             tokens: tokens[positions].to_vec(),
             logits: true,
-            draw: None,
+            ..Span::default()
         };
         let step = Step {
             spans: vec![span],
             traced,
+            ..Step::default()
         };
         self.ranks.start(&step)?;
-        let replies = self.ranks.finish(&step)?;
+        let mut replies = self.ranks.finish(&step)?;
+        replies.retain(|reply| reply.group == 0);
         let mut calls = Calls::default();
         for stage in replies.chunks(replies.len() / self.depth) {
             for (index, (tap, _)) in stage[0].taps.iter().enumerate() {

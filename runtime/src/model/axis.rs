@@ -82,7 +82,8 @@ impl Axis {
                 nest: Nest { sizes, level },
                 ..nested[level]
             };
-            let divided = (0..rank.mapping.tp).any(|share| axis.for_share(rank, share).is_split());
+            let divided =
+                (0..rank.mapping.sharers()).any(|share| axis.for_share(rank, share).is_split());
             Self {
                 divided,
                 ..axis.for_share(rank, rank.share)
@@ -90,7 +91,21 @@ impl Axis {
         })
     }
 
-    /// The axis as another rank of the stage holds it.
+    /// A run of a list of experts. Unlike a hinted axis, it is dealt over the whole stage.
+    pub(super) fn holding(self, run: Range<usize>) -> Self {
+        Self {
+            start: run.start,
+            len: run.len(),
+            divided: run.len() < self.whole,
+            ..self
+        }
+    }
+
+    pub(crate) fn run(self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+
+    /// The axis as another rank of the group holds it.
     pub(crate) fn for_share(self, rank: &Rank, share: usize) -> Self {
         if !self.dealt {
             return self;

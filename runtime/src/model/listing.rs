@@ -65,7 +65,7 @@ impl Weight {
 
     /// How many of its elements this rank holds.
     pub fn held(&self) -> usize {
-        Axis::held(&self.shape.concat())
+        Axis::held(&self.shape.concat()) * Axis::held(self.experts.as_slice())
     }
 }
 

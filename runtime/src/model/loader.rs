@@ -1,6 +1,9 @@
 use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Axis;
+use super::experts::ANY_EXPERT;
 use crate::mapping::Rank;
 use crate::{Error, Mapping, Result};
 
@@ -8,6 +11,10 @@ use crate::{Error, Mapping, Result};
 pub struct Loader {
     pub(super) path: String,
     rank: Rank,
+    /// Inside an expert, the run of its list that the rank holds.
+    pub(super) experts: Option<Axis>,
+    /// Whether experts have been loaded anywhere in the tree.
+    found_experts: Arc<AtomicBool>,
 }
 
 /// A block's place in the checkpoint, under which a trace shows its result.
@@ -24,7 +31,24 @@ impl Loader {
         Self {
             path: String::new(),
             rank,
+            experts: None,
+            found_experts: Arc::default(),
         }
+    }
+
+    /// The place of any one of the `count` experts that are listed here.
+    pub(super) fn any_expert(&self, count: i64) -> Result<Self> {
+        let all = Axis::new("experts", count)?;
+        self.found_experts.store(true, Ordering::Relaxed);
+        Ok(Self {
+            rank: self.rank.within_experts(),
+            experts: Some(all.holding(self.rank.experts(all.whole)?)),
+            ..self.child(ANY_EXPERT)
+        })
+    }
+
+    pub(crate) fn has_found_experts(&self) -> bool {
+        self.found_experts.load(Ordering::Relaxed)
     }
 
     /// The place called `name` below this one. An empty name stays in place.
@@ -38,6 +62,8 @@ impl Loader {
         Self {
             path: format!("{}{dot}{name}", self.path),
             rank: self.rank.clone(),
+            experts: self.experts,
+            found_experts: self.found_experts.clone(),
         }
     }
 
@@ -60,19 +86,28 @@ impl Loader {
     /// Nested axes, outermost first, split over the tensor-parallel ranks unless the mapping
     /// replicates one of them.
     pub fn split<const N: usize>(&self, nested: [Axis; N]) -> Result<[Axis; N]> {
-        let Mapping { tp, replicate, .. } = &*self.rank.mapping;
+        let Mapping {
+            replicate,
+            attention_dp: groups,
+            ..
+        } = &*self.rank.mapping;
+        let tp = self.rank.mapping.sharers();
         let names = nested.map(|axis| axis.name);
-        if *tp == 1 || replicate.iter().any(|name| names.contains(&name.as_str())) {
+        if tp == 1 || replicate.iter().any(|name| names.contains(&name.as_str())) {
             return Ok(nested);
         }
         let units = nested
             .iter()
             .map(|axis| axis.whole)
             .fold(1, usize::saturating_mul);
-        if *tp > units {
-            let names = names.join(", ");
+        if tp > units {
+            // An expert is loaded with all the model's axes, most of which it does not have.
+            if self.experts.is_some() {
+                return Ok(nested);
+            }
+            let (names, tp, most) = (names.join(", "), tp * groups, units * groups);
             return Err(Error::Request(format!(
-                "tp={tp} is too many ranks for the axis `{names}`: tp can be at most {units}"
+                "tp={tp} is too many ranks for the axis `{names}`: tp can be at most {most}"
             )));
         }
         Ok(Axis::deal(nested, &self.rank))

@@ -2,6 +2,7 @@
 
 mod axis;
 mod dimension;
+mod experts;
 mod layers;
 mod listing;
 mod loader;
@@ -11,6 +12,7 @@ use std::ops::Range;
 
 pub use axis::Axis;
 pub use dimension::Dimension;
+pub use experts::Experts;
 pub use layers::{Embedding, Joined, Linear};
 pub use listing::Layer;
 pub use loader::{LayerPath, Loader};
@@ -57,4 +59,9 @@ pub fn missing(what: &str) -> Error {
     Error::Model(format!(
         "the model uses `{what}`, which this config leaves out"
     ))
+}
+
+/// The error for recording an entry that the model does not have.
+pub fn no_entry(entry: &str) -> Error {
+    Error::Model(format!("the model has no `entry {entry}`"))
 }

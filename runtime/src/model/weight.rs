@@ -4,6 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use super::axis::MAX_SIZE;
+use super::experts::Stack;
 use super::{Axis, Dimension, Joined, Loader};
 use crate::{Error, Result};
 
@@ -20,12 +21,15 @@ pub struct Weight {
     /// The axes whose product is each dimension.
     pub(crate) shape: Vec<Vec<Axis>>,
     pub(crate) wide: bool,
-    stored_shape: Vec<usize>,
+    pub(super) stored_shape: Vec<usize>,
     /// In the stored tensor: where the part starts, and the stride of each axis of `shape`.
-    offset: usize,
-    strides: Vec<usize>,
+    pub(super) offset: usize,
+    pub(super) strides: Vec<usize>,
     /// For a linear layer, which stored dimension runs over its outputs.
     pub(super) output_dimension: Option<usize>,
+    /// For a weight of an expert, the run of experts that it stands for.
+    pub(crate) experts: Option<Axis>,
+    pub(super) stack: Option<Stack>,
 }
 
 type Elements<'a> = (
@@ -200,7 +204,8 @@ impl Joined<Weight> {
         let stored_names = spellings(&at.path)?;
         let (name, whole) = (&stored_names[0], Dimension::product(shape.iter().cloned()));
         let stored_shape = Vec::from_iter(shape.iter().map(|dimension| dimension.size));
-        if stored_shape.iter().any(|&size| size > MAX_SIZE) || whole.size > MAX_ELEMENTS {
+        let elements = (whole.size).saturating_mul(at.experts.map_or(1, |experts| experts.whole));
+        if stored_shape.iter().any(|&size| size > MAX_SIZE) || elements > MAX_ELEMENTS {
             return Err(Error::Model(format!(
                 "`{name}` would be too large: {stored_shape:?}"
             )));
@@ -220,6 +225,8 @@ impl Joined<Weight> {
                 name: name.clone(),
                 stored_names: stored_names.clone(),
                 output_dimension: None,
+                experts: at.experts,
+                stack: None,
                 shape,
                 wide: false,
                 stored_shape: stored_shape.clone(),

@@ -6,12 +6,15 @@ use serde::Serialize;
 
 use super::Step;
 use crate::cuda::Preview;
-use crate::record::{Exchange, Op, Record, SlabId, Storage};
+use crate::mapping::Among;
+use crate::record::{AttendRecalled, Exchange, Op, Product, Record, SlabId, Storage};
 
 /// Calls that run as one kernel or one collective.
 #[derive(Debug, Serialize)]
 pub struct Launch {
     pub calls: Vec<Call>,
+    /// Whether it is on a second stream, beside the launches just before it.
+    pub beside: bool,
     /// Read from and written to the rank's own memory; the mean, over a section's layers.
     pub memory_bytes: f64,
     /// Of products and attention.
@@ -26,6 +29,14 @@ pub enum Call {
     Product {
         layers: Vec<String>,
     },
+    /// Gives each token its experts.
+    Dispatch,
+    /// The same layers of the experts that tokens chose.
+    Experts {
+        layers: Vec<String>,
+    },
+    /// Weighs and adds each token's experts, and any shared one.
+    Mix,
     /// A fused region, and the `.model` line that it comes from.
     Region {
         name: &'static str,
@@ -34,6 +45,8 @@ pub enum Call {
     Rotate,
     Cache,
     Attend,
+    /// Copies latents out of the cache, to be expanded.
+    Recall,
     /// Keeps the rows that reach the head.
     Select,
     /// Pads or joins what a collective carries.
@@ -42,6 +55,8 @@ pub enum Call {
     Exchange {
         collective: Collective,
         bytes: usize,
+        /// Whether it is between the groups of attention DP, and not within one.
+        across_groups: bool,
     },
 }
 
@@ -56,14 +71,15 @@ pub enum Collective {
 }
 
 impl Launch {
-    pub(super) fn new(ops: &[Op], record: &Record, step: Step) -> Self {
+    pub(super) fn new((ops, beside): (&[Op], bool), record: &Record, step: Step) -> Self {
         let mut buffers =
             Vec::from_iter(ops.iter().flat_map(|op| [op.reads(), op.writes()].concat()));
         buffers.sort_unstable();
         buffers.dedup();
-        let buffer_bytes = |id: usize| record.buffers[id].len * record.buffers[id].dtype.size();
+        let buffer_bytes = |id: usize| record.buffers[id].bytes();
         let mut launch = Self {
             calls: Vec::new(),
+            beside,
             memory_bytes: buffers.into_iter().map(buffer_bytes).sum::<usize>() as f64,
             flops: 0.0,
         };
@@ -74,31 +90,49 @@ impl Launch {
     /// Each collective, with its bytes.
     pub fn exchanges(&self) -> impl Iterator<Item = (Collective, usize)> {
         self.calls.iter().filter_map(|call| match *call {
-            Call::Exchange { collective, bytes } => Some((collective, bytes)),
+            Call::Exchange {
+                collective, bytes, ..
+            } => Some((collective, bytes)),
             _ => None,
         })
     }
 
     fn add(&mut self, op: &Op, record: &Record, step: Step) {
-        for slab in whole_slabs(op) {
-            self.memory_bytes += record.slabs[slab].bytes() as f64;
-        }
+        let (weights, flops) = record.product_work(op).unwrap_or_else(|| {
+            let slabs = slabs_of(op).into_iter();
+            (
+                slabs.map(|slab| record.slabs[slab].bytes() as f64).sum(),
+                0.0,
+            )
+        });
+        self.memory_bytes += weights;
+        self.flops += flops;
+        let layers = |product: &Product| {
+            let weights = record.slabs[product.weight].weights();
+            let mut names = Vec::from_iter(weights.map(|weight| layer_name(&weight.name)));
+            names.dedup();
+            names
+        };
+        let [batch, tokens, context] =
+            [step.batch, step.tokens, step.context].map(|count| count as f64);
+        let pairs = |window: f64| batch * tokens * window.min(context - (tokens - 1.0) / 2.0);
         let call = match op {
             Op::Embed { .. } => Call::Embed,
-            Op::Product(product) => {
-                let depth = product.x.width / product.batches;
-                self.flops += 2.0 * depth as f64 * product.out.elements() as f64;
-                let layers = record.slabs[product.weight]
-                    .weights()
-                    .map(|weight| layer_name(&weight.name));
-                Call::Product {
-                    layers: layers.collect(),
+            Op::Product(product) => Call::Product {
+                layers: layers(product),
+            },
+            Op::Dispatch { .. } => Call::Dispatch,
+            Op::Experts(experts) => Call::Experts {
+                layers: layers(&experts.product),
+            },
+            Op::Fused(region) if region.only_mixes() => Call::Mix,
+            Op::Fused(region) => {
+                self.calls.extend(region.mix.map(|_| Call::Mix));
+                Call::Region {
+                    name: region.kernel.name,
+                    origin: region.kernel.origin,
                 }
             }
-            Op::Fused(region) => Call::Region {
-                name: region.kernel.name,
-                origin: region.kernel.origin,
-            },
             Op::Custom(custom) => Call::Region {
                 name: custom.kernel.name,
                 origin: "extern",
@@ -110,19 +144,23 @@ impl Launch {
                 Call::Cache
             }
             Op::Attend(attend) => {
-                let [batch, tokens, context] =
-                    [step.batch, step.tokens, step.context].map(|count| count as f64);
                 let window = attend.window.map_or(context, |window| window as f64);
                 let position_bytes =
                     Preview::position_bytes(record.caches[attend.cache], record.dtype(attend.q));
                 let read = context.min(window + tokens - 1.0);
                 self.memory_bytes += batch * read * position_bytes as f64;
-                let mean_seen = window.min(context - (tokens - 1.0) / 2.0);
-                self.flops += 4.0 * batch * tokens * mean_seen * attend.q.width as f64;
+                let absorbed = attend.absorbed.map_or(0, |absorbed| absorbed.width);
+                self.flops +=
+                    2.0 * pairs(window) * (attend.q.width + absorbed + attend.out.width) as f64;
                 Call::Attend
             }
-            Op::Select { .. } => Call::Select,
-            Op::Arrange(_) => Call::Arrange,
+            Op::Recall { .. } => Call::Recall,
+            Op::AttendRecalled(AttendRecalled { q, out, .. }) => {
+                self.flops += 2.0 * pairs(context) * (q[0].width + q[1].width + out.width) as f64;
+                Call::Attend
+            }
+            Op::Select { .. } | Op::Resume(_) => Call::Select,
+            Op::Arrange(_) | Op::Keep(_) => Call::Arrange,
             Op::Exchange(exchange) => {
                 let (collective, whole) = match *exchange {
                     Exchange::AllReduce { x, .. } => (Collective::AllReduce, x),
@@ -132,17 +170,23 @@ impl Launch {
                     Exchange::Receive(out) => (Collective::Receive, out),
                 };
                 let bytes = whole.elements() * record.dtype(whole).size();
-                Call::Exchange { collective, bytes }
+                let across_groups = exchange.among() == Some(Among::Groups);
+                Call::Exchange {
+                    collective,
+                    bytes,
+                    across_groups,
+                }
             }
         };
         self.calls.push(call);
     }
 }
 
-/// The slabs that an operation reads all of. An embedding reads only a few rows of its table.
-pub(super) fn whole_slabs(op: &Op) -> Vec<SlabId> {
+/// The weights of a product or of a region.
+pub(super) fn slabs_of(op: &Op) -> Vec<SlabId> {
     match op {
-        Op::Product(product) => [product.weight].into_iter().chain(product.bias).collect(),
+        Op::Product(product) => vec![product.weight],
+        Op::Experts(experts) => vec![experts.product.weight],
         Op::Fused(region) => (region.inputs.iter())
             .filter_map(|input| match input.storage {
                 Storage::Slab(slab) => Some(slab),

@@ -6,20 +6,21 @@ mod section;
 use std::collections::HashSet;
 use std::hash::Hash;
 use std::ops::Range;
+use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde::Serialize;
 
 pub use self::launch::{Call, Collective, Launch};
 pub use self::section::Section;
-use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span};
+use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span, step_tokens};
 use crate::cuda::Preview;
 use crate::mapping::Rank;
 use crate::model::Axis;
 use crate::program::{Family, Program};
 use crate::record::Record;
 use crate::weights::Slab;
-use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result, Sampling};
+use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result};
 
 /// The context that is planned for unless one is stated, or the model's is shorter.
 const USUAL_CONTEXT: usize = 4096;
@@ -27,7 +28,7 @@ const USUAL_CONTEXT: usize = 4096;
 /// The step that a plan describes. It ends with a greedy draw for each sequence.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Step {
-    /// Sequences.
+    /// Sequences. Attention DP divides them among its groups.
     pub batch: usize,
     /// New tokens in each sequence.
     pub tokens: usize,
@@ -49,6 +50,8 @@ pub struct Plan {
 pub struct RankPlan {
     pub rank: usize,
     pub stage: usize,
+    /// Which group of attention DP it is in, and its place there.
+    pub group: usize,
     pub share: usize,
     /// The stage's part of the `@pipeline` loop, if the model has one.
     pub layers: Option<Range<usize>>,
@@ -118,32 +121,33 @@ impl<'a> Planner<'a> {
     }
 
     /// A plan for each even split over exactly `ranks` ranks that works, with the boundary and the
-    /// replicated axes of `like`. Of a stage's ranks that hold equal amounts, it has only the first.
+    /// replicated axes of `like`. Experts are split or dealt out whole, the latter also with a group
+    /// for each rank. Of a stage's ranks that hold equal amounts, a plan has only the first.
     pub fn arrangements(&self, ranks: usize, like: &Mapping) -> Result<Vec<Plan>> {
-        // What cannot be split in two has no arrangement with a second share.
-        let axes = self.dealt_axes(like).unwrap_or_default();
         let plan = |mapping: Mapping| {
-            let mut ranks = mapping.ranks().ok()?;
-            let (first, mut seen) = (ranks[0].clone(), HashSet::new());
-            let is_new = |share| {
-                let lengths = axes.iter().map(|axis| axis.for_share(&first, share).len);
-                seen.insert(Vec::from_iter(lengths))
-            };
-            let is_new = Vec::from_iter((0..mapping.tp).map(is_new));
-            ranks.retain(|rank| is_new[rank.share]);
-            self.plan_of(&mapping, ranks).ok()
+            let ranks = mapping.ranks().ok()?;
+            let is_new = distinct_shares(&self.family, &ranks[0]).ok()?;
+            let first_group = ranks.into_iter().filter(|rank| rank.group == 0);
+            let chosen = first_group.filter(|rank| is_new[rank.share]);
+            self.plan_of(&mapping, chosen.collect()).ok()
         };
-        let mappings = Vec::from_iter(like.arrangements(ranks));
+        let with_experts = |split: Mapping| {
+            let tp = split.tp;
+            let degrees = [(1, 1), (tp, 1), (tp, tp)].into_iter();
+            degrees
+                .take(if tp == 1 { 1 } else { 3 })
+                .map(move |(ep, attention_dp)| Mapping {
+                    ep,
+                    attention_dp,
+                    ..split.clone()
+                })
+        };
+        let mappings = Vec::from_iter(like.arrangements(ranks).flat_map(with_experts));
         let plans: Vec<_> = mappings.into_par_iter().filter_map(plan).collect();
         if plans.is_empty() {
             self.family.check(&like.with_degrees(ranks, 1))?;
         }
         Ok(plans)
-    }
-
-    fn dealt_axes(&self, like: &Mapping) -> Result<Vec<Axis>> {
-        let half = like.with_degrees(2, 1).ranks()?.remove(0);
-        Ok(dealt_axes(&self.family.program(half)?.outline()?))
     }
 
     fn plan_of(&self, mapping: &Mapping, ranks: Vec<Rank>) -> Result<Plan> {
@@ -159,24 +163,35 @@ impl<'a> Planner<'a> {
     }
 
     fn rank(&self, program: &Program) -> Result<RankPlan> {
+        let groups = program.rank.mapping.attention_dp;
+        let step = Step {
+            batch: self.step.batch.div_ceil(groups),
+            ..self.step
+        };
         let Step {
             batch,
             tokens,
             context,
-        } = self.step;
-        let span = |_| Span {
+        } = step;
+        if batch * tokens > step_tokens(groups) {
+            return Err(Error::Request(format!(
+                "with attention-dp={groups}, a step holds at most {} tokens for each group",
+                step_tokens(groups)
+            )));
+        }
+        let span = Span {
             tokens: vec![0; tokens],
             start: context - tokens,
-            pages: Vec::new(),
-            logits: false,
-            draw: Some(Sampling::default()),
+            // Beyond these, it makes no difference how many there are.
+            pages: vec![0; context.div_ceil(PAGE_TOKENS).min(MAX_STEP_TOKENS)],
+            drawn: context..context + 1,
+            ..Span::default()
         };
-        let spans = (0..batch).map(span).collect();
         let preview = Preview::new(
             program,
             &crate::backend::Step {
-                spans,
-                traced: false,
+                spans: vec![span; batch],
+                ..Default::default()
             },
         )?;
         let record = &preview.record;
@@ -192,6 +207,7 @@ impl<'a> Planner<'a> {
         Ok(RankPlan {
             rank: program.rank.index(),
             stage: program.rank.stage,
+            group: program.rank.group,
             share: program.rank.share,
             layers: record.layers.clone(),
             slices: slices(record),
@@ -200,7 +216,7 @@ impl<'a> Planner<'a> {
             position_bytes,
             working_bytes,
             total_bytes: cache_bytes.saturating_add(weight_bytes + working_bytes),
-            sections: section::fold(&preview, self.step),
+            sections: section::fold(&preview, step),
         })
     }
 }
@@ -233,6 +249,27 @@ impl RankPlan {
     }
 }
 
+/// For each share of the first rank's group, whether it holds other amounts than those before it.
+fn distinct_shares(family: &Family, first: &Rank) -> Result<Vec<bool>> {
+    // On one stage, so that the record has every weight.
+    let mapping = Arc::new(Mapping {
+        pp: 1,
+        ..(*first.mapping).clone()
+    });
+    let whole = family.program(Rank {
+        mapping,
+        ..first.clone()
+    })?;
+    let axes = weight_axes(&whole.outline()?, false);
+    let mut seen = HashSet::new();
+    let is_new = |share| {
+        seen.insert(Vec::from_iter(
+            axes.iter().map(|axis| axis.for_share(first, share).len),
+        ))
+    };
+    Ok((0..first.mapping.sharers()).map(is_new).collect())
+}
+
 fn slices(record: &Record) -> Vec<Slice> {
     let slice = |axis: Axis| Slice {
         axis: axis.name,
@@ -240,15 +277,17 @@ fn slices(record: &Record) -> Vec<Slice> {
         end: axis.start + axis.len,
         size: axis.whole,
     };
-    let axes = dealt_axes(record).into_iter();
+    let axes = weight_axes(record, true).into_iter();
     axes.filter(|axis| axis.divided).map(slice).collect()
 }
 
-/// Those of the record's weights.
-fn dealt_axes(record: &Record) -> Vec<Axis> {
+/// Those of experts are dealt out among other ranks than the rest.
+fn weight_axes(record: &Record, with_experts: bool) -> Vec<Axis> {
     let weights = record.slabs.iter().flat_map(Slab::weights);
-    let axes = weights.flat_map(|weight| weight.shape.iter().flatten());
-    distinct(axes.copied().filter(|axis| axis.dealt))
+    let weights = weights.filter(|weight| with_experts || weight.experts.is_none());
+    let axes =
+        weights.flat_map(|weight| weight.experts.iter().chain(weight.shape.iter().flatten()));
+    distinct(axes.copied().filter(|axis| axis.dealt || axis.divided))
 }
 
 /// In the order in which they first appear.

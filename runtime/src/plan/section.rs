@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::launch::whole_slabs;
+use super::launch::slabs_of;
 use super::{Launch, Step};
 use crate::cuda::Preview;
 use crate::record::{Op, Record};
@@ -24,10 +24,10 @@ type Layer<'a> = (&'a str, usize);
 /// that reads none goes with the next that does, unless it precedes them all.
 pub(super) fn fold(preview: &Preview, step: Step) -> Vec<Section> {
     let record = &preview.record;
-    let mut launches: Vec<(Option<Layer>, &[Op])> = Vec::new();
+    let mut launches: Vec<(Option<Layer>, _)> = Vec::new();
     let mut unclaimed = None;
-    for ops in preview.launches() {
-        launches.push((None, ops));
+    for launch @ (ops, _) in preview.launches() {
+        launches.push((None, launch));
         if let Some(name) = first_weight(ops, record) {
             let claimed = unclaimed.unwrap_or(launches.len() - 1)..;
             launches[claimed]
@@ -40,7 +40,10 @@ pub(super) fn fold(preview: &Preview, step: Step) -> Vec<Section> {
     let mut sections: Vec<Section> = Vec::new();
     for run in launches.chunk_by(|a, b| a.0 == b.0) {
         let (list, index) = run[0].0.unzip();
-        let launches = Vec::from_iter(run.iter().map(|(_, ops)| Launch::new(ops, record, step)));
+        let launches = Vec::from_iter(
+            run.iter()
+                .map(|&(_, launch)| Launch::new(launch, record, step)),
+        );
         let section = Section {
             list: list.map(str::to_owned),
             indices: Vec::from_iter(index),
@@ -57,8 +60,9 @@ pub(super) fn fold(preview: &Preview, step: Step) -> Vec<Section> {
 impl Section {
     /// Bytes may differ: the first layer's norm, for one, has no residual to read.
     fn is_like(&self, other: &Self) -> bool {
-        let [ours, theirs] = [self, other]
-            .map(|of| (of.launches.iter()).map(|launch| (&launch.calls, launch.flops)));
+        let [ours, theirs] = [self, other].map(|of| {
+            (of.launches.iter()).map(|launch| (&launch.calls, launch.beside, launch.flops))
+        });
         self.list.is_some() && self.list == other.list && ours.eq(theirs)
     }
 
@@ -73,7 +77,7 @@ impl Section {
 fn first_weight<'a>(ops: &[Op], record: &'a Record) -> Option<&'a str> {
     let slabs = ops.iter().flat_map(|op| match *op {
         Op::Embed { table, .. } => vec![table],
-        _ => whole_slabs(op),
+        _ => slabs_of(op),
     });
     let mut weights = slabs.flat_map(|slab| record.slabs[slab].weights());
     weights.next().map(|weight| weight.name.as_str())

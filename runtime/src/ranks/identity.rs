@@ -24,6 +24,7 @@ impl Identity {
             ("devices", job.device.to_string()),
             ("dtypes", program.dtype.to_string()),
             ("all-reduces", format!("{:?}", options.all_reduce)),
+            ("drafts", options.drafts.to_string()),
         ];
         let settings = settings.into_iter().enumerate();
         let mut all: BTreeMap<_, _> = settings

@@ -3,6 +3,7 @@
 //! One engine, in the process of rank 0, decides each step and posts it to every rank. A rank is a
 //! thread, in that process or in one of its own.
 
+mod drafting;
 mod identity;
 mod join;
 mod launcher;
@@ -16,9 +17,10 @@ pub use launcher::check_launcher;
 pub(crate) use post::Post;
 pub use worker::serve_if_rank;
 
+use self::drafting::Drafting;
 use self::launcher::Launcher;
 use self::team::Team;
-use crate::backend::{Backend, Capacity, Ranks, Step};
+use crate::backend::{Backend, Capacity, Ranks, Span, Step};
 use crate::cpu::Cpu;
 use crate::cuda::Cuda;
 use crate::program::Program;
@@ -40,7 +42,8 @@ pub(crate) struct Job {
 impl Job {
     /// Loads one rank. Without a post, it has no other ranks to talk to.
     fn load(&self, program: Program, post: Option<Post>) -> Result<Box<dyn Backend>> {
-        Ok(match self.device {
+        let drafter = program.drafts.then(|| (program.rank.clone(), post.clone()));
+        let backend: Box<dyn Backend> = match self.device {
             Device::Cpu => Box::new(Cpu::load(self, program, post)?),
             Device::Cuda => {
                 let launched = Launcher::from_env()?.map(|launcher| launcher.local);
@@ -49,6 +52,14 @@ impl Job {
                     .map_or(0, |post| launched.unwrap_or(post.address));
                 Box::new(Cuda::load(self, program, post, local)?)
             }
+        };
+        Ok(match drafter {
+            Some((rank, post)) => Box::new(Drafting {
+                backend,
+                rank,
+                post,
+            }),
+            None => backend,
         })
     }
 
@@ -119,15 +130,20 @@ impl Ranks for Alone {
     }
 
     fn finish(&mut self, step: &Step) -> Result<Vec<Reply>> {
-        let mut reply = self.backend.run(step)?;
-        if self.is_part {
-            let candidate = Some(Candidate { id: 0, logit: 0.0 });
-            let vote = |_| Vote {
-                candidate,
-                ..Vote::default()
-            };
-            reply.votes = step.spans.iter().map(vote).collect();
+        let reply = self.backend.run(step)?;
+        if !self.is_part {
+            return Ok(vec![reply]);
         }
-        Ok(vec![reply])
+        let vote = |span: &Span| Vote {
+            candidates: vec![Some(Candidate { id: 0, logit: 0.0 }); span.drawn.len()],
+            drafts: vec![0; span.drafts],
+            ..Vote::default()
+        };
+        let of_group = |spans: &[Span]| Reply {
+            group: spans[0].group,
+            votes: spans.iter().map(vote).collect(),
+            taps: Vec::new(),
+        };
+        Ok(step.groups().map(of_group).collect())
     }
 }

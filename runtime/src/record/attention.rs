@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 /// The keys and values of one attention, for every position so far.
 #[derive(Clone, Copy, Debug)]
-pub struct Cache(CacheId);
+pub struct Cache(pub(super) CacheId);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attention {
@@ -47,7 +47,9 @@ impl Recorder {
     pub fn attend(&self, q: Tensor, Cache(cache): Cache, options: Attention) -> Result<Tensor> {
         let axes = self.view(q).axes;
         let (queries, keys) = (heads(&axes)?, self.record.borrow().caches[cache]);
-        if queries.head_width != keys.head_width || queries.heads % keys.heads != 0 {
+        if [keys.head_width, keys.value_width] != [queries.head_width; 2]
+            || queries.heads % keys.heads != 0
+        {
             return Err(Error::Model(format!(
                 "attention cannot pair the queries' {queries:?} with the keys' {keys:?}"
             )));
@@ -66,6 +68,8 @@ impl Recorder {
         let (mixed, out) = self.allocate(&axes, self.dtype);
         self.push(Op::Attend(Attend {
             q,
+            absorbed: None,
+            useful_width: q.width,
             cache,
             scale: options.scale.unwrap_or((keys.head_width as f64).powf(-0.5)) as f32,
             window: options.window.map(|window| window as usize),
@@ -91,8 +95,12 @@ impl Recorder {
 
     fn store(&self, k: Tensor, v: Tensor, rotation: Option<Rotation>) -> Result<Cache> {
         let (k_axes, v_axes) = (self.view(k).axes, self.view(v).axes);
-        let shape = heads(&k_axes)?;
-        if shape != heads(&v_axes)? {
+        let (keys, values) = (heads(&k_axes)?, heads(&v_axes)?);
+        let shape = CacheShape {
+            value_width: values.value_width,
+            ..keys
+        };
+        if keys.heads != values.heads {
             return Err(mismatch("the cache", &k_axes, &v_axes));
         }
         let (k, v) = (self.narrow_matrix(k)?, self.narrow_matrix(v)?);
@@ -114,6 +122,7 @@ fn heads(axes: &[Axis]) -> Result<CacheShape> {
         [_, heads @ .., width] => Ok(CacheShape {
             heads: Axis::held(heads),
             head_width: width.len,
+            value_width: width.len,
         }),
         _ => Err(Error::Model(
             "attention needs an axis of tokens and one of head width".into(),

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::{
     Arrange, BufferId, Exchange, Matrix, Op, Operand, Record, Recorder, Region, Storage, Tensor,
 };
-use crate::mapping::Rank;
+use crate::mapping::{Among, Rank};
 use crate::model::Axis;
 use crate::{Boundary, Dtype, Result};
 
@@ -29,7 +29,7 @@ impl Recorder {
         self.record.borrow_mut().layers = Some(layers.clone());
         Ok(Stage {
             first: self.rank.stage == 0,
-            last: self.rank.stage + 1 == self.rank.mapping.pp,
+            last: self.rank.is_in_last_stage(),
             layers,
         })
     }
@@ -52,18 +52,18 @@ impl Recorder {
         }))
     }
 
-    /// Notes that a received tensor was sent in f32.
+    /// Notes that a tensor is written in f32, by a product without a bias or by the stage before.
     #[doc(hidden)]
-    pub fn widened(&self, received: Tensor) -> Tensor {
-        if let Storage::Buffer(buffer) = self.view(received).storage {
+    pub fn widened(&self, tensor: Tensor) -> Tensor {
+        if let Storage::Buffer(buffer) = self.view(tensor).storage {
             self.record.borrow_mut().buffers[buffer].dtype = Dtype::F32;
         }
-        received
+        tensor
     }
 
     fn cross(&self, exchange: Exchange, axes: &[Axis]) {
         let mapping = &self.rank.mapping;
-        let is_replicated = mapping.tp > 1 && !axes.iter().any(|axis| axis.dealt);
+        let is_replicated = mapping.sharers() > 1 && !axes.iter().any(|axis| axis.dealt);
         if is_replicated && mapping.pp_boundary == Boundary::ReduceScatter {
             self.scattered
                 .borrow_mut()
@@ -105,9 +105,10 @@ struct Rewrite<'a> {
 impl Rewrite<'_> {
     fn receive(&mut self, place: usize, whole: Matrix) {
         let x = self.new_piece(whole);
-        let out = flat(whole.buffer, 0..self.rank.mapping.tp * x.width);
+        let out = flat(whole.buffer, 0..self.rank.mapping.sharers() * x.width);
         self.record.buffers[out.buffer].len = out.width;
-        let exchanges = [Exchange::Receive(x), Exchange::AllGather { x, out }];
+        let among = Among::Shares;
+        let exchanges = [Exchange::Receive(x), Exchange::AllGather { among, x, out }];
         self.ops[place] = exchanges.map(Op::Exchange).to_vec();
     }
 
@@ -129,8 +130,13 @@ impl Rewrite<'_> {
         match writer.map(|place| (place, self.ops[place][0].clone())) {
             Some((place, Op::Exchange(Exchange::AllReduce { x, .. }))) => {
                 let out = self.new_piece(whole);
-                let x = self.run(x, 0..self.rank.mapping.tp * out.width, &mut replacement);
-                replacement.push(Op::Exchange(Exchange::ReduceScatter { x, out }));
+                let x = self.run(
+                    x,
+                    0..self.rank.mapping.sharers() * out.width,
+                    &mut replacement,
+                );
+                let among = Among::Shares;
+                replacement.push(Op::Exchange(Exchange::ReduceScatter { among, x, out }));
                 self.ops[place] = replacement;
                 out
             }
@@ -186,7 +192,7 @@ impl Rewrite<'_> {
     }
 
     fn piece_len(&self, whole: Matrix) -> usize {
-        let even = whole.elements().div_ceil(self.rank.mapping.tp);
+        let even = whole.elements().div_ceil(self.rank.mapping.sharers());
         even.next_multiple_of(PIECE_ROW)
     }
 
@@ -224,5 +230,5 @@ fn is_elementwise(region: &Region) -> bool {
         }
         Storage::Slab(_) | Storage::Ids | Storage::Positions => false,
     };
-    !region.reduces && region.inputs.iter().all(lines_up)
+    !region.reduces && region.mix.is_none() && region.inputs.iter().all(lines_up)
 }

@@ -1,4 +1,4 @@
-//! Recording what crosses between the ranks of a stage. A collective that the mapping makes
+//! Recording what crosses between the ranks of a group. A collective that the mapping makes
 //! needless is dropped here.
 
 use std::iter;
@@ -8,6 +8,7 @@ use super::recorder::View;
 use super::terms::Terms;
 use super::{Exchange, Matrix, Op, Recorder, Storage, Tensor};
 use crate::Result;
+use crate::mapping::Among;
 use crate::model::Axis;
 
 impl Recorder {
@@ -29,8 +30,7 @@ impl Recorder {
         } else {
             self.flat_matrix(term)?
         };
-        let dtype = self.dtype_of(x);
-        let out = self.record.borrow_mut().allocate(x.rows, x.width, dtype);
+        let out = self.new_matrix(x.rows, x.width, self.dtype_of(x));
         self.push(Op::Exchange(Exchange::AllReduce { x, out }));
         Ok(self.slice(self.dense(out, &whole), &axes))
     }
@@ -41,8 +41,8 @@ impl Recorder {
         if !self.is_partial(own) {
             return Ok(own);
         }
-        let all = self.gather_flat(self.flat_matrix(own)?);
-        let ranks = Axis::unsplit("tensor-parallel rank", self.rank.mapping.tp);
+        let all = self.gather_flat(self.flat_matrix(own)?, Among::Shares);
+        let ranks = Axis::unsplit("tensor-parallel rank", self.rank.mapping.sharers());
         let axes = Vec::from_iter(iter::once(ranks).chain(self.view(own).axes));
         let [largest] = self.fused(&MAX, &[ranks], &[self.dense(all, &axes)], &[])?;
         Ok(largest)
@@ -77,15 +77,16 @@ impl Recorder {
         let rank = &self.rank;
         let of_share =
             |share| Vec::from_iter(columns.iter().map(|axis| axis.for_share(rank, share)));
-        let shares = Vec::from_iter((0..rank.mapping.tp).map(of_share));
+        let shares = Vec::from_iter((0..rank.mapping.sharers()).map(of_share));
         let widest = shares
             .iter()
             .map(|axes| Axis::held(axes))
             .fold(0, usize::max);
-        let all = self.gather_flat(match own.width == widest && own.pitch == widest {
+        let padded = match own.width == widest && own.pitch == widest {
             true => own,
             false => self.arrange(vec![(0, own)], widest),
-        });
+        };
+        let all = self.gather_flat(padded, Among::Shares);
         let mut placed = Vec::new();
         for (share, axes) in shares.iter().enumerate() {
             if Axis::counts(axes, rank, share) {
@@ -102,10 +103,10 @@ impl Recorder {
     }
 
     /// Each rank's rows, one rank below another.
-    fn gather_flat(&self, x: Matrix) -> Matrix {
-        let (rows, dtype) = (self.rank.mapping.tp * x.rows, self.dtype_of(x));
-        let out = self.record.borrow_mut().allocate(rows, x.width, dtype);
-        self.push(Op::Exchange(Exchange::AllGather { x, out }));
+    pub(super) fn gather_flat(&self, x: Matrix, among: Among) -> Matrix {
+        let rows = self.rank.partners(among).len() * x.rows;
+        let out = self.new_matrix(rows, x.width, self.dtype_of(x));
+        self.push(Op::Exchange(Exchange::AllGather { among, x, out }));
         out
     }
 

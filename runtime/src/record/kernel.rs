@@ -47,6 +47,26 @@ impl<'a> Row<'a> {
     }
 }
 
+impl Row<'_> {
+    /// 1 for each of the `count` elements with the largest values, the earliest among equals, else 0.
+    pub fn top(&self, count: f32, value: impl Fn(usize) -> f32) -> Vec<f32> {
+        let mut flags = vec![0.0; self.width];
+        for index in largest(count as usize, &Vec::from_iter((0..self.width).map(value))) {
+            flags[index] = 1.0;
+        }
+        flags
+    }
+}
+
+/// The places of the `count` largest values, the largest and then the earliest first.
+pub(crate) fn largest(count: usize, values: &[f32]) -> Vec<usize> {
+    let mut places = Vec::from_iter(0..values.len());
+    // Adding zero makes the two zeros equal.
+    places.sort_by(|&a, &b| (values[b] + 0.0).total_cmp(&(values[a] + 0.0)));
+    places.truncate(count);
+    places
+}
+
 /// Makes a dense tensor of the run's type, for operations that take no other.
 pub(crate) static COPY: Kernel = Kernel {
     name: "copy",
@@ -62,6 +82,25 @@ pub(crate) static COPY: Kernel = Kernel {
 pub(crate) static WIDE_COPY: Kernel = Kernel {
     outputs: &[Output::WideElement],
     ..COPY
+};
+
+/// Stores what a [`super::Mix`] gives.
+pub(crate) static MIX: Kernel = Kernel {
+    name: "store",
+    ..COPY
+};
+
+pub(crate) static ADD: Kernel = Kernel {
+    name: "add",
+    origin: "runtime",
+    outputs: &[Output::Element],
+    cuda: "row.each([&](auto at) { at.out(0, at.in(0) + at.in(1)); });",
+    cpu: |row| {
+        let ([a, b], [], [sums]) = row.unpack();
+        for (sum, (a, b)) in sums.iter_mut().zip(a.iter().zip(b)) {
+            *sum = a + b;
+        }
+    },
 };
 
 /// The largest element of each row.

@@ -8,7 +8,12 @@ mod boundary;
 mod by_hand;
 mod collectives;
 mod custom;
+mod draft;
+mod experts;
 mod kernel;
+mod latent;
+mod mix;
+mod ops;
 mod products;
 mod recorder;
 mod region;
@@ -19,15 +24,25 @@ pub use attention::{Attention, Cache};
 pub use boundary::Stage;
 pub(crate) use custom::Custom;
 pub use custom::{CustomCall, CustomKernel, CustomOperands};
+pub use experts::Routed;
+pub(crate) use kernel::largest;
 pub use kernel::{Kernel, Output, Row};
+pub(crate) use mix::Mix;
+pub(crate) use ops::{
+    Arrange, Attend, AttendRecalled, Exchange, ExpertProduct, Op, Product, Rotary, Rotation,
+    Routing, Store,
+};
 pub use recorder::{Recorder, Tensor};
 pub(crate) use region::{Operand, Region, Storage};
 pub(crate) use trace::{Tap, TapPlace};
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Dtype;
-use crate::weights::Slab;
+use crate::mapping::Among;
+use crate::weights::{ROW_ALIGNMENT, Slab};
 
 /// An index into [`Record::buffers`].
 pub(crate) type BufferId = usize;
@@ -39,6 +54,8 @@ pub(crate) type CacheId = usize;
 /// The sizes that a record is made for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Bucket {
+    pub entry: Entry,
+    /// In each group of ranks.
     pub tokens: usize,
     /// How many rows reach the head; `None` when all do.
     pub wanted: Option<usize>,
@@ -46,6 +63,16 @@ pub(crate) struct Bucket {
     pub gathers: bool,
     /// Whether to keep [`Record::taps`].
     pub traced: bool,
+    /// If not 0, latent attention expands this many of the step's pages, which are all of them.
+    pub recalled_pages: usize,
+}
+
+/// Which part of a model a step runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Entry {
+    #[default]
+    Forward,
+    Draft,
 }
 
 #[derive(Debug, Default)]
@@ -55,6 +82,8 @@ pub(crate) struct Record {
     pub buffers: Vec<Buffer>,
     pub slabs: Vec<Slab>,
     pub caches: Vec<CacheShape>,
+    /// The width of a row of state, if the rank drafts.
+    pub state_width: Option<usize>,
     /// Only the last stage has them.
     pub logits: Option<Logits>,
     pub taps: Vec<Tap>,
@@ -80,6 +109,14 @@ pub(crate) struct Logits {
 pub(crate) struct Buffer {
     pub len: usize,
     pub dtype: Dtype,
+    /// Whether it is written under `@overlap`.
+    pub overlaps: bool,
+}
+
+impl Buffer {
+    pub fn bytes(self) -> usize {
+        self.len * self.dtype.size()
+    }
 }
 
 /// Rows in a buffer. All counts are in elements.
@@ -93,211 +130,18 @@ pub(crate) struct Matrix {
     pub pitch: usize,
 }
 
-/// The keys, and likewise the values, that one attention keeps for a token.
+/// What one attention keeps for a token. Latent attention has one head, whose key is the rotary
+/// part and whose value is the latent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CacheShape {
     pub heads: usize,
     pub head_width: usize,
+    pub value_width: usize,
 }
 
-/// Turns each pair of a head by the token's position times the pair's frequency.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Rotary {
-    pub head_width: usize,
-    /// One for each pair. The pairs fill the start of a head, and the rest of it stays as it is.
-    pub frequencies: Vec<f32>,
-    /// Multiplies cosine and sine.
-    pub magnitude: f32,
-    /// Pairs are neighbours, instead of half the turned width apart.
-    pub interleaved: bool,
-}
-
-/// Every `out` is a whole, dense buffer. The inputs of products and of attention have the run's
-/// type; the `out` of a product is f32 where it is the logits.
-#[derive(Clone, Debug)]
-pub(crate) enum Op {
-    /// Row `id - first_id` of the table for each token, or zeros if another rank holds that row.
-    Embed {
-        table: SlabId,
-        first_id: usize,
-        /// If present, a token's position plus this stands for its id.
-        position_offset: Option<usize>,
-        out: Matrix,
-    },
-    Product(Product),
-    Fused(Region),
-    Rotate(Rotation),
-    Store(Store),
-    Attend(Attend),
-    /// The wanted rows. `out` has the type of `x`.
-    Select {
-        x: Matrix,
-        out: Matrix,
-    },
-    Custom(Custom),
-    Arrange(Arrange),
-    Exchange(Exchange),
-}
-
-/// Lays pieces into the columns of `out`, and fills the rest with zeros.
-#[derive(Clone, Debug)]
-pub(crate) struct Arrange {
-    /// Each with its first column, in order and not overlapping. They have the rows and the type
-    /// of `out`.
-    pub pieces: Vec<(usize, Matrix)>,
-    pub out: Matrix,
-}
-
-/// What crosses between ranks. Each matrix counts as one flat run of elements, of the same length
-/// and type on every rank that takes part.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Exchange<M = Matrix> {
-    /// The sum over the stage's ranks.
-    AllReduce {
-        x: M,
-        out: M,
-    },
-    /// The runs of the stage's ranks, one after another.
-    AllGather {
-        x: M,
-        out: M,
-    },
-    /// This rank's one of `tp` equal pieces of the sum.
-    ReduceScatter {
-        x: M,
-        out: M,
-    },
-    /// To the rank with the same share in the next stage.
-    Send(M),
-    Receive(M),
-}
-
-/// `out = x * weight^T + bias`. Merged layers lie side by side in `out`, as in the slab's parts.
-#[derive(Clone, Debug)]
-pub(crate) struct Product {
-    pub x: Matrix,
-    pub weight: SlabId,
-    pub bias: Option<SlabId>,
-    /// The columns of `x`, the rows of the weight and the columns of `out` each fall into this many
-    /// equal runs, which are multiplied separately.
-    pub batches: usize,
-    pub out: Matrix,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Rotation {
-    pub x: Matrix,
-    pub rotary: Rotary,
-    pub out: Matrix,
-}
-
-/// Writes each token's key and value to its place in the cache.
-#[derive(Clone, Debug)]
-pub(crate) struct Store {
-    pub cache: CacheId,
-    pub k: Matrix,
-    pub v: Matrix,
-    /// The queries' rotation. The keys get the same on their way to the cache.
-    pub rotation: Option<Rotation>,
-}
-
-/// Causal attention over the cache. Runs of consecutive query heads share a key head.
-#[derive(Clone, Debug)]
-pub(crate) struct Attend {
-    pub q: Matrix,
-    pub cache: CacheId,
-    pub scale: f32,
-    /// How many positions a token sees, its own included.
-    pub window: Option<usize>,
-    /// Scaled scores become `cap * tanh(score / cap)`.
-    pub soft_cap: Option<f32>,
-    pub out: Matrix,
-}
-
-impl Op {
-    pub fn reads(&self) -> Vec<BufferId> {
-        let matrices = match self {
-            Self::Fused(region) => {
-                return region.inputs.iter().filter_map(Operand::buffer).collect();
-            }
-            Self::Custom(custom) => {
-                return custom.inputs.iter().filter_map(Storage::buffer).collect();
-            }
-            Self::Embed { .. } => vec![],
-            Self::Product(Product { x, .. })
-            | Self::Rotate(Rotation { x, .. })
-            | Self::Attend(Attend { q: x, .. })
-            | Self::Select { x, .. } => vec![*x],
-            Self::Store(Store { k, v, rotation, .. }) => rotation
-                .iter()
-                .map(|rotation| rotation.x)
-                .chain([*k, *v])
-                .collect(),
-            Self::Arrange(arrange) => arrange.pieces.iter().map(|&(_, piece)| piece).collect(),
-            Self::Exchange(exchange) => Vec::from_iter(exchange.input()),
-        };
-        matrices.iter().map(|matrix| matrix.buffer).collect()
-    }
-
-    pub fn writes(&self) -> Vec<BufferId> {
-        match self {
-            Self::Fused(region) => region.outputs.iter().filter_map(Operand::buffer).collect(),
-            Self::Embed { out, .. }
-            | Self::Product(Product { out, .. })
-            | Self::Rotate(Rotation { out, .. })
-            | Self::Attend(Attend { out, .. })
-            | Self::Select { out, .. }
-            | Self::Arrange(Arrange { out, .. }) => vec![out.buffer],
-            Self::Custom(custom) => custom.outputs.iter().map(|out| out.buffer).collect(),
-            Self::Store(store) => store.rotation.iter().map(|q| q.out.buffer).collect(),
-            Self::Exchange(exchange) => exchange.output().iter().map(|out| out.buffer).collect(),
-        }
-    }
-}
-
-impl Exchange {
-    /// The same, with its input and its output in another form.
-    pub fn map<M>(
-        self,
-        input: impl FnOnce(Matrix) -> M,
-        output: impl FnOnce(Matrix) -> M,
-    ) -> Exchange<M> {
-        match self {
-            Self::AllReduce { x, out } => Exchange::AllReduce {
-                x: input(x),
-                out: output(out),
-            },
-            Self::AllGather { x, out } => Exchange::AllGather {
-                x: input(x),
-                out: output(out),
-            },
-            Self::ReduceScatter { x, out } => Exchange::ReduceScatter {
-                x: input(x),
-                out: output(out),
-            },
-            Self::Send(x) => Exchange::Send(input(x)),
-            Self::Receive(out) => Exchange::Receive(output(out)),
-        }
-    }
-
-    pub fn input(self) -> Option<Matrix> {
-        match self {
-            Self::AllReduce { x, .. }
-            | Self::AllGather { x, .. }
-            | Self::ReduceScatter { x, .. }
-            | Self::Send(x) => Some(x),
-            Self::Receive(_) => None,
-        }
-    }
-
-    pub fn output(self) -> Option<Matrix> {
-        match self {
-            Self::AllReduce { out, .. }
-            | Self::AllGather { out, .. }
-            | Self::ReduceScatter { out, .. }
-            | Self::Receive(out) => Some(out),
-            Self::Send(_) => None,
-        }
+impl CacheShape {
+    pub fn elements(self) -> usize {
+        self.heads * (self.head_width + self.value_width)
     }
 }
 
@@ -313,6 +157,13 @@ impl Matrix {
         self.rows * self.width
     }
 
+    /// Whether its rows start and end where tensor cores can.
+    pub fn is_aligned(self) -> bool {
+        [self.offset, self.width, self.pitch]
+            .iter()
+            .all(|count| count % ROW_ALIGNMENT == 0)
+    }
+
     /// The elements of a matrix without gaps, as one row.
     pub fn flat(self) -> Self {
         Self {
@@ -325,7 +176,8 @@ impl Matrix {
 }
 
 impl Record {
-    /// Lets one rank of many run by itself: what it would get from the others is zeros.
+    /// Lets one rank of many run by itself: what it would get from the others is zeros. Other
+    /// groups' tokens are copies of its own, so that its experts have work.
     pub fn leave_out_exchanges(&mut self) {
         let stand_in = |op| {
             let Op::Exchange(exchange) = op else {
@@ -336,7 +188,17 @@ impl Record {
                 width: x.elements().min(out.width),
                 ..x.flat()
             });
-            let pieces = Vec::from_iter(own.map(|own| (0, own)));
+            let copies = |own: Matrix| {
+                let end = match exchange {
+                    Exchange::AllGather {
+                        among: Among::Groups,
+                        ..
+                    } => out.width,
+                    _ => 1,
+                };
+                (0..end).step_by(own.width).map(move |column| (column, own))
+            };
+            let pieces = own.into_iter().flat_map(copies).collect();
             Some(Op::Arrange(Arrange { pieces, out }))
         };
         self.ops = self.ops.drain(..).filter_map(stand_in).collect();
@@ -362,10 +224,29 @@ impl Record {
         readers
     }
 
+    /// The bytes of weights that a product reads, and its floating-point operations.
+    pub fn product_work(&self, op: &Op) -> Option<(f64, f64)> {
+        let (product, rows, share) = match op {
+            Op::Product(product) => (product, product.out.rows as f64, 1.0),
+            Op::Experts(ExpertProduct { product, routing }) => {
+                let (slots, experts) = routing.expected_load();
+                (product, slots, experts / routing.held as f64)
+            }
+            _ => return None,
+        };
+        let weight = &self.slabs[product.weight];
+        let weights = (weight.width * product.out.width) as f64;
+        Some((share * weight.bytes() as f64, 2.0 * rows * weights))
+    }
+
     /// A new dense buffer.
     pub fn allocate(&mut self, rows: usize, width: usize, dtype: Dtype) -> Matrix {
         let len = rows * width;
-        self.buffers.push(Buffer { len, dtype });
+        self.buffers.push(Buffer {
+            len,
+            dtype,
+            overlaps: false,
+        });
         Matrix {
             buffer: self.buffers.len() - 1,
             offset: 0,

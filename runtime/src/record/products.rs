@@ -112,13 +112,13 @@ impl Recorder {
         });
         let merged = Axis::unsplit("merged", shapes.iter().map(|(to, _)| Axis::held(to)).sum());
         let (_, out) = self.allocate(&[tokens, &[merged]].concat(), self.dtype);
-        self.push(Op::Product(Product {
+        self.push_product(Product {
             x,
             weight,
             bias,
             batches: Axis::held(batch),
             out,
-        }));
+        });
 
         let mut offset = 0;
         let outputs = shapes.map(|(to, _)| {

@@ -2,7 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::rc::Rc;
 
+use super::experts::Within;
 use super::kernel::{COPY, WIDE_COPY};
 use super::terms::Terms;
 use super::{Arrange, Bucket, Logits, Matrix, Op, Product, Record, SlabId, Storage};
@@ -70,35 +72,63 @@ pub struct Recorder {
     pub(super) rank: Rank,
     pub(super) dtype: Dtype,
     pub(super) bucket: Bucket,
-    pub(super) record: RefCell<Record>,
+    /// Whether drafts follow the rank's steps.
+    pub(super) drafts: bool,
+    pub(super) within: Option<Within>,
+    pub(super) record: Rc<RefCell<Record>>,
     /// The places of the sends and receives whose values cross in pieces.
     pub(super) scattered: RefCell<Vec<usize>>,
-    views: RefCell<Vec<View>>,
-    slab_ids: RefCell<HashMap<Slab, SlabId>>,
+    views: Rc<RefCell<Vec<View>>>,
+    slab_ids: Rc<RefCell<HashMap<Slab, SlabId>>>,
 }
 
 impl Recorder {
-    pub(crate) fn new(rank: Rank, dtype: Dtype, bucket: Bucket) -> Self {
+    pub(crate) fn new(rank: Rank, dtype: Dtype, bucket: Bucket, drafts: bool) -> Self {
         Self {
             rank,
             dtype,
             bucket,
-            record: RefCell::default(),
+            drafts,
+            within: None,
+            record: Rc::default(),
             scattered: RefCell::default(),
-            views: RefCell::default(),
-            slab_ids: RefCell::default(),
+            views: Rc::default(),
+            slab_ids: Rc::default(),
         }
     }
 
-    pub(crate) fn finish(self) -> Result<Record> {
-        let mut record = self.record.into_inner();
-        if self.rank.mapping.pp > 1 && record.layers.is_none() {
-            return Err(Error::Request(
-                "pp must be 1: the model has no `@pipeline` loop".into(),
-            ));
+    /// A recorder that adds to the same record.
+    pub(super) fn alias(&self) -> Self {
+        Self {
+            record: self.record.clone(),
+            views: self.views.clone(),
+            slab_ids: self.slab_ids.clone(),
+            ..Self::new(self.rank.clone(), self.dtype, self.bucket, self.drafts)
         }
-        super::boundary::scatter(&mut record, &self.rank, &self.scattered.into_inner());
-        Ok(record)
+    }
+
+    /// Takes what has been recorded.
+    pub(crate) fn finish(&self) -> Record {
+        let mut record = self.record.take();
+        super::boundary::scatter(&mut record, &self.rank, &self.scattered.take());
+        super::mix::fold(&mut record);
+        record
+    }
+
+    /// Goes on with another entry, which adds to the slabs and the caches of the `finished` one.
+    pub(crate) fn follow(&self, finished: &Record) {
+        let record = &mut *self.record.borrow_mut();
+        (record.slabs, record.caches) = (finished.slabs.clone(), finished.caches.clone());
+    }
+
+    /// Asks for what `calls` records to run beside the other calls of an `@overlap`.
+    #[doc(hidden)]
+    pub fn overlapping<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let first = self.record.borrow().buffers.len();
+        let result = calls()?;
+        let written = &mut self.record.borrow_mut().buffers[first..];
+        written.iter_mut().for_each(|buffer| buffer.overlaps = true);
+        Ok(result)
     }
 
     /// The packed tokens of this step's sequences.
@@ -220,8 +250,12 @@ impl Recorder {
     pub(super) fn allocate(&self, axes: &[Axis], dtype: Dtype) -> (Tensor, Matrix) {
         let (rows, rest) = axes.split_at(axes.len().min(1));
         let (rows, width) = (Axis::held(rows), Axis::held(rest));
-        let matrix = self.record.borrow_mut().allocate(rows, width, dtype);
+        let matrix = self.new_matrix(rows, width, dtype);
         (self.dense(matrix, axes), matrix)
+    }
+
+    pub(super) fn new_matrix(&self, rows: usize, width: usize, dtype: Dtype) -> Matrix {
+        self.record.borrow_mut().allocate(rows, width, dtype)
     }
 
     /// A whole buffer as a tensor.
@@ -232,7 +266,7 @@ impl Recorder {
     /// Rows of `width`, with each piece at its column and zeros elsewhere.
     pub(super) fn arrange(&self, pieces: Vec<(usize, Matrix)>, width: usize) -> Matrix {
         let (rows, dtype) = (pieces[0].1.rows, self.dtype_of(pieces[0].1));
-        let out = self.record.borrow_mut().allocate(rows, width, dtype);
+        let out = self.new_matrix(rows, width, dtype);
         self.push(Op::Arrange(Arrange { pieces, out }));
         out
     }
@@ -271,10 +305,14 @@ impl Recorder {
 
     /// The tensor as rows with no gaps between them.
     pub(super) fn flat_matrix(&self, tensor: Tensor) -> Result<Matrix> {
-        Ok(match self.matrix(tensor)? {
-            matrix if matrix.pitch == matrix.width => matrix,
-            matrix => self.arrange(vec![(0, matrix)], matrix.width),
-        })
+        Ok(self.without_gaps(self.matrix(tensor)?))
+    }
+
+    pub(super) fn without_gaps(&self, matrix: Matrix) -> Matrix {
+        match matrix.pitch == matrix.width {
+            true => matrix,
+            false => self.arrange(vec![(0, matrix)], matrix.width),
+        }
     }
 
     /// The tensor as rows of the run's type.

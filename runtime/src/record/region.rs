@@ -1,7 +1,7 @@
 //! Recording fused regions: broadcasting by axis name becomes strides.
 
 use super::recorder::{View, mismatch};
-use super::{BufferId, Kernel, Op, Output, Recorder, SlabId, Tensor};
+use super::{BufferId, Kernel, Matrix, Mix, Op, Output, Recorder, SlabId, Tensor};
 use crate::model::Axis;
 use crate::{Dtype, Error, Result};
 
@@ -27,6 +27,8 @@ pub(crate) struct Region {
     /// Whether the kernel has reductions. If not, a row can be cut anywhere.
     pub reduces: bool,
     pub inputs: Vec<Operand>,
+    /// What gives one of the inputs, whose own storage is then zeros.
+    pub mix: Option<Mix>,
     pub scalars: Vec<f32>,
     /// Each is a whole buffer.
     pub outputs: Vec<Operand>,
@@ -56,6 +58,13 @@ impl Region {
         dimensions.all(|(index, (&stride, &size))| {
             size == 1 || stride == self.inner[index + 1..].iter().product::<usize>()
         })
+    }
+
+    /// Whether the operand's rows are those of the matrix, or equal parts of them.
+    pub fn lies_in_rows(&self, operand: &Operand, matrix: Matrix) -> bool {
+        self.outer == [matrix.rows]
+            && operand.outer_strides == [matrix.pitch]
+            && self.is_contiguous(operand)
     }
 }
 
@@ -125,6 +134,7 @@ impl Recorder {
             inner: inner.iter().map(|axis| axis.len).collect(),
             reduces: !over.is_empty(),
             inputs: inputs.iter().map(operand).collect(),
+            mix: None,
             scalars: scalars.to_vec(),
             outputs: outputs
                 .iter()

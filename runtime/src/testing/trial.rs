@@ -31,6 +31,7 @@ impl<'a> Trial<'a> {
                 model: model.into(),
                 rank,
                 dtype: Dtype::F32,
+                drafts: false,
             };
             let outline = program.outline()?;
             vocabularies.extend(outline.vocabulary);
@@ -82,11 +83,11 @@ impl<'a> Trial<'a> {
                 start,
                 pages: (0..end.div_ceil(PAGE_TOKENS) as u32).collect(),
                 logits: true,
-                draw: None,
+                ..Span::default()
             };
             let step = Step {
                 spans: vec![span],
-                traced: false,
+                ..Step::default()
             };
             ranks.start(&step)?;
             output.extend(answers(&step, ranks.finish(&step)?).remove(0).logits);

@@ -154,6 +154,21 @@ struct Largest {
     DEVICE u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
 };
 
+// Orders elements by their values, and the earliest first among equals. No key is 0 or all ones.
+DEVICE u64 rank_key(float value, int index) {
+    const u32 bits = __float_as_uint(value + 0.0f);  // which makes the two zeros equal
+    return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | (0x7fffffff - index);
+}
+
+DEVICE int index_of(u64 key) { return 0x7fffffff - u32(key); }
+
+template <int COUNT>
+DEVICE u64 largest_below(u64 limit, const u64 (&keys)[COUNT]) {
+    u64 largest = 0;
+    UNROLL for (const u64 key : keys) largest = key < limit && key > largest ? key : largest;
+    return largest;
+}
+
 // Whether this block is the last of `blocks` to get here. That one sees what the others wrote, and
 // leaves the counter at zero for the next launch.
 DEVICE bool arrives_last(u32* counter, u32 blocks) {
@@ -177,6 +192,12 @@ DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Called by a block that has no work. One block always waits, so that the end of a kernel means
+// the end of all before it.
+DEVICE void leave_early() {
+    if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_earlier_kernels();
 }
 
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

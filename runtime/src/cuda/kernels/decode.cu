@@ -27,7 +27,7 @@ struct Shared {
     alignas(16) T v[PADDED_WIDTH];
     Partial of_warp[WARPS][HEADS];
 };
-static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Shared) == SHARED_BYTES && VALUE_WIDTH == HEAD_WIDTH);
 
 // The keys and values of 16 positions, as one lane holds them.
 struct Run {
@@ -38,8 +38,8 @@ struct Run {
     DEVICE void load(const T* first_key, const T* first_value, int count) {
         const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         const auto chunk_of = [&](const T* first, int position, int chunk) {
-            const bool present = position < count && chunk * CHUNK < CACHE_PITCH;
-            return present ? load_chunk(first + position * CACHE_PITCH + chunk * CHUNK) : Chunk{};
+            const bool present = position < count && chunk * CHUNK < KEY_PITCH;
+            return present ? load_chunk(first + position * KEY_PITCH + chunk * CHUNK) : Chunk{};
         };
         UNROLL for (int half = 0; half < 2; half++) {
             UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
@@ -209,10 +209,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int origin = visible / RUN * RUN;
     const int length = max(LEAST_SPLIT, round_up(ceil_div(position - origin, gridDim.y), RUN));
     const int splits = max(1, ceil_div(position - origin, length));
-    if (tile.rows == 0 || split >= splits) return;
+    if (tile.rows == 0 || split >= splits) return leave_early();
     const int end = min(position, origin + (split + 1) * length);
     const auto offset_of = [&](int at) {
-        return cache_offset(page_lists[tile.first_page + at / PAGE_TOKENS], kv_head, at);
+        return cache_row(page_lists[tile.first_page + at / PAGE_TOKENS], kv_head, at) * KEY_PITCH;
     };
 
     Run run;
@@ -225,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const auto prefetch_run = [&](int start) {
         if (start >= end) return;
         const i64 offset = offset_of(start);
-        for (int at = lane * 4 * CHUNK; at < RUN * CACHE_PITCH; at += 32 * 4 * CHUNK) {
+        for (int at = lane * 4 * CHUNK; at < RUN * KEY_PITCH; at += 32 * 4 * CHUNK) {
             prefetch(keys + offset + at);
             prefetch(values + offset + at);
         }
@@ -239,7 +239,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     stage_token(shared, turn, q + row * Q_PITCH + first_head * HEAD_WIDTH, heads,
                 k + row * K_PITCH + kv_head * HEAD_WIDTH, v + row * V_PITCH + kv_head * HEAD_WIDTH);
     if (split == 0 && in_group == 0) {
-        for (int column = threadIdx.x * 8; column < CACHE_PITCH; column += THREADS * 8) {
+        for (int column = threadIdx.x * 8; column < KEY_PITCH; column += THREADS * 8) {
             copy<8>(keys + new_offset + column, shared.k + column);
             copy<8>(values + new_offset + column, shared.v + column);
         }

@@ -4,47 +4,79 @@
 // shared memory while it works on the current ones. A warp keeps BANDS bands of 16 queries, and
 // their running softmax, in registers.
 //
+// Latent attention gives it keys and values of a row for each recalled position, in place of a
+// cache. The last TAIL_WIDTH columns of its queries and keys lie apart, and all heads share a key's.
+//
 // Given: a Panel, THREADS, RESIDENT_BLOCKS, BANDS, KEYS, GROUP query heads for each key head,
-// Q_PITCH, PADDED_WIDTH, and PAIRED if two elements of a query can be read at once.
+// Q_PITCH, TAIL_WIDTH, Q_TAIL_PITCH, PADDED_WIDTH, PADDED_VALUE_WIDTH, and PAIRED if two elements
+// of a query can be read at once.
 
 constexpr int CHUNK = PER_CHUNK<T>;
 constexpr int WARP_ROWS = 16 * BANDS;
+constexpr int DEPTHS = PADDED_WIDTH / 16, VALUE_FRAGMENTS = PADDED_VALUE_WIDTH / 8;
+constexpr bool RECALLED = TAIL_WIDTH > 0;
+constexpr int OWN_WIDTH = HEAD_WIDTH - TAIL_WIDTH;
 
 using P = Pair<T>;
+using Keys = Panel<PADDED_WIDTH>;
+using Values = Panel<PADDED_VALUE_WIDTH>;
+
+// Positions from `count` on become zeros, since the cache may hold anything there.
+template <int STORED, int WIDTH, class Place>
+DEVICE void start_filling(Panel<WIDTH>& panel, int count, Place place) {
+    UNROLL for (int first = 0; first < KEYS * WIDTH; first += THREADS * CHUNK) {
+        const u32 at = first + threadIdx.x * CHUNK;
+        if (KEYS * WIDTH % (THREADS * CHUNK) != 0 && at >= KEYS * WIDTH) break;
+        const int key = at / WIDTH, column = at % WIDTH;
+        start_copy(panel.chunk_at(key, column), place(key, column < STORED ? column : 0),
+                   key < count && column < STORED);
+    }
+}
+
+// Where the keys and values lie.
+struct Memory {
+    const T *keys, *key_tails, *values;
+};
 
 struct Stage {
-    Panel keys, values;
+    Keys keys;
+    Values values;
 
-    // Positions from `count` on become zeros, since the cache may hold anything there.
-    DEVICE void start_loading(const T* first_key, const T* first_value, int count) {
-        constexpr int ELEMENTS = KEYS * PADDED_WIDTH;
-        UNROLL for (int first = 0; first < ELEMENTS; first += THREADS * CHUNK) {
-            const u32 at = first + threadIdx.x * CHUNK;
-            if (ELEMENTS % (THREADS * CHUNK) != 0 && at >= ELEMENTS) break;
-            const int key = at / PADDED_WIDTH, column = at % PADDED_WIDTH;
-            const int offset = key * CACHE_PITCH + (column < CACHE_PITCH ? column : 0);
-            const bool present = key < count && column < CACHE_PITCH;
-            start_copy(keys.chunk_at(key, column), first_key + offset, present);
-            start_copy(values.chunk_at(key, column), first_value + offset, present);
-        }
+    DEVICE void start_loading(const Memory& memory, int page, int head, int position, int count) {
+        // With a row for each position, it is the heads that lie next to each other.
+        constexpr int APART = RECALLED ? KV_HEADS : 1, OWN_PITCH = KEY_PITCH - TAIL_WIDTH;
+        const i64 recalled = i64(page) * PAGE_TOKENS + position % PAGE_TOKENS;
+        const i64 row = RECALLED ? recalled * KV_HEADS + head : cache_row(page, head, position);
+        const T* const first_key = memory.keys + row * OWN_PITCH;
+        const T* const first_tail = memory.key_tails + recalled * TAIL_WIDTH;
+        const T* const first_value = memory.values + row * VALUE_PITCH;
+        start_filling<KEY_PITCH>(keys, count, [&](int key, int column) {
+            return RECALLED && column >= OWN_WIDTH
+                       ? first_tail + (key * TAIL_WIDTH + column - OWN_WIDTH)
+                       : first_key + (key * APART * OWN_PITCH + column);
+        });
+        start_filling<VALUE_PITCH>(values, count, [&](int key, int column) {
+            return first_value + (key * APART * VALUE_PITCH + column);
+        });
         end_copy_group();
     }
 };
 static_assert(2 * sizeof(Stage) == SHARED_BYTES);
 
-DEVICE P load_pair(const T* row, int column) {
+DEVICE P load_pair(const T* row, const T* tail, int column) {
     if (column >= HEAD_WIDTH) return P{};
-    if constexpr (PAIRED) return *reinterpret_cast<const P*>(row + column);
-    return P::of(widen(row[column]), column + 1 < HEAD_WIDTH ? widen(row[column + 1]) : 0.0f);
+    const T* const at = RECALLED && column >= OWN_WIDTH ? tail + column - OWN_WIDTH : row + column;
+    if constexpr (PAIRED) return *reinterpret_cast<const P*>(at);
+    return P::of(widen(at[0]), column + 1 < HEAD_WIDTH ? widen(at[1]) : 0.0f);
 }
 
 DEVICE void store_pair(T* row, int column, float first, float second) {
-    if (column >= HEAD_WIDTH) return;
+    if (column >= VALUE_WIDTH) return;
     if constexpr (PAIRED) {
         *reinterpret_cast<P*>(row + column) = P::of(first, second);
     } else {
         row[column] = narrow<T>(first);
-        if (column + 1 < HEAD_WIDTH) row[column + 1] = narrow<T>(second);
+        if (column + 1 < VALUE_WIDTH) row[column + 1] = narrow<T>(second);
     }
 }
 
@@ -52,7 +84,7 @@ DEVICE void store_pair(T* row, int column, float first, float second) {
 struct Queries {
     P q[BANDS][DEPTHS][4];
     float scores[BANDS][KEYS / 8][4];
-    float mixed[BANDS][2 * DEPTHS][4] = {};
+    float mixed[BANDS][VALUE_FRAGMENTS][4] = {};
     float largest[BANDS][2], total[BANDS][2] = {};
 
     static DEVICE int row_of(int band, int side) {
@@ -60,14 +92,14 @@ struct Queries {
     }
     static DEVICE int column_of(int fragment) { return 8 * fragment + threadIdx.x % 4 * 2; }
 
-    DEVICE Queries(const T* first_row, int rows) {
+    DEVICE Queries(const T* first_row, const T* first_tail, int rows) {
         UNROLL for (int band = 0; band < BANDS; band++) {
             UNROLL for (int side = 0; side < 2; side++) {
                 const int row = row_of(band, side);
                 largest[band][side] = NO_SCORE;
                 UNROLL for (int fragment = 0; fragment < 2 * DEPTHS; fragment++) {
                     q[band][fragment / 2][fragment % 2 * 2 + side] =
-                        row < rows ? load_pair(first_row + i64(row) * Q_PITCH, column_of(fragment))
+                        row < rows ? load_pair(first_row + i64(row) * Q_PITCH, first_tail + i64(row) * Q_TAIL_PITCH, column_of(fragment))
                                    : P{};
                 }
             }
@@ -86,7 +118,7 @@ struct Queries {
         }
     }
 
-    DEVICE void score(const Panel& keys) {
+    DEVICE void score(const Keys& keys) {
         each_score([](float& score, int, int) { score = 0.0f; });
         keys.score(scores, q);
         each_score([](float& score, int, int) { score = capped(score); });
@@ -116,7 +148,7 @@ struct Queries {
         }
     }
 
-    DEVICE void mix(const Panel& values) {
+    DEVICE void mix(const Values& values) {
         P weights[BANDS][KEYS / 16][4];
         UNROLL for (int band = 0; band < BANDS; band++) {
             UNROLL for (int pair = 0; pair < KEYS / 4; pair++) {
@@ -133,9 +165,9 @@ struct Queries {
                 const float scale = 1.0f / across_lanes<4>(total[band][side], Sum());
                 const i64 row = row_of(band, side);
                 if (row >= rows) continue;
-                UNROLL for (int fragment = 0; fragment < 2 * DEPTHS; fragment++) {
+                UNROLL for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++) {
                     const float (&sums)[4] = mixed[band][fragment];
-                    store_pair(first_row + row * KV_HEADS * GROUP * HEAD_WIDTH, column_of(fragment),
+                    store_pair(first_row + row * KV_HEADS * GROUP * VALUE_WIDTH, column_of(fragment),
                                sums[2 * side] * scale, sums[2 * side + 1] * scale);
                 }
             }
@@ -144,12 +176,12 @@ struct Queries {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    flash(const T* q, const T* keys, const T* values, T* out, const Tile* tiles,
+    flash(const T* q, const T* q_tails, const T* keys, const T* key_tails, const T* values, T* out, const Tile* tiles,
           const int* page_lists) {
     let_next_kernel_start();
     extern __shared__ Stage stages[];
     const Tile tile = tiles[blockIdx.x / (KV_HEADS * GROUP)];
-    if (tile.rows == 0) return;
+    if (tile.rows == 0) return leave_early();
     const int head = blockIdx.x % (KV_HEADS * GROUP), skipped = threadIdx.x / 32 * WARP_ROWS;
     const int end = tile.first_position + tile.rows;
     const int rows = tile.rows - skipped, position = tile.first_position + skipped;
@@ -157,22 +189,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const i64 row = tile.first_row + skipped;
 
     const auto page_of = [&](int key) {
-        return key < end ? page_lists[tile.first_page + key / PAGE_TOKENS] : 0;
+        const int listed = tile.first_page + key / PAGE_TOKENS;
+        return RECALLED ? listed : key < end ? page_lists[listed] : 0;
     };
     const auto start_loading = [&](Stage& stage, int page, int key) {
-        const i64 offset = cache_offset(page, head / GROUP, key);
-        stage.start_loading(keys + offset, values + offset, end - key);
+        stage.start_loading({keys, key_tails, values}, page, head / GROUP, key, end - key);
     };
     int key = first_visible(tile.first_position) / KEYS * KEYS;
     int page = page_of(key);
     wait_for_earlier_kernels();
     start_loading(stages[0], page, key);
     page = page_of(key + KEYS);
-    Queries queries(q + row * Q_PITCH + head * HEAD_WIDTH, rows);
+    Queries queries(q + row * Q_PITCH + head * OWN_WIDTH, q_tails + row * Q_TAIL_PITCH + head * TAIL_WIDTH, rows);
 
     for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
-        Panel::publish();
+        Keys::publish();
         __syncthreads();
         if (key + KEYS < end) start_loading(stages[stage ^ 1], page, key + KEYS);
         page = page_of(key + 2 * KEYS);
@@ -188,5 +220,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         queries.weigh();
         queries.mix(stages[stage].values);
     }
-    queries.write(out + (row * KV_HEADS * GROUP + head) * HEAD_WIDTH, rows);
+    queries.write(out + (row * KV_HEADS * GROUP + head) * VALUE_WIDTH, rows);
 }

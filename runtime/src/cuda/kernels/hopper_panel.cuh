@@ -1,19 +1,16 @@
 // What `panel.cuh` offers, on Hopper's wgmma: four warps multiply together, and the tensor cores
 // read shared memory themselves. Registers hold the same fragments as for `mma`.
 //
-// Given: a 16-bit T, one band, 64 KEYS, and a PADDED_WIDTH that is a multiple of 64.
+// Given: a 16-bit T, one band, and 64 KEYS.
 
-constexpr int DEPTHS = PADDED_WIDTH / 16;
 constexpr int TEAM_ROWS = 64;
-static_assert(BANDS == 1 && KEYS == 64 && PADDED_WIDTH % 64 == 0);
+static_assert(BANDS == 1 && KEYS == 64);
 
 // Starts `c += a * b` for 64 x 64 x 16. The rows of `b` are its depth if `TRANSPOSED`, or else its
-// columns. They are 128 bytes long and swizzled, in groups of eight.
+// columns.
 template <bool TRANSPOSED>
 DEVICE void start_product(float (*c)[4], const Pair<T> (&a)[4], const T* b) {
-    constexpr u64 GROUP_STRIDE = 8 * 128 / 16, SWIZZLE_128 = 1;
-    const u64 descriptor = shared_address(b) % (1 << 18) / 16 | GROUP_STRIDE << 16 |
-                           GROUP_STRIDE << 32 | SWIZZLE_128 << 62;
+    const u64 descriptor = describe_lines(b);
 #define SUMS(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 #define WGMMA(type)                                                                             \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                    \
@@ -33,33 +30,31 @@ DEVICE void start_product(float (*c)[4], const Pair<T> (&a)[4], const T* b) {
 #undef SUMS
 }
 
-// Runs `start`, and waits for its products. Their registers are pinned on both sides, since the
-// compiler does not know that the products go on after they have been issued.
+// Runs `start`, and waits for its products.
 template <int SUMS, int FACTORS, class Start>
 DEVICE void multiply(float (&sums)[SUMS][4], Pair<T> (&factors)[FACTORS][4], Start start) {
-    const auto pin = [&] {
-        UNROLL for (int index = 0; index < 4; index++) {
-            UNROLL for (auto& sum : sums) asm volatile("" : "+f"(sum[index])::"memory");
-            UNROLL for (auto& factor : factors) asm volatile("" :
-                                                             "+r"(factor[index].bits)::"memory");
-        }
-    };
-    pin();
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    pin(sums);
+    pin(factors);
+    begin_products();
     start();
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    pin();
+    end_product_group();
+    wait_for_products<0>();
+    pin(sums);
+    pin(factors);
 }
 
+template <int WIDTH>
 struct Panel {
-    alignas(1024) T strips[PADDED_WIDTH / 64][KEYS][64];
+    static constexpr int DEPTHS = WIDTH / 16;
+    static_assert(WIDTH % 64 == 0);
+
+    alignas(1024) T strips[WIDTH / 64][KEYS][64];
 
     DEVICE T* chunk_at(int key, int column) {
         return &strips[column / 64][key][(column % 64) ^ (key % 8 * 8)];
     }
 
-    static DEVICE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+    static DEVICE void publish() { publish_to_tensor_cores(); }
 
     DEVICE void score(float (&scores)[1][KEYS / 8][4], Pair<T> (&q)[1][DEPTHS][4]) const {
         multiply(scores[0], q[0], [&] {
@@ -72,7 +67,7 @@ struct Panel {
     DEVICE void mix(float (&mixed)[1][2 * DEPTHS][4], Pair<T> (&weights)[1][KEYS / 16][4]) const {
         multiply(mixed[0], weights[0], [&] {
             UNROLL for (int key = 0; key < KEYS; key += 16) {
-                UNROLL for (int strip = 0; strip < PADDED_WIDTH / 64; strip++) {
+                UNROLL for (int strip = 0; strip < WIDTH / 64; strip++) {
                     start_product<true>(&mixed[0][8 * strip], weights[0][key / 16],
                                         strips[strip][key]);
                 }

@@ -1,15 +1,17 @@
 // The keys or values that flash attention holds in shared memory, and its two products with them,
 // for any GPU and type. Each warp multiplies by itself.
 //
-// Given: T, BANDS, KEYS, PADDED_WIDTH.
+// Given: T, BANDS, KEYS.
 
-constexpr int DEPTHS = PADDED_WIDTH / 16;
 // The queries whose warps multiply together.
 constexpr int TEAM_ROWS = 16 * BANDS;
 
+template <int WIDTH>
 struct Panel {
+    static constexpr int DEPTHS = WIDTH / 16;
+
     // The padding puts consecutive rows into different banks.
-    alignas(16) T rows[KEYS][PADDED_WIDTH + 8];
+    alignas(16) T rows[KEYS][WIDTH + 8];
 
     DEVICE T* chunk_at(int key, int column) { return &rows[key][column]; }
 

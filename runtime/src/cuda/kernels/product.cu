@@ -4,9 +4,8 @@
 // copies under way, and fills it before the earlier kernels have ended: so memory stays busy while
 // they finish, and while the prologue runs.
 //
-// Given: T, Out, BLOCKS, THREADS, STAGES of the ring, TOKENS, DEPTH, WEIGHT_PITCH, X_PITCH,
-// X_LANES, STAGED_PITCH, a Prologue whose output FEED is `x`, and an Epilogue that reads the same
-// column of PARTS merged layers, each COLUMNS wide.
+// Given: T, BLOCKS, THREADS, STAGES of the ring, TOKENS, DEPTH, WEIGHT_PITCH, X_PITCH, X_LANES,
+// STAGED_PITCH, and a Prologue whose output FEED is `x`.
 
 constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = PER_CHUNK<T>;
@@ -100,24 +99,14 @@ DEVICE void finish_tile(const float (&sums)[WARPS][TOKENS][TILE_ROWS], int tile,
     const int column = tile + within;
     if (token >= TOKENS || column >= end) return;
 
-    float parts[PARTS];
+    float parts[PARTS][1];
     UNROLL for (int part = 0; part < PARTS; part++) {
-        parts[part] = bias ? widen(bias[part * COLUMNS + column]) : 0.0f;
+        parts[part][0] = bias ? widen(bias[part * COLUMNS + column]) : 0.0f;
         UNROLL for (int warp = 0; warp < WARPS; warp++) {
-            parts[part] += sums[warp][token][part * TILE_COLUMNS + within];
+            parts[part][0] += sums[warp][token][part * TILE_COLUMNS + within];
         }
     }
-    if constexpr (SAME<Region, NoRegion>) {
-        out[i64(token) * COLUMNS + column] = narrow<Out>(parts[0]);
-    } else {
-        Row<Region, COLUMNS, ToMemory<Region>> row(operands, token, column, {operands});
-        row.fetch(WEIGHT);
-        row.fetch(ACTIVATION);
-        UNROLL for (int input = 0; input < Region::INPUTS; input++) {
-            if (Region::origin(input) >= 0) row.kept[0][input][0] = parts[Region::origin(input)];
-        }
-        Region::body(row);
-    }
+    finish(parts, token, column, out, operands);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

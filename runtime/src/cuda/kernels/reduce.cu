@@ -1,12 +1,27 @@
 // An all-reduce and the region that reads it, such as residual and norm. The sum is never stored.
 //
-// Given: Region, and the THREADS that share a row.
+// Given: Region, the THREADS that share a row, and a First region that makes this rank's term.
+
+// A block makes the rows that the same block of each rank will read.
+template <class Term>
+DEVICE void make_term(const Operands<Term>& operands, i64 rows) {
+    if constexpr (!SAME<Term, NoRegion>) {
+        wait_for_earlier_kernels();
+        for (i64 index = blockIdx.x; index < rows; index += gridDim.x) {
+            Row<Term, THREADS, ToMemory<Term>> row(operands, index, threadIdx.x, {operands});
+            row.fetch(ACTIVATION);
+            Term::body(row);
+        }
+        __syncthreads();
+    }
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    reduce(const __grid_constant__ Peers peers, const __grid_constant__ Operands<Region> operands,
-           i64 rows) {
+    reduce(const __grid_constant__ Peers peers, const __grid_constant__ Operands<First> first,
+           const __grid_constant__ Operands<Region> operands, i64 rows) {
     Row<Region, THREADS, ToMemory<Region>> row(operands, blockIdx.x, threadIdx.x, {operands});
     if (row.index < rows) row.fetch(WEIGHT);
+    make_term(first, rows);
     meet(peers);
     while (row.index < rows) {
         row.fetch(ACTIVATION);

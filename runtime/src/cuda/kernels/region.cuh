@@ -6,8 +6,16 @@
 // Where an input comes from. Other values number a part of the product that the region finishes.
 enum Origin { WEIGHT = -2, ACTIVATION = -1 };
 
+// The results of each token's experts, their weights, and a further term.
+struct Mixed {
+    const void* rows;
+    const float* weights;
+    const void* plus;
+};
+
 template <class Region>
 struct Operands {
+    Mixed mixed;
     void* inputs[Region::INPUTS + 1];  // one spare, as C++ has no empty arrays
     void* outputs[Region::OUTPUTS + 1];
     float scalars[Region::SCALARS + 1];
@@ -21,6 +29,23 @@ struct NoRegion {
 template <int LANES>
 DEVICE void fill(float value, float (&values)[LANES]) {
     UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = value;
+}
+
+// A row whose weight is 0 is another rank's, and may hold anything.
+template <class T, int PICKS, int WIDTH, bool PLUS, int LANES>
+DEVICE void load_mixed(const Mixed& mixed, i64 token, int column, float (&sums)[LANES]) {
+    fill(0.0f, sums);
+    if constexpr (PLUS) load(static_cast<const T*>(mixed.plus) + token * WIDTH + column, sums);
+    UNROLL_BY(8) for (int pick = 0; pick < PICKS; pick++) {
+        const i64 slot = token * PICKS + pick;
+        const float weight = mixed.weights[slot];
+        // Reading the first row in its place takes no branch, so all the loads are under way at once.
+        float terms[LANES];
+        load(static_cast<const T*>(mixed.rows) + (weight != 0 ? slot : 0) * WIDTH + column, terms);
+        UNROLL for (int lane = 0; lane < LANES; lane++) {
+            sums[lane] += weight != 0 ? weight * terms[lane] : 0.0f;
+        }
+    }
 }
 
 // The sum over the ranks, for a region that finishes an all-reduce; see `peers.cuh`.
@@ -52,7 +77,7 @@ struct Row {
         const float (&inputs)[INPUTS + 1][LANES];
         float (&outputs)[OUTPUTS][LANES];
         bool (&written)[OUTPUTS];
-        int lane;
+        int turn, lane;
 
         DEVICE float in(int input) const { return inputs[input][lane]; }
 
@@ -89,6 +114,27 @@ struct Row {
     DEVICE float sum(float value) const { return reduce(value, Sum()); }
     DEVICE float max(float value) const { return reduce(value, Largest()); }
 
+    // 1 for the elements that `top` chose, and 0 for the others.
+    struct Chosen {
+        u64 keys[TURNS * LANES] = {}, least = ~0ull;
+
+        DEVICE float operator()(const Element& at) const {
+            return keys[at.turn * LANES + at.lane] >= least;
+        }
+    };
+
+    template <class Value>
+    DEVICE Chosen top(float count, Value value) {
+        Chosen chosen;
+        each([&](const Element& at) {
+            chosen.keys[at.turn * LANES + at.lane] = rank_key(value(at), column(at.turn) + at.lane);
+        });
+        for (int found = 0; found < min(int(count), Region::WIDTH); found++) {
+            chosen.least = reduce(largest_below(chosen.least, chosen.keys), Largest());
+        }
+        return chosen;
+    }
+
     DEVICE void put(int output, float value) const {
         float values[LANES];
         fill(value, values);
@@ -105,7 +151,7 @@ struct Row {
     DEVICE void read(Origin origin, int turn, float (&inputs)[INPUTS + 1][LANES]) const {
         UNROLL for (int input = 0; input < INPUTS; input++) {
             if (Region::origin(input) == origin && is_inside(turn)) {
-                Region::read(input, operands.inputs[input], index, column(turn), inputs[input]);
+                Region::read(input, operands.inputs[input], operands.mixed, index, column(turn), inputs[input]);
             }
         }
     }
@@ -116,14 +162,14 @@ struct Row {
         float outputs[OUTPUTS][LANES];
         bool written[OUTPUTS] = {};
         UNROLL for (int lane = 0; lane < LANES; lane++)
-            visit(Element{inputs, outputs, written, lane});
+            visit(Element{inputs, outputs, written, turn, lane});
         UNROLL for (int output = 0; output < OUTPUTS; output++) {
             if (written[output]) write(output, index, column(turn), outputs[output]);
         }
     }
 
-    template <class Combine>
-    DEVICE float reduce(float value, Combine combine) const {
+    template <class Value, class Combine>
+    DEVICE Value reduce(Value value, Combine combine) const {
         if constexpr (THREADS <= 32) {
             return across_lanes(value, combine);
         } else {

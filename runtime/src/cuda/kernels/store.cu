@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __shared__ Turn turn;
     const i64 token = blockIdx.x;
     const int position = positions[token], page = token_pages[token];
-    if (page < 0) return;  // the token only fills the bucket
+    if (page < 0) return leave_early();  // the token only fills the bucket
     turn.set(position);
     wait_for_earlier_kernels();
 
@@ -22,9 +22,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
     for (int at = threadIdx.x * LANES; at < KV_HEADS * HEAD_WIDTH; at += THREADS * LANES) {
         const int column = at % HEAD_WIDTH;
-        const i64 offset = cache_offset(page, at / HEAD_WIDTH, position) + column;
         turn.load_rotated(k + token * K_PITCH + at - column, column, elements);
-        copy<LANES>(values + offset, v + token * V_PITCH + at);
-        store(keys + offset, elements);
+        store(keys + cache_row(page, at / HEAD_WIDTH, position) * KEY_PITCH + column, elements);
+    }
+    for (int at = threadIdx.x * LANES; at < KV_HEADS * VALUE_WIDTH; at += THREADS * LANES) {
+        const i64 row = cache_row(page, at / VALUE_WIDTH, position);
+        copy<LANES>(values + row * VALUE_PITCH + at % VALUE_WIDTH, v + token * V_PITCH + at);
     }
 }

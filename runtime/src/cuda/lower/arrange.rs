@@ -9,6 +9,16 @@ use crate::record::{Arrange, Matrix};
 const MOST_PIECES: usize = 64;
 
 impl Lowering<'_> {
+    /// Writes the rows at `to`, with no gaps between them.
+    pub(super) fn copy(&self, rows: Matrix, to: Address) -> Vec<KernelLaunch> {
+        let out = Matrix {
+            pitch: rows.width,
+            ..rows
+        };
+        let pieces = vec![(0, rows)];
+        self.arrange(&Arrange { pieces, out }, to)
+    }
+
     /// Writes what the operation would write to its `out` at `to`.
     pub(super) fn arrange(
         &self,

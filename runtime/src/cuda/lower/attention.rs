@@ -1,33 +1,33 @@
-//! Rotation, cache writes, and attention for decoding and for everything else.
+//! Rotation, cache writes, and attention for decoding.
 
 use super::source::files;
 use super::{
     KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, VECTOR_LANES, lanes,
 };
 use crate::backend::PAGE_TOKENS;
-use crate::cuda::step::TILE_ROWS;
 use crate::record::{Attend, CacheShape, Matrix, Rotary, Rotation, Store};
 use crate::{Error, Result};
 
-const MAX_HEAD_WIDTH: usize = 512;
+pub(super) const MAX_HEAD_WIDTH: usize = 512;
 /// The upper half of a tensor-core fragment.
 const DECODE_HEADS: usize = 8;
 /// One for each lane of the warp that merges them.
 const MAX_SPLITS: usize = 32;
 
-/// Elements from one cached position to the next.
-pub(in crate::cuda) fn cache_pitch(shape: CacheShape) -> usize {
-    shape.head_width.next_multiple_of(VECTOR_LANES)
+/// Elements from one cached position to the next, for keys and for values.
+pub(in crate::cuda) fn cache_pitches(shape: CacheShape) -> [usize; 2] {
+    [shape.head_width, shape.value_width].map(|width| width.next_multiple_of(VECTOR_LANES))
 }
 
 /// Room for the partial results of split attention, and for its counters. Positions are split only
 /// while that leaves at most one block for each multiprocessor.
 pub(in crate::cuda) fn scratch_bytes(target: Target) -> [usize; 2] {
-    [
+    let [partials, counters] = [
         DECODE_HEADS * partial_bytes(MAX_HEAD_WIDTH),
         size_of::<u32>(),
     ]
-    .map(|bytes| bytes * target.multiprocessors)
+    .map(|bytes| bytes * target.multiprocessors);
+    [partials.max(super::latent::scratch_bytes(target)), counters]
 }
 
 /// The size of `Partial` in `decode.cu`.
@@ -40,10 +40,14 @@ impl Lowering<'_> {
         let rotary = rotation.map(|rotation| &rotation.rotary);
         let shape = match store {
             Some(store) => self.record.caches[store.cache],
-            None => CacheShape {
-                heads: 0,
-                head_width: rotary.map_or(0, |rotary| rotary.head_width),
-            },
+            None => {
+                let head_width = rotary.map_or(0, |rotary| rotary.head_width);
+                CacheShape {
+                    heads: 0,
+                    head_width,
+                    value_width: head_width,
+                }
+            }
         };
         let inputs = [
             rotation.map(|rotation| rotation.x),
@@ -131,82 +135,18 @@ impl Lowering<'_> {
             counters,
         ];
         let blocks = self.shape.tiles * shape.heads * group.div_ceil(heads);
-        let mut launch =
-            KernelLaunch::new(with_softmax(source, attend), blocks, THREADS, &arguments);
+        let mut launch = KernelLaunch::new(
+            with_softmax(source, attend.scale, attend.window, attend.soft_cap),
+            blocks,
+            THREADS,
+            &arguments,
+        );
         launch.grid.1 = (self.target.multiprocessors / blocks).clamp(1, MAX_SPLITS);
         Ok(launch.with_shared(shared_bytes(heads)))
     }
 
-    pub(super) fn flash(&self, attend: &Attend) -> Result<KernelLaunch> {
-        let (q, shape, dtype) = (
-            attend.q,
-            self.record.caches[attend.cache],
-            self.record.dtype(attend.q),
-        );
-        let heads = q.width / shape.head_width;
-        let width = shape.head_width.next_multiple_of(16);
-        let wgmma = self.target.sm == 90 && dtype.size() == 2 && [64, 128].contains(&width);
-        let padding = if wgmma { 0 } else { 8 };
-        let shared_bytes = |keys: usize| 2 * 2 * keys * (width + padding) * dtype.size();
-        let keys = self.first_that_fits(shape, [PAGE_TOKENS, 32, 16], shared_bytes)?;
-        // Narrow heads leave registers over. With wgmma they go to a second block, which multiplies
-        // during the first's softmax; without, to a second band, which halves the reads of shared memory.
-        let spare = if width * dtype.size() <= 128 { 2 } else { 1 };
-        let (resident_blocks, bands) = if wgmma { (spare, 1) } else { (1, spare) };
-
-        let files: &[_] = if wgmma {
-            files![
-                "tensor_cores.cuh",
-                "attention.cuh",
-                "softmax.cuh",
-                "hopper_panel.cuh",
-                "flash.cu"
-            ]
-        } else {
-            files![
-                "tensor_cores.cuh",
-                "attention.cuh",
-                "softmax.cuh",
-                "panel.cuh",
-                "flash.cu"
-            ]
-        };
-        let source = with_cache(Source::new("flash", files).dtype("T", dtype), shape)
-            .int("RESIDENT_BLOCKS", resident_blocks)
-            .int("BANDS", bands)
-            .int("KEYS", keys)
-            .int("GROUP", heads / shape.heads)
-            .int("Q_PITCH", q.pitch)
-            .int("PADDED_WIDTH", width)
-            .flag(
-                "PAIRED",
-                [q.offset, q.pitch, shape.head_width]
-                    .iter()
-                    .all(|count| count % 2 == 0),
-            );
-
-        let [cached_keys, cached_values] = self.addresses.caches[attend.cache];
-        let (tiles, page_lists) = (self.step(0), self.step(self.shape.layout().page_lists));
-        let arguments = [
-            self.address(q),
-            cached_keys,
-            cached_values,
-            self.address(attend.out),
-            tiles,
-            page_lists,
-        ];
-        let threads = TILE_ROWS / (16 * bands) * 32;
-        let launch = KernelLaunch::new(
-            with_softmax(source, attend),
-            self.shape.tiles * heads,
-            threads,
-            &arguments,
-        );
-        Ok(launch.with_shared(shared_bytes(keys)))
-    }
-
     /// The first choice whose shared memory this GPU has.
-    fn first_that_fits(
+    pub(super) fn first_that_fits(
         &self,
         shape: CacheShape,
         choices: impl IntoIterator<Item = usize>,
@@ -215,14 +155,14 @@ impl Lowering<'_> {
         let fits = |&choice: &usize| {
             shared_bytes(choice) + STATIC_SHARED_BYTES <= self.target.shared_bytes
         };
+        let width = shape.head_width.max(shape.value_width);
         let choice = choices
             .into_iter()
             .find(fits)
-            .filter(|_| shape.head_width <= MAX_HEAD_WIDTH);
+            .filter(|_| width <= MAX_HEAD_WIDTH);
         choice.ok_or_else(|| {
             Error::Device(format!(
-                "heads of width {} are too wide for this GPU's attention kernels",
-                shape.head_width
+                "heads of width {width} are too wide for this GPU's attention kernels"
             ))
         })
     }
@@ -250,7 +190,7 @@ impl Lowering<'_> {
             .dtype("T", self.record.dtype(inputs[0]))
             .int(
                 "LANES",
-                lanes(starts.chain([shape.head_width, frequencies.len()])),
+                lanes(starts.chain([shape.head_width, shape.value_width, frequencies.len()])),
             )
             .int("PAIRS", frequencies.len())
             .flag(
@@ -264,22 +204,28 @@ impl Lowering<'_> {
     }
 }
 
-fn with_cache(source: Source, shape: CacheShape) -> Source {
+pub(super) fn with_cache(source: Source, shape: CacheShape) -> Source {
+    let [key_pitch, value_pitch] = cache_pitches(shape);
     source
         .int("HEAD_WIDTH", shape.head_width)
+        .int("VALUE_WIDTH", shape.value_width)
         .int("KV_HEADS", shape.heads)
         .int("PAGE_TOKENS", PAGE_TOKENS)
-        .int("CACHE_PITCH", cache_pitch(shape))
+        .int("KEY_PITCH", key_pitch)
+        .int("VALUE_PITCH", value_pitch)
 }
 
-fn with_softmax(source: Source, attend: &Attend) -> Source {
+pub(super) fn with_softmax(
+    source: Source,
+    scale: f32,
+    window: Option<usize>,
+    soft_cap: Option<f32>,
+) -> Source {
     source
         .int(
             "WINDOW",
-            attend
-                .window
-                .map_or(0, |window| window.min(i32::MAX as usize)),
+            window.map_or(0, |window| window.min(i32::MAX as usize)),
         )
-        .float("SCALE", attend.scale)
-        .float("SOFT_CAP", attend.soft_cap.unwrap_or(0.0))
+        .float("SCALE", scale)
+        .float("SOFT_CAP", soft_cap.unwrap_or(0.0))
 }

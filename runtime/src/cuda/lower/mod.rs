@@ -5,24 +5,29 @@
 mod arrange;
 mod attention;
 mod custom;
+mod experts;
+mod flash;
+mod latent;
 mod peers;
 mod product;
 mod region;
 mod sample;
 mod source;
 
-pub(super) use attention::{cache_pitch, scratch_bytes};
+pub(super) use attention::{cache_pitches, scratch_bytes};
+pub(super) use experts::has_few_rows;
 pub(super) use peers::{MOST_PEERS, PATIENCE_SECONDS, PeerMemory};
 pub(super) use product::stream_stages;
 pub(super) use sample::TALLY_BYTES;
 pub(super) use source::Source;
 
 use self::source::files;
-use super::arena::Arena;
 use super::blas::Gemm;
 use super::driver::Address;
 use super::placement::{Form, Group};
+use super::schedule::{Fork, Schedule};
 use super::step::Shape;
+use crate::backend::MAX_STEP_TOKENS;
 use crate::record::{BufferId, Exchange, Matrix, Op, Record};
 use crate::{Dtype, Result};
 
@@ -42,6 +47,8 @@ pub(super) struct Target {
     pub shared_bytes: usize,
     /// Collectives with inputs up to this size run on our own kernels.
     pub peer_bytes: usize,
+    /// Whether branches may have a second stream.
+    pub overlaps: bool,
 }
 
 impl Target {
@@ -52,6 +59,7 @@ impl Target {
             multiprocessors: 132,
             shared_bytes: if sm == 90 { 227 << 10 } else { 99 << 10 },
             peer_bytes: one_shot_bytes(tp),
+            overlaps: true,
         }
     }
 }
@@ -73,6 +81,8 @@ pub(super) struct Addresses {
     pub caches: Vec<[Address; 2]>,
     pub arena: Address,
     pub step: Address,
+    /// What a step keeps for a draft.
+    pub state: Address,
     /// For merging the splits of attention.
     pub partials: Address,
     pub counters: Address,
@@ -87,6 +97,9 @@ pub(super) enum Launch {
     Gemm(Gemm),
     Nccl(Exchange<Run>),
     BetweenPeers(Exchange<Run>),
+    /// What comes until the join runs beside these, which have the second stream.
+    Fork(Vec<Launch>),
+    Join,
 }
 
 /// Elements in device memory.
@@ -131,18 +144,24 @@ pub(super) struct Lowering<'a> {
     pub record: &'a Record,
     pub shape: Shape,
     pub target: Target,
-    pub arena: &'a Arena,
+    pub schedule: &'a Schedule<'a>,
     pub addresses: &'a Addresses,
     pub share: usize,
 }
 
 impl Lowering<'_> {
     /// The whole step, sampling included.
-    pub fn launches(&self, groups: &[Group]) -> Result<Vec<Launch>> {
-        let mut launches = Vec::new();
-        for group in groups {
-            launches.extend(self.launch(group)?);
+    pub fn launches(&self) -> Result<Vec<Launch>> {
+        let Schedule { groups, forks, .. } = self.schedule;
+        let (mut launches, mut at) = (Vec::new(), 0);
+        for Fork { main, side } in forks {
+            launches.extend(self.launch_each(&groups[at..main.start])?);
+            launches.push(Launch::Fork(self.launch_each(&groups[side.clone()])?));
+            launches.extend(self.launch_each(&groups[main.clone()])?);
+            launches.push(Launch::Join);
+            at = side.end;
         }
+        launches.extend(self.launch_each(&groups[at..])?);
         let turns = groups
             .iter()
             .filter(|group| matches!(group.form, Form::BetweenPeers(_)));
@@ -171,8 +190,18 @@ impl Lowering<'_> {
         self.buffer(matrix.buffer) + (matrix.offset * self.record.dtype(matrix).size()) as u64
     }
 
+    fn launch_each(&self, groups: &[Group]) -> Result<Vec<Launch>> {
+        let launches = groups.iter().map(|group| self.launch(group));
+        Ok(launches
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect())
+    }
+
     fn launch(&self, group: &Group) -> Result<Vec<Launch>> {
         let at = self.shape.layout();
+        let several = |kernels: Vec<_>| Ok(kernels.into_iter().map(Launch::Kernel).collect());
         let kernel = match group.form {
             Form::BetweenPeers(ref turn) => return Ok(self.between_peers(turn)),
             Form::Alone(Op::Product(product)) => return Ok(vec![Launch::Gemm(self.gemm(product))]),
@@ -182,7 +211,35 @@ impl Lowering<'_> {
                 epilogue,
             } => self.stream(prologue, product, epilogue),
             Form::Decode(store, attend) => self.decode(store, attend)?,
-            Form::Alone(Op::Attend(attend)) => self.flash(attend)?,
+            Form::Batches(product) => self.batches(product),
+            Form::Experts {
+                product,
+                epilogue,
+                follows_experts,
+            } => self.experts(product, epilogue, follows_experts),
+            Form::Alone(Op::Experts(_)) => unreachable!("experts have a form of their own"),
+            Form::Alone(&Op::Dispatch { gates, routing }) => self.dispatch(gates, routing),
+            Form::Alone(Op::Attend(attend)) => match attend.absorbed {
+                Some(absorbed) => return several(self.latent(attend, absorbed)?),
+                None => self.flash(attend)?,
+            },
+            Form::Alone(&Op::Recall {
+                cache,
+                keys,
+                values,
+            }) => return several(self.recall(cache, [keys, values])),
+            Form::Alone(Op::AttendRecalled(attend)) => self.flash_recalled(attend)?,
+            Form::Alone(&Op::Keep(rows)) => return several(self.copy(rows, self.addresses.state)),
+            Form::Alone(&Op::Resume(out)) => {
+                let kept = 0..MAX_STEP_TOKENS as i64;
+                self.gather(
+                    self.addresses.state,
+                    kept,
+                    [0, out.width],
+                    at.state_rows,
+                    out,
+                )
+            }
             Form::Alone(Op::Rotate(rotation)) => self.store(Some(rotation), None),
             Form::Alone(Op::Store(store)) => self.store(store.rotation.as_ref(), Some(store)),
             Form::Alone(Op::Custom(custom)) => self.custom(custom),
@@ -212,8 +269,7 @@ impl Lowering<'_> {
                 out,
             ),
             Form::Alone(Op::Arrange(arrange)) => {
-                let kernels = self.arrange(arrange, self.address(arrange.out));
-                return Ok(kernels.into_iter().map(Launch::Kernel).collect());
+                return several(self.arrange(arrange, self.address(arrange.out)));
             }
             Form::Alone(Op::Exchange(exchange)) => {
                 let run = |matrix| self.run(matrix);
@@ -247,9 +303,9 @@ impl Lowering<'_> {
     }
 
     fn buffer(&self, buffer: BufferId) -> Address {
-        match self.arena.slots[buffer] {
+        match self.schedule.arena.slots[buffer] {
             Some(slot) => self.addresses.peers.slot(slot),
-            None => self.addresses.arena + self.arena.offsets[buffer] as u64,
+            None => self.addresses.arena + self.schedule.arena.offsets[buffer] as u64,
         }
     }
 

@@ -6,7 +6,7 @@ use super::{KernelLaunch, Launch, Lowering, Run, Source, THREADS};
 use crate::Dtype;
 use crate::cuda::driver::Address;
 use crate::cuda::placement::PeerTurn;
-use crate::record::{Arrange, Matrix, Region};
+use crate::record::{Matrix, Region};
 
 /// The most ranks that meet on our kernels.
 pub(in crate::cuda) const MOST_PEERS: usize = 16;
@@ -94,6 +94,7 @@ impl PeerMemory {
 impl Lowering<'_> {
     pub(super) fn between_peers(&self, turn: &PeerTurn) -> Vec<Launch> {
         let PeerTurn {
+            first,
             exchange,
             x,
             out,
@@ -107,39 +108,30 @@ impl Lowering<'_> {
         };
         let mut launches = Vec::new();
         if !is_in_place {
-            let copy = Arrange {
-                pieces: vec![(0, x.flat())],
-                out: x.flat(),
-            };
-            launches.extend(
-                self.arrange(&copy, input.address)
-                    .into_iter()
-                    .map(Launch::Kernel),
-            );
+            let kernels = self.copy(x.flat(), input.address);
+            launches.extend(kernels.into_iter().map(Launch::Kernel));
         }
         launches.push(match then {
-            Some(region) => Launch::Kernel(self.reduce(input, out, region)),
+            Some(region) => Launch::Kernel(self.reduce(first, input, out, region)),
             None => Launch::BetweenPeers(exchange.map(|_| input, |out| self.run(out))),
         });
         launches
     }
 
-    fn reduce(&self, x: Run, sum: Matrix, region: &Region) -> KernelLaunch {
+    fn reduce(&self, first: Option<&Region>, x: Run, sum: Matrix, region: &Region) -> KernelLaunch {
         let lanes = region_lanes(region);
         let threads = (region.width() / lanes)
             .next_power_of_two()
             .clamp(32, MOST_THREADS);
-        let source = Source::new("reduce", files!["peers.cuh", "reduce.cu"]).line(self.describe(
-            "Region",
-            region,
-            lanes,
-            Feed::Ranks(sum.buffer),
-        ));
+        let source = Source::new("reduce", files!["peers.cuh", "reduce.cu"])
+            .line(self.describe("Region", region, lanes, Feed::Ranks(sum.buffer)))
+            .line(self.describe_any("First", first, first.map_or(1, region_lanes), Feed::Memory));
         let mut launch = self
             .addresses
             .peers
             .launch(source, x, threads, &[region.rows() as u64]);
-        launch.arguments.insert(1, self.operands(Some(region)));
+        let operands = [first, Some(region)].map(|region| self.operands(region));
+        launch.arguments.splice(1..1, operands);
         launch
     }
 }

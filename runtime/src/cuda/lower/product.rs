@@ -67,13 +67,12 @@ impl Lowering<'_> {
         let stages = stream_stages(product.x, x.dtype, self.target).expect("placement has checked");
         let columns = epilogue.map_or(out.width, Region::width);
         let blocks = columns.min(self.target.multiprocessors);
-        let describe = |name: &str, region: Option<&Region>, lanes, feed| match region {
-            Some(region) => self.describe(name, region, lanes, feed),
-            None => format!("using {name} = NoRegion;"),
-        };
-        let source = Source::new("product", files!["tensor_cores.cuh", "product.cu"])
-            .dtype("T", x.dtype)
-            .dtype("Out", out.dtype)
+        let source = Source::new(
+            "product",
+            files!["tensor_cores.cuh", "epilogue.cuh", "product.cu"],
+        );
+        let source = self
+            .with_epilogue(source, product, epilogue, 1)
             .int("STAGES", stages)
             .int("TOKENS", x.rows)
             .int("DEPTH", x.width)
@@ -85,25 +84,17 @@ impl Lowering<'_> {
                 staged_pitch(product.x, x.dtype) / x.dtype.size(),
             )
             .int("BLOCKS", blocks)
-            .int("COLUMNS", columns)
-            .int("PARTS", out.width / columns)
             .int(
                 "FEED",
                 prologue
                     .and_then(|region| feed(region, product.x))
                     .unwrap_or(0),
             )
-            .line(describe(
+            .line(self.describe_any(
                 "Prologue",
                 prologue,
                 prologue.map_or(1, region_lanes),
                 Feed::Memory,
-            ))
-            .line(describe(
-                "Epilogue",
-                epilogue,
-                1,
-                Feed::Product(product.out.buffer),
             ));
         let arguments = [x.address, weight.address, bias.unwrap_or(0), out.address];
         let mut launch = KernelLaunch::new(source, blocks, THREADS, &arguments);
@@ -114,6 +105,29 @@ impl Lowering<'_> {
         // With room for three, some multiprocessors would get two blocks of one product.
         launch.shared_bytes = launch.shared_bytes.max(self.target.shared_bytes / 3 + 1024);
         launch
+    }
+
+    /// The constants of `epilogue.cuh`, and the type of the factors.
+    pub(super) fn with_epilogue(
+        &self,
+        source: Source,
+        product: &Product,
+        epilogue: Option<&Region>,
+        lanes: usize,
+    ) -> Source {
+        let width = product.out.width / product.batches;
+        let columns = epilogue.map_or(width, Region::width);
+        source
+            .dtype("T", self.record.dtype(product.x))
+            .dtype("Out", self.record.dtype(product.out))
+            .int("COLUMNS", columns)
+            .int("PARTS", width / columns)
+            .line(self.describe_any(
+                "Epilogue",
+                epilogue,
+                lanes,
+                Feed::Product(product.out.buffer),
+            ))
     }
 
     pub(super) fn gemm(&self, product: &Product) -> Gemm {

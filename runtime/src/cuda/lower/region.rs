@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::source::files;
 use super::{KernelLaunch, Lowering, Source, THREADS, lanes};
 use crate::Dtype;
-use crate::record::{BufferId, Operand, Region, Storage};
+use crate::record::{BufferId, Mix, Operand, Region, Storage};
 
 /// A row that a warp covers in this many turns does not get a whole block.
 const WARP_TURNS: usize = 2;
@@ -37,11 +37,26 @@ impl Lowering<'_> {
         launch
     }
 
+    pub(super) fn describe_any(
+        &self,
+        name: &str,
+        region: Option<&Region>,
+        lanes: usize,
+        feed: Feed,
+    ) -> String {
+        match region {
+            Some(region) => self.describe(name, region, lanes, feed),
+            None => format!("using {name} = NoRegion;"),
+        }
+    }
+
     /// The region as a struct called `name`.
     pub(super) fn describe(&self, name: &str, region: &Region, lanes: usize, feed: Feed) -> String {
         let (mut origins, mut reads, mut writes) = (String::new(), String::new(), String::new());
         for (index, input) in region.inputs.iter().enumerate() {
+            let mix = region.mix.filter(|mix| mix.input == index);
             let origin = match input.storage {
+                _ if mix.is_some() => "ACTIVATION".into(),
                 Storage::Buffer(buffer) if feed == Feed::Product(buffer) => {
                     (input.offset / region.width()).to_string()
                 }
@@ -50,6 +65,20 @@ impl Lowering<'_> {
             };
             let place = self.place(region, input, "const ");
             let read = match input.storage {
+                _ if let Some(Mix {
+                    rows,
+                    weights,
+                    plus,
+                    ..
+                }) = mix =>
+                {
+                    format!(
+                        "load_mixed<{}, {}, WIDTH, {}>(mixed, row, column, values)",
+                        self.record.dtype(rows),
+                        weights.width,
+                        plus.is_some(),
+                    )
+                }
                 Storage::Zeros => "fill(0.0f, values)".into(),
                 Storage::Buffer(buffer) if feed == Feed::Ranks(buffer) => match is_broadcast(input)
                 {
@@ -76,7 +105,7 @@ impl Lowering<'_> {
     static constexpr int INPUTS = {inputs}, OUTPUTS = {outputs}, SCALARS = {scalars};
     static constexpr int WIDTH = {width}, LANES = {lanes};
     static DEVICE constexpr int origin(int input) {{ return {origins}WEIGHT; }}
-    static DEVICE void read(int input, const void* base, i64 row, int column, float (&values)[LANES]) {{{reads}
+    static DEVICE void read(int input, const void* base, const Mixed& mixed, i64 row, int column, float (&values)[LANES]) {{{reads}
     }}
     static DEVICE void write(int output, void* base, i64 row, int column, const float (&values)[LANES]) {{{writes}
     }}
@@ -96,9 +125,13 @@ impl Lowering<'_> {
     /// The memory of an `Operands`, each of whose arrays has one spare element.
     pub(super) fn operands(&self, region: Option<&Region>) -> Vec<u64> {
         let Some(region) = region else {
-            return vec![0; 3];
+            return vec![0; 6];
         };
-        let mut words = Vec::new();
+        let mixed = region.mix.map_or([None; 3], |mix| {
+            [Some(mix.rows), Some(mix.weights), mix.plus]
+        });
+        let mut words =
+            Vec::from(mixed.map(|matrix| matrix.map_or(0, |matrix| self.address(matrix))));
         for operands in [&region.inputs, &region.outputs] {
             words.extend(
                 operands

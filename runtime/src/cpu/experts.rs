@@ -1,0 +1,93 @@
+//! Routing, grouped products and mixing. Here a routing's `order` lists each slot's expert.
+
+use super::buffers::{Buffers, Rows};
+use super::product::product;
+use super::weights::Weights;
+use crate::Dtype;
+use crate::record::{ExpertProduct, Mix, Routing, largest};
+
+/// In place of an expert that this rank does not run.
+const ELSEWHERE: f32 = -1.0;
+
+pub(super) fn dispatch(gates: Rows, routing: Routing, outputs: &mut [Vec<f32>]) {
+    let [weights, order] = outputs else {
+        unreachable!("a routing has two buffers")
+    };
+    let (picks, held) = (
+        routing.weights.width,
+        routing.first..routing.first + routing.held,
+    );
+    for token in 0..gates.rows {
+        let gates = gates.row(token);
+        let sizes = Vec::from_iter(gates.iter().map(|gate| gate.abs()));
+        for (slot, expert) in (token * picks..).zip(largest(picks, &sizes)) {
+            (weights[slot], order[slot]) = match held.contains(&expert) && gates[expert] != 0.0 {
+                true => (gates[expert], (expert - held.start) as f32),
+                false => (0.0, ELSEWHERE),
+            };
+        }
+    }
+}
+
+pub(super) fn multiply(
+    ExpertProduct {
+        product: op,
+        routing,
+    }: &ExpertProduct,
+    buffers: &Buffers,
+    weights: &[Weights],
+    dtype: Dtype,
+    out: &mut [f32],
+) {
+    let (x, columns) = (buffers.rows(op.x), op.out.width);
+    let mut slots_of = vec![Vec::new(); routing.held];
+    for (slot, &expert) in buffers.values(routing.order.buffer)[..routing.slots()]
+        .iter()
+        .enumerate()
+    {
+        if expert != ELSEWHERE {
+            slots_of[expert as usize].push(slot);
+        }
+    }
+    let (slab, bias) = (
+        &weights[op.weight],
+        op.bias.map(|bias| weights[bias].as_f32()),
+    );
+    for (expert, slots) in slots_of
+        .iter()
+        .enumerate()
+        .filter(|(_, slots)| !slots.is_empty())
+    {
+        let rows = slots
+            .iter()
+            .map(|slot| x.row(slot / (op.out.rows / x.rows)));
+        let gathered = Rows {
+            values: &Vec::from_iter(rows).concat(),
+            rows: slots.len(),
+            width: x.width,
+            pitch: x.width,
+        };
+        let mut results = vec![0.0; slots.len() * columns];
+        let run = expert * columns..(expert + 1) * columns;
+        product(gathered, (slab, run), bias, 1, dtype, &mut results);
+        for (slot, result) in slots.iter().zip(results.chunks(columns)) {
+            out[slot * columns..][..columns].copy_from_slice(result);
+        }
+    }
+}
+
+pub(super) fn mix(mix: Mix, buffers: &Buffers) -> Vec<f32> {
+    let (rows, picks) = (buffers.rows(mix.rows), mix.weights.width);
+    let mut sums = match mix.plus {
+        Some(plus) => buffers.rows(plus).to_vec(),
+        None => vec![0.0; mix.weights.rows * rows.width],
+    };
+    let weights = buffers.values(mix.weights.buffer).iter().enumerate();
+    for (slot, &weight) in weights.filter(|&(_, &weight)| weight != 0.0) {
+        let sums = &mut sums[slot / picks * rows.width..];
+        for (sum, value) in sums.iter_mut().zip(rows.row(slot)) {
+            *sum += weight * value;
+        }
+    }
+    sums
+}

@@ -1,0 +1,38 @@
+// What every use of Hopper's wgmma needs.
+
+// Tells the tensor cores of rows in shared memory that are 128 bytes long and swizzled, in groups
+// of eight.
+DEVICE u64 describe_lines(const void* first) {
+    constexpr u64 GROUP_STRIDE = 8 * 128 / 16, SWIZZLE_128 = 1;
+    return shared_address(first) % (1 << 18) / 16 | GROUP_STRIDE << 16 | GROUP_STRIDE << 32 |
+           SWIZZLE_128 << 62;
+}
+
+// Called between a thread's writes to shared memory and the barrier after which they are multiplied.
+DEVICE void publish_to_tensor_cores() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void end_product_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps other uses of the registers on their side of this point. The compiler does not know that
+// products go on after they have been issued.
+template <int COUNT>
+DEVICE void pin(float (&sums)[COUNT][4]) {
+    UNROLL for (auto& fragment : sums) {
+        UNROLL for (float& sum : fragment) asm volatile("" : "+f"(sum)::"memory");
+    }
+}
+
+template <class T, int COUNT>
+DEVICE void pin(Pair<T> (&factors)[COUNT][4]) {
+    UNROLL for (auto& fragment : factors) {
+        UNROLL for (auto& pair : fragment) asm volatile("" : "+r"(pair.bits)::"memory");
+    }
+}

@@ -1,0 +1,189 @@
+//! Routing, and products with one of many matrices.
+
+use super::region::region_lanes;
+use super::source::files;
+use super::{KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, VECTOR_LANES, lanes};
+use crate::record::{ExpertProduct, Matrix, Product, Region, Routing};
+
+/// The slots in a tile of `few_rows.cu`, which reads an expert's weights again for each, and in one
+/// of `grouped.cu`.
+const FEW_ROWS: usize = Routing::LEAST_TILE;
+const MANY_ROWS: usize = 128;
+/// The weight rows that a block of `few_rows.cu` takes.
+const WEIGHT_ROWS: usize = 16;
+const LINE_BYTES: usize = 128;
+const MOST_STAGES: usize = 4;
+
+/// Whether a batched product is quicker on our kernel than on cuBLASLt, and can run there.
+pub(in crate::cuda) fn has_few_rows(Product { x, batches, .. }: &Product) -> bool {
+    x.rows <= 4 * FEW_ROWS && x.is_aligned() && (x.width / batches).is_multiple_of(VECTOR_LANES)
+}
+
+/// The slots in a tile, and the most tiles that there can be.
+fn tiles(routing: Routing) -> (usize, usize) {
+    let slots = routing.slots();
+    let rows = if slots <= FEW_ROWS * routing.experts {
+        FEW_ROWS
+    } else {
+        MANY_ROWS
+    };
+    // No token picks an expert twice.
+    let most_slots = slots.min(routing.weights.rows * routing.held);
+    (rows, most_slots.min(routing.held + most_slots / rows))
+}
+
+impl Lowering<'_> {
+    pub(super) fn dispatch(&self, gates: Matrix, routing: Routing) -> KernelLaunch {
+        let (tile_rows, most_tiles) = tiles(routing);
+        let threads = if gates.rows <= THREADS / 32 {
+            THREADS
+        } else {
+            1024
+        };
+        let source = Source::new("dispatch", files!["routing.cuh", "dispatch.cu"])
+            .dtype("T", self.record.dtype(gates))
+            .int("GATE_PITCH", gates.pitch)
+            .int("EXPERTS", routing.experts)
+            .int("PICKS", routing.weights.width)
+            .int("FIRST_HELD", routing.first)
+            .int("HELD", routing.held)
+            .int("TILE_ROWS", tile_rows);
+        let arguments = [
+            self.address(gates),
+            self.step(self.shape.layout().live),
+            self.shape.bucket.tokens as u64,
+            gates.rows as u64,
+            self.address(routing.weights),
+            self.address(routing.order),
+            most_tiles as u64,
+            self.addresses.counters,
+        ];
+        KernelLaunch::new(
+            source,
+            gates.rows.div_ceil(threads / 32),
+            threads,
+            &arguments,
+        )
+    }
+
+    pub(super) fn batches(&self, product: &Product) -> KernelLaunch {
+        let tiles = product.batches * product.x.rows.div_ceil(FEW_ROWS);
+        let mut launch = self.few_rows(product, None, tiles, true);
+        launch.source = launch.source.int("BATCHES", product.batches);
+        launch.arguments = self.arguments(product, [0, product.x.rows as u64], None);
+        launch
+    }
+
+    pub(super) fn experts(
+        &self,
+        ExpertProduct { product, routing }: &ExpertProduct,
+        epilogue: Option<&Region>,
+        follows_experts: bool,
+    ) -> KernelLaunch {
+        let (tile_rows, count) = tiles(*routing);
+        let mut launch = match tile_rows {
+            FEW_ROWS => self.few_rows(product, epilogue, count, follows_experts),
+            _ => self.grouped(product, epilogue, count),
+        };
+        launch.source = launch.source.int("BATCHES", 0);
+        launch.arguments = self.arguments(
+            product,
+            [self.address(routing.order), count as u64],
+            epilogue,
+        );
+        launch
+    }
+
+    fn few_rows(
+        &self,
+        product: &Product,
+        epilogue: Option<&Region>,
+        tiles: usize,
+        tiles_are_ready: bool,
+    ) -> KernelLaunch {
+        let files = files![
+            "tensor_cores.cuh",
+            "routing.cuh",
+            "epilogue.cuh",
+            "few_rows.cu"
+        ];
+        let source = self
+            .with_matrices(Source::new("few_rows", files), product, epilogue, 1)
+            .flag("TILES_ARE_READY", tiles_are_ready);
+        let bytes = product.x.width / product.batches * self.record.dtype(product.x).size();
+        // A warp takes at least two cache lines of each row.
+        let threads = (32 * bytes.div_ceil(2 * LINE_BYTES)).min(THREADS);
+        let blocks = tiles * (product.out.width / product.batches).div_ceil(WEIGHT_ROWS);
+        KernelLaunch::new(source, blocks, threads, &[])
+    }
+
+    fn grouped(&self, product: &Product, epilogue: Option<&Region>, tiles: usize) -> KernelLaunch {
+        let wgmma = self.target.sm == 90 && self.record.dtype(product.x).size() == 2;
+        let (width, files): (usize, &[_]) = match wgmma {
+            true => (
+                256,
+                files![
+                    "tensor_cores.cuh",
+                    "hopper.cuh",
+                    "hopper_stage.cuh",
+                    "routing.cuh",
+                    "epilogue.cuh",
+                    "grouped.cu"
+                ],
+            ),
+            false => (
+                128,
+                files![
+                    "tensor_cores.cuh",
+                    "stage.cuh",
+                    "routing.cuh",
+                    "epilogue.cuh",
+                    "grouped.cu"
+                ],
+            ),
+        };
+        let stage_bytes = (MANY_ROWS + width) * LINE_BYTES;
+        let stages =
+            ((self.target.shared_bytes - STATIC_SHARED_BYTES) / stage_bytes).min(MOST_STAGES);
+        let sums_bytes = MANY_ROWS * (width + 8) * size_of::<f32>();
+        let lanes = epilogue.map_or(lanes([product.out.width]), region_lanes);
+        let source = self
+            .with_matrices(Source::new("grouped", files), product, epilogue, lanes)
+            .int("TILE_ROWS", MANY_ROWS)
+            .int("TILE_WIDTH", width)
+            .int("STAGES", stages)
+            .int("LANES", lanes);
+        let blocks = tiles * product.out.width.div_ceil(width);
+        KernelLaunch::new(source, blocks, THREADS, &[])
+            .with_shared(sums_bytes.max(stages * stage_bytes))
+    }
+
+    fn with_matrices(
+        &self,
+        source: Source,
+        product: &Product,
+        epilogue: Option<&Region>,
+        lanes: usize,
+    ) -> Source {
+        self.with_epilogue(source, product, epilogue, lanes)
+            .int("DEPTH", self.record.slabs[product.weight].pitch)
+            .int("X_PITCH", product.x.pitch)
+            .int("SLOTS_PER_ROW", product.out.rows / product.x.rows)
+    }
+
+    fn arguments(
+        &self,
+        product: &Product,
+        tiles: [u64; 2],
+        epilogue: Option<&Region>,
+    ) -> Vec<Vec<u64>> {
+        let matrices = [
+            self.address(product.x),
+            self.addresses.slabs[product.weight],
+            product.bias.map_or(0, |bias| self.addresses.slabs[bias]),
+            self.address(product.out),
+        ];
+        let words = matrices.into_iter().chain(tiles).map(|word| vec![word]);
+        words.chain([self.operands(epilogue)]).collect()
+    }
+}

@@ -1,0 +1,111 @@
+//! Attention for many tokens of a sequence, over the cache or over recalled positions.
+
+use super::attention::{with_cache, with_softmax};
+use super::source::files;
+use super::{KernelLaunch, Lowering, Source};
+use crate::Result;
+use crate::backend::PAGE_TOKENS;
+use crate::cuda::step::TILE_ROWS;
+use crate::record::{Attend, AttendRecalled, CacheShape, Matrix};
+
+impl Lowering<'_> {
+    pub(super) fn flash(&self, attend: &Attend) -> Result<KernelLaunch> {
+        let [keys, values] = self.addresses.caches[attend.cache];
+        let shape = self.record.caches[attend.cache];
+        let mut launch = self.any_flash(shape, (attend.q, None), [keys, 0, values], attend.out)?;
+        launch.source = with_softmax(launch.source, attend.scale, attend.window, attend.soft_cap);
+        Ok(launch)
+    }
+
+    pub(super) fn flash_recalled(&self, attend: &AttendRecalled) -> Result<KernelLaunch> {
+        let &AttendRecalled {
+            heads,
+            q,
+            k,
+            v,
+            scale,
+            out,
+        } = attend;
+        let shape = CacheShape {
+            heads,
+            head_width: k[0].width / heads + k[1].width,
+            value_width: v.width / heads,
+        };
+        let memory = [k[0], k[1], v].map(|matrix| self.address(matrix));
+        let mut launch = self.any_flash(shape, (q[0], Some(q[1])), memory, out)?;
+        launch.source = with_softmax(launch.source, scale, None, None);
+        Ok(launch)
+    }
+
+    /// `memory` is where the keys, their tails and the values lie.
+    fn any_flash(
+        &self,
+        shape: CacheShape,
+        (q, tail): (Matrix, Option<Matrix>),
+        memory: [u64; 3],
+        out: Matrix,
+    ) -> Result<KernelLaunch> {
+        let (heads, dtype) = (out.width / shape.value_width, self.record.dtype(q));
+        let [width, value_width] =
+            [shape.head_width, shape.value_width].map(|width| width.next_multiple_of(16));
+        let wgmma = self.target.sm == 90
+            && dtype.size() == 2
+            && [64, 128, 192].contains(&width)
+            && [64, 128].contains(&value_width);
+        let padding = if wgmma { 0 } else { 2 * 8 };
+        let shared_bytes = |keys: usize| 2 * keys * (width + value_width + padding) * dtype.size();
+        let keys = self.first_that_fits(shape, [PAGE_TOKENS, 32, 16], shared_bytes)?;
+        // Narrow heads leave registers over. With wgmma they go to a second block, which multiplies
+        // during the first's softmax; without, to a second band, which halves the reads of shared memory.
+        let spare = if width.max(value_width) * dtype.size() <= 128 {
+            2
+        } else {
+            1
+        };
+        let (resident_blocks, bands) = if wgmma { (spare, 1) } else { (1, spare) };
+
+        let files: &[_] = if wgmma {
+            files![
+                "tensor_cores.cuh",
+                "attention.cuh",
+                "softmax.cuh",
+                "hopper.cuh",
+                "hopper_panel.cuh",
+                "flash.cu"
+            ]
+        } else {
+            files![
+                "tensor_cores.cuh",
+                "attention.cuh",
+                "softmax.cuh",
+                "panel.cuh",
+                "flash.cu"
+            ]
+        };
+        let is_paired = [q.offset, q.pitch, shape.head_width]
+            .iter()
+            .all(|count| count % 2 == 0);
+        let source = with_cache(Source::new("flash", files).dtype("T", dtype), shape)
+            .int("RESIDENT_BLOCKS", resident_blocks)
+            .int("BANDS", bands)
+            .int("KEYS", keys)
+            .int("GROUP", heads / shape.heads)
+            .int("Q_PITCH", q.pitch)
+            .int("TAIL_WIDTH", tail.map_or(0, |tail| tail.width / heads))
+            .int("Q_TAIL_PITCH", tail.map_or(0, |tail| tail.pitch))
+            .int("PADDED_WIDTH", width)
+            .int("PADDED_VALUE_WIDTH", value_width)
+            .flag("PAIRED", is_paired);
+
+        let queries = [self.address(q), tail.map_or(0, |tail| self.address(tail))];
+        let rest = [
+            self.address(out),
+            self.step(0),
+            self.step(self.shape.layout().page_lists),
+        ];
+        let arguments = [&queries[..], &memory, &rest].concat();
+        let threads = TILE_ROWS / (16 * bands) * 32;
+        let launch = KernelLaunch::new(source, self.shape.tiles * heads, threads, &arguments);
+        Ok(launch.with_shared(shared_bytes(keys)))
+    }
+}

@@ -1,0 +1,124 @@
+//! Latent attention in its absorbed form, and the copy out of the cache for its expanded form.
+
+use super::attention::{MAX_HEAD_WIDTH, with_cache, with_softmax};
+use super::source::files;
+use super::{KernelLaunch, Lowering, Source, Target, lanes};
+use crate::Result;
+use crate::backend::PAGE_TOKENS;
+use crate::record::{Attend, CacheId, Matrix};
+
+/// The rows of a tensor-core fragment.
+const BLOCK_HEADS: usize = 16;
+/// One for each thread of the block that merges them.
+const MAX_SPLITS: usize = 128;
+/// Positions are split only while that leaves at most this many blocks for each multiprocessor.
+const RESIDENT_BLOCKS: usize = 2;
+
+/// Room for the results of all splits.
+pub(super) fn scratch_bytes(target: Target) -> usize {
+    RESIDENT_BLOCKS * target.multiprocessors * partial_bytes(MAX_HEAD_WIDTH)
+}
+
+/// The size of `Partial` in `latent.cuh`.
+fn partial_bytes(width: usize) -> usize {
+    BLOCK_HEADS * (2 + width) * size_of::<f32>()
+}
+
+impl Lowering<'_> {
+    pub(super) fn latent(&self, attend: &Attend, absorbed: Matrix) -> Result<Vec<KernelLaunch>> {
+        let (q, shape) = (attend.q, self.record.caches[attend.cache]);
+        let (heads, dtype) = (q.width / shape.head_width, self.record.dtype(q));
+        // Each of up to four warps mixes whole fragments.
+        let width = shape.value_width.next_multiple_of(64);
+        let depth = width + shape.head_width.next_multiple_of(32);
+        let shared_bytes = |keys: usize| {
+            (BLOCK_HEADS + 2 * keys) * (depth + 8) * dtype.size()
+                + BLOCK_HEADS * (keys + 8) * size_of::<f32>()
+        };
+        let keys = self.first_that_fits(shape, [32, 16], shared_bytes)?;
+        let source = |name, files| {
+            let source = with_cache(Source::new(name, files).dtype("T", dtype), shape);
+            with_softmax(source, attend.scale, None, None)
+                .int("HEADS", heads)
+                .int("KEYS", keys)
+                .int("PADDED_VALUE_WIDTH", width)
+                .int("PARTIAL_BYTES", partial_bytes(width))
+        };
+
+        let at = self.shape.layout();
+        let [cached_keys, latents] = self.addresses.caches[attend.cache];
+        let (out, partials) = (self.address(attend.out), self.addresses.partials);
+        let [positions, first_pages, page_lists] =
+            [at.positions, at.first_pages, at.page_lists].map(|list| self.step(list));
+        let files = files![
+            "tensor_cores.cuh",
+            "attention.cuh",
+            "softmax.cuh",
+            "latent.cuh",
+            "latent.cu"
+        ];
+        let attending = source("latent", files)
+            .int("Q_PITCH", q.pitch)
+            .int("ABSORBED_PITCH", absorbed.pitch)
+            .int("DEPTH", depth)
+            .int(
+                "LANES",
+                lanes([q.offset, q.pitch, shape.head_width, shape.value_width]),
+            );
+        let arguments = [
+            self.address(q),
+            self.address(absorbed),
+            cached_keys,
+            latents,
+            out,
+            positions,
+            first_pages,
+            page_lists,
+            partials,
+        ];
+        let blocks = q.rows * heads.div_ceil(BLOCK_HEADS);
+        let splits = (RESIDENT_BLOCKS * self.target.multiprocessors / blocks).clamp(1, MAX_SPLITS);
+        let mut launch = KernelLaunch::new(attending, blocks, keys / 8 * 32, &arguments);
+        launch.grid.1 = splits;
+
+        let merge = (splits > 1).then(|| {
+            let files = files!["softmax.cuh", "latent.cuh", "latent_merge.cu"];
+            let arguments = [partials, splits as u64, out, positions, first_pages];
+            KernelLaunch::new(
+                source("latent_merge", files),
+                q.rows * heads,
+                MAX_SPLITS,
+                &arguments,
+            )
+        });
+        Ok([launch.with_shared(shared_bytes(keys))]
+            .into_iter()
+            .chain(merge)
+            .collect())
+    }
+
+    /// A page is one long row of a table.
+    pub(super) fn recall(&self, cache: CacheId, outs: [Matrix; 2]) -> Vec<KernelLaunch> {
+        let copy = |(table, out): (_, Matrix)| {
+            let width = PAGE_TOKENS * out.width;
+            let pages = Matrix {
+                rows: out.rows / PAGE_TOKENS,
+                width,
+                pitch: width,
+                ..out
+            };
+            self.gather(
+                table,
+                0..i32::MAX.into(),
+                [0, width],
+                self.shape.layout().page_lists,
+                pages,
+            )
+        };
+        self.addresses.caches[cache]
+            .into_iter()
+            .zip(outs)
+            .map(copy)
+            .collect()
+    }
+}

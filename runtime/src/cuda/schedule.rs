@@ -1,0 +1,157 @@
+//! Orders a record's launches: finds the branches that run side by side, and gives buffers places.
+//!
+//! Generated code records one branch after another, so two that are independent are neighbours.
+//! Neither would go faster beside the other, but each fills the waits between the other's kernels.
+
+use std::ops::Range;
+
+use super::arena::Arena;
+use super::lower::Target;
+use super::placement::{Form, Group, place};
+use crate::record::{BufferId, CacheId, Op, Record};
+
+/// Round figures for an H100. Only their ratios matter.
+const BYTES_PER_MICROSECOND: f64 = 3e6;
+const FLOPS_PER_MICROSECOND: f64 = 6e8;
+/// The microseconds in which a launch uses the GPU for little else, and that a second stream costs.
+const LAUNCH: f64 = 2.5;
+const FORK: f64 = 4.0;
+/// A smaller gain, as a share of the branches' time, is not worth the memory that they hold.
+const LEAST_GAIN: f64 = 0.02;
+/// The most launches in a branch.
+const LONGEST: usize = 16;
+
+pub(super) struct Schedule<'a> {
+    pub groups: Vec<Group<'a>>,
+    pub forks: Vec<Fork>,
+    pub arena: Arena,
+}
+
+/// Two runs of groups, of which the second has a stream of its own.
+pub(super) struct Fork {
+    pub main: Range<usize>,
+    pub side: Range<usize>,
+}
+
+impl<'a> Schedule<'a> {
+    pub fn new(record: &'a Record, decodes: bool, target: Target) -> Self {
+        let groups = place(record, decodes, target);
+        let forks = match target.overlaps {
+            true => forks(record, &groups),
+            false => Vec::new(),
+        };
+        let arena = Arena::assign(record, &groups, &forks);
+        Self {
+            groups,
+            forks,
+            arena,
+        }
+    }
+}
+
+/// Something that one launch writes and another uses.
+#[derive(PartialEq)]
+enum Place {
+    Buffer(BufferId),
+    Cache(CacheId),
+    /// The back end's counters, partial results and state, of which there is one set.
+    Scratch,
+}
+
+struct Footprint {
+    reads: Vec<Place>,
+    writes: Vec<Place>,
+}
+
+impl Footprint {
+    fn of(group: &Group) -> Self {
+        let (mut reads, mut writes) = (Vec::new(), Vec::new());
+        for op in group.ops {
+            reads.extend(op.reads().into_iter().map(Place::Buffer));
+            writes.extend(op.writes().into_iter().map(Place::Buffer));
+            match op {
+                Op::Store(store) => writes.push(Place::Cache(store.cache)),
+                Op::Recall { cache, .. } => reads.push(Place::Cache(*cache)),
+                Op::Attend(attend) => {
+                    reads.push(Place::Cache(attend.cache));
+                    writes.push(Place::Scratch);
+                }
+                Op::Dispatch { .. } | Op::Keep(_) | Op::Resume(_) => writes.push(Place::Scratch),
+                _ => {}
+            }
+        }
+        Self { reads, writes }
+    }
+
+    fn needs(&self, earlier: &Self) -> bool {
+        let mut used = self.reads.iter().chain(&self.writes);
+        used.any(|place| earlier.writes.contains(place))
+    }
+}
+
+fn forks(record: &Record, groups: &[Group]) -> Vec<Fork> {
+    let footprints = Vec::from_iter(groups.iter().map(Footprint::of));
+    // Collectives stay on the main stream, and peers take turns at memory that others write into.
+    let is_peers = |at: usize| matches!(groups[at].form, Form::BetweenPeers(_));
+    let exchanges = |at: usize| {
+        groups[at]
+            .ops
+            .iter()
+            .any(|op| matches!(op, Op::Exchange(_)))
+    };
+    let (mut forks, mut free) = (Vec::new(), 0);
+    for cut in 1..groups.len() {
+        if cut <= free {
+            continue;
+        }
+        let beside = (cut..groups.len()).take(LONGEST);
+        let beside =
+            beside.take_while(|&at| !exchanges(at) && !footprints[at].needs(&footprints[cut - 1]));
+        let side = cut..cut + beside.count();
+        if side.is_empty() {
+            continue;
+        }
+        let is_independent = |&at: &usize| {
+            !is_peers(at)
+                && !side
+                    .clone()
+                    .any(|later| footprints[later].needs(&footprints[at]))
+        };
+        let main = cut
+            - (free..cut)
+                .rev()
+                .take(LONGEST)
+                .take_while(is_independent)
+                .count()..cut;
+        if !main.is_empty() && pays(record, [&groups[main.clone()], &groups[side.clone()]]) {
+            free = side.end;
+            forks.push(Fork { main, side });
+        }
+    }
+    forks
+}
+
+fn pays(record: &Record, branches: [&[Group]; 2]) -> bool {
+    let is_asked = |branch: &[Group]| {
+        let mut written = branch
+            .iter()
+            .flat_map(|group| group.ops)
+            .flat_map(Op::writes);
+        written.any(|buffer| record.buffers[buffer].overlaps)
+    };
+    let busy = branches.map(|branch| {
+        let ops = branch.iter().flat_map(|group| group.ops);
+        ops.map(|op| microseconds(record, op)).sum::<f64>()
+    });
+    let [first, second] = [0, 1].map(|n| busy[n] + LAUNCH * branches[n].len() as f64);
+    let together = first.max(second).max(busy[0] + busy[1]) + FORK;
+    branches.into_iter().all(is_asked) || together < (1.0 - LEAST_GAIN) * (first + second)
+}
+
+/// How long an operation would keep the whole GPU busy.
+fn microseconds(record: &Record, op: &Op) -> f64 {
+    let buffers = [op.reads(), op.writes()].concat().into_iter();
+    let moved: usize = buffers.map(|buffer| record.buffers[buffer].bytes()).sum();
+    let (weights, flops) = record.product_work(op).unwrap_or_default();
+    ((moved as f64 + weights) / BYTES_PER_MICROSECOND).max(flops / FLOPS_PER_MICROSECOND)
+}

@@ -1,0 +1,110 @@
+//! Chooses the tokens of the next step, and finds them pages.
+
+use std::cmp::Reverse;
+
+use super::Engine;
+use super::sequence::Ticket;
+use crate::backend::{MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, step_tokens};
+
+/// What one group of ranks can still take in a step.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub tokens: usize,
+    /// Of logits.
+    pub rows: usize,
+}
+
+impl Room {
+    const NONE: Self = Self { tokens: 0, rows: 0 };
+
+    fn is_left(self) -> bool {
+        self.tokens > 0 && self.rows > 0
+    }
+}
+
+impl Engine {
+    /// The next tokens of the oldest sequences that have any. Chunks of one prompt follow each
+    /// other through the stages, but a drawn token must come back before it can go in.
+    pub(super) fn schedule(&mut self) -> Option<(Step, Vec<Ticket>)> {
+        let (running, groups) = (self.sequences.len().min(self.max_batch), self.pages.len());
+        let whole = Room {
+            tokens: step_tokens(self.depth * groups),
+            rows: MAX_WANTED_ROWS,
+        };
+        let mut rooms = vec![whole; groups];
+        let mut chosen: Vec<(Span, Ticket)> = Vec::new();
+        for index in 0..running {
+            if chosen.len() == running.div_ceil(self.depth) {
+                break;
+            }
+            if self.sequences[index].is_waiting() {
+                continue;
+            }
+            if groups > 1 && self.sequences[index].pages.is_empty() {
+                self.sequences[index].group = self.group_for(index, &rooms);
+            }
+            let room = &mut rooms[self.sequences[index].group];
+            if !room.is_left() || !self.find_pages(index) {
+                // No younger sequence goes ahead of it.
+                *room = Room::NONE;
+                continue;
+            }
+            let sequence = &mut self.sequences[index];
+            let span = sequence.take_span(*room, self.chunk, self.drafts);
+            room.tokens -= span.tokens.len();
+            room.rows -= span.wanted();
+            chosen.push((span, sequence.ticket()));
+        }
+        chosen.sort_by_key(|(span, _)| span.group);
+        let (spans, tickets): (Vec<_>, _) = chosen.into_iter().unzip();
+        let step = Step {
+            spans,
+            ..Step::default()
+        };
+        (!step.spans.is_empty()).then_some((step, tickets))
+    }
+
+    /// Of the groups that could start a sequence now, the one with the fewest, and then the emptiest.
+    fn group_for(&self, index: usize, rooms: &[Room]) -> usize {
+        let needed = self.pages_needed(index);
+        let mut served = vec![0; rooms.len()];
+        for sequence in self.sequences.iter().filter(|it| !it.pages.is_empty()) {
+            served[sequence.group] += 1;
+        }
+        let load = |&group: &usize| {
+            let free = self.pages[group].free();
+            (
+                free < needed || !rooms[group].is_left(),
+                served[group],
+                Reverse(free),
+            )
+        };
+        (0..rooms.len()).min_by_key(load).unwrap_or(0)
+    }
+
+    fn pages_needed(&self, index: usize) -> usize {
+        self.sequences[index]
+            .reach(self.drafts)
+            .div_ceil(PAGE_TOKENS)
+    }
+
+    /// Gives a sequence pages for all its tokens. One that is already running takes them from the
+    /// youngest of its group if it must, which then start again: so the oldest always makes progress.
+    fn find_pages(&mut self, index: usize) -> bool {
+        let needed = self.pages_needed(index);
+        let (older, younger) = self.sequences.split_at_mut(index + 1);
+        let sequence = &mut older[index];
+        let (group, pages) = (sequence.group, &mut self.pages[sequence.group]);
+        let mut victims = younger.iter_mut().rev().filter(|it| it.group == group);
+        while !pages.extend(&mut sequence.pages, needed) {
+            match victims.next() {
+                Some(victim) if !sequence.pages.is_empty() => {
+                    victim.forget_cache();
+                    pages.release(&mut victim.pages, 0);
+                }
+                _ => return false,
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,108 @@
+//! What a loaded model holds, and how much work a token is.
+
+use super::Device;
+use crate::Dtype;
+use crate::program::Program;
+use crate::record::{ExpertProduct, Op, Record};
+use crate::weights::Slab;
+
+/// Facts about a loaded model. Sizes are sums over its ranks.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Summary {
+    pub device: Device,
+    pub dtype: Dtype,
+    pub vocabulary: usize,
+    /// The most positions in a sequence.
+    pub context: usize,
+    pub weight_bytes: usize,
+    /// The positions that the cache has room for, over all sequences of a group.
+    pub cache_positions: usize,
+    /// Bytes of cache for one position, in one group.
+    pub position_bytes: usize,
+    /// Weights in the products that every token passes through.
+    pub body_weights: usize,
+    /// Weights in routed experts.
+    pub expert_weights: usize,
+    /// As many of those as one token passes through.
+    pub picked_weights: usize,
+    /// Weights in the product that gives the logits.
+    pub head_weights: usize,
+    /// The mean of one token's query and result elements, over all attentions.
+    pub query_width: usize,
+    /// A line for each kind of tensor that the checkpoint has and the model does not read.
+    pub unread_tensors: Vec<String>,
+}
+
+impl Summary {
+    pub(super) fn new(
+        programs: &[Program],
+        outlines: &[Record],
+        device: Device,
+        context: usize,
+    ) -> Self {
+        let dtype = programs[0].dtype;
+        let mut summary = Self {
+            device,
+            dtype,
+            vocabulary: outlines
+                .iter()
+                .filter_map(|outline| outline.vocabulary)
+                .min()
+                // A later stage by itself reads no token id.
+                .unwrap_or(1),
+            context: outlines
+                .iter()
+                .filter_map(|outline| outline.context)
+                .fold(context, usize::min),
+            weight_bytes: 0,
+            cache_positions: 0,
+            position_bytes: 0,
+            body_weights: 0,
+            expert_weights: 0,
+            picked_weights: 0,
+            head_weights: 0,
+            query_width: 0,
+            unread_tensors: Vec::new(),
+        };
+        for (program, outline) in programs.iter().zip(outlines) {
+            summary.add_weights(outline);
+            // A token passes through one group.
+            if program.rank.group == programs[0].rank.group {
+                summary.add_path(outline);
+            }
+        }
+        summary
+    }
+
+    fn add_weights(&mut self, outline: &Record) {
+        self.weight_bytes += outline.slabs.iter().map(Slab::bytes).sum::<usize>();
+        for op in &outline.ops {
+            if let Op::Experts(ExpertProduct { product, routing }) = op {
+                let held = outline.slabs[product.weight].width * product.out.width * routing.held;
+                self.expert_weights += held;
+                self.picked_weights += held * routing.weights.width / routing.experts;
+            }
+        }
+    }
+
+    fn add_path(&mut self, outline: &Record) {
+        for cache in &outline.caches {
+            self.position_bytes += cache.elements() * self.dtype.size();
+        }
+        let mut head = outline.logits.is_some();
+        for op in outline.ops.iter().rev() {
+            match op {
+                Op::Product(product) => {
+                    let weights = product.x.width / product.batches * product.out.width;
+                    match std::mem::take(&mut head) {
+                        true => self.head_weights += weights,
+                        false => self.body_weights += weights,
+                    }
+                }
+                Op::Attend(attend) => self.query_width += attend.useful_width,
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! How whole units are dealt out to ranks.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+/// A long axis is cut at multiples of this, since tensor cores need rows that start on 16 bytes.
+const GRAIN: usize = 8;
+/// With this many grains for each rank, one more or less hardly unbalances them.
+const LEAST_GRAINS: usize = 32;
+
+/// The range of each nested axis that rank `index` holds, among ranks of these weights.
+///
+/// Whole outer units are dealt out while there are enough. Beyond that, ranks are dealt to the
+/// units, and those that share one split the next axis.
+pub(super) fn nested_parts(sizes: &[usize], weights: &[u128], index: usize) -> Vec<Range<usize>> {
+    let Some((&units, inner)) = sizes.split_first() else {
+        return Vec::new();
+    };
+    let (outer, sharers) = if weights.len() <= units {
+        let is_long = units >= GRAIN * LEAST_GRAINS * weights.len();
+        let grain = if is_long { GRAIN } else { 1 };
+        let grains = run(&apportion(units.div_ceil(grain), weights), index);
+        (
+            grains.start * grain..units.min(grains.end * grain),
+            index..index + 1,
+        )
+    } else {
+        let room = inner
+            .iter()
+            .fold(1, |room: usize, &size| room.saturating_mul(size));
+        let teams = teams(units, weights, room.max(weights.len().div_ceil(units)));
+        let unit = teams.partition_point(|team| team.end <= index);
+        (unit..unit + 1, teams[unit].clone())
+    };
+    let mut parts = nested_parts(inner, &weights[sharers.clone()], index - sharers.start);
+    parts.insert(0, outer);
+    parts
+}
+
+/// How many of `units` each weight gets: by largest remainder, the lowest first among equals, and
+/// at least one.
+pub(super) fn apportion(units: usize, weights: &[u128]) -> Vec<usize> {
+    let mut counts = vec![1; weights.len()];
+    let (mut units, mut total) = (units as u128, weights.iter().sum::<u128>());
+    // The lightest keep their one unit, until each of the others has earned one of what is left.
+    let mut open = Vec::from_iter(0..weights.len());
+    open.sort_by_key(|&index| Reverse(weights[index]));
+    while let [_, .., lightest] = open[..]
+        && weights[lightest] * units < total
+    {
+        (units, total) = (units - 1, total - weights[lightest]);
+        open.pop();
+    }
+    let mut left = units as usize;
+    for &index in &open {
+        counts[index] = (weights[index] * units / total) as usize;
+        left -= counts[index];
+    }
+    open.sort_by_key(|&index| (Reverse(weights[index] * units % total), index));
+    open[..left].iter().for_each(|&index| counts[index] += 1);
+    counts
+}
+
+/// Deals runs of ranks to fewer `units`, at most `room` to each. Every unit is the same work, so
+/// each team in turn takes the size that makes it, or the mean of those to come, least light.
+fn teams(units: usize, weights: &[u128], room: usize) -> Vec<Range<usize>> {
+    let ranks = weights.len();
+    let mut before = vec![0];
+    weights
+        .iter()
+        .for_each(|weight| before.push(before[before.len() - 1] + weight));
+    let mut start = 0;
+    let team = |later: usize| {
+        let earliest = (start + 1).max(ranks.saturating_sub(later.saturating_mul(room)));
+        let latest = start.saturating_add(room).min(ranks - later);
+        let lighter = |&end: &usize| {
+            ((before[end] - before[start]) * later as u128).min(before[ranks] - before[end])
+        };
+        let end = (earliest..=latest).max_by_key(lighter);
+        let team = start..end.expect("the teams have room for every rank");
+        start = team.end;
+        team
+    };
+    (0..units).rev().map(team).collect()
+}
+
+/// Where part `index` lies, among parts of these lengths.
+pub(super) fn run(lengths: &[usize], index: usize) -> Range<usize> {
+    let start = lengths[..index].iter().sum();
+    start..start + lengths[index]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The heads of each rank, of `kv` groups of `group`.
+    fn heads(kv: usize, group: usize, weights: &[u128]) -> Vec<Range<usize>> {
+        let of_rank = |index| {
+            let [outer, inner] = &nested_parts(&[kv, group], weights, index)[..] else {
+                panic!("a range for each axis")
+            };
+            assert!(outer.len() == 1 || inner.len() == group);
+            outer.start * group + inner.start..(outer.end - 1) * group + inner.end
+        };
+        (0..weights.len()).map(of_rank).collect()
+    }
+
+    #[test]
+    fn among_equals_the_lowest_take_the_remainder() {
+        assert_eq!(apportion(61, &[1; 4]), [16, 15, 15, 15]);
+        for many in 1..=24 {
+            for few in 1..=many {
+                let even =
+                    Vec::from_iter((0..few).map(|at| many / few + usize::from(at < many % few)));
+                assert_eq!(apportion(many, &vec![3; few]), even);
+                let teams = teams(few, &vec![3; many], many);
+                assert_eq!(Vec::from_iter(teams.iter().map(Range::len)), even);
+            }
+        }
+    }
+
+    #[test]
+    fn shares_go_by_largest_remainder_and_leave_each_rank_a_unit() {
+        assert_eq!(apportion(8, &[2, 1, 1]), [4, 2, 2]);
+        assert_eq!(apportion(10, &[3, 2, 1]), [5, 3, 2]);
+        assert_eq!(apportion(4, &[1, 100, 1]), [1, 2, 1]);
+        assert_eq!(
+            apportion(1 << 24, &[1, u64::MAX.into()]),
+            [1, (1 << 24) - 1]
+        );
+    }
+
+    #[test]
+    fn a_long_axis_is_cut_where_tensor_cores_can_start() {
+        assert_eq!(heads(14336, 1, &[1; 3]), [0..4784, 4784..9560, 9560..14336]);
+        assert_eq!(heads(1001, 1, &[1; 2]), [0..504, 504..1001]);
+        assert_eq!(heads(173, 1, &[1; 2]), [0..87, 87..173]);
+    }
+
+    #[test]
+    fn ranks_that_share_a_group_weigh_as_much_as_the_others() {
+        assert_eq!(heads(2, 4, &[2, 1, 1]), [0..4, 4..6, 6..8]);
+        assert_eq!(heads(2, 4, &[1, 3, 4]), [0..1, 1..4, 4..8]);
+        assert_eq!(heads(2, 2, &[9, 1, 1, 1]), [0..1, 1..2, 2..3, 3..4]);
+    }
+
+    #[test]
+    fn every_head_has_exactly_one_rank() {
+        let patterns: [&[u128]; 4] = [&[1], &[2, 1, 1], &[1, 50], &[1, 1, 1, 1, u64::MAX.into()]];
+        for (kv, group) in [(3, 3), (4, 2), (1, 5), (7, 1), (2, 8)] {
+            for (ranks, pattern) in (1..=kv * group).flat_map(|n| patterns.map(|of| (n, of))) {
+                let weights = Vec::from_iter(pattern.iter().copied().cycle().take(ranks));
+                let heads = heads(kv, group, &weights);
+                assert!(heads.iter().all(|run| !run.is_empty()));
+                assert!(heads.into_iter().flatten().eq(0..kv * group));
+            }
+        }
+    }
+}
