@@ -12,7 +12,7 @@ pub use shardwright_models as models;
 #[doc(hidden)]
 pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
-    AllReduce, Architecture, Boundary, Checkpoint, Device, Dtype, Engine, Error, Event, Finish,
+    Acceptance, AllReduce, Architecture, Boundary, Checkpoint, Device, Dtype, Engine, Error, Event, Finish,
     Mapping, Message, Options, Request, Result, Sampling, SequenceId, Summary, TextStream,
     Tokenizer, layer, serve_if_rank, testing,
 };

@@ -22,6 +22,7 @@ pub struct Program<'m> {
     /// Callees come before their callers.
     pub functions: BTreeMap<FunctionId, Function>,
     pub entry: FunctionId,
+    pub draft: Option<FunctionId>,
     pub kernels: Vec<Kernel>,
 }
 
@@ -80,6 +81,9 @@ pub enum Op {
     Written(graph::Op),
     Input,
     Output,
+    /// Hands a state from an entry to the draft that follows it.
+    KeepState,
+    Resume,
     /// Keeps the rows whose logits the engine asked for.
     Wanted,
     /// Finds this rank's run of a list of layers.
@@ -99,6 +103,8 @@ pub enum Op {
     Linears(Vec<Place>),
     /// From queries, keys and values to rotated queries and a cache.
     RotateAndCache(Rotation),
+    /// Weighs and adds what a route gave, and a second input that is a partial sum too.
+    Mix,
     Fused(Fused),
 }
 
@@ -142,12 +148,15 @@ pub enum Step {
     Constant(f32),
     Math(Math, Vec<usize>),
     Reduce(Reduction, usize),
+    /// Of values and a count.
+    Top([usize; 2]),
 }
 
 impl Step {
     pub fn operands(&self) -> &[usize] {
         match self {
             Step::Math(_, operands) => operands,
+            Step::Top(operands) => operands,
             Step::Reduce(_, operand) => std::slice::from_ref(operand),
             _ => &[],
         }
@@ -171,6 +180,7 @@ impl<'m> Program<'m> {
             values: Vec::new(),
             functions: BTreeMap::new(),
             entry: model.entry,
+            draft: model.draft,
             kernels: Vec::new(),
         }
     }
@@ -185,12 +195,14 @@ impl<'m> Program<'m> {
         self.add_value(self[value].clone())
     }
 
-    pub fn entry_body(&mut self) -> &mut Body {
-        &mut self
-            .functions
-            .get_mut(&self.entry)
-            .expect("the entry is a function")
-            .body
+    /// The functions that the engine runs.
+    pub fn entries(&self) -> Vec<FunctionId> {
+        [self.entry].into_iter().chain(self.draft).collect()
+    }
+
+    pub fn body_of(&mut self, function: FunctionId) -> &mut Body {
+        let function = self.functions.get_mut(&function);
+        &mut function.expect("it has not been dropped").body
     }
 
     /// The functions of the blocks that the model uses and that have a `@collectives` hint.
@@ -205,13 +217,13 @@ impl<'m> Program<'m> {
         let pinned = self
             .functions
             .iter()
-            .filter(|(_, function)| is_pinned(function.block));
+            .filter(|&(&id, function)| is_pinned(function.block) && Some(id) != self.draft);
         pinned.map(|(&id, _)| id).collect()
     }
 
-    /// Keeps the entry, the `others`, and whatever they call.
+    /// Keeps the entries, the `others`, and whatever they call.
     pub fn drop_uncalled_functions(&mut self, others: &[FunctionId]) {
-        let mut called = BTreeSet::from_iter(others.iter().copied().chain([self.entry]));
+        let mut called = BTreeSet::from_iter(others.iter().copied().chain(self.entries()));
         for (id, function) in self.functions.iter().rev() {
             if called.contains(id) {
                 called.extend(function.body.walk().into_iter().filter_map(callee));
@@ -253,9 +265,13 @@ pub fn body(statements: Vec<Statement>, results: Vec<ValueId>) -> Body {
 
 pub fn callee(statement: &Statement) -> Option<FunctionId> {
     match statement.op {
-        Op::Written(graph::Op::Call(_, function)) => Some(function),
+        Op::Written(graph::Op::Call(_, function) | graph::Op::Route(_, function, _)) => Some(function),
         _ => None,
     }
+}
+
+pub fn is_route(statement: &Statement) -> bool {
+    matches!(statement.op, Op::Written(graph::Op::Route(..)))
 }
 
 /// Every value that the statements read, also in their bodies.

@@ -1,13 +1,15 @@
 //! The checked model as a program: only what the logits depend on, with a name for each value.
 
 use std::collections::BTreeSet;
+use std::mem;
 
 use heck::ToSnakeCase;
-use shardwright_dsl::Model;
+use shardwright_dsl::{Model, Span};
 use shardwright_dsl::graph::{self, Op as Written, ValueId};
 use shardwright_dsl::model::{FunctionId, Place, Step};
 
 use crate::ir::{self, Body, Function, Op, Program, Statement, Value};
+use crate::pipeline;
 
 pub fn run(program: &mut Program) {
     let model = program.model;
@@ -31,17 +33,28 @@ pub fn run(program: &mut Program) {
     // A pinned block is checked by itself, even where its calls were inlined.
     program.drop_uncalled_functions(&program.pinned_functions());
 
-    let span = model[program.functions[&program.entry].block].span;
-    let body = program.entry_body();
-    let (ids, logits) = (
-        std::mem::take(&mut body.parameters),
-        std::mem::take(&mut body.results),
-    );
-    let end = body.statements.last().map_or(span, |last| last.origin.span);
-    body.statements
-        .insert(0, ir::statement(Op::Input, &[], &ids, span));
-    body.statements
-        .push(ir::statement(Op::Output, &logits, &[], end));
+    for entry in program.entries() {
+        let span = model[program.functions[&entry].block].span;
+        connect(program.body_of(entry), span);
+    }
+}
+
+/// Makes statements of an entry's inputs and results: ids and logits, and then any state.
+fn connect(body: &mut Body, start: Span) {
+    let (inputs, results) = (mem::take(&mut body.parameters), mem::take(&mut body.results));
+    let statements = &mut body.statements;
+    let end = statements.last().map_or(start, |last| last.origin.span);
+    let take = |(op, input)| ir::statement(op, &[], &[input], start);
+    statements.splice(..0, [Op::Input, Op::Resume].into_iter().zip(inputs).map(take));
+    // The state is kept as early as the last stage can, since it needs every token until then.
+    if let Some(state) = results.get(1) {
+        let before = statements.iter().rposition(|statement| {
+            statement.outputs.contains(state) || pipeline::pipeline(statement).is_some()
+        });
+        let keep = ir::statement(Op::KeepState, &[*state], &[], end);
+        statements.insert(before.map_or(0, |n| n + 1), keep);
+    }
+    statements.push(ir::statement(Op::Output, &results[..1], &[], end));
 }
 
 /// Goes backwards, adding to `needed` what the statements that are kept read.
@@ -90,6 +103,7 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
             | Written::Linear(place)
             | Written::Product(place, _)
             | Written::Extern(place)
+            | Written::Route(place, ..)
             | Written::Call(place, _),
             _,
         ) => last_name(model, place),
@@ -97,7 +111,7 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
         (Written::Positions(_), _) => "positions".into(),
         (Written::Rotate(_), _) => "rotated".into(),
         (Written::Cache, _) => "cache".into(),
-        (Written::Attend(_), _) => "attended".into(),
+        (Written::Attend(_) | Written::AttendLatent(..), _) => "attended".into(),
         (_, Some(inlined)) => inlined.to_snake_case(),
         (Written::Math(graph::Math::Add), _) => "sum".into(),
         (Written::Math(graph::Math::Multiply), _) => "product".into(),

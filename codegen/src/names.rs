@@ -10,12 +10,13 @@ const RUST_KEYWORDS: &str = "abstract as async await become box break const cont
     virtual where while yield";
 
 /// What generated functions take as arguments, bind or call.
-const GENERATED_VALUES: &str = "at axes checked config cx erf exp indices layer_path missing stage";
+const GENERATED_VALUES: &str = "at axes checked config cx erf exp indices layer_path missing \
+    no_entry stage";
 
 /// The prelude's types and the runtime's, and those that every generated module defines.
 const GENERATED_TYPES: &str = "Architecture AttentionOptions Axes Axis Box Config ConfigFile \
-    Default Dimension Embedding Err Joined Kernel LayerPath Linear Loaded Loader Model None Ok Option \
-    Output Recorder Result Rope Row Self Some String Tensor Vec Weight";
+    Default Dimension Embedding Err Experts Joined Kernel LayerPath Linear Loaded Loader Model None Ok \
+    Option Output Recorder Result Rope Routed Row Self Some String Tensor Vec Weight";
 
 /// C++'s keywords and lower-case macros, and what kernels bind or call.
 const KERNEL_WORDS: &str = "alignas alignof and and_eq asm assert auto bitand bitor bool case catch \

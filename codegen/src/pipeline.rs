@@ -16,7 +16,7 @@ use crate::ir::{self, End, Op, Program, Statement};
 
 pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
     // The checker inlines every block that holds a pipeline, so the hints are all in the entry.
-    let statements = &program.entry_body().statements;
+    let statements = &program.body_of(program.entry).statements;
     let cut = statements
         .iter()
         .enumerate()
@@ -44,7 +44,8 @@ pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
     divide(program, position, layers, hint);
 }
 
-fn pipeline(statement: &Statement) -> Option<(Span, Place)> {
+/// The hint and the layers of a `@pipeline` loop.
+pub fn pipeline(statement: &Statement) -> Option<(Span, Place)> {
     match &statement.op {
         Op::Written(Written::For(Loop {
             pipeline: Some(hint),
@@ -56,7 +57,7 @@ fn pipeline(statement: &Statement) -> Option<(Span, Place)> {
 }
 
 fn divide(program: &mut Program, position: usize, layers: Place, span: Span) {
-    let mut before = std::mem::take(&mut program.entry_body().statements);
+    let mut before = std::mem::take(&mut program.body_of(program.entry).statements);
     let mut rest = before.split_off(position);
     // Every stage has the token ids and their positions.
     let (mut statements, before): (Vec<_>, Vec<_>) = before.into_iter().partition(|statement| {
@@ -99,5 +100,5 @@ fn divide(program: &mut Program, position: usize, layers: Place, span: Span) {
         iterations,
         end,
     ]);
-    program.entry_body().statements = statements;
+    program.body_of(program.entry).statements = statements;
 }

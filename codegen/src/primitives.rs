@@ -33,9 +33,16 @@ pub struct Weight {
 
 pub fn rule(program: &Program, statement: &Statement) -> Rule {
     let Op::Written(op) = &statement.op else {
-        return Rule::default();
+        return Rule {
+            needs_every_token: matches!(statement.op, Op::KeepState | Op::Resume),
+            ..Rule::default()
+        };
     };
     let axes = || &program[statement.inputs[0]].ty.axes;
+    let widths = || {
+        let values = statement.inputs.iter().chain(&statement.outputs);
+        Vec::from_iter(values.filter_map(|&value| program[value].ty.axes.last().copied()))
+    };
     let weight = |place, has_sides| {
         let field = program.model.field_at(place);
         Some(Weight { field, has_sides })
@@ -71,7 +78,8 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
                 ..Rule::default()
             }
         }
-        Written::Positions(_) => Rule {
+        // Groups of attention DP exchange rows for their experts, so each must have as many.
+        Written::Positions(_) | Written::Route(..) => Rule {
             needs_every_token: true,
             ..Rule::default()
         },
@@ -81,6 +89,10 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
         },
         Written::Reduce(Reduction::Max, over) => Rule {
             maximises_over: over.clone(),
+            ..Rule::default()
+        },
+        Written::Reduce(Reduction::Top, over) => Rule {
+            needs_whole: over.clone(),
             ..Rule::default()
         },
         Written::Relabel => {
@@ -95,7 +107,13 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
             }
         }
         Written::Rotate(_) | Written::Cache | Written::Attend(_) => Rule {
-            needs_whole: Vec::from_iter(axes().last().copied()),
+            needs_whole: widths(),
+            needs_every_token: true,
+            ..Rule::default()
+        },
+        Written::AttendLatent(place, _) => Rule {
+            weight: weight(place, false),
+            needs_whole: widths(),
             needs_every_token: true,
             ..Rule::default()
         },
@@ -130,10 +148,10 @@ pub enum Effect {
 /// The operation's own effect, not counting its bodies or its callee.
 pub fn effect(op: &Op) -> Option<Effect> {
     match op {
-        Op::AllReduce | Op::AllMax | Op::AllGather => Some(Effect::Collective),
+        Op::AllReduce | Op::AllMax | Op::AllGather | Op::Mix => Some(Effect::Collective),
         Op::Fused(fused) if fused.reduces_first => Some(Effect::Collective),
         Op::Stage(_) | Op::Send | Op::Receive => Some(Effect::Pipeline),
-        Op::Written(Written::Cache) | Op::RotateAndCache(_) => Some(Effect::State),
+        Op::Written(Written::Cache) | Op::RotateAndCache(_) | Op::KeepState => Some(Effect::State),
         Op::Output => Some(Effect::Output),
         _ => None,
     }

@@ -48,6 +48,7 @@ impl Display for Kernel {
                 Step::Scalar(slot) => writeln!(f, "    %{n} = scalar {slot}"),
                 Step::Constant(value) => writeln!(f, "    %{n} = {value:?}"),
                 Step::Math(math, _) => writeln!(f, "    %{n} = {}({operands})", math.name()),
+                Step::Top(_) => writeln!(f, "    %{n} = row_top({operands})"),
                 Step::Reduce(reduction, _) => {
                     writeln!(f, "    %{n} = row_{}({operands})", lower_case(reduction))
                 }
@@ -138,6 +139,9 @@ impl Printer<'_> {
                 Fusion::Required(..) => " @fuse",
                 Fusion::Forbidden(_) => " @nofuse",
             };
+            if statement.origin.overlaps {
+                line += " @overlap";
+            }
             for (n, inner) in statement.bodies.iter().enumerate() {
                 let parameters = self.define(&inner.parameters);
                 let parameters = if parameters.is_empty() {
@@ -191,6 +195,9 @@ impl Printer<'_> {
             }
             Op::Input
             | Op::Output
+            | Op::KeepState
+            | Op::Resume
+            | Op::Mix
             | Op::Wanted
             | Op::Send
             | Op::Receive
@@ -231,6 +238,13 @@ impl Printer<'_> {
                     Some(format!(" {name}: {}", value.as_ref()?.show(model)))
                 });
                 format!("attend{}", String::from_iter(given))
+            }
+            Written::AttendLatent(layer, scale) => {
+                let scale = scale.iter().map(|scale| format!(" scale: {}", scale.show(model)));
+                format!("attend_latent {}{}", layer.show(model), String::from_iter(scale))
+            }
+            Written::Route(list, _, picks) => {
+                format!("route {} picks: {}", list.show(model), picks.show(model))
             }
             Written::Call(place, _) => format!("call {}", place.show(model)),
             Written::If(condition) => format!("if {}", condition.show(model)),

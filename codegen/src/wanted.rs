@@ -3,11 +3,11 @@
 
 use std::collections::BTreeSet;
 
-use shardwright_dsl::graph::{Element, Loop, Op as Written};
+use shardwright_dsl::graph::Element;
 use shardwright_dsl::model::FunctionId;
 
 use crate::ir::{self, Op, Program, Statement};
-use crate::primitives;
+use crate::{pipeline, primitives};
 
 pub fn run(program: &mut Program) {
     let mut mixers = BTreeSet::new();
@@ -21,18 +21,18 @@ pub fn run(program: &mut Program) {
             mixers.insert(id);
         }
     }
-    let mut before = std::mem::take(&mut program.entry_body().statements);
+    for entry in program.entries() {
+        drop_rows(program, entry, &mixers);
+    }
+}
+
+fn drop_rows(program: &mut Program, entry: FunctionId, mixers: &BTreeSet<FunctionId>) {
+    let mut before = std::mem::take(&mut program.body_of(entry).statements);
     // Later stages take every row, and token ids are no rows to choose from.
     let is_id = |value| program[value].ty.element == Element::TokenId;
     let last = before.iter().rposition(|statement| {
-        needs_every_token(program, &mixers, statement)
-            || matches!(
-                statement.op,
-                Op::Written(Written::For(Loop {
-                    pipeline: Some(_),
-                    ..
-                }))
-            )
+        needs_every_token(program, mixers, statement)
+            || pipeline::pipeline(statement).is_some()
             || ir::reads(std::slice::from_ref(statement))
                 .into_iter()
                 .any(is_id)
@@ -53,7 +53,7 @@ pub fn run(program: &mut Program) {
             .map(|(&all, kept)| ir::statement(Op::Wanted, &[all], &[kept], span)),
     );
     before.append(&mut after);
-    program.entry_body().statements = before;
+    program.body_of(entry).statements = before;
 }
 
 fn needs_every_token(

@@ -163,10 +163,19 @@ pub enum StatementForm {
     },
     Prefix(Name, Body),
     Axis(Name, AxisExpr),
+    Entry(Entry),
     Let(Vec<Name>, Expr),
     Assign(Vec<Name>, Expr),
     For(Loop),
     Value(Expr),
+}
+
+/// Another way into the model's own block, with the same layers.
+#[derive(Debug)]
+pub struct Entry {
+    pub name: Name,
+    pub inputs: Vec<Parameter>,
+    pub body: Body,
 }
 
 #[derive(Debug)]

@@ -138,6 +138,8 @@ pub enum Term {
     List,
     Item,
     Length,
+    /// Of a list and an item.
+    Contains,
 }
 
 impl Fixed {
@@ -278,6 +280,7 @@ impl Fixed {
             Term::List => format!("[{}]", all()),
             Term::Item => format!("{}[{}]", operand(0), operand(1)),
             Term::Length => format!("len({})", operand(0)),
+            Term::Contains => format!("contains({})", all()),
         }
     }
 

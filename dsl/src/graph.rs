@@ -85,6 +85,8 @@ pub struct Origin {
     /// The inlined layer whose result this statement gives.
     pub ends: Option<Place>,
     pub fusion: Fusion,
+    /// Whether it is under `@overlap`.
+    pub overlaps: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -126,13 +128,28 @@ pub enum Op {
     Cache,
     /// Causal attention of queries to a cache.
     Attend(Box<Attention>),
+    /// Attention of rotary queries, a cache of latents, and plain queries. The layer expands a
+    /// latent into keys and values, and the setting is the scale.
+    AttendLatent(Place, Option<Fixed>),
     Call(Place, FunctionId),
+    /// From rows and their gates to the weighted sum of so many experts of a list.
+    Route(Place, FunctionId, Fixed),
     /// Calls a layer of an `extern` block.
     Extern(Place),
     /// Two bodies, whose results become the outputs.
     If(Fixed),
     /// One body. The inputs are its first parameters, and its results are the next.
     For(Loop),
+}
+
+impl Op {
+    /// Whether it is pointwise or row maths, an operand of that, or a choice between such.
+    pub(crate) fn is_maths(&self) -> bool {
+        matches!(
+            self,
+            Op::Scalar(_) | Op::Weight(_) | Op::Math(_) | Op::Reduce(..) | Op::If(_)
+        )
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -169,6 +186,8 @@ pub enum Sequence {
 pub enum Reduction {
     Sum,
     Max,
+    /// Keeps its axes: 1 for the largest elements, else 0. A second input says how many.
+    Top,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

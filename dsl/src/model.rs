@@ -47,8 +47,10 @@ pub struct Model {
     pub blocks: Vec<Block>,
     /// Callees come before their callers.
     pub functions: Vec<Function>,
-    /// From token ids to logits.
+    /// From token ids to logits, and with a `draft`, to its state too.
     pub entry: FunctionId,
+    /// From the next ids and a state to logits and the next state.
+    pub draft: Option<FunctionId>,
     pub values: Vec<Value>,
     pub variables: Vec<String>,
     /// The list of layers that a loop's variable runs over.
@@ -123,6 +125,8 @@ pub struct Field {
     pub hint: Option<LayerHint>,
     /// Whether anything needs it. Fields that are used never hold each other in a cycle.
     pub used: bool,
+    /// Whether it is a list of experts, which only `route` runs.
+    pub routed: bool,
     pub span: Span,
 }
 
@@ -162,6 +166,8 @@ pub enum Contents {
         bias: Fixed,
         /// Its weight is stored `[from, to]`.
         transposed: bool,
+        /// The tensor that holds it for every expert, where a checkpoint stacks them.
+        stacked: Option<String>,
         tie: Option<Tie>,
     },
     Embedding {

@@ -91,6 +91,8 @@ struct Options {
     tied: Option<Expr>,
     wide: bool,
     transposed: bool,
+    /// For generated code alone.
+    stacked: Option<Vec<Expr>>,
     value: Option<Expr>,
 }
 
@@ -118,6 +120,7 @@ impl Options {
                     "tied" => options.tied = Some(meta.value()?.parse()?),
                     "wide" => options.wide = true,
                     "transposed" => options.transposed = true,
+                    "stacked" => options.stacked = Some(list(&meta)?),
                     "value" => options.value = Some(meta.value()?.parse()?),
                     _ => return Err(meta.error(
                         "expected `at`, `args`, `when`, `each`, `index`, `tied`, `wide`, `transposed` or `value`",
@@ -166,8 +169,9 @@ impl Options {
         let item = each.as_ref().map(|_| quote!(.child(#index)));
         let (tied, wide) = (tied.iter(), wide.then(|| quote!(.wide())));
         let transposed = self.transposed.then(|| quote!(.transposed()));
+        let stacked = self.stacked.as_ref().map(|place| quote!(.stacked(#(#place),*)));
         let mut value = quote! {
-            <#ty>::load(&#at.child(#name)#item, #(#args),*)? #transposed #(.tied(#tied))* #wide
+            <#ty>::load(&#at.child(#name)#item, #(#args),*)? #transposed #stacked #(.tied(#tied))* #wide
         };
         if let Some(each) = each {
             let items = Ident::new("items", Span::mixed_site());

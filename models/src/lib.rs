@@ -24,5 +24,7 @@ architectures! {
     "mistral": mistral = "../mistral.model",
     "qwen2": qwen2 = "../qwen2.model",
     "qwen3": qwen3 = "../qwen3.model",
+    "qwen3-moe": qwen3_moe = "../qwen3_moe.model",
+    "deepseek-v3": deepseek_v3 = "../deepseek_v3.model",
     "gpt-neox": gpt_neox = "../gpt_neox.model",
 }

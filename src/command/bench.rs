@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
+use itertools::Itertools;
 use shardwright::{Engine, Event, Request};
 
 use super::load::{Load, room_for};
-use super::work::{Rate, median, refuse_overflow};
+use super::work::{Rate, acceptance, median, refuse_overflow};
 
 const DECODE_STEPS: usize = 128;
 const PREFILL_REPEATS: usize = 20;
@@ -62,7 +63,8 @@ impl Bench {
         // Sequences whose prompts were read first already decode while the others' are read.
         let head_start =
             batch * context.saturating_mul(stages.min(8)).div_ceil(1024) + 2 * stages.min(1024);
-        let length = context + head_start + DECODE_STEPS + 1;
+        let steps = head_start + DECODE_STEPS + 1;
+        let length = context + steps.saturating_mul(self.load.draft.saturating_add(1));
         let mut options = room_for(batch, length);
         options.only_rank = self.rank;
         let mut engine = self.load.engine(&self.load.checkpoint()?, options)?;
@@ -99,12 +101,14 @@ impl Bench {
             median(&mut times).context("nothing was timed")?,
         );
 
+        let drafts = engine.acceptance();
         let (device, dtype) = (summary.device.to_string(), summary.dtype.to_string());
         let line = if self.json {
             serde_json::json!({
                 "job": job, "batch": batch, "context": context, "device": device, "dtype": dtype,
                 "ms": rate.ms, "gb_per_s": rate.gb_per_s, "tflop_per_s": rate.tflop_per_s,
                 "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
+                "drafted": drafts.drafted, "accepted": drafts.accepted,
                 "weight_bytes": summary.weight_bytes,
                 "cache_bytes": summary.cache_positions * summary.position_bytes,
             })
@@ -112,7 +116,8 @@ impl Bench {
         } else {
             let alone = |rank| format!(" (rank {rank} alone: this leaves out communication)");
             let alone = self.rank.map(alone).unwrap_or_default();
-            format!("{job}, batch {batch}, context {context}, {device} {dtype}: {rate}{alone}")
+            let drafts = acceptance(drafts).map(|rate| format!(", {rate}")).unwrap_or_default();
+            format!("{job}, batch {batch}, context {context}, {device} {dtype}: {rate}{drafts}{alone}")
         };
         Ok(writeln!(stdout(), "{line}")?)
     }
@@ -151,18 +156,15 @@ impl Run<'_> {
 
     /// Adds a token to each sequence, which takes a step for each micro-batch.
     fn decode(&mut self) -> Result<()> {
-        let mut tokens = 0;
+        let mut served = 0;
         for _ in 0..self.stages {
-            if tokens < self.batch {
-                tokens += self
-                    .step()?
-                    .iter()
-                    .filter(|event| event.token.is_some())
-                    .count();
+            if served < self.batch {
+                let drawn = self.step()?.into_iter().filter(|event| event.token.is_some());
+                served += drawn.map(|event| event.sequence).dedup().count();
             }
         }
         ensure!(
-            tokens >= self.batch,
+            served >= self.batch,
             "the batch does not fit in a step, the cache or the model's context"
         );
         Ok(())

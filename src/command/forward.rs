@@ -10,14 +10,14 @@ use shardwright::{Finish, Request};
 use shardwright_runtime::LayerOutput;
 
 use super::load::{Load, room_for};
-use super::work::refuse_overflow;
+use super::work::{acceptance, refuse_overflow};
 
 #[derive(Args)]
 pub struct Forward {
     /// A safetensors file with `input_ids`, I64 [batch, tokens]
     #[arg(long, value_name = "FILE")]
     inputs: PathBuf,
-    /// Where to write `logits`, F32 [batch, tokens, vocabulary]
+    /// Where to write `logits`, F32 [batch, tokens, vocabulary], and with --draft, `draft_logits`
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
     /// Also write `generated`, I64 [batch, N]: greedy, and not stopping at EOS
@@ -69,6 +69,7 @@ impl Forward {
                 format!("the logits of {batch} x {tokens} tokens do not fit in memory")
             })?;
         let mut generated: BTreeMap<_, Vec<i64>> = BTreeMap::new();
+        let mut draft_logits: BTreeMap<_, Vec<f32>> = BTreeMap::new();
         while !engine.is_idle() {
             for event in engine.step()? {
                 refuse_overflow(&event, summary.dtype)?;
@@ -84,10 +85,13 @@ impl Forward {
                     .entry(event.sequence)
                     .or_default()
                     .extend(event.token.map(i64::from));
+                let drafted = draft_logits.entry(event.sequence).or_default();
+                drafted.extend(event.draft_logits);
             }
         }
 
         let generated: Vec<i64> = generated.into_values().flatten().collect();
+        let draft_logits: Vec<f32> = draft_logits.into_values().flatten().collect();
         let shape = vec![batch, tokens, summary.vocabulary];
         let mut tensors = vec![(
             "logits",
@@ -102,6 +106,14 @@ impl Forward {
                     bytemuck::cast_slice(&generated),
                 )?,
             ));
+        }
+        if self.load.draft > 0 {
+            let shape = vec![batch, tokens - 1, summary.vocabulary];
+            let values = bytemuck::cast_slice(&draft_logits);
+            tensors.push(("draft_logits", TensorView::new(Dtype::F32, shape, values)?));
+        }
+        if let Some(rate) = acceptance(engine.acceptance()) {
+            eprintln!("{rate}");
         }
         safetensors::serialize_to_file(tensors, None, &self.output)
             .with_context(|| self.output.display().to_string())

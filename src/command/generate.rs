@@ -7,7 +7,7 @@ use clap::Args;
 use shardwright::{Finish, Message, Request, Tokenizer};
 
 use super::load::{Load, room_for};
-use super::work::{Rate, median, refuse_overflow};
+use super::work::{Rate, acceptance, median, refuse_overflow};
 
 #[derive(Args)]
 pub struct Generate {
@@ -54,8 +54,9 @@ impl Generate {
 
         let loading = started.elapsed();
         let (mut times, mut last, mut finish) = (Vec::new(), Instant::now(), None);
-        let mut out = stdout().lock();
+        let (mut out, mut generated) = (stdout().lock(), 0);
         while !engine.is_idle() {
+            let mut drawn = 0;
             for event in engine.step()? {
                 refuse_overflow(&event, summary.dtype)?;
                 finish = event.finish;
@@ -64,7 +65,12 @@ impl Generate {
                     out.write_all(text.push(token)?.as_bytes())?;
                     out.flush()?;
                 }
-                times.push(std::mem::replace(&mut last, Instant::now()).elapsed());
+                drawn += 1;
+            }
+            if drawn > 0 {
+                let time = std::mem::replace(&mut last, Instant::now()).elapsed();
+                times.push(time);
+                generated += drawn;
             }
         }
         writeln!(out, "{}", text.finish()?)?;
@@ -72,7 +78,7 @@ impl Generate {
         if finish == Some(Finish::Full) {
             eprintln!(
                 "stopped: the context is full after {} tokens",
-                prompt + times.len()
+                prompt + generated
             );
         }
         let mut report = format!(
@@ -82,11 +88,15 @@ impl Generate {
         if let [first, rest @ ..] = &mut times[..] {
             report += &format!(", {prompt} prompt tokens in {first:.2?}");
             if let Some(time) = median(rest) {
-                let middle = prompt + rest.len() / 2;
+                let middle = prompt + generated / 2;
                 let rate = Rate::new(&summary, 1, middle..middle + 1, time);
-                report += &format!(", {} more tokens at {rate}", rest.len());
+                report += &match generated - 1 {
+                    more if more == rest.len() => format!(", {more} more tokens at {rate}"),
+                    more => format!(", {more} more tokens in {} steps at {rate}", rest.len()),
+                };
             }
         }
+        report.extend(acceptance(engine.acceptance()).map(|rate| format!(", {rate}")));
         eprintln!("{report}");
         Ok(())
     }

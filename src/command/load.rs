@@ -18,6 +18,12 @@ pub struct Load {
     /// f32, bf16 or f16 [default: the checkpoint's]
     #[arg(long)]
     dtype: Option<Dtype>,
+    /// Draft N tokens with the model's prediction module, and verify them in the next step
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub draft: usize,
+    /// Keep independent branches on one GPU stream
+    #[arg(long)]
+    no_overlap: bool,
     #[command(flatten)]
     pub model: ModelFlag,
     #[command(flatten)]
@@ -59,6 +65,7 @@ impl Load {
         (options.device, options.dtype) = (self.device, self.dtype.or(options.dtype));
         options.mapping = self.mapping.0.clone();
         (options.devices, options.all_reduce) = (self.devices.clone(), self.all_reduce);
+        (options.drafts, options.overlap) = (self.draft, !self.no_overlap);
         options.progress = true;
         // Otherwise each of a launcher's processes would do the whole job by itself.
         shardwright_runtime::check_launcher(&options.mapping)?;

@@ -18,6 +18,12 @@ struct Flags {
     /// Pipeline stages [default: 1, or one for each of --pp-layers]
     #[arg(long, value_name = "N")]
     pp: Option<NonZero<usize>>,
+    /// Divide each list of experts N ways. N divides --tp, and the rest of it splits each expert
+    #[arg(long, value_name = "N", default_value = "1")]
+    ep: NonZero<usize>,
+    /// The ranks of a stage form N groups, one each by default, that serve their own sequences
+    #[arg(long, value_name = "N", require_equals = true)]
+    attention_dp: Option<Option<NonZero<usize>>>,
     /// A weight for each rank of a stage, for GPUs of unequal size, as in 2,1,1
     #[arg(long, value_name = "N,..", value_delimiter = ',', action = clap::ArgAction::Set)]
     shares: Vec<NonZero<usize>>,
@@ -39,6 +45,10 @@ impl FromArgMatches for MappingFlags {
         (mapping.tp, mapping.shares) = degree(("--tp", flags.tp), ("--shares", &flags.shares))?;
         (mapping.pp, mapping.pp_layers) =
             degree(("--pp", flags.pp), ("--pp-layers", &flags.pp_layers))?;
+        mapping.ep = flags.ep.get();
+        if let Some(groups) = flags.attention_dp {
+            mapping.attention_dp = groups.map_or(mapping.tp, NonZero::get);
+        }
         (mapping.pp_boundary, mapping.replicate) = (flags.pp_boundary, flags.replicate);
         Ok(Self(mapping))
     }

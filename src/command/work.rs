@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use shardwright::{Dtype, Event, Finish, Summary};
+use shardwright::{Acceptance, Dtype, Event, Finish, Summary};
 
 pub struct Rate {
     pub ms: f64,
@@ -15,14 +15,17 @@ pub struct Rate {
 
 impl Rate {
     /// The rate of running `positions` of each of `batch` sequences, and drawing a token for each.
-    /// It counts every multiplied weight and every cached position once.
+    /// It counts every multiplied weight and every cached position once, and as many experts as
+    /// tokens that picked evenly would reach.
     pub fn new(summary: &Summary, batch: usize, positions: Range<usize>, time: Duration) -> Self {
         let [batch, start, end] = [batch, positions.start, positions.end].map(|count| count as f64);
         let [body, head] = [summary.body_weights, summary.head_weights].map(|count| count as f64);
-        let bytes = (body + head) * summary.dtype.size() as f64
+        let [experts, picked] = [summary.expert_weights, summary.picked_weights].map(|count| count as f64);
+        let reached = experts * (1.0 - (1.0 - picked / experts.max(1.0)).powf(batch * (end - start)));
+        let bytes = (body + reached + head) * summary.dtype.size() as f64
             + batch * end * summary.position_bytes as f64;
         let pairs = (end - start) * (start + end + 1.0) / 2.0;
-        let products = (end - start) * body + head + 2.0 * pairs * summary.query_width as f64;
+        let products = (end - start) * (body + picked) + head + 2.0 * pairs * summary.query_width as f64;
         let seconds = time.as_secs_f64();
         Self {
             ms: seconds * 1e3,
@@ -40,6 +43,12 @@ impl fmt::Display for Rate {
             self.ms, self.gb_per_s, self.tflop_per_s
         )
     }
+}
+
+/// `3 of 4 drafts accepted (75%)`, unless there were none.
+pub fn acceptance(Acceptance { drafted, accepted, .. }: Acceptance) -> Option<String> {
+    let percent = (100 * accepted + drafted / 2).checked_div(drafted)?;
+    Some(format!("{accepted} of {drafted} drafts accepted ({percent}%)"))
 }
 
 pub fn median(times: &mut [Duration]) -> Option<Duration> {

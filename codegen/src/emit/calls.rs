@@ -6,7 +6,7 @@ use shardwright_dsl::graph::{Attention, Element, Op as Written, Rotation};
 use shardwright_dsl::model::{AxisId, Place, Side};
 
 use super::forward::{Call, Writer};
-use super::{Method, ident};
+use super::{Method, ident, parameter};
 use crate::ir::{Fused, Op, Statement};
 use crate::primitives;
 
@@ -28,6 +28,14 @@ impl Writer<'_> {
         match &statement.op {
             Op::Input => one(quote!(cx.input("ids"))),
             Op::Output => one(quote!(cx.output("logits", #(#inputs)*))),
+            Op::KeepState => one(quote!(cx.keep_state(#(#inputs)*))),
+            Op::Resume => {
+                let axes = emitter.held_axes(&output(0).ty.axes, output(0).split());
+                Call {
+                    can_fail: false,
+                    ..one(quote!(cx.resume(#axes)))
+                }
+            }
             Op::Wanted => one(quote!(cx.wanted(#(#inputs)*))),
             Op::Send => one(quote!(cx.send(&[#(#inputs),*]))),
             Op::Receive => {
@@ -56,7 +64,10 @@ impl Writer<'_> {
             }
             Op::Written(Written::Linear(layer)) => {
                 let layer = scope.reference(layer);
-                array(quote!(cx.linear(#(#inputs)*, [#layer])))
+                match output(0).ty.element {
+                    Element::Wide => one(quote!(cx.wide_linear(#(#inputs)*, #layer))),
+                    _ => array(quote!(cx.linear(#(#inputs)*, [#layer]))),
+                }
             }
             Op::Written(Written::Product(weight, over)) => {
                 let (weight, over) = (scope.reference(weight), emitter.axis_slice(over));
@@ -88,6 +99,20 @@ impl Writer<'_> {
                 let options = self.attention(options);
                 one(quote!(cx.attend(#(#inputs),*, #options)))
             }
+            Op::Written(Written::AttendLatent(expand, scale)) => {
+                let expand = scope.reference(expand);
+                let scale = scale.as_ref().map_or(quote!(None), |scale| scope.value(scale));
+                one(quote!(cx.attend_latent(#(#inputs),*, #expand, #scale)))
+            }
+            Op::Written(Written::Route(list, expert, picks)) => {
+                let (list, picks) = (scope.reference(list), scope.value(picks));
+                let expert = expert_closure(&emitter.methods[expert]);
+                one(quote!(cx.route(#list, [#(#inputs),*], #picks, #expert)))
+            }
+            Op::Mix => match &inputs[..] {
+                [routed, plus] => one(quote!(cx.mix(#routed, Some(#plus)))),
+                routed => one(quote!(cx.mix(#(#routed)*, None))),
+            },
             Op::Written(Written::Call(layer, function)) => {
                 let ((layer, _), Method { name, context }) =
                     (scope.place(layer), &emitter.methods[function]);
@@ -196,4 +221,15 @@ impl Writer<'_> {
         });
         quote!(AttentionOptions { scale: #scale, window: #window, soft_cap: #soft_cap })
     }
+}
+
+/// Runs one expert, whose axes are split among other ranks than the model's.
+fn expert_closure(Method { name, context }: &Method) -> TokenStream {
+    let context = context.iter().map(|given| match given == "axes" {
+        true => ident("own_axes"),
+        false => given.clone(),
+    });
+    let call = quote!(expert.#name(cx, #(#context,)* x));
+    let axes = parameter("own_axes", &call);
+    quote!(|cx, expert, #axes, x| #call)
 }

@@ -231,6 +231,13 @@ impl<'a> Scope<'a> {
                     (quote!(*#item), PREFIX)
                 };
             }
+            Term::Contains => {
+                let (list, item) = (first(), self.owned(&fixed.operands[1]));
+                match self.expression(&fixed.operands[1]).1 {
+                    PREFIX.. => quote!(#list.contains(&#item)),
+                    _ => quote!(#list.contains(&(#item))),
+                }
+            }
             Term::Length => {
                 let list = first();
                 return (quote!(#list.len() as i64), CAST);

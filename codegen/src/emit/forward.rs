@@ -34,8 +34,7 @@ pub struct Writer<'a> {
 }
 
 impl Emitter<'_> {
-    /// `version` counts the block's earlier methods: it has one for each way in which it is called.
-    pub(super) fn method(&self, function: &Function, version: usize) -> (Method, TokenStream) {
+    pub(super) fn method(&self, function: &Function, name: Ident) -> (Method, TokenStream) {
         let body = &function.body;
         let mut read = ir::reads(&body.statements);
         read.extend(&body.results);
@@ -77,11 +76,6 @@ impl Emitter<'_> {
         };
         let code = quote!(#statements #result);
 
-        let name = if version == 0 {
-            ident("forward")
-        } else {
-            format_ident!("forward_{}", version + 1)
-        };
         let context = [("config", "Config"), ("axes", "Axes")]
             .into_iter()
             .filter(|(name, _)| mentions(&code, name));
@@ -184,6 +178,7 @@ impl Writer<'_> {
                 }
                 Op::IfStage(End::First) => self.branch(statement, quote!(stage.first)),
                 Op::IfStage(End::Last) => self.branch(statement, quote!(stage.last)),
+                _ if statement.origin.overlaps => self.call(statement).overlapping(),
                 _ => self.call(statement),
             };
             self.release(&statement.inputs);
@@ -304,6 +299,18 @@ impl Writer<'_> {
 }
 
 impl Call {
+    /// What cannot fail launches nothing.
+    fn overlapping(self) -> Self {
+        let expression = &self.expression;
+        match self.can_fail {
+            true => Self {
+                expression: quote!(cx.overlapping(|| #expression)),
+                ..self
+            },
+            false => self,
+        }
+    }
+
     fn value(&self) -> TokenStream {
         let expression = &self.expression;
         if self.can_fail {

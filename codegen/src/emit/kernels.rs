@@ -77,7 +77,7 @@ impl Emitter<'_> {
                 /// Each fused region, for the GPU and for the CPU. The maths is as the author wrote it.
                 #[allow(
                         clippy::approx_constant, clippy::eq_op, clippy::manual_clamp,
-                        clippy::manual_memcpy, clippy::needless_range_loop, clippy::neg_multiply
+                        clippy::let_and_return, clippy::manual_memcpy, clippy::needless_range_loop, clippy::neg_multiply
                     )]
                 mod kernels {
                     use super::{Kernel, Output, Row, #(#imported),*};
@@ -108,7 +108,8 @@ impl<'a> Plan<'a> {
         for step in steps {
             let reduces = matches!(step, Step::Reduce(..));
             let operands = || step.operands().iter().copied();
-            levels.push(operands().map(|n| levels[n]).max().unwrap_or(0) + usize::from(reduces));
+            let takes_pass = reduces || matches!(step, Step::Top(_));
+            levels.push(operands().map(|n| levels[n]).max().unwrap_or(0) + usize::from(takes_pass));
             let varying =
                 matches!(step, Step::Input(_)) || !reduces && operands().any(|n| varies[n]);
             // A row value is used by every element, so it is worked out before the pass.
@@ -184,6 +185,7 @@ impl<'a> Plan<'a> {
             });
             lines.extend(row_values.filter_map(|n| self.definition(n, language)));
             self.pass(level, language, &mut lines);
+            self.choose_tops(level + 1, language, &mut lines);
         }
         lines
     }
@@ -220,6 +222,7 @@ impl<'a> Plan<'a> {
             );
             let (start, update, finish) = match reduction {
                 Reduction::Sum => (0.0, format!("{name} += {value};"), "sum"),
+                Reduction::Top => unreachable!("it has a step of its own"),
                 Reduction::Max => (
                     f32::NEG_INFINITY,
                     format!(
@@ -247,17 +250,7 @@ impl<'a> Plan<'a> {
         if inside.is_empty() {
             return;
         }
-        for n in (0..steps.len()).rev() {
-            if needed[n] && self.varies[n] {
-                steps[n]
-                    .operands()
-                    .iter()
-                    .for_each(|&operand| needed[operand] = true);
-            }
-        }
-        let definitions = (0..steps.len())
-            .filter(|&n| needed[n] && self.varies[n])
-            .filter_map(|n| self.definition(n, language));
+        let definitions = self.element_definitions(needed, language);
         lines.push(
             if cuda {
                 "row.each([&](auto at) {"
@@ -269,6 +262,49 @@ impl<'a> Plan<'a> {
         lines.extend(definitions.chain(inside).map(|line| format!("    {line}")));
         lines.push(if cuda { "});" } else { "}" }.to_owned());
         lines.append(&mut after);
+    }
+
+    /// Ranks the row for each `top` of this level.
+    fn choose_tops(&self, level: usize, language: Language, lines: &mut Vec<String>) {
+        let steps = &self.kernel.steps;
+        for n in (0..steps.len()).filter(|&n| self.levels[n] == level) {
+            let (&Step::Top(operands), Some(name)) = (&steps[n], &self.names[n]) else {
+                continue;
+            };
+            let [value, count] = operands.map(|operand| self.operand(operand, LOOSEST, language));
+            let (first, last) = match language {
+                Language::Cuda => (
+                    format!("auto {name} = row.top({count}, [&](auto at) {{"),
+                    format!("return {value};"),
+                ),
+                Language::Rust => (format!("let {name} = row.top({count}, |i| {{"), value),
+            };
+            let needed = Vec::from_iter((0..steps.len()).map(|n| n == operands[0]));
+            let inside = self.element_definitions(needed, language).chain([last]);
+            lines.push(first);
+            lines.extend(inside.map(|line| format!("    {line}")));
+            lines.push("});".to_owned());
+        }
+    }
+
+    /// The variables that one element needs for these steps.
+    fn element_definitions(
+        &self,
+        mut needed: Vec<bool>,
+        language: Language,
+    ) -> impl Iterator<Item = String> {
+        let steps = &self.kernel.steps;
+        for n in (0..steps.len()).rev() {
+            if let Step::Math(_, operands) = &steps[n]
+                && needed[n]
+                && self.varies[n]
+            {
+                operands.iter().for_each(|&operand| needed[operand] = true);
+            }
+        }
+        (0..steps.len())
+            .filter(move |&n| needed[n] && self.varies[n])
+            .filter_map(move |n| self.definition(n, language))
     }
 
     fn definition(&self, n: usize, language: Language) -> Option<String> {
@@ -290,9 +326,10 @@ impl<'a> Plan<'a> {
     /// In parentheses, if it binds less tightly than `precedence`.
     fn operand(&self, n: usize, precedence: u8, language: Language) -> String {
         let (text, own) = match (&self.kernel.steps[n], &self.names[n]) {
-            (Step::Input(_), Some(name)) if language == Language::Rust => {
+            (Step::Input(_) | Step::Top(_), Some(name)) if language == Language::Rust => {
                 (format!("{name}[i]"), ATOM)
             }
+            (Step::Top(_), Some(name)) => (format!("{name}(at)"), ATOM),
             (_, Some(name)) => (name.clone(), ATOM),
             (Step::Constant(value), _) => (
                 constant(*value, language),

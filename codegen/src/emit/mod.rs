@@ -55,8 +55,14 @@ pub fn emit(program: &Program, runtime: &str) -> String {
     let mut emitter = Emitter::new(program, runtime);
     let mut methods: HashMap<BlockId, Vec<TokenStream>> = HashMap::new();
     for (&id, function) in &program.functions {
+        // A block has a method for each way in which it is called.
         let siblings = methods.entry(function.block).or_default();
-        let (method, tokens) = emitter.method(function, siblings.len());
+        let name = match siblings.len() {
+            _ if Some(id) == program.draft => ident("draft"),
+            0 => ident("forward"),
+            earlier => format_ident!("forward_{}", earlier + 1),
+        };
+        let (method, tokens) = emitter.method(function, name);
         siblings.push(tokens);
         emitter.methods.insert(id, method);
     }
@@ -164,16 +170,17 @@ impl<'a> Emitter<'a> {
         self.program.functions[&self.program.entry].block
     }
 
-    /// What the runtime is handed: a way to load the model, and to record its entry.
+    /// What the runtime is handed: a way to load the model, and to record its entries.
     fn architecture(&self) -> Vec<TokenStream> {
         let Model {
             name, model_type, ..
         } = self.model;
         let root = &self.blocks[&self.root()].name;
-        let Method {
-            name: forward,
-            context,
-        } = &self.methods[&self.program.entry];
+        let entries = ["forward", "draft"].into_iter().zip(self.program.entries());
+        let entries = entries.map(|(entry, function)| {
+            let Method { name, context } = &self.methods[&function];
+            quote!(#entry => self.root.#name(cx, #(&self.#context),*))
+        });
         vec![
             quote! {
                 /// The model, for the engine to load checkpoints with.
@@ -196,8 +203,8 @@ impl<'a> Emitter<'a> {
                 impl Model for Loaded {
                     fn record(&self, entry: &str, cx: &Recorder) -> Result<()> {
                         match entry {
-                            "forward" => self.root.#forward(cx, #(&self.#context),*),
-                            _ => Err(missing(entry)),
+                            #(#entries,)*
+                            _ => Err(no_entry(entry)),
                         }
                     }
                 }

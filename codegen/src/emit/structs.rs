@@ -1,6 +1,6 @@
 //! The config, and a struct for each block. The derives turn them into loading code.
 
-use proc_macro2::TokenStream;
+use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 use shardwright_dsl::model::{BlockId, Contents, Field, FieldId, Side, Tie};
 
@@ -94,6 +94,7 @@ impl Emitter<'_> {
             when,
             each,
             contents,
+            routed,
             ..
         } = &self.model[block].fields[index];
         let id = FieldId(block, index);
@@ -108,7 +109,7 @@ impl Emitter<'_> {
             let when = scope.value(when);
             arguments.push(quote!(when = #when));
         }
-        if let Some(each) = each {
+        if let Some(each) = each.as_ref().filter(|_| !routed) {
             let (start, end) = (scope.value(&each.start), scope.value(&each.end));
             arguments.push(quote!(each = indices(#start, #end)?));
             let wish = &self.model.variables[each.index.0];
@@ -134,6 +135,7 @@ impl Emitter<'_> {
                 to,
                 bias,
                 transposed,
+                stacked,
                 tie,
             } => {
                 let (from, to, bias) = (
@@ -143,6 +145,7 @@ impl Emitter<'_> {
                 );
                 arguments.push(quote!(args(#from, #to, #bias)));
                 arguments.extend(transposed.then(|| quote!(transposed)));
+                arguments.extend(stacked.as_ref().map(|name| self.stacked(id, name)));
                 arguments.extend(tie.as_ref().map(|Tie { embedding, when }| {
                     let embedding = &fields[*embedding];
                     match when.as_ref().map(|when| scope.receiver(when)) {
@@ -163,8 +166,22 @@ impl Emitter<'_> {
                     &self.blocks[block].name,
                     settings.iter().map(|setting| scope.owned(setting)),
                 );
-                arguments.push(quote!(args(config, axes, #(#settings),*)));
-                quote!(#name)
+                let given = quote!(config, axes, #(#settings),*);
+                match each.as_ref().filter(|_| *routed) {
+                    Some(each) => {
+                        let count = scope.value(&each.end);
+                        arguments.push(quote!(args(
+                            #count,
+                            |at| Axes::load(at, config),
+                            |at, axes| #name::load(at, #given)
+                        )));
+                        quote!(Experts<#name, Axes>)
+                    }
+                    None => {
+                        arguments.push(quote!(args(#given)));
+                        quote!(#name)
+                    }
+                }
             }
             Contents::Extern(layer) => {
                 let axes = layer
@@ -181,7 +198,7 @@ impl Emitter<'_> {
         if contents.is_joined() {
             ty = quote!(Joined<#ty>);
         }
-        if each.is_some() {
+        if each.is_some() && !routed {
             ty = quote!(Vec<#ty>);
         }
         if when.is_some() {
@@ -189,5 +206,16 @@ impl Emitter<'_> {
         }
         let attribute = layout::attribute("layer", &arguments);
         quote!(#attribute pub #name: #ty)
+    }
+
+    /// The layers of a block that name the same stack lie in it in the order of their declarations.
+    fn stacked(&self, FieldId(block, index): FieldId, stack: &str) -> TokenStream {
+        let is_part = |field: &&Field| {
+            matches!(&field.contents, Contents::Linear { stacked: Some(name), .. } if name == stack)
+        };
+        let fields = &self.model[block].fields;
+        let [part, parts] = [&fields[..index], fields]
+            .map(|fields| Literal::usize_unsuffixed(fields.iter().filter(is_part).count()));
+        quote!(stacked(#stack, #part, #parts))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use heck::ToSnakeCase;
 use shardwright_dsl::Model;
 use shardwright_dsl::fixed::{Fixed, Literal, Term};
-use shardwright_dsl::graph::{Element, Math, Op as Written, ValueId};
+use shardwright_dsl::graph::{Element, Math, Op as Written, Reduction, ValueId};
 
 use super::groups::Groups;
 use super::regions::Region;
@@ -48,6 +48,9 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
         let operands: Vec<_> = part.inputs.iter().map(operand).collect();
         let value = part.outputs[0];
         let step = match part.op {
+            Op::Written(Written::Reduce(Reduction::Top, _)) => {
+                builder.push(Step::Top([operands[0], operands[1]]), &program[value].name)
+            }
             Op::Written(Written::Reduce(reduction, _)) => {
                 builder.push(Step::Reduce(reduction, operands[0]), &program[value].name)
             }
@@ -118,7 +121,7 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
         });
         program.kernels.len() - 1
     });
-    ir::statement(
+    let mut call = ir::statement(
         Op::Fused(Fused {
             layers,
             kernel,
@@ -130,7 +133,9 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
         &inputs,
         &outputs,
         span,
-    )
+    );
+    call.origin.overlaps = parts.iter().any(|part| part.origin.overlaps);
+    call
 }
 
 impl Builder {

@@ -2,13 +2,14 @@
 
 mod groups;
 mod kernel;
+mod mixes;
 mod promises;
 mod regions;
 
 use std::mem;
 
 use shardwright_dsl::Diagnostic;
-use shardwright_dsl::graph::{Op as Written, ValueId};
+use shardwright_dsl::graph::{Element, Op as Written, ValueId};
 
 use self::groups::Groups;
 use self::promises::Promises;
@@ -32,8 +33,9 @@ fn fuse(program: &mut Program, body: &mut Body, promises: &mut Promises) {
     {
         fuse(program, inner, promises);
     }
+    mixes::add(program, body);
     let mut groups = Groups::new(body);
-    merge_linears(body, &mut groups);
+    merge_linears(program, body, &mut groups);
     merge_rotations(body, &mut groups);
     regions::grow(program, body, &mut groups);
     promises.check(program, body, &groups);
@@ -57,11 +59,12 @@ fn fuse(program: &mut Program, body: &mut Body, promises: &mut Promises) {
     body.statements = statements;
 }
 
-fn merge_linears(body: &Body, groups: &mut Groups) {
+fn merge_linears(program: &Program, body: &Body, groups: &mut Groups) {
     let mut firsts: Vec<(ValueId, usize)> = Vec::new();
     for (n, statement) in body.statements.iter().enumerate() {
         if matches!(statement.op, Op::Written(Written::Linear(_)))
             && statement.origin.fusion.is_allowed()
+            && program[statement.outputs[0]].ty.element == Element::Narrow
         {
             match firsts
                 .iter()
@@ -92,7 +95,7 @@ fn merge_rotations(body: &Body, groups: &mut Groups) {
     let statements = &body.statements;
     for attend in statements
         .iter()
-        .filter(|statement| matches!(statement.op, Op::Written(Written::Attend(_))))
+        .filter(|statement| matches!(statement.op, Op::Written(Written::Attend(_) | Written::AttendLatent(..))))
     {
         if let Some(q) = groups.producer(attend.inputs[0])
             && let Some(cache) = groups.producer(attend.inputs[1])

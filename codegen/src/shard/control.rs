@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::mem;
 
+use shardwright_dsl::Diagnostic;
+use shardwright_dsl::fixed::Fixed;
 use shardwright_dsl::graph::{Op as Written, ValueId};
 use shardwright_dsl::model::{FunctionId, Place};
 
@@ -170,6 +172,30 @@ impl Shard<'_, '_> {
         let op = Op::Written(Written::Call(place.clone(), function));
         self.scope.statements.push(Statement {
             op,
+            inputs,
+            outputs,
+            ..statement.clone()
+        });
+    }
+
+    /// Every rank routes every token, and adds what its own share of the experts makes of it.
+    pub(super) fn route(
+        &mut self,
+        statement: &Statement,
+        list: &Place,
+        expert: FunctionId,
+        picks: &Fixed,
+    ) {
+        let inputs = Vec::from_iter(statement.inputs.iter().map(|&input| self.moved(input, None)));
+        let (expert, results) = self.function(expert, vec![Form::settled(None)]);
+        if let Some(split) = results[0].split() {
+            let error = Diagnostic::new(statement.origin.span, "an expert's result cannot be split");
+            let hint = self.program.splits[split].span;
+            self.errors.push(error.related(hint, "this splits it"));
+        }
+        let outputs = self.define(&statement.outputs, &[Form::PARTIAL]);
+        self.scope.statements.push(Statement {
+            op: Op::Written(Written::Route(list.clone(), expert, picks.clone())),
             inputs,
             outputs,
             ..statement.clone()

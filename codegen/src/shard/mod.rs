@@ -56,7 +56,7 @@ impl Form {
 }
 
 pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
-    let (entry, pinned) = (program.entry, program.pinned_functions());
+    let (entry, draft, pinned) = (program.entry, program.draft, program.pinned_functions());
     let functions = mem::take(&mut program.functions);
     let mut pass = Shard {
         program,
@@ -66,6 +66,7 @@ pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
         scope: Scope::default(),
     };
     pass.program.entry = pass.function(entry, Vec::new()).0;
+    pass.program.draft = draft.map(|draft| pass.function(draft, Vec::new()).0);
     if !pass.errors.is_empty() {
         return;
     }
@@ -108,6 +109,9 @@ impl Shard<'_, '_> {
         self.scope.span = statement.origin.span;
         match &statement.op {
             Op::Written(Written::Call(place, function)) => self.call(statement, place, *function),
+            Op::Written(Written::Route(place, function, picks)) => {
+                self.route(statement, place, *function, picks);
+            }
             Op::Written(Written::If(_)) | Op::IfStage(_) => self.branch(statement),
             Op::Written(Written::For(_)) => self.repeat(statement),
             Op::Written(Written::Math(math))
@@ -116,7 +120,7 @@ impl Shard<'_, '_> {
                 self.scope.states.insert(statement.outputs[0], state);
             }
             Op::Wanted => self.wanted(statement),
-            Op::Input | Op::Stage(_) | Op::Send | Op::Receive => self.edge(statement),
+            Op::Input | Op::Stage(_) | Op::Send | Op::Receive | Op::KeepState | Op::Resume => self.edge(statement),
             Op::Output => {
                 // The sampler takes each rank's run of the vocabulary, if no two runs overlap.
                 let logits = statement.inputs[0];
@@ -138,7 +142,7 @@ impl Shard<'_, '_> {
         }
     }
 
-    /// What enters or leaves a stage is split as its axes say, so that both ends agree.
+    /// What enters or leaves a stage or a step is split as its axes say, so that both ends agree.
     fn edge(&mut self, statement: &Statement) {
         let inputs =
             (statement.inputs.iter()).map(|&input| self.moved(input, self.hinted_split(input)));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use shardwright_dsl::graph::ValueId;
 use shardwright_dsl::{Diagnostic, Span};
 
-use crate::ir::{self, Body, Function, Op, Program};
+use crate::ir::{self, Body, Function, Op, Program, is_route};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -80,7 +80,9 @@ impl Census<'_> {
         let program = self.program;
         let mut found = Vec::new();
         for statement in &body.statements {
-            let called = ir::callee(statement).map(|callee| &program.functions[&callee].body);
+            // An expert's own sum is a term of its route's.
+            let callee = ir::callee(statement).filter(|_| !is_route(statement));
+            let called = callee.map(|callee| &program.functions[&callee].body);
             let arms = statement.bodies.iter().chain(called).map(|inner| {
                 self.inherit(&inner.parameters, &statement.inputs);
                 let found = self.body(inner);

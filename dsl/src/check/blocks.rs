@@ -6,9 +6,8 @@ use std::mem;
 use super::hints::{FUSION, find};
 use super::item::{Item, Operand};
 use super::joins::Nesting;
-use super::names::Sought;
-use super::{Checker, Draft, Frame, Outcome, Reported, count, every};
-use crate::ast::{Annotation, Definition, KindForm, Name, Parameter, Shape};
+use super::{Checker, Draft, Frame, Outcome, Reported, every};
+use crate::ast::{Annotation, Definition, KindForm, Parameter, Shape};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::{Body, Element, Fusion, Loop, Math, Op, Type, ValueId};
@@ -32,7 +31,7 @@ pub struct Instance {
 }
 
 impl Instance {
-    fn without_arguments(definition: usize) -> Self {
+    pub fn without_arguments(definition: usize) -> Self {
         Self {
             definition,
             axes: Vec::new(),
@@ -165,6 +164,7 @@ impl Checker<'_> {
                 contents: Contents::Setting(kind),
                 hint: None,
                 used: true,
+                routed: false,
                 span: setting.name.span,
             }));
         }
@@ -223,7 +223,7 @@ impl Checker<'_> {
         if has_pipeline(body) {
             return self.run_block(block, place, &inputs.holding(&values), span);
         }
-        if is_only_maths(body) {
+        if body.walk().iter().all(|statement| statement.op.is_maths()) {
             let name = self.model[block].name.clone();
             let result = self.inline(span, &name, |this| {
                 this.run_block(block, place, &inputs.holding(&values), span)
@@ -273,6 +273,17 @@ impl Checker<'_> {
         let mut parts = outputs.into_iter().map(Item::Tensor);
         let results = Vec::from_iter(results.iter().map(|nesting| nesting.fill(&mut parts)));
         Ok(<[Item; 1]>::try_from(results).map_or_else(Item::Tuple, |[only]| only))
+    }
+
+    /// The function of a block that takes one tensor, which is not joined.
+    pub(super) fn plain_function(
+        &mut self,
+        block: BlockId,
+        input: Type,
+        span: Span,
+    ) -> Outcome<FunctionId> {
+        let inputs = Inputs::plain(&self.definitions[self.instances[block.0].definition].inputs);
+        Ok(self.function(block, vec![input], &inputs, span)?.function)
     }
 
     fn function(
@@ -327,7 +338,7 @@ impl Checker<'_> {
     }
 
     /// The parts of what a block ends in, and how they make up each result.
-    fn results(&mut self, last: Item, span: Span) -> Outcome<(Vec<ValueId>, Vec<Nesting>)> {
+    pub(super) fn results(&mut self, last: Item, span: Span) -> Outcome<(Vec<ValueId>, Vec<Nesting>)> {
         let items = match last {
             Item::Nothing => {
                 let help = "end it with an expression; one that starts with `(` or `-` needs `;` before it";
@@ -342,7 +353,7 @@ impl Checker<'_> {
         Ok((every(parts.map(|part| self.floats(&part)))?, nestings))
     }
 
-    fn result_span(&self, block: BlockId) -> Span {
+    pub(super) fn result_span(&self, block: BlockId) -> Span {
         let body = &self.definitions[self.instances[block.0].definition].body;
         body.statements.last().map_or(body.span, |last| last.span)
     }
@@ -382,88 +393,6 @@ impl Checker<'_> {
             frame.bindings.push((setting.name.text.clone(), item));
         }
         self.run(definition, frame, axes, inputs, span)
-    }
-
-    /// Checks the block that the header names, from token ids to logits.
-    pub(super) fn entry(&mut self, main: &Module) -> Outcome<()> {
-        let header = match main.syntax.headers.as_slice() {
-            [header] => header,
-            [] => {
-                let error = Diagnostic::new(
-                    Span {
-                        file: main.file,
-                        start: 0,
-                        end: 0,
-                    },
-                    "this file names no model",
-                );
-                return self
-                    .fail(error.help("start it with `model Name: causal_lm for \"model_type\"`"));
-            }
-            [first, second, ..] => {
-                let error = Diagnostic::new(second.name.span, "a file has one `model`");
-                return self.fail(error.related(first.name.span, "the first"));
-            }
-        };
-        if header.task.text != "causal_lm" {
-            let error = Diagnostic::new(
-                header.task.span,
-                format!("`{}` models are not implemented", header.task.text),
-            );
-            self.report(error.help("the only kind so far is `causal_lm`"));
-        }
-        self.model.auto = self.shard_hint(&header.hints, "auto");
-        self.model.name = header.name.text.clone();
-        self.model.model_type = header.model_type.text.clone();
-        let Name { text, span } = &header.name;
-        if self.global(main.file, text).is_none() {
-            let error = Diagnostic::new(
-                *span,
-                format!("there is no block `{text}` for this model to run"),
-            );
-            let error = error.help(format!("define `block {text}(ids: [tokens]) {{ .. }}`"));
-            let blocks = main
-                .syntax
-                .definitions
-                .iter()
-                .map(|block| block.name.text.as_str());
-            return self.fail(error.suggest(text, blocks));
-        }
-        let definition = match self.lookup(&header.name, Sought::Block)? {
-            Item::Definition(n, _) if self.definitions[n].external.is_some() => {
-                return self.error(header.name.span, "a model's own block cannot be `extern`");
-            }
-            Item::Definition(n, _) if self.definitions[n].is_block => n,
-            other => return self.expected("a block", &other.at(header.name.span)),
-        };
-        let Definition {
-            name,
-            generics,
-            settings,
-            inputs,
-            ..
-        } = self.definitions[definition];
-        if !generics.is_empty() || !settings.is_empty() || inputs.len() != 1 {
-            let error = Diagnostic::new(name.span, "a model's own block takes only the token ids");
-            return self.fail(error.help(format!("write `block {}(ids: [tokens])`", name.text)));
-        }
-        let block = self.instantiate(Instance::without_arguments(definition))?;
-        let ids = Type {
-            element: Element::TokenId,
-            axes: vec![AxisId::TOKENS],
-        };
-        self.model.entry = self
-            .function(block, vec![ids], &Inputs::plain(inputs), name.span)?
-            .function;
-        let found = match self.model.functions[self.model.entry.0].body.results[..] {
-            [logits] if matches!(self.ty(logits).axes[..], [AxisId::TOKENS, _]) => return Ok(()),
-            [logits] => format!("`{}`", self.shape(logits)),
-            ref results => count(results.len(), "value", "values"),
-        };
-        self.error(
-            self.result_span(block),
-            format!("expected logits, `[tokens, vocab]`, found {found}"),
-        )
     }
 
     /// Checks the file's blocks that nothing calls, where their signatures say enough to do so.
@@ -549,7 +478,7 @@ impl Checker<'_> {
     }
 }
 
-fn has_pipeline(body: &Body) -> bool {
+pub fn has_pipeline(body: &Body) -> bool {
     body.walk().iter().any(|statement| {
         matches!(
             statement.op,
@@ -557,15 +486,6 @@ fn has_pipeline(body: &Body) -> bool {
                 pipeline: Some(_),
                 ..
             })
-        )
-    })
-}
-
-fn is_only_maths(body: &Body) -> bool {
-    body.walk().iter().all(|statement| {
-        matches!(
-            statement.op,
-            Op::Scalar(_) | Op::Weight(_) | Op::Math(_) | Op::Reduce(..) | Op::If(_)
         )
     })
 }

@@ -217,6 +217,7 @@ impl Checker<'_> {
         arguments: Vec<Argument>,
         span: Span,
     ) -> Outcome<Item> {
+        self.refuse_experts(layer, span)?;
         self.mark_used(layer);
         let field = self.model[layer.owner].fields[layer.field].clone();
         if let Contents::Block { block, .. } = field.contents {

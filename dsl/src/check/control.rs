@@ -270,6 +270,7 @@ impl Checker<'_> {
                 Item::Fixed(Fixed::new(Kind::Int, Term::Variable(variable), [])),
             ),
             (Item::Layers(list), None, _) => {
+                self.refuse_experts(list, over.span)?;
                 self.mark_used(list);
                 self.model
                     .lists

@@ -58,7 +58,9 @@ impl Checker<'_> {
                 self.binary(*operator, left?, right?, span)
             }
             ExprForm::Widen(inner) => {
+                let start = self.draft.statements.len();
                 let inner = self.operand(inner)?;
+                self.widen_product(start, &inner);
                 self.part_by_part(&[inner], |this, part| {
                     let value = this.floats(&part[0])?;
                     this.cast(value, Element::Wide, span).map(Item::Tensor)

@@ -1,11 +1,14 @@
 //! Which hints exist, and where each may stand.
 
+use std::collections::HashSet;
+use std::mem;
+
 use super::{Checker, Outcome, Reported};
 use crate::ast::Hint;
 use crate::diagnostic::Diagnostic;
 use crate::graph::{Fusion, Op, Statement};
 
-const PLACES: [(&str, &str); 8] = [
+const PLACES: [(&str, &str); 9] = [
     (
         "shard",
         "`model`, an `axis` at the top level, a layer or a weight",
@@ -17,11 +20,12 @@ const PLACES: [(&str, &str); 8] = [
     ("pipeline", "a `for` loop over layers"),
     ("fuse", "an expression, a `let`, a block or a function"),
     ("nofuse", "an expression, a `let`, a block or a function"),
+    ("overlap", "an expression or a `let`"),
 ];
 
 pub const FUSION: [&str; 2] = ["fuse", "nofuse"];
 const OPPOSITES: [[&str; 2]; 2] = [FUSION, ["shard", "replicated"]];
-const PLANNED: [&str; 3] = ["overlap", "schedule", "stage"];
+const PLANNED: [&str; 2] = ["schedule", "stage"];
 
 /// The first hint with one of these names.
 pub fn find<'h>(hints: &'h [Hint], names: &[&str]) -> Option<&'h Hint> {
@@ -96,8 +100,19 @@ impl Checker<'_> {
         hints: &[Hint],
         inner: impl FnOnce(&mut Self) -> Outcome<T>,
     ) -> Outcome<T> {
-        self.check_hints(hints, &FUSION);
-        self.with_fusion(hints, inner)
+        self.check_hints(hints, &[&FUSION[..], &["overlap"]].concat());
+        let Some(hint) = find(hints, &["overlap"]) else {
+            return self.with_fusion(hints, inner);
+        };
+        let start = self.draft.statements.len();
+        let outer = mem::replace(&mut self.draft.overlaps, true);
+        let outcome = self.with_fusion(hints, inner);
+        self.draft.overlaps = outer;
+        if outcome.is_ok() && !has_branches(&self.draft.statements[start..]) {
+            let error = Diagnostic::new(hint.span, "there is nothing here for `@overlap` to overlap");
+            return self.fail(error.help("it is about layers that do not read each other's results"));
+        }
+        outcome
     }
 
     /// Runs `inner` under any `@fuse` or `@nofuse` among the hints.
@@ -135,4 +150,30 @@ impl Checker<'_> {
         }
         outcome
     }
+}
+
+/// Whether any statement that is more than maths could run beside the last such one before it.
+fn has_branches(statements: &[Statement]) -> bool {
+    // The values that wait for that last one.
+    let mut waiting = HashSet::new();
+    for statement in statements {
+        let inside = statement.walk();
+        let mut reads = inside.iter().flat_map(|inner| {
+            let results = inner.bodies.iter().flat_map(|body| &body.results);
+            inner.inputs.iter().chain(results)
+        });
+        let waits = reads.any(|value| waiting.contains(value));
+        let is_work = !inside.iter().all(|inner| inner.op.is_maths());
+        let mut bodies = statement.bodies.iter();
+        if is_work && !waits && !waiting.is_empty() || bodies.any(|body| has_branches(&body.statements)) {
+            return true;
+        }
+        if is_work {
+            waiting.clear();
+        }
+        if is_work || waits {
+            waiting.extend(&statement.outputs);
+        }
+    }
+    false
 }

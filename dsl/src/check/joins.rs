@@ -141,7 +141,7 @@ impl Checker<'_> {
         )?;
         let math = match reduction {
             Reduction::Sum => Math::Add,
-            Reduction::Max => Math::Max,
+            _ => Math::Max,
         };
         self.combine(math, results, span)
     }

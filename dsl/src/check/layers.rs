@@ -204,6 +204,7 @@ impl Checker<'_> {
                     contents,
                     hint,
                     used: false,
+                    routed: false,
                     span,
                 });
                 fields.len() - 1
@@ -237,18 +238,20 @@ impl Checker<'_> {
             (Item::Builtin(Builtin::Linear), Some(to)) => {
                 let [from, to] = [&instance.axes, to]
                     .map(|side| self.product(side).and_then(|axes| self.stored(axes, span)));
-                let given =
-                    self.match_arguments(name, &["bias", "transposed"], 0, arguments?, span)?;
+                let options = ["bias", "transposed", "stacked"];
+                let given = self.match_arguments(name, &options, 0, arguments?, span)?;
                 let bias = match &given[0] {
                     Some(bias) => self.fixed(bias, &Kind::Bool),
                     None => Ok(Literal::Bool(false).into()),
                 };
                 let transposed = given[1].as_ref().map_or(Ok(false), |flag| self.flag(flag));
+                let stacked = given[2].as_ref().map(|name| self.stack_name(name));
                 Ok(Contents::Linear {
                     from: from?,
                     to: to?,
                     bias: bias?,
                     transposed: transposed?,
+                    stacked: stacked.transpose()?,
                     tie: None,
                 })
             }
@@ -342,6 +345,7 @@ impl Checker<'_> {
             to,
             bias,
             transposed,
+            stacked,
             ..
         } = contents
         else {
@@ -387,6 +391,7 @@ impl Checker<'_> {
             to,
             bias,
             transposed,
+            stacked,
             tie: Some(Tie {
                 embedding: layer.field,
                 when,

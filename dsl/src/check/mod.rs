@@ -9,12 +9,15 @@ mod blocks;
 mod calls;
 mod chosen;
 mod control;
+mod entries;
+mod experts;
 mod expressions;
 mod externs;
 mod globals;
 mod hints;
 mod item;
 mod joins;
+mod latent;
 mod layers;
 mod names;
 pub mod part;
@@ -102,6 +105,7 @@ struct Draft {
     /// The outermost call that is being inlined.
     inlining: Option<(Span, String)>,
     fusion: Fusion,
+    overlaps: bool,
 }
 
 impl Checker<'_> {
@@ -261,6 +265,7 @@ impl Checker<'_> {
             inlined,
             ends: None,
             fusion: self.draft.fusion,
+            overlaps: self.draft.overlaps,
         };
         self.draft.statements.push(Statement {
             op,

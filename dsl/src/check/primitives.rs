@@ -16,13 +16,17 @@ pub enum Builtin {
     Math(Math),
     Product,
     Sum,
+    Top,
     Size,
     Length,
+    Contains,
     Int,
     Float,
     Positions,
     Rotate,
     CausalAttention,
+    LatentAttention,
+    Route,
 }
 
 impl Builtin {
@@ -33,12 +37,16 @@ impl Builtin {
             Builtin::Math(math) => (math.parameters(), math.parameters().len()),
             Builtin::Product => (&["x", "weight", "over"], 2),
             Builtin::Sum => (&["x", "over"], 2),
+            Builtin::Top => (&["x", "over", "count"], 3),
             Builtin::Size => (&["axis"], 1),
             Builtin::Length => (&["list"], 1),
+            Builtin::Contains => (&["list", "item"], 2),
             Builtin::Int | Builtin::Float => (&["number"], 1),
             Builtin::Positions => (&["ids", "offset"], 1),
             Builtin::Rotate => (&["x", "rope", "interleaved", "width"], 2),
             Builtin::CausalAttention => (&["q", "k", "v", "scale", "window", "soft_cap"], 3),
+            Builtin::LatentAttention => (&["q", "kv", "expand", "scale"], 3),
+            Builtin::Route => (&["experts", "x", "gates", "picks"], 4),
         })
     }
 }
@@ -49,13 +57,17 @@ pub fn builtins() -> Vec<(String, Item)> {
         ("Embedding", Item::Builtin(Builtin::Embedding)),
         ("linear", Item::Builtin(Builtin::Product)),
         ("sum", Item::Builtin(Builtin::Sum)),
+        ("top", Item::Builtin(Builtin::Top)),
         ("size", Item::Builtin(Builtin::Size)),
         ("len", Item::Builtin(Builtin::Length)),
+        ("contains", Item::Builtin(Builtin::Contains)),
         ("int", Item::Builtin(Builtin::Int)),
         ("float", Item::Builtin(Builtin::Float)),
         ("positions", Item::Builtin(Builtin::Positions)),
         ("rotate", Item::Builtin(Builtin::Rotate)),
         ("causal_attention", Item::Builtin(Builtin::CausalAttention)),
+        ("latent_attention", Item::Builtin(Builtin::LatentAttention)),
+        ("route", Item::Builtin(Builtin::Route)),
         ("tokens", Item::Axes(Dimension::of(&[AxisId::TOKENS]))),
         ("inf", Item::Fixed(Literal::Float(f64::INFINITY).into())),
         (
@@ -113,6 +125,7 @@ impl Checker<'_> {
             }
             (Builtin::Size, [Some(axes)]) => return self.size(axes),
             (Builtin::Length, [Some(list)]) => return self.length(list),
+            (Builtin::Contains, [Some(list), Some(item)]) => return self.contains(list, item),
             (Builtin::Int, [Some(number)]) => return self.truncate(number),
             (Builtin::Float, [Some(number)]) => {
                 return self.fixed(number, &Kind::Float).map(Item::Fixed);
@@ -142,6 +155,13 @@ impl Checker<'_> {
                     },
                     span,
                 )
+            }
+            (Builtin::Top, [Some(x), Some(over), Some(count)]) => self.top(x, over, count, span),
+            (Builtin::LatentAttention, [Some(q), Some(kv), Some(expand), scale]) => {
+                self.attend_latent([q, kv, expand], scale.as_ref(), span)
+            }
+            (Builtin::Route, [Some(experts), Some(x), Some(gates), Some(picks)]) => {
+                self.route([experts, x, gates, picks], span)
             }
             _ => unreachable!("the arguments of {builtin:?} were matched to its parameters"),
         };
@@ -176,6 +196,16 @@ impl Checker<'_> {
         }
     }
 
+    fn contains(&mut self, list: &Operand, item: &Operand) -> Outcome<Item> {
+        match &list.item {
+            Item::Fixed(fixed) if let Kind::List(kind) = fixed.required().kind => {
+                let operands = [fixed.required(), self.fixed(item, &kind)?];
+                self.bounded(Fixed::new(Kind::Bool, Term::Contains, operands), list.span)
+            }
+            _ => self.expected("a list from the config", list),
+        }
+    }
+
     fn truncate(&mut self, number: &Operand) -> Outcome<Item> {
         let int = match &number.item {
             Item::Fixed(fixed) if let Some(int) = fixed.convert(&Kind::Int) => int,
@@ -197,6 +227,15 @@ impl Checker<'_> {
         self.operation(Op::Positions(offset?), &[], self.ty(ids), span)
     }
 
+    fn scalar(&mut self, number: &Operand, span: Span) -> Outcome<ValueId> {
+        let number = self.number(number, &Kind::Float)?;
+        let ty = Type {
+            element: Element::Narrow,
+            axes: Vec::new(),
+        };
+        self.operation(Op::Scalar(number), &[], ty, span)
+    }
+
     /// One operand has every axis, and the others have some of them, in the same order.
     pub(super) fn pointwise(
         &mut self,
@@ -208,16 +247,7 @@ impl Checker<'_> {
             if operand.item.is_tensor() {
                 return self.floats(operand);
             }
-            let number = self.number(operand, &Kind::Float)?;
-            self.operation(
-                Op::Scalar(number),
-                &[],
-                Type {
-                    element: Element::Narrow,
-                    axes: Vec::new(),
-                },
-                span,
-            )
+            self.scalar(operand, span)
         }))?;
         let types: Vec<Type> = inputs.iter().map(|&input| self.ty(input)).collect();
         let widest = (0..types.len())
@@ -255,6 +285,34 @@ impl Checker<'_> {
         span: Span,
     ) -> Outcome<ValueId> {
         let value = self.floats(x)?;
+        let (over, axes) = self.divide_axes(value, &axes, axes_span)?;
+        let ty = Type {
+            element: Element::Wide,
+            axes,
+        };
+        self.operation(Op::Reduce(reduction, over), &[value], ty, span)
+    }
+
+    fn top(&mut self, x: &Operand, over: &Operand, count: &Operand, span: Span) -> Outcome<ValueId> {
+        let (value, axes) = (self.floats(x), self.axes(over));
+        self.fixed(count, &Kind::Int)?;
+        let (value, axes) = (value?, self.plain(axes?, over.span)?);
+        let (axes, _) = self.divide_axes(value, &axes, over.span)?;
+        let inputs = [value, self.scalar(count, span)?];
+        let ty = Type {
+            element: Element::Narrow,
+            ..self.ty(value)
+        };
+        self.operation(Op::Reduce(Reduction::Top, axes), &inputs, ty, span)
+    }
+
+    /// The value's axes that a row operation runs over, and the others.
+    fn divide_axes(
+        &mut self,
+        value: ValueId,
+        axes: &[AxisId],
+        axes_span: Span,
+    ) -> Outcome<(Vec<AxisId>, Vec<AxisId>)> {
         if axes.contains(&AxisId::TOKENS) {
             return self.error(
                 axes_span,
@@ -270,20 +328,11 @@ impl Checker<'_> {
             );
             return self.fail(self.explain_axes(
                 Diagnostic::new(axes_span, message),
-                &axes,
+                axes,
                 &found,
             ));
         }
-        let (over, axes) = found.into_iter().partition(|axis| axes.contains(axis));
-        self.operation(
-            Op::Reduce(reduction, over),
-            &[value],
-            Type {
-                element: Element::Wide,
-                axes,
-            },
-            span,
-        )
+        Ok(found.into_iter().partition(|axis| axes.contains(axis)))
     }
 
     pub(super) fn relabel(&mut self, x: &Operand, shape: &Shape, span: Span) -> Outcome<ValueId> {

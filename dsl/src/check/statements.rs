@@ -111,6 +111,10 @@ impl Checker<'_> {
                 self.frame.prefix.pop();
                 outcome?;
             }
+            StatementForm::Entry(entry) => {
+                self.check_hints(hints, &[]);
+                self.draft_entry(entry)?;
+            }
             StatementForm::Axis(name, axes) => {
                 self.check_hints(hints, &[]);
                 let axes = self

@@ -333,6 +333,11 @@ impl Parser {
                 self.first_name(pair),
                 self.axis_join(&get(pair, Rule::axis_join)),
             ),
+            Rule::entry => StatementForm::Entry(Entry {
+                name: self.first_name(pair),
+                inputs: self.parameters(&get(pair, Rule::parameters), true)?,
+                body: self.body(&get(pair, Rule::body))?,
+            }),
             Rule::binding => StatementForm::Let(self.names(pair), values()?),
             Rule::assignment => StatementForm::Assign(self.names(pair), values()?),
             Rule::repeat => {

@@ -133,6 +133,7 @@ impl<'a> Walker<'a> {
                 self.children(pair, &[Rule::name]);
                 self.declare(pair, "axis", None);
             }
+            Rule::entry => self.scoped(|this| this.children(pair, &[Rule::name])),
             Rule::binding => {
                 self.children(pair, &[Rule::names]);
                 self.declare(pair, "let", Some(self.source(pair)));

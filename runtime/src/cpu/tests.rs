@@ -221,6 +221,7 @@ fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
         inner: vec![2],
         reduces: true,
         inputs: vec![operand(0, 1, 3), operand(1, 1, 0)],
+        mix: None,
         scalars: vec![1.0 / 4096.0],
         outputs: vec![operand(0, 1, 3), operand(0, 1, 0)],
     };
@@ -238,6 +239,7 @@ fn a_model_that_does_not_fit_is_an_error() {
         caches: vec![CacheShape {
             heads: 2,
             head_width: 1024,
+            value_width: 1024,
         }],
         ..Record::default()
     }];

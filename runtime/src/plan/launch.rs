@@ -87,12 +87,12 @@ impl Launch {
         launch
     }
 
-    /// Each collective, with its bytes.
-    pub fn exchanges(&self) -> impl Iterator<Item = (Collective, usize)> {
+    /// Each collective, with its bytes, and whether it is between groups.
+    pub fn exchanges(&self) -> impl Iterator<Item = (Collective, usize, bool)> {
         self.calls.iter().filter_map(|call| match *call {
             Call::Exchange {
-                collective, bytes, ..
-            } => Some((collective, bytes)),
+                collective, bytes, across_groups
+            } => Some((collective, bytes, across_groups)),
             _ => None,
         })
     }

@@ -16,7 +16,7 @@ pub(crate) struct Rotary {
 }
 
 /// Every `out` is a whole, dense buffer. The inputs of products and of attention have the run's
-/// type; the `out` of a product is f32 where it is the logits.
+/// type; the `out` of a product may be f32.
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     /// Row `id - first_id` of the table for each token, or zeros if another rank holds that row.

@@ -4,7 +4,7 @@ use super::recorder::{View, mismatch};
 use super::{Op, Product, Recorder, Storage, Tensor};
 use crate::model::{Axis, Embedding, Linear, Weight};
 use crate::weights::{Part, Slab};
-use crate::{Error, Result};
+use crate::{Dtype, Error, Result};
 
 impl Recorder {
     /// Each token's position plus `offset`, as ids for [`Self::embed`].
@@ -62,6 +62,17 @@ impl Recorder {
     /// Several layers of one input, as one product. Partial sums where the input is split.
     pub fn linear<const N: usize>(&self, x: Tensor, layers: [&Linear; N]) -> Result<[Tensor; N]> {
         self.multiply(x, 0, layers)
+    }
+
+    /// One layer, with a result in f32. Where it can be, that is not rounded on the way.
+    #[doc(hidden)]
+    pub fn wide_linear(&self, x: Tensor, layer: &Linear) -> Result<Tensor> {
+        let [product] = self.linear(x, [layer])?;
+        if self.widen(self.matrix(product)?) {
+            return Ok(product);
+        }
+        let copy = self.copy(product, Dtype::F32)?;
+        Ok(self.with_terms(copy, self.view(product).terms))
     }
 
     /// `[tokens, batch.., over..]` times a weight with those axes and more, in any order: a product

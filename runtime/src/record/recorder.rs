@@ -78,8 +78,8 @@ pub struct Recorder {
     pub(super) record: Rc<RefCell<Record>>,
     /// The places of the sends and receives whose values cross in pieces.
     pub(super) scattered: RefCell<Vec<usize>>,
-    views: Rc<RefCell<Vec<View>>>,
-    slab_ids: Rc<RefCell<HashMap<Slab, SlabId>>>,
+    pub(super) views: Rc<RefCell<Vec<View>>>,
+    pub(super) slab_ids: Rc<RefCell<HashMap<Slab, SlabId>>>,
 }
 
 impl Recorder {
@@ -335,7 +335,7 @@ impl Recorder {
     }
 
     /// Has the last product write `result` in f32, which spares a rounding and a copy.
-    fn widen(&self, result: Matrix) -> bool {
+    pub(super) fn widen(&self, result: Matrix) -> bool {
         let Record { ops, buffers, .. } = &mut *self.record.borrow_mut();
         // A bias has the run's type, and cuBLASLt adds it only to a result of the same.
         let widens = matches!(

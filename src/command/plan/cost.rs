@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use clap::Args;
 use serde::Serialize;
+use shardwright::Mapping;
 use shardwright_runtime::plan::{Collective, Launch, Plan, RankPlan};
 
 /// What a launch in a CUDA graph takes beyond its work, as measured on an H100.
@@ -52,18 +53,18 @@ impl Hardware {
         let slowest = |stage: &[RankPlan]| {
             let times = stage
                 .iter()
-                .map(|rank| self.rank_time(rank, plan.mapping.tp));
+                .map(|rank| self.rank_time(rank, &plan.mapping));
             times.max_by(|a, b| a.total.total_cmp(&b.total))
         };
         plan.stages().filter_map(slowest).collect()
     }
 
-    fn rank_time(&self, rank: &RankPlan, tp: usize) -> Time {
+    fn rank_time(&self, rank: &RankPlan, mapping: &Mapping) -> Time {
         let (mut work, mut exchanges) = (0.0, 0.0);
         for (launch, times) in rank.launches() {
             work += times as f64 * self.work_seconds(launch);
-            for (collective, bytes) in launch.exchanges() {
-                exchanges += times as f64 * self.exchange_seconds(collective, bytes, rank, tp);
+            for exchange in launch.exchanges() {
+                exchanges += times as f64 * self.exchange_seconds(exchange, rank, mapping);
             }
         }
         Time {
@@ -80,16 +81,20 @@ impl Hardware {
 
     fn exchange_seconds(
         &self,
-        collective: Collective,
-        bytes: usize,
+        (collective, bytes, across_groups): (Collective, usize, bool),
         rank: &RankPlan,
-        tp: usize,
+        &Mapping { tp, attention_dp, .. }: &Mapping,
     ) -> f64 {
-        let stage = rank.stage * tp..=(rank.stage + 1) * tp - 1;
-        let (rounds, others) = ((tp as f64).log2().ceil(), 1.0 - 1.0 / tp as f64);
+        let sharers = tp / attention_dp;
+        let (first, partners, stride) = match across_groups {
+            true => (rank.stage * tp + rank.share, attention_dp, sharers),
+            false => (rank.rank - rank.share, sharers, 1),
+        };
+        let among = first..=first + (partners - 1) * stride;
+        let (rounds, others) = ((partners as f64).log2().ceil(), 1.0 - 1.0 / partners as f64);
         let (ranks, hops, share_sent) = match collective {
-            Collective::AllReduce => (stage, rounds, 2.0 * others),
-            Collective::AllGather | Collective::ReduceScatter => (stage, rounds, others),
+            Collective::AllReduce => (among, rounds, 2.0 * others),
+            Collective::AllGather | Collective::ReduceScatter => (among, rounds, others),
             Collective::Send => (rank.rank..=rank.rank + tp, 1.0, 1.0),
             // The sender has counted it.
             Collective::Receive => return 0.0,

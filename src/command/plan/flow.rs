@@ -22,7 +22,15 @@ pub struct Passage {
     pub layers: String,
     /// How many of them one rank has.
     pub times: usize,
-    pub launches: Vec<Vec<Label>>,
+    pub launches: Vec<Line>,
+}
+
+/// One launch.
+#[derive(Serialize)]
+pub struct Line {
+    pub calls: Vec<Label>,
+    /// Whether it is on a second stream.
+    pub beside: bool,
 }
 
 /// One call in a launch.
@@ -54,7 +62,7 @@ pub fn flows(plan: &Plan) -> Vec<Flow> {
 pub fn traffic(ranks: &[RankPlan]) -> BTreeMap<Collective, String> {
     let mut totals = BTreeMap::<_, (usize, usize)>::new();
     for (launch, times) in ranks.iter().flat_map(RankPlan::launches) {
-        for (collective, bytes) in launch.exchanges() {
+        for (collective, bytes, _) in launch.exchanges() {
             let total = totals.entry(collective).or_default();
             *total = (total.0 + times, total.1 + times * bytes);
         }
@@ -75,7 +83,7 @@ fn flow(ranks: &[&RankPlan]) -> Flow {
         Passage {
             layers: layers.collect(),
             times: section.indices.len().max(1),
-            launches: section.launches.iter().map(labels).collect(),
+            launches: section.launches.iter().map(line).collect(),
         }
     });
     let numbers = Vec::from_iter(ranks.iter().map(|rank| rank.rank));
@@ -93,7 +101,7 @@ fn flow(ranks: &[&RankPlan]) -> Flow {
     }
 }
 
-fn labels(launch: &Launch) -> Vec<Label> {
+fn line(launch: &Launch) -> Line {
     let label = |call: &Call| {
         let (text, family, note) = match call {
             Call::Product { layers } => (layers.join(" | "), "product", None),
@@ -101,7 +109,15 @@ fn labels(launch: &Launch) -> Vec<Label> {
             Call::Exchange {
                 collective,
                 bytes: size,
-            } => (collective.to_string(), "exchange", Some(bytes(*size))),
+                across_groups,
+            } => {
+                let among = if *across_groups { " across groups" } else { "" };
+                (format!("{collective}{among}"), "exchange", Some(bytes(*size)))
+            }
+            Call::Experts { layers } => (format!("experts' {}", layers.join(" | ")), "product", None),
+            Call::Dispatch => ("dispatch".into(), "other", None),
+            Call::Mix => ("mix".into(), "other", None),
+            Call::Recall => ("recall".into(), "other", None),
             Call::Embed => ("embed".into(), "other", None),
             Call::Rotate => ("rotate".into(), "other", None),
             Call::Cache => ("cache".into(), "other", None),
@@ -111,5 +127,8 @@ fn labels(launch: &Launch) -> Vec<Label> {
         };
         Label { text, family, note }
     };
-    launch.calls.iter().map(label).collect()
+    Line {
+        calls: launch.calls.iter().map(label).collect(),
+        beside: launch.beside,
+    }
 }

@@ -51,7 +51,7 @@ pub struct Plan {
         long,
         value_name = "N",
         requires = "memory",
-        conflicts_with_all = ["tp", "pp", "shares", "pp_layers"]
+        conflicts_with_all = ["tp", "pp", "ep", "attention_dp", "shares", "pp_layers"]
     )]
     gpus: Option<NonZero<usize>>,
     /// The memory of each GPU, as in 80GiB

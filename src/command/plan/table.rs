@@ -35,6 +35,8 @@ pub fn of_ranking(ranking: &Ranking) -> String {
     let header = [
         "tp",
         "pp",
+        "ep",
+        "dp",
         "step ms",
         "exchanges ms",
         "slowest stage ms",
@@ -45,6 +47,8 @@ pub fn of_ranking(ranking: &Ranking) -> String {
         vec![
             candidate.mapping.tp.to_string(),
             candidate.mapping.pp.to_string(),
+            candidate.mapping.ep.to_string(),
+            candidate.mapping.attention_dp.to_string(),
             format!("{:.2}", candidate.step_ms),
             format!("{:.2}", candidate.exchange_ms),
             format!("{:.2}", candidate.slowest_stage_ms),
@@ -105,11 +109,12 @@ fn of_flow(flow: &Flow) -> String {
             times => lines.push(format!("  {}, {times} times:", passage.layers)),
         }
         for launch in &passage.launches {
-            let mut calls = launch.iter().map(|label| match &label.note {
+            let mut calls = launch.calls.iter().map(|label| match &label.note {
                 Some(note) => format!("{} ({note})", label.text),
                 None => label.text.clone(),
             });
-            lines.push(format!("{indent}{}", calls.join(" + ")));
+            let stream = if launch.beside { "second stream: " } else { "" };
+            lines.push(format!("{indent}{stream}{}", calls.join(" + ")));
         }
     }
     lines.join("\n")
