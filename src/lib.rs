@@ -12,8 +12,8 @@ pub use shardwright_models as models;
 #[doc(hidden)]
 pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
-    Acceptance, AllReduce, Architecture, Boundary, Checkpoint, Device, Dtype, Engine, Error, Event, Finish,
-    Mapping, Message, Options, Request, Result, Sampling, SequenceId, Summary, TextStream,
+    Acceptance, AllReduce, Architecture, Boundary, Checkpoint, Device, Dtype, Engine, Error, Event,
+    Finish, Mapping, Message, Options, Request, Result, Sampling, SequenceId, Summary, TextStream,
     Tokenizer, layer, serve_if_rank, testing,
 };
 

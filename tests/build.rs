@@ -3,7 +3,15 @@
 use shardwright_build::{Build, Error};
 
 fn main() -> Result<(), Error> {
-    for name in ["deepseek_v3", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"] {
+    for name in [
+        "deepseek_v3",
+        "gpt_neox",
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+    ] {
         Build::new(format!("../models/{name}.model")).compile()?;
     }
     for name in ["auto", "dense", "maths", "nested", "stored"] {

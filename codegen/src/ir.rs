@@ -265,7 +265,9 @@ pub fn body(statements: Vec<Statement>, results: Vec<ValueId>) -> Body {
 
 pub fn callee(statement: &Statement) -> Option<FunctionId> {
     match statement.op {
-        Op::Written(graph::Op::Call(_, function) | graph::Op::Route(_, function, _)) => Some(function),
+        Op::Written(graph::Op::Call(_, function) | graph::Op::Route(_, function, _)) => {
+            Some(function)
+        }
         _ => None,
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use heck::ToSnakeCase;
-use shardwright_dsl::{Model, Span};
 use shardwright_dsl::graph::{self, Op as Written, ValueId};
 use shardwright_dsl::model::{FunctionId, Place, Step};
+use shardwright_dsl::{Model, Span};
 
 use crate::ir::{self, Body, Function, Op, Program, Statement, Value};
 use crate::pipeline;
@@ -41,11 +41,17 @@ pub fn run(program: &mut Program) {
 
 /// Makes statements of an entry's inputs and results: ids and logits, and then any state.
 fn connect(body: &mut Body, start: Span) {
-    let (inputs, results) = (mem::take(&mut body.parameters), mem::take(&mut body.results));
+    let (inputs, results) = (
+        mem::take(&mut body.parameters),
+        mem::take(&mut body.results),
+    );
     let statements = &mut body.statements;
     let end = statements.last().map_or(start, |last| last.origin.span);
     let take = |(op, input)| ir::statement(op, &[], &[input], start);
-    statements.splice(..0, [Op::Input, Op::Resume].into_iter().zip(inputs).map(take));
+    statements.splice(
+        ..0,
+        [Op::Input, Op::Resume].into_iter().zip(inputs).map(take),
+    );
     // The state is kept as early as the last stage can, since it needs every token until then.
     if let Some(state) = results.get(1) {
         let before = statements.iter().rposition(|statement| {

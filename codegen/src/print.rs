@@ -240,8 +240,14 @@ impl Printer<'_> {
                 format!("attend{}", String::from_iter(given))
             }
             Written::AttendLatent(layer, scale) => {
-                let scale = scale.iter().map(|scale| format!(" scale: {}", scale.show(model)));
-                format!("attend_latent {}{}", layer.show(model), String::from_iter(scale))
+                let scale = scale
+                    .iter()
+                    .map(|scale| format!(" scale: {}", scale.show(model)));
+                format!(
+                    "attend_latent {}{}",
+                    layer.show(model),
+                    String::from_iter(scale)
+                )
             }
             Written::Route(list, _, picks) => {
                 format!("route {} picks: {}", list.show(model), picks.show(model))

@@ -169,7 +169,10 @@ impl Options {
         let item = each.as_ref().map(|_| quote!(.child(#index)));
         let (tied, wide) = (tied.iter(), wide.then(|| quote!(.wide())));
         let transposed = self.transposed.then(|| quote!(.transposed()));
-        let stacked = self.stacked.as_ref().map(|place| quote!(.stacked(#(#place),*)));
+        let stacked = self
+            .stacked
+            .as_ref()
+            .map(|place| quote!(.stacked(#(#place),*)));
         let mut value = quote! {
             <#ty>::load(&#at.child(#name)#item, #(#args),*)? #transposed #stacked #(.tied(#tied))* #wide
         };

@@ -10,7 +10,7 @@ pub use crate::model::{
     Model, Weight, checked, indices, missing, no_entry,
 };
 pub use crate::record::{
-    Attention, Cache, CustomCall, CustomKernel, CustomOperands, Kernel, Output, Recorder, Routed, Row,
-    Stage, Tensor,
+    Attention, Cache, CustomCall, CustomKernel, CustomOperands, Kernel, Output, Recorder, Routed,
+    Row, Stage, Tensor,
 };
 pub use crate::rope::Rope;

@@ -116,8 +116,12 @@ impl Bench {
         } else {
             let alone = |rank| format!(" (rank {rank} alone: this leaves out communication)");
             let alone = self.rank.map(alone).unwrap_or_default();
-            let drafts = acceptance(drafts).map(|rate| format!(", {rate}")).unwrap_or_default();
-            format!("{job}, batch {batch}, context {context}, {device} {dtype}: {rate}{drafts}{alone}")
+            let drafts = acceptance(drafts)
+                .map(|rate| format!(", {rate}"))
+                .unwrap_or_default();
+            format!(
+                "{job}, batch {batch}, context {context}, {device} {dtype}: {rate}{drafts}{alone}"
+            )
         };
         Ok(writeln!(stdout(), "{line}")?)
     }
@@ -159,7 +163,10 @@ impl Run<'_> {
         let mut served = 0;
         for _ in 0..self.stages {
             if served < self.batch {
-                let drawn = self.step()?.into_iter().filter(|event| event.token.is_some());
+                let drawn = self
+                    .step()?
+                    .into_iter()
+                    .filter(|event| event.token.is_some());
                 served += drawn.map(|event| event.sequence).dedup().count();
             }
         }

@@ -1,5 +1,7 @@
 //! The flags of every command that loads a model.
 
+use std::fmt::Display;
+
 use clap::Args;
 use shardwright::{AllReduce, Checkpoint, Device, Dtype, Engine, Options, Result};
 
@@ -70,6 +72,7 @@ impl Load {
         // Otherwise each of a launcher's processes would do the whole job by itself.
         shardwright_runtime::check_launcher(&options.mapping)?;
         let engine = Engine::load(checkpoint, super::architectures(), &options)?;
+        note_quantization(checkpoint, engine.summary().dtype);
         // Published checkpoints have harmless extras, but for a new model one may be a forgotten bias.
         if self.model.file.is_some() && options.only_rank.is_none() {
             for tensor in &engine.summary().unread_tensors {
@@ -85,4 +88,11 @@ pub fn room_for(sequences: usize, length: usize) -> Options {
     let mut options = Options::default();
     (options.max_batch, options.max_length) = (sequences, Some(length));
     options
+}
+
+/// A config stands for its sizes alone, so figures that come from one are not those of its weights.
+pub fn note_quantization(checkpoint: &Checkpoint, dtype: impl Display) {
+    if checkpoint.is_quantized() {
+        eprintln!("note: the config is of quantised weights, but these figures are for {dtype}");
+    }
 }

@@ -20,12 +20,15 @@ impl Rate {
     pub fn new(summary: &Summary, batch: usize, positions: Range<usize>, time: Duration) -> Self {
         let [batch, start, end] = [batch, positions.start, positions.end].map(|count| count as f64);
         let [body, head] = [summary.body_weights, summary.head_weights].map(|count| count as f64);
-        let [experts, picked] = [summary.expert_weights, summary.picked_weights].map(|count| count as f64);
-        let reached = experts * (1.0 - (1.0 - picked / experts.max(1.0)).powf(batch * (end - start)));
+        let [experts, picked] =
+            [summary.expert_weights, summary.picked_weights].map(|count| count as f64);
+        let reached =
+            experts * (1.0 - (1.0 - picked / experts.max(1.0)).powf(batch * (end - start)));
         let bytes = (body + reached + head) * summary.dtype.size() as f64
             + batch * end * summary.position_bytes as f64;
         let pairs = (end - start) * (start + end + 1.0) / 2.0;
-        let products = (end - start) * (body + picked) + head + 2.0 * pairs * summary.query_width as f64;
+        let products =
+            (end - start) * (body + picked) + head + 2.0 * pairs * summary.query_width as f64;
         let seconds = time.as_secs_f64();
         Self {
             ms: seconds * 1e3,
@@ -46,9 +49,15 @@ impl fmt::Display for Rate {
 }
 
 /// `3 of 4 drafts accepted (75%)`, unless there were none.
-pub fn acceptance(Acceptance { drafted, accepted, .. }: Acceptance) -> Option<String> {
+pub fn acceptance(
+    Acceptance {
+        drafted, accepted, ..
+    }: Acceptance,
+) -> Option<String> {
     let percent = (100 * accepted + drafted / 2).checked_div(drafted)?;
-    Some(format!("{accepted} of {drafted} drafts accepted ({percent}%)"))
+    Some(format!(
+        "{accepted} of {drafted} drafts accepted ({percent}%)"
+    ))
 }
 
 pub fn median(times: &mut [Duration]) -> Option<Duration> {

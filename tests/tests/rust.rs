@@ -30,7 +30,8 @@ mod linted {
         )*};
     }
 
-    built!(gpt_neox llama mistral qwen2 qwen3 auto dense maths nested stored);
+    built!(deepseek_v3 gpt_neox llama mistral qwen2 qwen3 qwen3_moe);
+    built!(auto dense maths nested stored);
 }
 
 mod inline {

@@ -101,7 +101,9 @@ impl Writer<'_> {
             }
             Op::Written(Written::AttendLatent(expand, scale)) => {
                 let expand = scope.reference(expand);
-                let scale = scale.as_ref().map_or(quote!(None), |scale| scope.value(scale));
+                let scale = scale
+                    .as_ref()
+                    .map_or(quote!(None), |scale| scope.value(scale));
                 one(quote!(cx.attend_latent(#(#inputs),*, #expand, #scale)))
             }
             Op::Written(Written::Route(list, expert, picks)) => {

@@ -210,9 +210,7 @@ impl Emitter<'_> {
 
     /// The layers of a block that name the same stack lie in it in the order of their declarations.
     fn stacked(&self, FieldId(block, index): FieldId, stack: &str) -> TokenStream {
-        let is_part = |field: &&Field| {
-            matches!(&field.contents, Contents::Linear { stacked: Some(name), .. } if name == stack)
-        };
+        let is_part = |field: &&Field| matches!(&field.contents, Contents::Linear { stacked: Some(name), .. } if name == stack);
         let fields = &self.model[block].fields;
         let [part, parts] = [&fields[..index], fields]
             .map(|fields| Literal::usize_unsuffixed(fields.iter().filter(is_part).count()));

@@ -12,7 +12,10 @@ pub fn add(program: &mut Program, body: &mut Body) {
         if !is_route(&body.statements[n]) {
             continue;
         }
-        let (sum, span) = (body.statements[n].outputs[0], body.statements[n].origin.span);
+        let (sum, span) = (
+            body.statements[n].outputs[0],
+            body.statements[n].origin.span,
+        );
         let routed = program.value_like(sum);
         program.values[routed.0].name = "routed".into();
         body.statements[n].outputs[0] = routed;
@@ -21,7 +24,9 @@ pub fn add(program: &mut Program, body: &mut Body) {
                 let addition = &mut body.statements[at];
                 (addition.op, addition.inputs) = (Op::Mix, vec![routed, other]);
             }
-            None => (body.statements).insert(n + 1, ir::statement(Op::Mix, &[routed], &[sum], span)),
+            None => {
+                (body.statements).insert(n + 1, ir::statement(Op::Mix, &[routed], &[sum], span))
+            }
         }
     }
 }

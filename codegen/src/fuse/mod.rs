@@ -93,10 +93,12 @@ fn linears(parts: &[&Statement]) -> Statement {
 /// Finds attention whose queries and keys are rotated alike, the keys for the cache alone.
 fn merge_rotations(body: &Body, groups: &mut Groups) {
     let statements = &body.statements;
-    for attend in statements
-        .iter()
-        .filter(|statement| matches!(statement.op, Op::Written(Written::Attend(_) | Written::AttendLatent(..))))
-    {
+    for attend in statements.iter().filter(|statement| {
+        matches!(
+            statement.op,
+            Op::Written(Written::Attend(_) | Written::AttendLatent(..))
+        )
+    }) {
         if let Some(q) = groups.producer(attend.inputs[0])
             && let Some(cache) = groups.producer(attend.inputs[1])
             && let Some(k) = groups.producer(statements[cache].inputs[0])

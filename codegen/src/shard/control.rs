@@ -186,10 +186,16 @@ impl Shard<'_, '_> {
         expert: FunctionId,
         picks: &Fixed,
     ) {
-        let inputs = Vec::from_iter(statement.inputs.iter().map(|&input| self.moved(input, None)));
+        let inputs = Vec::from_iter(
+            statement
+                .inputs
+                .iter()
+                .map(|&input| self.moved(input, None)),
+        );
         let (expert, results) = self.function(expert, vec![Form::settled(None)]);
         if let Some(split) = results[0].split() {
-            let error = Diagnostic::new(statement.origin.span, "an expert's result cannot be split");
+            let error =
+                Diagnostic::new(statement.origin.span, "an expert's result cannot be split");
             let hint = self.program.splits[split].span;
             self.errors.push(error.related(hint, "this splits it"));
         }

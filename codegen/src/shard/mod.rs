@@ -120,7 +120,9 @@ impl Shard<'_, '_> {
                 self.scope.states.insert(statement.outputs[0], state);
             }
             Op::Wanted => self.wanted(statement),
-            Op::Input | Op::Stage(_) | Op::Send | Op::Receive | Op::KeepState | Op::Resume => self.edge(statement),
+            Op::Input | Op::Stage(_) | Op::Send | Op::Receive | Op::KeepState | Op::Resume => {
+                self.edge(statement)
+            }
             Op::Output => {
                 // The sampler takes each rank's run of the vocabulary, if no two runs overlap.
                 let logits = statement.inputs[0];

@@ -338,7 +338,11 @@ impl Checker<'_> {
     }
 
     /// The parts of what a block ends in, and how they make up each result.
-    pub(super) fn results(&mut self, last: Item, span: Span) -> Outcome<(Vec<ValueId>, Vec<Nesting>)> {
+    pub(super) fn results(
+        &mut self,
+        last: Item,
+        span: Span,
+    ) -> Outcome<(Vec<ValueId>, Vec<Nesting>)> {
         let items = match last {
             Item::Nothing => {
                 let help = "end it with an expression; one that starts with `(` or `-` needs `;` before it";

@@ -88,7 +88,10 @@ impl Checker<'_> {
         }
         let block = self.instantiate(Instance::without_arguments(definition))?;
         self.model.entry = self.plain_function(block, ids(), name.span)?;
-        let results = self.model.functions[self.model.entry.0].body.results.clone();
+        let results = self.model.functions[self.model.entry.0]
+            .body
+            .results
+            .clone();
         let state = (self.model.draft)
             .map(|draft| self.ty(self.model.functions[draft.0].body.parameters[1]));
         self.check_results(&results, state.as_ref(), self.result_span(block))
@@ -161,7 +164,8 @@ impl Checker<'_> {
 
     fn draft_head<'e>(&mut self, entry: &'e Entry) -> Outcome<(BlockId, &'e [Parameter; 2])> {
         let Name { text, span } = &entry.name;
-        let is_own = |block: &BlockId| self.depth == 1 && self.model[*block].name == self.model.name;
+        let is_own =
+            |block: &BlockId| self.depth == 1 && self.model[*block].name == self.model.name;
         let owner = self.frame.owner.as_ref().map(|(block, _)| *block);
         let message = match (owner.filter(is_own), entry.inputs[..].try_into()) {
             (None, _) => {

@@ -35,7 +35,8 @@ impl Checker<'_> {
             return self.expected("a list of layers, such as `[Mlp; 8]`", experts);
         };
         let field = self.model[FieldId(list.owner, list.field)].clone();
-        let has_index = (field.each.iter()).any(|each| !self.model.variables[each.index.0].is_empty());
+        let has_index =
+            (field.each.iter()).any(|each| !self.model.variables[each.index.0].is_empty());
         let inputs = |block: BlockId| &self.definitions[self.instances[block.0].definition].inputs;
         let message = match field.contents {
             _ if field.used && !field.routed => ONLY_ROUTED,

@@ -6,7 +6,7 @@ use std::mem;
 use super::{Checker, Outcome, Reported};
 use crate::ast::Hint;
 use crate::diagnostic::Diagnostic;
-use crate::graph::{Fusion, Op, Statement};
+use crate::graph::{Fusion, Op, Statement, ValueId};
 
 const PLACES: [(&str, &str); 9] = [
     (
@@ -109,8 +109,10 @@ impl Checker<'_> {
         let outcome = self.with_fusion(hints, inner);
         self.draft.overlaps = outer;
         if outcome.is_ok() && !has_branches(&self.draft.statements[start..]) {
-            let error = Diagnostic::new(hint.span, "there is nothing here for `@overlap` to overlap");
-            return self.fail(error.help("it is about layers that do not read each other's results"));
+            let error =
+                Diagnostic::new(hint.span, "there is nothing here for `@overlap` to overlap");
+            return self
+                .fail(error.help("it is about layers that do not read each other's results"));
         }
         outcome
     }
@@ -155,7 +157,7 @@ impl Checker<'_> {
 /// Whether any statement that is more than maths could run beside the last such one before it.
 fn has_branches(statements: &[Statement]) -> bool {
     // The values that wait for that last one.
-    let mut waiting = HashSet::new();
+    let mut waiting = HashSet::<ValueId>::new();
     for statement in statements {
         let inside = statement.walk();
         let mut reads = inside.iter().flat_map(|inner| {
@@ -165,7 +167,9 @@ fn has_branches(statements: &[Statement]) -> bool {
         let waits = reads.any(|value| waiting.contains(value));
         let is_work = !inside.iter().all(|inner| inner.op.is_maths());
         let mut bodies = statement.bodies.iter();
-        if is_work && !waits && !waiting.is_empty() || bodies.any(|body| has_branches(&body.statements)) {
+        if is_work && !waits && !waiting.is_empty()
+            || bodies.any(|body| has_branches(&body.statements))
+        {
             return true;
         }
         if is_work {

@@ -72,7 +72,8 @@ impl Checker<'_> {
         if let Contents::Linear { from, to, bias, .. } = &field.contents
             && bias.as_bool() == Some(false)
             && let ([latent], [keys, values]) = (&from.axes()[..], &to.parts()[..])
-            && let (Some((key, heads)), Some((value, same))) = (keys.split_last(), values.split_last())
+            && let (Some((key, heads)), Some((value, same))) =
+                (keys.split_last(), values.split_last())
             && heads == same
         {
             return Ok(Expansion {

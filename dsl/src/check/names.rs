@@ -212,6 +212,6 @@ fn declaration<'a>(body: &'a Body, text: &str) -> Option<&'a Name> {
                 form: ExprForm::If(_, then, otherwise),
                 ..
             }) => declaration(then, text).or_else(|| declaration(otherwise.as_ref()?, text)),
-            StatementForm::Assign(..) | StatementForm::Value(_) => None,
+            StatementForm::Assign(..) | StatementForm::Value(_) | StatementForm::Entry(_) => None,
         })
 }

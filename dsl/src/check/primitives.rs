@@ -293,7 +293,13 @@ impl Checker<'_> {
         self.operation(Op::Reduce(reduction, over), &[value], ty, span)
     }
 
-    fn top(&mut self, x: &Operand, over: &Operand, count: &Operand, span: Span) -> Outcome<ValueId> {
+    fn top(
+        &mut self,
+        x: &Operand,
+        over: &Operand,
+        count: &Operand,
+        span: Span,
+    ) -> Outcome<ValueId> {
         let (value, axes) = (self.floats(x), self.axes(over));
         self.fixed(count, &Kind::Int)?;
         let (value, axes) = (value?, self.plain(axes?, over.span)?);
@@ -326,11 +332,7 @@ impl Checker<'_> {
                 self.shape(value),
                 self.model[absent].name
             );
-            return self.fail(self.explain_axes(
-                Diagnostic::new(axes_span, message),
-                axes,
-                &found,
-            ));
+            return self.fail(self.explain_axes(Diagnostic::new(axes_span, message), axes, &found));
         }
         Ok(found.into_iter().partition(|axis| axes.contains(axis)))
     }

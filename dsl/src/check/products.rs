@@ -47,7 +47,8 @@ impl Checker<'_> {
     /// A layer's result that goes straight into `as f32` is not rounded first. The operand's own
     /// statements begin at `start`.
     pub(super) fn widen_product(&mut self, start: usize, operand: &Operand) {
-        if let (Some(last), &Item::Tensor(value)) = (self.draft.statements[start..].last(), &operand.item)
+        if let (Some(last), &Item::Tensor(value)) =
+            (self.draft.statements[start..].last(), &operand.item)
             && matches!(last.op, Op::Linear(_))
             && last.outputs == [value]
             && self.model.values[value.0].name.is_none()

@@ -91,7 +91,9 @@ impl Launch {
     pub fn exchanges(&self) -> impl Iterator<Item = (Collective, usize, bool)> {
         self.calls.iter().filter_map(|call| match *call {
             Call::Exchange {
-                collective, bytes, across_groups
+                collective,
+                bytes,
+                across_groups,
             } => Some((collective, bytes, across_groups)),
             _ => None,
         })

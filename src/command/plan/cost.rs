@@ -51,9 +51,7 @@ impl Hardware {
     /// The time of each stage, which is that of its slowest rank.
     pub fn stage_times(&self, plan: &Plan) -> Vec<Time> {
         let slowest = |stage: &[RankPlan]| {
-            let times = stage
-                .iter()
-                .map(|rank| self.rank_time(rank, &plan.mapping));
+            let times = stage.iter().map(|rank| self.rank_time(rank, &plan.mapping));
             times.max_by(|a, b| a.total.total_cmp(&b.total))
         };
         plan.stages().filter_map(slowest).collect()
@@ -83,7 +81,9 @@ impl Hardware {
         &self,
         (collective, bytes, across_groups): (Collective, usize, bool),
         rank: &RankPlan,
-        &Mapping { tp, attention_dp, .. }: &Mapping,
+        &Mapping {
+            tp, attention_dp, ..
+        }: &Mapping,
     ) -> f64 {
         let sharers = tp / attention_dp;
         let (first, partners, stride) = match across_groups {

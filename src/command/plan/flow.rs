@@ -112,9 +112,15 @@ fn line(launch: &Launch) -> Line {
                 across_groups,
             } => {
                 let among = if *across_groups { " across groups" } else { "" };
-                (format!("{collective}{among}"), "exchange", Some(bytes(*size)))
+                (
+                    format!("{collective}{among}"),
+                    "exchange",
+                    Some(bytes(*size)),
+                )
             }
-            Call::Experts { layers } => (format!("experts' {}", layers.join(" | ")), "product", None),
+            Call::Experts { layers } => {
+                (format!("experts' {}", layers.join(" | ")), "product", None)
+            }
             Call::Dispatch => ("dispatch".into(), "other", None),
             Call::Mix => ("mix".into(), "other", None),
             Call::Recall => ("recall".into(), "other", None),

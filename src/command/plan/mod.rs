@@ -21,6 +21,7 @@ use shardwright_runtime::plan::Planner;
 use self::cost::Hardware;
 use self::ranking::Ranking;
 use super::build::ModelFlag;
+use super::load::note_quantization;
 use super::mapping::MappingFlags;
 
 #[derive(Args)]
@@ -73,6 +74,7 @@ impl Plan {
         let planner = Planner::new(&checkpoint, super::architectures(), self.dtype, step)?;
         let Some((gpus, memory)) = self.gpus.zip(self.memory) else {
             let plan = planner.plan(&self.mapping.0)?;
+            note_quantization(&checkpoint, &plan.dtype);
             if let Some(path) = &self.html {
                 picture::write(&plan, &self.checkpoint, path)?;
             }
@@ -80,6 +82,7 @@ impl Plan {
         };
         let plans = planner.arrangements(gpus.get(), &self.mapping.0);
         let plans = plans.with_context(|| format!("no mapping has exactly {gpus} ranks"))?;
+        note_quantization(&checkpoint, &plans[0].dtype);
         let ranking = Ranking::new(&plans, memory.0.try_into()?, &self.hardware)?;
         if let Some(path) = &self.html {
             let best = planner.plan(&ranking.fitting[0].mapping)?;
