@@ -14,7 +14,7 @@ fn main() -> Result<(), Error> {
     ] {
         Build::new(format!("../models/{name}.model")).compile()?;
     }
-    for name in ["auto", "dense", "maths", "nested", "stored"] {
+    for name in ["auto", "dense", "maths", "nested", "routed", "stored"] {
         Build::new(format!("models/{name}.model")).compile()?;
     }
     Build::new("models/parallel.model").unfused().compile()

@@ -20,7 +20,12 @@ fn cases() -> impl Iterator<Item = String> {
 
 /// The cases that a debug build can afford to run many times.
 fn small_cases() -> impl Iterator<Item = String> {
-    cases().filter(|name| !name.starts_with("llama"))
+    cases().filter(|name| reference(name).join("variants.json").exists())
+}
+
+fn cases_with_experts() -> impl Iterator<Item = String> {
+    let index = json(&reference("cases.json"));
+    cases().filter(move |name| index[name]["experts"] != 0)
 }
 
 fn relative_error(found: &[f32], wanted: &[f32]) -> f64 {
@@ -49,19 +54,24 @@ fn check(names: impl Iterator<Item = String>, device: &str, dtype: &str, flags: 
     for name in names {
         let expected = reference(&name).join("expected.safetensors");
         let more = if dtype == "f32" { "--generate 16" } else { "" };
-        let flags = format!("--device {device} --dtype {dtype} {more} {flags}");
+        let drafts = index[&name].get("draft_bf16_error").is_some();
+        let draft = if drafts { "--draft 2" } else { "" };
+        let flags = format!("--device {device} --dtype {dtype} {more} {draft} {flags}");
         let output = forward(&reference(&name), &name, &flags);
 
-        let [found, wanted] = [&*output, &expected].map(|path| tensor::<f32>(path, "logits"));
-        assert_eq!(found.0, wanted.0);
-        let error = relative_error(&found.1, &wanted.1);
-        let bf16_error = index[&name]["bf16_error"].as_f64().unwrap();
-        let allowed = match dtype {
-            "f32" => 0.0..F32_TOLERANCE,
-            "bf16" => 2e-5..2.0 * bf16_error,
-            _ => 2e-5..0.5 * bf16_error,
-        };
-        assert!(allowed.contains(&error), "{name} [{flags}]: {error:.1e}");
+        for prefix in ["", "draft_"].into_iter().take(1 + usize::from(drafts)) {
+            let logits = format!("{prefix}logits");
+            let [found, wanted] = [&*output, &expected].map(|path| tensor::<f32>(path, &logits));
+            assert_eq!(found.0, wanted.0);
+            let error = relative_error(&found.1, &wanted.1);
+            let bf16_error = index[&name][format!("{prefix}bf16_error")].as_f64().unwrap();
+            let allowed = match dtype {
+                "f32" => 0.0..F32_TOLERANCE,
+                "f16" if index[&name]["experts"] == 0 => 2e-5..0.5 * bf16_error,
+                _ => 2e-5..2.0 * bf16_error,
+            };
+            assert!(allowed.contains(&error), "{name} [{flags}]: {logits} {error:.1e}");
+        }
         if dtype == "f32" {
             assert_eq!(
                 tensor::<i64>(&output, "generated"),
@@ -87,7 +97,20 @@ fn on_one_rank() {
 
 #[test]
 fn split_over_ranks() {
-    check(cases(), "cpu", "f32", "--tp 5 --pp 4 --chunk 7");
+    let index = json(&reference("cases.json"));
+    for name in cases() {
+        let tp = index[&name]["heads"].as_u64().unwrap().min(5);
+        let flags = format!("--tp {tp} --pp 4 --chunk 7");
+        check([name].into_iter(), "cpu", "f32", &flags);
+    }
+}
+
+#[test]
+fn with_experts_dealt_out() {
+    // Two sequences leave one of three groups with none.
+    for flags in ["--tp 4 --ep 2", "--tp 3 --ep 3 --attention-dp --pp 2"] {
+        check(cases_with_experts(), "cpu", "f32", flags);
+    }
 }
 
 #[test]
@@ -121,6 +144,10 @@ fn under_other_configs() {
 #[test]
 fn what_is_not_implemented_is_refused() {
     for (case, key, value, cause) in [
+        ("deepseek-v3", "scoring_func", json!("softmax"), "`scoring_func`"),
+        ("deepseek-v3", "n_group", json!(3), "% n_group"),
+        ("deepseek-v3", "num_experts_per_tok", json!(9), "topk_group *"),
+        ("qwen3-moe", "decoder_sparse_step", json!(0), "divides by zero"),
         ("gpt-neox", "hidden_act", json!("mish"), "`hidden_act`"),
         ("gpt-neox", "is_causal", json!(false), "is_causal"),
         ("gpt-neox", "num_attention_heads", json!(5), "hidden_size %"),
@@ -163,6 +190,12 @@ fn split_on_one_gpu() {
         "--shares 2,1,1 --all-reduce streams --chunk 1",
     ] {
         check(cases(), "cuda", "f32", flags);
+    }
+    for flags in [
+        "--tp 4 --ep 4 --devices 0,0,0,0",
+        "--tp 3 --ep 3 --attention-dp --devices 0,0,0",
+    ] {
+        check(cases_with_experts(), "cuda", "f32", flags);
     }
 }
 

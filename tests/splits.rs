@@ -1,5 +1,10 @@
 //! However a model is split over ranks, it computes what it computes on one.
 
+#[path = "splits/drafts.rs"]
+mod drafts;
+#[path = "splits/experts.rs"]
+mod experts;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -43,6 +48,10 @@ fn request(prompt: Vec<u32>) -> Request {
 
 fn run(checkpoint: &Checkpoint, options: &Options, requests: &[Request]) -> Vec<Outcome> {
     let mut engine = Engine::load(checkpoint, shardwright::models::ALL, options).unwrap();
+    finish(&mut engine, requests)
+}
+
+fn finish(engine: &mut Engine, requests: &[Request]) -> Vec<Outcome> {
     let ids = Vec::from_iter(requests.iter().map(|one| engine.add(one.clone()).unwrap()));
     let mut outcomes = Vec::from_iter(ids.iter().map(|_| Outcome::default()));
     while !engine.is_idle() {
@@ -137,10 +146,7 @@ proptest! {
         max_batch in 1..=4_usize,
         logits in prop::array::uniform4(prop::bool::weighted(0.7)),
     ) {
-        let folder = TempDir::new().unwrap();
-        let path = folder.path().join("config.json");
-        std::fs::write(&path, config.to_string()).unwrap();
-        let checkpoint = open(&path);
+        let checkpoint = Checkpoint::random(&config.to_string()).unwrap();
         let mut requests = Vec::from_iter(prompts.into_iter().map(request));
         // Without logits, only a prompt's last row reaches the head.
         for (request, logits) in requests.iter_mut().zip(logits).skip(1) {
@@ -161,18 +167,24 @@ type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 const TABLE: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 
-/// The `llama-uneven` case, which has five layers and a tied head that it does not store, after an
-/// edit to its config and tensors.
-fn edited(edit: impl FnOnce(&mut Value, &mut Tensors)) -> (TempDir, Checkpoint) {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference/llama-uneven");
+/// It has five layers, and a tied head that it does not store.
+const TIED: &str = "llama-uneven";
+
+/// A reference case, after an edit to its config and tensors.
+fn edited(case: &str, edit: impl FnOnce(&mut Value, &mut Tensors)) -> (TempDir, Checkpoint) {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(case);
     let read = |name: &str| std::fs::read(source.join(name)).unwrap();
     let mut config = serde_json::from_slice(&read("config.json")).unwrap();
     let mut tensors = Tensors::new();
-    for shard in 1..=3 {
-        let file = read(&format!("model-0000{shard}-of-00003.safetensors"));
+    let files = source.read_dir().unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
+    for file in files.filter(|name| name.starts_with("model") && name.ends_with(".safetensors")) {
+        let file = read(&file);
         for (name, view) in SafeTensors::deserialize(&file).unwrap().tensors() {
             let widen = |&[low, high]: &[u8; 2]| f32::from_le_bytes([0, 0, low, high]);
-            let values = view.data().as_chunks().0.iter().map(widen).collect();
+            let values = match view.dtype() {
+                safetensors::Dtype::F32 => bytemuck::pod_collect_to_vec(view.data()),
+                _ => view.data().as_chunks().0.iter().map(widen).collect(),
+            };
             tensors.insert(name, (view.shape().to_vec(), values));
         }
     }
@@ -194,7 +206,7 @@ fn edited(edit: impl FnOnce(&mut Value, &mut Tensors)) -> (TempDir, Checkpoint) 
 
 #[test]
 fn what_pads_an_odd_vocabulary_never_beats_negative_logits() {
-    let (_folder, checkpoint) = edited(|config, tensors| {
+    let (_folder, checkpoint) = edited(TIED, |config, tensors| {
         (config["vocab_size"], config["tie_word_embeddings"]) = (json!(101), json!(false));
         let (shape, values) = tensors[TABLE].clone();
         let width = shape[1];
@@ -220,8 +232,8 @@ fn what_pads_an_odd_vocabulary_never_beats_negative_logits() {
 #[test]
 fn a_stored_head_of_a_tied_model_and_other_extra_tensors_are_skipped_at_any_pp() {
     let requests = [request(vec![250, 0, 7])];
-    let (_folder, plain) = edited(|_, _| {});
-    let (_other_folder, cluttered) = edited(|_, tensors| {
+    let (_folder, plain) = edited(TIED, |_, _| {});
+    let (_other_folder, cluttered) = edited(TIED, |_, tensors| {
         let (shape, values) = tensors[TABLE].clone();
         tensors.insert(HEAD.into(), (shape, vec![f32::NAN; values.len()]));
         for name in [

@@ -27,6 +27,10 @@ class Case:
     variants: dict[str, Variant] = field(default_factory=dict)
     # cases.json lists only the architectures that are built in.
     shipped: bool = True
+    # One tensor holds a layer of all the experts, as transformers keeps them in memory.
+    stacked: bool = False
+    # The checkpoint holds a multi-token-prediction layer.
+    drafts: bool = False
 
 
 DECODER = dict(
@@ -35,6 +39,45 @@ DECODER = dict(
     tie_word_embeddings=False,
     bos_token_id=1,
     eos_token_id=2,
+)
+
+DEEPSEEK = dict(
+    DECODER, rms_norm_eps=1e-6, scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1
+)
+DEEPSEEK_V3 = dict(
+    DEEPSEEK,
+    vocab_size=256,
+    hidden_size=128,
+    intermediate_size=192,
+    moe_intermediate_size=32,
+    num_hidden_layers=4,
+    first_k_dense_replace=1,
+    num_attention_heads=8,
+    num_key_value_heads=8,
+    q_lora_rank=48,
+    kv_lora_rank=32,
+    qk_nope_head_dim=32,
+    qk_rope_head_dim=16,
+    v_head_dim=32,
+    n_routed_experts=16,
+    n_shared_experts=1,
+    n_group=4,
+    topk_group=2,
+    num_experts_per_tok=4,
+    norm_topk_prob=True,
+    routed_scaling_factor=2.5,
+    num_nextn_predict_layers=0,
+    max_position_embeddings=10240,
+    rope_theta=10000,
+    rope_scaling=dict(
+        type="yarn",
+        factor=40,
+        beta_fast=32,
+        beta_slow=1,
+        mscale=1.0,
+        mscale_all_dim=1.0,
+        original_max_position_embeddings=256,
+    ),
 )
 
 SMALL = dict(vocab_size=131, num_hidden_layers=5, bos_token_id=1, eos_token_id=2)
@@ -214,5 +257,137 @@ CASES = {
         ),
         tokens=23,
         shipped=False,
+    ),
+    "deepseek-v3": Case(
+        family="deepseek",
+        model="deepseek_v3",
+        exercises="MLA with low-rank queries, YaRN with mscale, grouped biased routing, "
+        "shared expert",
+        config=DEEPSEEK_V3,
+        tokens=47,
+        verbatim=True,
+    ),
+    "deepseek-v3-uneven": Case(
+        family="deepseek",
+        model="deepseek_v3",
+        exercises="full-rank queries, 6 heads, 10 experts, 2 shared, odd widths, "
+        "mscale != mscale_all_dim",
+        config=dict(
+            DEEPSEEK_V3,
+            vocab_size=211,
+            hidden_size=96,
+            intermediate_size=149,
+            moe_intermediate_size=27,
+            num_hidden_layers=5,
+            first_k_dense_replace=2,
+            num_attention_heads=6,
+            num_key_value_heads=6,
+            q_lora_rank=None,
+            kv_lora_rank=48,
+            qk_nope_head_dim=16,
+            v_head_dim=16,
+            n_routed_experts=10,
+            n_shared_experts=2,
+            n_group=2,
+            topk_group=1,
+            num_experts_per_tok=3,
+            routed_scaling_factor=1.5,
+            max_position_embeddings=2048,
+            rope_theta=1000.0,
+            rope_scaling=dict(
+                rope_type="yarn",
+                factor=8.0,
+                beta_fast=8.0,
+                beta_slow=2.0,
+                mscale=1.0,
+                mscale_all_dim=0.707,
+                original_max_position_embeddings=256,
+            ),
+        ),
+        tokens=43,
+        variants={
+            "one group": Variant(dict(n_group=1)),
+            "two of five groups": Variant(dict(n_group=5, topk_group=2)),
+            "raw scores": Variant(dict(norm_topk_prob=False)),
+            "halves turn": Variant(dict(rope_interleave=False)),
+            "no yarn": Variant(dict(rope_parameters=dict(rope_type="default", rope_theta=1000.0))),
+        },
+    ),
+    "deepseek-v3-mtp": Case(
+        family="deepseek",
+        model="deepseek_v3",
+        exercises="a whole multi-token-prediction layer, with its unread copies of embedding "
+        "and head",
+        config=dict(
+            DEEPSEEK_V3,
+            vocab_size=192,
+            intermediate_size=160,
+            first_k_dense_replace=2,
+            num_attention_heads=4,
+            num_key_value_heads=4,
+            n_routed_experts=8,
+            n_group=2,
+            topk_group=1,
+            num_experts_per_tok=2,
+            num_nextn_predict_layers=1,
+        ),
+        tokens=41,
+        verbatim=True,
+        drafts=True,
+    ),
+    "qwen3-moe": Case(
+        family="qwen",
+        model="qwen3_moe",
+        exercises="per-head q and k norm, head_dim != hidden / heads, renormalised softmax routing",
+        config=dict(
+            DECODER,
+            vocab_size=256,
+            hidden_size=96,
+            intermediate_size=192,
+            moe_intermediate_size=32,
+            num_hidden_layers=4,
+            num_attention_heads=8,
+            num_key_value_heads=2,
+            head_dim=32,
+            num_experts=12,
+            num_experts_per_tok=3,
+            norm_topk_prob=True,
+            decoder_sparse_step=1,
+            mlp_only_layers=[],
+            rms_norm_eps=1e-6,
+            use_sliding_window=False,
+            sliding_window=None,
+            max_position_embeddings=512,
+            rope_theta=1000000.0,
+            rope_scaling=None,
+        ),
+        tokens=41,
+        verbatim=True,
+    ),
+    "qwen3-moe-stacked": Case(
+        family="qwen",
+        model="qwen3_moe",
+        exercises="stacked experts of an odd width, dense layers by step and by list, raw scores",
+        config=dict(
+            SMALL,
+            hidden_size=60,
+            intermediate_size=53,
+            moe_intermediate_size=19,
+            num_hidden_layers=6,
+            num_attention_heads=6,
+            num_key_value_heads=2,
+            num_experts=7,
+            num_experts_per_tok=2,
+            decoder_sparse_step=2,
+            mlp_only_layers=[3],
+            attention_bias=True,
+        ),
+        tokens=37,
+        stacked=True,
+        variants={
+            "normalised": Variant(dict(norm_topk_prob=True)),
+            "every expert": Variant(dict(num_experts_per_tok=7)),
+            "window": Variant(dict(use_sliding_window=True, sliding_window=9)),
+        },
     ),
 }

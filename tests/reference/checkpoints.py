@@ -11,11 +11,17 @@ from typing import Any
 import torch
 import transformers
 from cases import Case
+from drafter import draft_copies, draft_shapes
 from safetensors.torch import load_file, save_file
 
 # (pattern, mean, deviation): the first match decides.
 # A matrix's deviation is divided by the square root of its fan-in.
 DISTRIBUTIONS = [
+    # Routed experts add little, because bfloat16 always changes a few routing decisions.
+    (r"\.experts\.\d+\.down_proj", 0.0, 0.03),
+    (r"\.experts\.down_proj", 0.0, 0.1),
+    (r"e_score_correction_bias", 0.0, 0.06),
+    (r"eh_proj", 0.0, 0.1),
     # Each branch adds about as much as the embedding, so rounding errors do not snowball.
     (r"\.((o|down|c)_proj|dense|dense_4h_to_h)\.weight", 0.0, 0.1),
     (r"\.((o|down|c)_proj|dense|dense_4h_to_h)\.bias", 0.0, 0.01),
@@ -33,8 +39,13 @@ def seeded(*labels: object) -> torch.Generator:
 
 def draw(name: str, shape: torch.Size, rng: torch.Generator) -> torch.Tensor:
     mean, deviation = next(rule[1:] for rule in DISTRIBUTIONS if re.search(rule[0], name))
-    fan_in = math.prod(shape[1:]) if name.endswith("weight") else 1
+    fan_in = shape[-1] if len(shape) > 1 else 1
     return mean + deviation / math.sqrt(fan_in) * torch.randn(shape, generator=rng)
+
+
+def storage(name: str) -> torch.dtype:
+    """DeepSeek publishes its routing bias in float32."""
+    return torch.float32 if "e_score_correction_bias" in name else torch.bfloat16
 
 
 def write_json(path: Path, value: object) -> None:
@@ -45,8 +56,11 @@ def write_checkpoint(case: Case, folder: Path) -> None:
     """Lets save_pretrained choose the files, names and shapes, then replaces every value."""
     # transformers edits the rope dictionary that it is given.
     config = transformers.AutoConfig.for_model(case.model, **copy.deepcopy(case.config))
+    config.num_hidden_layers += case.drafts
     model = transformers.AutoModelForCausalLM.from_config(config)
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=case.shard_size)
+    model.to(torch.bfloat16).save_pretrained(
+        folder, max_shard_size=case.shard_size, save_original_format=not case.stacked
+    )
     if case.verbatim:
         identity = dict(
             architectures=[type(model).__name__], model_type=case.model, torch_dtype="bfloat16"
@@ -54,16 +68,27 @@ def write_checkpoint(case: Case, folder: Path) -> None:
         write_json(folder / "config.json", case.config | identity)
 
     for file in folder.glob("*.safetensors"):
+        shapes = {name: tensor.shape for name, tensor in load_file(file).items()}
         tensors = {
-            name: draw(name, tensor.shape, seeded(folder.name, name)).to(torch.bfloat16)
-            for name, tensor in load_file(file).items()
+            name: draw(name, shape, seeded(folder.name, name)).to(storage(name))
+            for name, shape in (shapes | draft_shapes(case)).items()
         }
+        tensors |= {name: tensors[source].clone() for name, source in draft_copies(case).items()}
         save_file(tensors, file, metadata={"format": "pt"})
 
 
-def load(folder: Path, dtype: torch.dtype) -> Any:
+def load(case: Case, folder: Path, dtype: torch.dtype) -> Any:
+    """With `drafts`, the model has one layer too many, for `Drafter` to take."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.num_hidden_layers += case.drafts
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        folder,
+        config=config,
+        dtype=dtype,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
-    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    unread = set(report["unexpected_keys"]) - {*draft_shapes(case), *draft_copies(case)}
+    assert not report["missing_keys"] and not unread, report
     return model.eval()

@@ -3,20 +3,24 @@
 
 import argparse
 import json
+import math
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from cases import CASES, Case, Variant
+from cases import CASES, Case
 from checkpoints import load, seeded, write_checkpoint, write_json
+from drafter import Drafter, draft_copies
 from safetensors.torch import save_file
 
 BATCH = 2
 NEW_TOKENS = 16
 MIN_LOGIT_MARGIN = 5e-3
+MIN_ROUTING_MARGIN = 1e-4
 MIN_TENSOR_EFFECT = 2e-3
 F32_TOLERANCE = 1e-4
 
@@ -30,13 +34,39 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
-def find_prompt(model: Any, name: str, tokens: int) -> tuple[torch.Tensor, torch.Tensor, float]:
+class RoutingMargin(torch.overrides.TorchFunctionMode):
+    """Notes the smallest gap between a score that a router keeps and one that it drops."""
+
+    smallest = math.inf
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function is torch.topk and (kept := result.values.shape[-1]) < args[0].shape[-1]:
+            scores = args[0].sort(descending=True).values
+            gaps = scores[..., kept - 1] - scores[..., kept]
+            self.smallest = min(self.smallest, gaps.min().item())
+        return result
+
+
+def routing_margin(model: Any, drafter: Drafter | None, input_ids: torch.Tensor) -> float:
+    with RoutingMargin() as routing:
+        forward(model, input_ids)
+        if drafter:
+            drafter(model, input_ids)
+    return float(routing.smallest)
+
+
+def find_prompt(
+    model: Any, drafter: Drafter | None, name: str, tokens: int
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, float]]:
     """Draws prompts until one has a varied continuation, without EOS and without a near tie."""
     model.generation_config.eos_token_id = None
     for attempt in range(300):
         prompt = torch.randint(
             model.config.vocab_size, (BATCH, tokens), generator=seeded(name, attempt)
         )
+        if routing_margin(model, drafter, prompt) <= MIN_ROUTING_MARGIN:
+            continue
         text = model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
@@ -46,40 +76,44 @@ def find_prompt(model: Any, name: str, tokens: int) -> tuple[torch.Tensor, torch
         generated = text[:, tokens:].contiguous()
         best = forward(model, text)[:, tokens - 1 : -1].topk(2)
         margin = (best.values[..., 0] - best.values[..., 1]).min().item()
+        routing = routing_margin(model, drafter, text)
         varied = all(
             len(set(row)) >= NEW_TOKENS // 2 and model.config.eos_token_id not in row
             for row in generated.tolist()
         )
-        if varied and margin > MIN_LOGIT_MARGIN:
+        if varied and margin > MIN_LOGIT_MARGIN and routing > MIN_ROUTING_MARGIN:
             assert torch.equal(best.indices[..., 0], generated), "the cache changes the tokens"
-            return prompt, generated, margin
+            margins = dict(logit_margin=margin, routing_margin=routing)
+            return prompt, generated, {k: v for k, v in margins.items() if v < math.inf}
     raise RuntimeError(f"{name}: no prompt is free of near ties")
 
 
-def weakest_tensor_effect(model: Any, prompt: torch.Tensor) -> float:
-    """The smallest change of the logits when one tensor is flattened to its mean."""
-    logits, effects = forward(model, prompt), []
-    for name, tensor in model.state_dict().items():
-        original = tensor.clone()
-        tensor.fill_(original.mean())
-        effects.append((relative_error(forward(model, prompt), logits), name))
-        tensor.copy_(original)
+def weakest_tensor_effect(module: Any, run: Callable[[], torch.Tensor]) -> float:
+    """The smallest change of the logits when one tensor or expert is flattened to its mean."""
+    logits, effects = run(), []
+    for name, tensor in module.state_dict().items():
+        for part in tensor if ".experts." in name else [tensor]:
+            original = part.clone()
+            part.fill_(original.mean())
+            effects.append((relative_error(run(), logits), name))
+            part.copy_(original)
     effect, name = min(effects)
     assert effect > MIN_TENSOR_EFFECT, f"{name} hardly matters: {effect:.1e}"
     return effect
 
 
-def write_variants(variants: dict[str, Variant], folder: Path, prompt: torch.Tensor) -> None:
+def write_variants(case: Case, folder: Path, prompt: torch.Tensor) -> None:
     """Writes each variant's config, and its logits at the last token."""
     base = json.loads((folder / "config.json").read_text())
-    usual = forward(load(folder, torch.float32), prompt)[:, -1]
+    usual = forward(load(case, folder, torch.float32), prompt)[:, -1]
     configs, logits = {}, {}
-    for name, variant in variants.items():
+    for name, variant in case.variants.items():
         configs[name] = {k: v for k, v in base.items() if k not in variant.without} | variant.keys
         with tempfile.TemporaryDirectory() as scratch:
             shutil.copy(folder / "model.safetensors", scratch)
             write_json(Path(scratch) / "config.json", configs[name])
-            logits[name] = forward(load(Path(scratch), torch.float32), prompt)[:, -1].contiguous()
+            model = load(case, Path(scratch), torch.float32)
+            logits[name] = forward(model, prompt)[:, -1].contiguous()
         effect = relative_error(logits[name], usual)
         assert effect == 0 if variant.same else effect > 1.5 * F32_TOLERANCE, (name, effect)
     write_json(folder / "variants.json", configs)
@@ -90,19 +124,23 @@ def make_case(case: Case, folder: Path) -> dict[str, Any]:
     """Writes the folder, and returns the case's entry in cases.json."""
     shutil.rmtree(folder, ignore_errors=True)
     write_checkpoint(case, folder)
-    model = load(folder, torch.float32)
-    prompt, generated, margin = find_prompt(model, folder.name, case.tokens)
-    logits = forward(model, prompt)
+    model, rounded = load(case, folder, torch.float32), load(case, folder, torch.bfloat16)
+    drafter = Drafter(case, folder, model) if case.drafts else None
+    prompt, generated, measured = find_prompt(model, drafter, folder.name, case.tokens)
+    expected = dict(logits=forward(model, prompt), generated=generated)
+    effects = [weakest_tensor_effect(model, lambda: forward(model, prompt))]
+    if drafter:
+        expected["draft_logits"] = drafter(model, prompt)
+        drafted = Drafter(case, folder, rounded)(rounded, prompt)
+        measured["draft_bf16_error"] = relative_error(drafted, expected["draft_logits"])
+        effects.append(weakest_tensor_effect(drafter, lambda: drafter(model, prompt)))
+    measured["bf16_error"] = relative_error(forward(rounded, prompt), expected["logits"])
+    measured["weakest_tensor_effect"] = min(effects)
     save_file(dict(input_ids=prompt), folder / "inputs.safetensors")
-    save_file(dict(logits=logits, generated=generated), folder / "expected.safetensors")
+    save_file(expected, folder / "expected.safetensors")
     if case.variants:
-        write_variants(case.variants, folder, prompt)
+        write_variants(case, folder, prompt)
     heads = model.config.num_attention_heads
-    measured = dict(
-        logit_margin=margin,
-        bf16_error=relative_error(forward(load(folder, torch.bfloat16), prompt), logits),
-        weakest_tensor_effect=weakest_tensor_effect(model, prompt),
-    )
     return dict(
         {key: float(f"{value:.3g}") for key, value in measured.items()},
         family=case.family,
@@ -112,8 +150,8 @@ def make_case(case: Case, folder: Path) -> dict[str, Any]:
         layers=model.config.num_hidden_layers,
         heads=heads,
         kv_heads=getattr(model.config, "num_key_value_heads", heads),
-        experts=0,
-        unused_tensors=[],
+        experts=getattr(model.config, "num_local_experts", 0),
+        unused_tensors=list(draft_copies(case)),
     )
 
 

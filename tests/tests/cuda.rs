@@ -2,6 +2,9 @@
 //!
 //! `cargo test --test cuda -- --ignored` runs these on a GPU. `compiles` needs only NVRTC.
 
+#[path = "cuda/experts.rs"]
+mod experts;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::RwLock;
 
@@ -14,7 +17,11 @@ mod kernels {
     shardwright_macros::include_model!("../models/kernels.model", runtime = shardwright_runtime);
 }
 
-const MODEL: &[&Architecture] = &[&kernels::ARCHITECTURE];
+mod routed {
+    shardwright_macros::include_model!("../models/routed.model", runtime = shardwright_runtime);
+}
+
+const MODEL: &[&Architecture] = &[&kernels::ARCHITECTURE, &routed::ARCHITECTURE];
 /// The relative L2 error allowed against the CPU in f32: a few roundings for each of two layers.
 const TOLERANCES: [(Dtype, f64); 3] = [(Dtype::F32, 2e-5), (Dtype::Bf16, 3e-2), (Dtype::F16, 4e-3)];
 const WHOLE: usize = usize::MAX;
@@ -43,6 +50,7 @@ const HEADS: [&str; 13] = [
     r#""head_width": 15, "turned": 6, "interleaved": true"#,
 ];
 
+/// The keys may name another `model_type`.
 fn checkpoint(keys: &str) -> Checkpoint {
     let file = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
     std::fs::write(&file, format!(r#"{{"model_type": "kernels", {keys}}}"#)).unwrap();

@@ -2,6 +2,8 @@
 
 #[path = "language/dense.rs"]
 mod decoders;
+#[path = "language/experts.rs"]
+mod experts;
 #[path = "language/externs.rs"]
 mod externs;
 #[path = "language/splitting.rs"]

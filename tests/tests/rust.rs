@@ -31,7 +31,7 @@ mod linted {
     }
 
     built!(deepseek_v3 gpt_neox llama mistral qwen2 qwen3 qwen3_moe);
-    built!(auto dense maths nested stored);
+    built!(auto dense maths nested routed stored);
 }
 
 mod inline {

@@ -389,11 +389,80 @@ fn fusion() {
 }
 
 #[test]
+fn experts() {
+    let routed = |items: &str, list: &str, uses: &str| {
+        model(&format!("{BLOCK}\n{items}"), &format!("layer e: {list}\n    {uses}"))
+    };
+    let route = "route(e, x, x, 2)";
+    check(
+        "experts",
+        [
+            routed("", "B", route),
+            routed("", "[B for i in 0..n]", route),
+            routed("", "[Linear[hidden -> hidden]; n]", route),
+            routed("", "[RmsNorm[hidden](eps); n]", route),
+            routed("block Two(x) { x, x }", "[Two; n]", route),
+            routed("block Wide(x) { layer l: Linear[hidden -> inner] l(x) }", "[Wide; n]", route),
+            routed("", "[B; n]", "route(e, x, sum(x, hidden), 2)"),
+            routed("", "[B; n]", "route(e, x, x, 0.5)"),
+            routed("", "[B; n]", "route(e, e[0](x), x, 2)"),
+            routed("", "[B; n]", "e[0](route(e, x, x, 2))"),
+            routed("", "[B; n]", "@overlap route(e, x, x, 2) * x"),
+            body("top(x, dim, 2) * top(x, hidden, eps)"),
+            body("layer l: Linear[hidden -> hidden](stacked: act)\n    l(x)"),
+        ],
+    );
+}
+
+#[test]
+fn latent_attention() {
+    let attend = |expand: &str, call: &str| {
+        body(&format!(
+            "layer q: Linear[hidden -> kv, (dim | group)]
+    layer c: Linear[hidden -> dim | group]
+    layer expand: {expand}
+    latent_attention({call})"
+        ))
+    };
+    let expand = "Linear[dim -> kv, (dim | hidden)]";
+    check(
+        "latent_attention",
+        [
+            attend(expand, "x, c(x), expand(x)"),
+            attend(expand, "x, c(x), expand"),
+            attend(expand, "q(x), x | x, expand"),
+            attend("Linear[dim -> kv, dim]", "q(x), c(x), expand"),
+            attend(&format!("{expand}(bias: flag)"), "q(x), c(x), expand"),
+        ],
+    );
+}
+
+#[test]
+fn entries() {
+    let draft = |inside: &str| format!("entry draft(next: [tokens], s: [tokens, hidden]) {{ {inside} }}");
+    let sound = draft("s, s");
+    check(
+        "entries",
+        [
+            body(&format!("{sound}\n    x")),
+            body(&format!("{sound}\n    {sound}\n    x, x")),
+            body(&format!("{}\n    x, x", draft("s + x, s"))),
+            body(&format!("{}\n    x, x", draft("s, sum(s, hidden)"))),
+            body("entry encode(x) { x }\n    x"),
+            body("entry draft(next) { next }\n    x"),
+            body("entry draft(next, s) { s, s }\n    x"),
+            model(&format!("block D(x) {{ {sound} x }}"), "layer d: D\n    d(x)"),
+            model(BLOCK, &format!("layer l: [B; n]\n    {}\n    x, x", draft("@pipeline for b in l { s = b(s) } s, s"))),
+        ],
+    );
+}
+
+#[test]
 fn not_implemented() {
     check(
         "not_implemented",
         [
-            body("weight w: f32[dim, hidden]\n    @overlap route(x) + linear(x, w)"),
+            body("weight w: f32[dim, hidden]\n    @schedule linear(x, w)"),
             items("axis batch\n@shard(ep) axis expert = n"),
             body("x").replace("causal_lm", "diffusion"),
         ],

@@ -34,7 +34,9 @@ impl Checker<'_> {
         };
         let error = |message: String| Diagnostic::new(hint.span, message);
         self.fail_unless(first.name.text == mesh, || match first.name.text.as_str() {
-            planned @ ("ep" | "sp") => error(format!("`@shard({planned})` is not implemented yet")),
+            "sp" => error("`@shard(sp)` is not implemented yet".into()),
+            "ep" => error("experts need no hint".into())
+                .help("`--ep` deals out every list that `route` is given"),
             "auto" => {
                 error("`@shard(auto)` does not belong here".into()).help("it goes before `model`")
             }

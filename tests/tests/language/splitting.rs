@@ -51,7 +51,7 @@ pub fn check_mappings(model: &Architecture, keys: &str, mappings: Vec<Mapping>) 
     }
 }
 
-fn plan(model: &Architecture, keys: &str, mapping: &Mapping) -> Plan {
+pub fn plan(model: &Architecture, keys: &str, mapping: &Mapping) -> Plan {
     let config = config(keys);
     let planner = Planner::new(&config, &[model], Some(Bf16), (1, 1, Some(64))).unwrap();
     planner.plan(mapping).unwrap()
@@ -65,7 +65,7 @@ pub fn collectives(model: &Architecture, keys: &str, mapping: Mapping) -> [usize
             .launches()
             .flat_map(|(launch, times)| vec![launch; times]);
         let mut exchanges = Vec::from_iter(launches.flat_map(Launch::exchanges));
-        exchanges.sort_by_key(|&(kind, bytes)| (kind as usize, bytes));
+        exchanges.sort_by_key(|&(kind, bytes, _)| (kind as usize, bytes));
         exchanges
     }));
     assert!(
@@ -75,7 +75,7 @@ pub fn collectives(model: &Architecture, keys: &str, mapping: Mapping) -> [usize
     [Collective::AllReduce, Collective::AllGather].map(|kind| {
         exchanges[0]
             .iter()
-            .filter(|&&(other, _)| other == kind)
+            .filter(|&&(other, ..)| other == kind)
             .count()
     })
 }

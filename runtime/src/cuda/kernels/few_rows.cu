@@ -5,7 +5,8 @@
 // straight into fragments, so the kernel leaves shared memory to the products on either side.
 //
 // Given: T, THREADS, DEPTH, which is also the weight's pitch, X_PITCH, and either BATCHES or, where
-// that is 0, the SLOTS_PER_ROW of `x`. TILES_ARE_READY if they can be read before earlier kernels end.
+// that is 0, the SLOTS_PER_ROW of `x`. TILES_ARE_READY if they can be read before earlier kernels
+// end.
 
 constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = PER_CHUNK<T>;
@@ -113,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         if (column >= COLUMNS) continue;
         float parts[PARTS][1];
         UNROLL for (int part = 0; part < PARTS; part++) {
-            parts[part][0] = bias ? widen(bias[(tile.expert * PARTS + part) * COLUMNS + column]) : 0;
+            parts[part][0] =
+                bias ? widen(bias[(tile.expert * PARTS + part) * COLUMNS + column]) : 0;
             UNROLL for (const auto& sums : of_warp) {
                 parts[part][0] += sums[row][part * TILE_COLUMNS + within];
             }

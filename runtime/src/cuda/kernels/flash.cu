@@ -5,7 +5,8 @@
 // their running softmax, in registers.
 //
 // Latent attention gives it keys and values of a row for each recalled position, in place of a
-// cache. The last TAIL_WIDTH columns of its queries and keys lie apart, and all heads share a key's.
+// cache. The last TAIL_WIDTH columns of its queries and keys lie apart, and all heads share a
+// key's.
 //
 // Given: a Panel, THREADS, RESIDENT_BLOCKS, BANDS, KEYS, GROUP query heads for each key head,
 // Q_PITCH, TAIL_WIDTH, Q_TAIL_PITCH, PADDED_WIDTH, PADDED_VALUE_WIDTH, and PAIRED if two elements
@@ -99,8 +100,10 @@ struct Queries {
                 largest[band][side] = NO_SCORE;
                 UNROLL for (int fragment = 0; fragment < 2 * DEPTHS; fragment++) {
                     q[band][fragment / 2][fragment % 2 * 2 + side] =
-                        row < rows ? load_pair(first_row + i64(row) * Q_PITCH, first_tail + i64(row) * Q_TAIL_PITCH, column_of(fragment))
-                                   : P{};
+                        row < rows
+                            ? load_pair(first_row + i64(row) * Q_PITCH,
+                                        first_tail + i64(row) * Q_TAIL_PITCH, column_of(fragment))
+                            : P{};
                 }
             }
         }
@@ -167,8 +170,9 @@ struct Queries {
                 if (row >= rows) continue;
                 UNROLL for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++) {
                     const float (&sums)[4] = mixed[band][fragment];
-                    store_pair(first_row + row * KV_HEADS * GROUP * VALUE_WIDTH, column_of(fragment),
-                               sums[2 * side] * scale, sums[2 * side + 1] * scale);
+                    store_pair(first_row + row * KV_HEADS * GROUP * VALUE_WIDTH,
+                               column_of(fragment), sums[2 * side] * scale,
+                               sums[2 * side + 1] * scale);
                 }
             }
         }
@@ -176,8 +180,8 @@ struct Queries {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    flash(const T* q, const T* q_tails, const T* keys, const T* key_tails, const T* values, T* out, const Tile* tiles,
-          const int* page_lists) {
+    flash(const T* q, const T* q_tails, const T* keys, const T* key_tails, const T* values, T* out,
+          const Tile* tiles, const int* page_lists) {
     let_next_kernel_start();
     extern __shared__ Stage stages[];
     const Tile tile = tiles[blockIdx.x / (KV_HEADS * GROUP)];
@@ -200,7 +204,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     wait_for_earlier_kernels();
     start_loading(stages[0], page, key);
     page = page_of(key + KEYS);
-    Queries queries(q + row * Q_PITCH + head * OWN_WIDTH, q_tails + row * Q_TAIL_PITCH + head * TAIL_WIDTH, rows);
+    Queries queries(q + row * Q_PITCH + head * OWN_WIDTH,
+                    q_tails + row * Q_TAIL_PITCH + head * TAIL_WIDTH, rows);
 
     for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();

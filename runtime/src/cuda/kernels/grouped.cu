@@ -98,11 +98,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     UNROLL for (int fragment = 0; fragment < TILE_WIDTH / 8; fragment++) {
         UNROLL for (int side = 0; side < 2; side++) {
             float* const to = &shared.sums[upper + 8 * side][8 * fragment + threadIdx.x % 4 * 2];
-            *reinterpret_cast<float2*>(to) = {sums[fragment][2 * side], sums[fragment][2 * side + 1]};
+            *reinterpret_cast<float2*>(to) = {sums[fragment][2 * side],
+                                              sums[fragment][2 * side + 1]};
         }
     }
     __syncthreads();
-    UNROLL_BY(4) for (int at = threadIdx.x * LANES; at < tile.rows * TILE_COLUMNS; at += THREADS * LANES) {
+    UNROLL_BY(4)
+    for (int at = threadIdx.x * LANES; at < tile.rows * TILE_COLUMNS; at += THREADS * LANES) {
         const int row = at / TILE_COLUMNS, within = at % TILE_COLUMNS;
         const int column = loader.first_column + within;
         if (column >= COLUMNS) continue;

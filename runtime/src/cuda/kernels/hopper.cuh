@@ -8,7 +8,8 @@ DEVICE u64 describe_lines(const void* first) {
            SWIZZLE_128 << 62;
 }
 
-// Called between a thread's writes to shared memory and the barrier after which they are multiplied.
+// Called between a thread's writes to shared memory and the barrier after which they are
+// multiplied.
 DEVICE void publish_to_tensor_cores() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -39,7 +39,8 @@ DEVICE void start_loading(Line (&stage)[KEYS], const T* first_row, int count) {
 // Puts one part of the block's queries into shared memory, with zeros around them.
 template <int FIRST, int PADDED, int WIDTH>
 DEVICE void stage_queries(Line (&q)[BLOCK_HEADS], const T* first_head, int heads) {
-    UNROLL_BY(8) for (int at = threadIdx.x * LANES; at < BLOCK_HEADS * PADDED; at += THREADS * LANES) {
+    UNROLL_BY(8)
+    for (int at = threadIdx.x * LANES; at < BLOCK_HEADS * PADDED; at += THREADS * LANES) {
         const int head = at / PADDED, column = at % PADDED;
         const bool present = head < heads && column < WIDTH;
         const T* const from = first_head + (present ? head * WIDTH + column : 0);

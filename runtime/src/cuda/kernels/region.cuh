@@ -39,7 +39,8 @@ DEVICE void load_mixed(const Mixed& mixed, i64 token, int column, float (&sums)[
     UNROLL_BY(8) for (int pick = 0; pick < PICKS; pick++) {
         const i64 slot = token * PICKS + pick;
         const float weight = mixed.weights[slot];
-        // Reading the first row in its place takes no branch, so all the loads are under way at once.
+        // Reading the first row in its place takes no branch, so all the loads are under way at
+        // once.
         float terms[LANES];
         load(static_cast<const T*>(mixed.rows) + (weight != 0 ? slot : 0) * WIDTH + column, terms);
         UNROLL for (int lane = 0; lane < LANES; lane++) {
@@ -151,7 +152,8 @@ struct Row {
     DEVICE void read(Origin origin, int turn, float (&inputs)[INPUTS + 1][LANES]) const {
         UNROLL for (int input = 0; input < INPUTS; input++) {
             if (Region::origin(input) == origin && is_inside(turn)) {
-                Region::read(input, operands.inputs[input], operands.mixed, index, column(turn), inputs[input]);
+                Region::read(input, operands.inputs[input], operands.mixed, index, column(turn),
+                             inputs[input]);
             }
         }
     }
