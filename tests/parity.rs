@@ -64,13 +64,18 @@ fn check(names: impl Iterator<Item = String>, device: &str, dtype: &str, flags: 
             let [found, wanted] = [&*output, &expected].map(|path| tensor::<f32>(path, &logits));
             assert_eq!(found.0, wanted.0);
             let error = relative_error(&found.1, &wanted.1);
-            let bf16_error = index[&name][format!("{prefix}bf16_error")].as_f64().unwrap();
+            let bf16_error = index[&name][format!("{prefix}bf16_error")]
+                .as_f64()
+                .unwrap();
             let allowed = match dtype {
                 "f32" => 0.0..F32_TOLERANCE,
                 "f16" if index[&name]["experts"] == 0 => 2e-5..0.5 * bf16_error,
                 _ => 2e-5..2.0 * bf16_error,
             };
-            assert!(allowed.contains(&error), "{name} [{flags}]: {logits} {error:.1e}");
+            assert!(
+                allowed.contains(&error),
+                "{name} [{flags}]: {logits} {error:.1e}"
+            );
         }
         if dtype == "f32" {
             assert_eq!(
@@ -144,10 +149,25 @@ fn under_other_configs() {
 #[test]
 fn what_is_not_implemented_is_refused() {
     for (case, key, value, cause) in [
-        ("deepseek-v3", "scoring_func", json!("softmax"), "`scoring_func`"),
+        (
+            "deepseek-v3",
+            "scoring_func",
+            json!("softmax"),
+            "`scoring_func`",
+        ),
         ("deepseek-v3", "n_group", json!(3), "% n_group"),
-        ("deepseek-v3", "num_experts_per_tok", json!(9), "topk_group *"),
-        ("qwen3-moe", "decoder_sparse_step", json!(0), "divides by zero"),
+        (
+            "deepseek-v3",
+            "num_experts_per_tok",
+            json!(9),
+            "topk_group *",
+        ),
+        (
+            "qwen3-moe",
+            "decoder_sparse_step",
+            json!(0),
+            "divides by zero",
+        ),
         ("gpt-neox", "hidden_act", json!("mish"), "`hidden_act`"),
         ("gpt-neox", "is_causal", json!(false), "is_causal"),
         ("gpt-neox", "num_attention_heads", json!(5), "hidden_size %"),

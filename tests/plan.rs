@@ -346,9 +346,16 @@ fn the_largest_model_is_laid_out_with_its_experts_dealt_out() {
     let plan = plan(&shape, "--tp 12 --ep 12 --attention-dp=3 --pp 2");
     let ranks = &plan["ranks"];
     assert_eq!(column(ranks, "group")[..5], [0.0, 0.0, 0.0, 0.0, 1.0]);
-    let experts = items(ranks).take(12).flat_map(|rank| items(&rank["slices"]));
-    let ends = experts.filter(|slice| slice["axis"] == "experts").map(|slice| &slice["end"]);
-    assert_eq!(Vec::from_iter(ends), [22, 44, 66, 88, 109, 130, 151, 172, 193, 214, 235, 256]);
+    let experts = items(ranks)
+        .take(12)
+        .flat_map(|rank| items(&rank["slices"]));
+    let ends = experts
+        .filter(|slice| slice["axis"] == "experts")
+        .map(|slice| &slice["end"]);
+    assert_eq!(
+        Vec::from_iter(ends),
+        [22, 44, 66, 88, 109, 130, 151, 172, 193, 214, 235, 256]
+    );
     // A latent and a rotary key in bf16, whatever the heads are.
     assert_eq!(ranks[0]["position_bytes"], 31 * (512 + 64) * 2);
 }
@@ -356,8 +363,26 @@ fn the_largest_model_is_laid_out_with_its_experts_dealt_out() {
 #[test]
 fn expert_flags_that_cannot_work_are_refused() {
     let (dense, sparse) = (reference("llama"), reference("qwen3-moe"));
-    assert_refused("plan", dense, "--tp 2 --ep 2", 1, "the model has no experts");
-    assert_refused("plan", &sparse, "--tp 4 --ep 3", 1, "tp=4 must be a multiple");
-    assert_refused("plan", &sparse, "--tp 13 --ep 13 --attention-dp", 1, "12 experts");
+    assert_refused(
+        "plan",
+        dense,
+        "--tp 2 --ep 2",
+        1,
+        "the model has no experts",
+    );
+    assert_refused(
+        "plan",
+        &sparse,
+        "--tp 4 --ep 3",
+        1,
+        "tp=4 must be a multiple",
+    );
+    assert_refused(
+        "plan",
+        &sparse,
+        "--tp 13 --ep 13 --attention-dp",
+        1,
+        "12 experts",
+    );
     assert_refused("plan", &sparse, "--attention-dp=0", 2, "zero");
 }

@@ -172,11 +172,16 @@ const TIED: &str = "llama-uneven";
 
 /// A reference case, after an edit to its config and tensors.
 fn edited(case: &str, edit: impl FnOnce(&mut Value, &mut Tensors)) -> (TempDir, Checkpoint) {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(case);
+    let source = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/reference")
+        .join(case);
     let read = |name: &str| std::fs::read(source.join(name)).unwrap();
     let mut config = serde_json::from_slice(&read("config.json")).unwrap();
     let mut tensors = Tensors::new();
-    let files = source.read_dir().unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
+    let files = source
+        .read_dir()
+        .unwrap()
+        .map(|file| file.unwrap().file_name().into_string().unwrap());
     for file in files.filter(|name| name.starts_with("model") && name.ends_with(".safetensors")) {
         let file = read(&file);
         for (name, view) in SafeTensors::deserialize(&file).unwrap().tensors() {

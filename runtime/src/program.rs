@@ -129,7 +129,11 @@ impl<'a> Family<'a> {
         let attempt = |tp, pp| self.attempt(&mapping.with_degrees(tp, pp));
         // What fails on one rank too, or works when split evenly, is no fault of the degrees.
         attempt(1, 1)?;
-        if tp == 0 || pp == 0 || attempt(tp, pp).is_ok() {
+        let with_whole_experts = Mapping {
+            ep: tp,
+            ..mapping.with_degrees(tp, pp)
+        };
+        if tp == 0 || pp == 0 || attempt(tp, pp).is_ok() || self.attempt(&with_whole_experts).is_ok() {
             return Err(cause);
         }
         let most_tp = largest(tp, |tp| attempt(tp, 1).is_ok());

@@ -33,10 +33,17 @@ fn requests() -> Vec<Request> {
 }
 
 /// The tokens of each request, and how the drafts fared.
-fn generate(checkpoint: &Checkpoint, options: &Options, requests: &[Request]) -> (Vec<Vec<u32>>, Acceptance) {
+fn generate(
+    checkpoint: &Checkpoint,
+    options: &Options,
+    requests: &[Request],
+) -> (Vec<Vec<u32>>, Acceptance) {
     let mut engine = Engine::load(checkpoint, shardwright::models::ALL, options).unwrap();
     let outcomes = finish(&mut engine, requests).into_iter();
-    (outcomes.map(|outcome| outcome.tokens).collect(), engine.acceptance())
+    (
+        outcomes.map(|outcome| outcome.tokens).collect(),
+        engine.acceptance(),
+    )
 }
 
 fn check(variants: impl IntoIterator<Item = Options>) {
@@ -44,9 +51,17 @@ fn check(variants: impl IntoIterator<Item = Options>) {
     let (expected, _) = generate(&checkpoint, &degrees(1, 1), &requests());
     for options in variants {
         let case = format!("{} drafts at {}", options.drafts, options.mapping);
-        let (tokens, Acceptance { drafted, accepted, .. }) = generate(&checkpoint, &options, &requests());
+        let (
+            tokens,
+            Acceptance {
+                drafted, accepted, ..
+            },
+        ) = generate(&checkpoint, &options, &requests());
         assert_eq!(tokens, expected, "{case}");
-        assert!((drafted / 2 + 1..drafted).contains(&accepted), "{case}: {accepted} of {drafted}");
+        assert!(
+            (drafted / 2 + 1..drafted).contains(&accepted),
+            "{case}: {accepted} of {drafted}"
+        );
     }
 }
 
@@ -92,10 +107,20 @@ fn a_stop_token_ends_a_run_of_right_drafts() {
 
 #[test]
 fn a_model_that_cannot_draft_says_why() {
-    for (case, cause) in [("deepseek-v3", "predictors[0]"), ("qwen3-moe", "no `entry draft`")] {
+    for (case, cause) in [
+        ("deepseek-v3", "predictors[0]"),
+        ("qwen3-moe", "no `entry draft`"),
+    ] {
         let (_folder, checkpoint) = edited(case, |_, _| {});
-        let loaded = Engine::load(&checkpoint, shardwright::models::ALL, &drafting(1, (1, 2, 1, 1)));
+        let loaded = Engine::load(
+            &checkpoint,
+            shardwright::models::ALL,
+            &drafting(1, (1, 2, 1, 1)),
+        );
         let error = loaded.err().unwrap().to_string();
-        assert!(error.contains("cannot draft") && error.contains(cause), "{error}");
+        assert!(
+            error.contains("cannot draft") && error.contains(cause),
+            "{error}"
+        );
     }
 }

@@ -15,7 +15,8 @@ prop_compose! {
     fn small_deepseek(ranks: usize)(
         (heads, groups, members) in (ranks..8, 1..=3_usize, ranks.max(2)..8),
         (hidden, inner, expert_inner, shared) in (5..30, 6..30, 6..20, 0..3),
-        (q_rank, latent, half_rot) in (prop::option::of(1..12), 1..20, 1..5),
+        // A norm of one element is a step, which magnifies rounding a thousandfold.
+        (q_rank, latent, half_rot) in (prop::option::of(4..12), 4..20, 1..5),
         (nope, value, dense, picks) in (1..12, 1..12, 0..2, 1..=2),
         [tied, bias, normalised] in any::<[bool; 3]>(),
     ) -> Value {

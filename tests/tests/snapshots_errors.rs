@@ -391,7 +391,10 @@ fn fusion() {
 #[test]
 fn experts() {
     let routed = |items: &str, list: &str, uses: &str| {
-        model(&format!("{BLOCK}\n{items}"), &format!("layer e: {list}\n    {uses}"))
+        model(
+            &format!("{BLOCK}\n{items}"),
+            &format!("layer e: {list}\n    {uses}"),
+        )
     };
     let route = "route(e, x, x, 2)";
     check(
@@ -402,7 +405,11 @@ fn experts() {
             routed("", "[Linear[hidden -> hidden]; n]", route),
             routed("", "[RmsNorm[hidden](eps); n]", route),
             routed("block Two(x) { x, x }", "[Two; n]", route),
-            routed("block Wide(x) { layer l: Linear[hidden -> inner] l(x) }", "[Wide; n]", route),
+            routed(
+                "block Wide(x) { layer l: Linear[hidden -> inner] l(x) }",
+                "[Wide; n]",
+                route,
+            ),
             routed("", "[B; n]", "route(e, x, sum(x, hidden), 2)"),
             routed("", "[B; n]", "route(e, x, x, 0.5)"),
             routed("", "[B; n]", "route(e, e[0](x), x, 2)"),
@@ -439,7 +446,8 @@ fn latent_attention() {
 
 #[test]
 fn entries() {
-    let draft = |inside: &str| format!("entry draft(next: [tokens], s: [tokens, hidden]) {{ {inside} }}");
+    let draft =
+        |inside: &str| format!("entry draft(next: [tokens], s: [tokens, hidden]) {{ {inside} }}");
     let sound = draft("s, s");
     check(
         "entries",
@@ -451,8 +459,17 @@ fn entries() {
             body("entry encode(x) { x }\n    x"),
             body("entry draft(next) { next }\n    x"),
             body("entry draft(next, s) { s, s }\n    x"),
-            model(&format!("block D(x) {{ {sound} x }}"), "layer d: D\n    d(x)"),
-            model(BLOCK, &format!("layer l: [B; n]\n    {}\n    x, x", draft("@pipeline for b in l { s = b(s) } s, s"))),
+            model(
+                &format!("block D(x) {{ {sound} x }}"),
+                "layer d: D\n    d(x)",
+            ),
+            model(
+                BLOCK,
+                &format!(
+                    "layer l: [B; n]\n    {}\n    x, x",
+                    draft("@pipeline for b in l { s = b(s) } s, s")
+                ),
+            ),
         ],
     );
 }

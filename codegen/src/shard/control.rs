@@ -245,6 +245,7 @@ impl Shard<'_, '_> {
             // What the first stage begins with goes on into the loop unreduced.
             (Form::PARTIAL, Op::IfStage(End::First)) => Form::PENDING_PARTIAL,
             (_, Op::IfStage(End::First)) => first,
+            _ if [first, second].iter().all(|form| form.is_partial()) => Form::PENDING_PARTIAL,
             // Slicing is free, and gathering is not.
             _ => Form::settled(first.split().or(second.split())),
         };

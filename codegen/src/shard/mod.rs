@@ -49,6 +49,10 @@ impl Form {
         Self::One(Sharding::of(split))
     }
 
+    fn is_partial(self) -> bool {
+        [Self::PARTIAL, Self::PENDING_PARTIAL].contains(&self)
+    }
+
     fn split(self) -> Option<SplitId> {
         let (Self::One(sharding) | Self::Pending(sharding)) = self;
         sharding.split()

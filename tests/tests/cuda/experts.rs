@@ -68,7 +68,10 @@ fn generate(dtype: Dtype, choose: impl FnOnce(&mut Options)) -> Vec<(Vec<f32>, V
         request.logits = true;
         request
     });
-    run(&mut Engine::load(&checkpoint(SMALL[0]), MODEL, &options).unwrap(), requests)
+    run(
+        &mut Engine::load(&checkpoint(SMALL[0]), MODEL, &options).unwrap(),
+        requests,
+    )
 }
 
 #[test]

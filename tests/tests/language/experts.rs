@@ -8,7 +8,11 @@ use super::splitting::{check_mappings, collectives, plan, replicating};
 use super::{SIZES, UNSPLIT, config, engine, load, mapping, run};
 
 mod routed {
-    shardwright_macros::include_model!("../models/routed.model", unfused, runtime = shardwright_runtime);
+    shardwright_macros::include_model!(
+        "../../models/routed.model",
+        unfused,
+        runtime = shardwright_runtime
+    );
 }
 
 use routed::ARCHITECTURE as MODEL;
@@ -24,7 +28,13 @@ fn experts_divide_in_any_way() {
     for keys in [r#""bias": true"#, r#""shared": false, "picks": 3"#] {
         let mut shares = divided((4, 1), 2, 2);
         shares.shares = vec![3, 1, 1, 2];
-        let mappings = [(3, 2, 1, 1), (5, 1, 5, 1), (6, 1, 3, 2), (2, 2, 1, 2), (7, 1, 7, 7)];
+        let mappings = [
+            (3, 2, 1, 1),
+            (5, 1, 5, 1),
+            (6, 1, 3, 2),
+            (2, 2, 1, 2),
+            (7, 1, 7, 7),
+        ];
         let mappings = mappings.map(|(tp, pp, ep, dp)| divided((tp, pp), ep, dp));
         let others = [shares, replicating((3, 1), &["inner"])];
         check_mappings(&MODEL, keys, [&mappings[..], &others].concat());
@@ -57,17 +67,21 @@ fn shared_and_routed_experts_take_one_all_reduce() {
     let launches = plan.ranks[0].launches().map(|(launch, _)| launch);
     let mut exchanges = launches.flat_map(Launch::exchanges).peekable();
     assert!(exchanges.peek().is_some());
-    assert!(exchanges.all(|(kind, _, across_groups)| across_groups && kind != Collective::AllReduce));
+    assert!(
+        exchanges.all(|(kind, _, across_groups)| across_groups && kind != Collective::AllReduce)
+    );
 }
 
 #[test]
 fn a_shared_expert_runs_beside_the_routed_ones() {
     let plan = plan(&MODEL, "", &mapping(UNSPLIT));
     let beside = plan.ranks[0].launches().filter(|(launch, _)| launch.beside);
-    let layers = beside.flat_map(|(launch, _)| &launch.calls).filter_map(|call| match call {
-        Call::Product { layers } => Some(layers.join(" ")),
-        _ => None,
-    });
+    let layers = beside
+        .flat_map(|(launch, _)| &launch.calls)
+        .filter_map(|call| match call {
+            Call::Product { layers } => Some(layers.join(" ")),
+            _ => None,
+        });
     assert_eq!(Vec::from_iter(layers)[..2], ["w1 w3", "w2"]);
 }
 
@@ -81,7 +95,10 @@ fn what_cannot_be_routed_is_refused() {
         ("", divided((3, 1), 2, 1), "must be a multiple"),
         ("", divided((3, 1), 1, 2), "must be a multiple"),
     ] {
-        let error = load(&MODEL, &config(keys), mapping).err().expect(cause).to_string();
+        let error = load(&MODEL, &config(keys), mapping)
+            .err()
+            .expect(cause)
+            .to_string();
         assert!(error.contains(cause), "{error}");
     }
 }
