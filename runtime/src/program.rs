@@ -133,7 +133,11 @@ impl<'a> Family<'a> {
             ep: tp,
             ..mapping.with_degrees(tp, pp)
         };
-        if tp == 0 || pp == 0 || attempt(tp, pp).is_ok() || self.attempt(&with_whole_experts).is_ok() {
+        if tp == 0
+            || pp == 0
+            || attempt(tp, pp).is_ok()
+            || self.attempt(&with_whole_experts).is_ok()
+        {
             return Err(cause);
         }
         let most_tp = largest(tp, |tp| attempt(tp, 1).is_ok());

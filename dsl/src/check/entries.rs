@@ -134,6 +134,7 @@ impl Checker<'_> {
         bindings.retain(|(_, item)| !is_computed(item));
         let outer = mem::replace(&mut self.frame.bindings, bindings);
         let caller = mem::take(&mut self.draft);
+        self.draft.is_entry = true;
         self.bind(&next_ids.name, Item::Tensor(parameters[0]));
         self.bind(&state.name, Item::Tensor(parameters[1]));
         let span = (entry.body.statements.last()).map_or(entry.body.span, |last| last.span);

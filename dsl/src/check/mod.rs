@@ -106,6 +106,8 @@ struct Draft {
     inlining: Option<(Span, String)>,
     fusion: Fusion,
     overlaps: bool,
+    /// Whether it is an `entry` inside the model's own block.
+    is_entry: bool,
 }
 
 impl Checker<'_> {

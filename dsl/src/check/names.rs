@@ -16,11 +16,10 @@ pub enum Sought {
     Callee,
 }
 
-const PLANNED: &str =
-    "CausalConv gather latent_attention rope_angles route selective_scan stack top unstack";
+const PLANNED: &str = "CausalConv rope_angles selective_scan stack unstack";
 
 /// What people bring from PyTorch, Python and Rust, and how the language says it.
-const FOREIGN: [(&str, &str); 13] = [
+const FOREIGN: [(&str, &str); 14] = [
     (
         "attention scaled_dot_product_attention",
         "attention is `causal_attention(q, k, v)`",
@@ -50,6 +49,10 @@ const FOREIGN: [(&str, &str); 13] = [
     (
         "Dropout dropout",
         "dropout does nothing at inference, so leave it out",
+    ),
+    (
+        "gather scatter topk",
+        "there are no indices: `top(x, axis, k)` is 1 for the largest elements, and 0 for the rest",
     ),
     ("ModuleList", "a list of layers is `[Block; count]`"),
     (
@@ -98,6 +101,10 @@ impl Checker<'_> {
             error
                 .related(local.span, "it is declared only here")
                 .help("move the declaration up")
+        } else if let Some(local) = local.filter(|_| self.draft.is_entry) {
+            let help =
+                "an `entry` runs by itself, so it sees its block's layers but not its tensors";
+            error.related(local.span, "it is declared here").help(help)
         } else if let Some(local) = local {
             let help = "a name lasts from the end of its declaration to the end of its braces";
             error.related(local.span, "it is declared here").help(help)
