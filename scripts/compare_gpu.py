@@ -54,9 +54,9 @@ def query_gpu(field: str) -> str:
     ).strip()
 
 
-def conforms(binary: Path, config: Path, dtypes: list[str]) -> bool:
+def conforms(binary: Path, config: Path, dtypes: list[str], *case_flags: object) -> bool:
     with tempfile.TemporaryDirectory() as cases:
-        output_of(sys.executable, SCRIPTS / "peers/full_size_case.py", config, cases)
+        output_of(sys.executable, SCRIPTS / "peers/full_size_case.py", config, cases, *case_flags)
         command = [
             sys.executable,
             str(SCRIPTS / "conformance.py"),
@@ -75,8 +75,8 @@ def peer_times(config: Path) -> dict[tuple[str, int], float]:
     return {(result["job"], result["batch"]): result["ms"] for result in map(json.loads, lines)}
 
 
-def bench(binary: Path, config: Path, job: Job) -> dict[str, Any]:
-    flags = ["--job", job.name, "--batch", job.batch, "--context", job.context]
+def bench(binary: Path, config: Path, job: Job, *more: str) -> dict[str, Any]:
+    flags = ["--job", job.name, "--batch", job.batch, "--context", job.context, *more]
     result: dict[str, Any] = json.loads(
         output_of(binary, "bench", config, "--device", "cuda", "--dtype", "bf16", "--json", *flags)
     )
