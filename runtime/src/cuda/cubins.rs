@@ -26,7 +26,7 @@ pub(super) fn cubin(source: &Source, sm: usize) -> Result<Vec<u8>> {
         return Ok(cubin);
     }
     tracing::info!(kernel = source.name, "compiling");
-    let cubin = nvrtc::compile(&text, sm)?;
+    let (cubin, _) = nvrtc::compile(&text, sm)?;
     if let Some(Err(error)) = path.as_deref().map(|path| write(path, &cubin)) {
         tracing::info!(%error, ?path, "a compiled kernel cannot be kept");
     }

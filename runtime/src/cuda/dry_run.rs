@@ -2,13 +2,13 @@
 
 use rayon::prelude::*;
 
-use super::lower::{Addresses, Launch, Lowering, PeerMemory, Target};
+use super::lower::{Addresses, Launch, Lowering, PeerMemory, Source, Target};
 use super::schedule::Schedule;
 use super::step::Shape;
-use super::{cubins, distinct_sources};
+use super::{distinct_sources, nvrtc};
 use crate::program::Program;
 use crate::record::Bucket;
-use crate::{Architecture, Checkpoint, Dtype, Mapping, Result};
+use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result};
 
 /// Compiles the kernels of the last rank's decode and prefill steps for `sm`, and returns their
 /// names.
@@ -57,7 +57,14 @@ pub fn compile_kernels(
         launches.extend(lowering.launches()?);
     }
     let sources = distinct_sources(&launches).into_par_iter();
-    sources
-        .map(|(_, source)| cubins::cubin(source, sm).map(|_| source.name))
-        .collect()
+    sources.map(|(_, source)| compile(source, sm)).collect()
+}
+
+/// A kernel whose wgmma instructions had to be serialised is right, but many times slower.
+fn compile(source: &Source, sm: usize) -> Result<&'static str> {
+    let (_, log) = nvrtc::compile(&source.text(), sm)?;
+    match log.contains("Performance Loss") {
+        true => Err(Error::Device(log)),
+        false => Ok(source.name),
+    }
 }

@@ -40,7 +40,8 @@ pub(super) fn options(sm: usize) -> [String; 3] {
     ]
 }
 
-pub(super) fn compile(source: &str, sm: usize) -> Result<Vec<u8>> {
+/// The cubin, and what the compiler had to say about it.
+pub(super) fn compile(source: &str, sm: usize) -> Result<(Vec<u8>, String)> {
     let (major, minor) = version()?;
     let source = CString::new(source).map_err(|error| Error::Device(error.to_string()))?;
     let program = result::create_program(&source, None)?;
@@ -56,9 +57,9 @@ pub(super) fn compile(source: &str, sm: usize) -> Result<Vec<u8>> {
         });
         let log = result::get_program_log(program).unwrap_or_default();
         result::destroy_program(program)?;
-        cubin.map_err(|_| {
-            let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
-            let log = log.trim_end_matches(['\0', '\n']);
+        let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
+        let log = log.trim_end_matches(['\0', '\n']);
+        cubin.map(|cubin| (cubin, log.to_owned())).map_err(|_| {
             Error::Device(format!(
                 "NVRTC {major}.{minor} cannot compile a kernel for sm_{sm}:\n{log}"
             ))

@@ -154,6 +154,13 @@ struct Largest {
     DEVICE u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
 };
 
+// Two instructions, in place of ten shuffles.
+template <>
+DEVICE u64 across_lanes<32>(u64 key, Largest) {
+    const u32 high = __reduce_max_sync(ALL_LANES, u32(key >> 32));
+    return u64(high) << 32 | __reduce_max_sync(ALL_LANES, key >> 32 == high ? u32(key) : 0u);
+}
+
 // Orders elements by their values, and the earliest first among equals. No key is 0 or all ones.
 DEVICE u64 rank_key(float value, int index) {
     const u32 bits = __float_as_uint(value + 0.0f);  // which makes the two zeros equal

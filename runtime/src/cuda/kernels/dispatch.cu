@@ -13,7 +13,7 @@ DEVICE void pick(const T* gates, bool is_live, float* weights, int* experts) {
         const int expert = 32 * turn + lane;
         keys[turn] = expert < EXPERTS ? rank_key(fabsf(widen(gates[expert])), expert) : 0;
     }
-    for (int pick = 0; pick < PICKS; pick++) {
+    UNROLL_BY(1) for (int pick = 0; pick < PICKS; pick++) {
         key = across_lanes(largest_below(key, keys), Largest());
         if (lane != pick % 32) continue;
         const int held = index_of(key) - FIRST_HELD;

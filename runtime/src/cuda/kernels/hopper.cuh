@@ -23,17 +23,18 @@ DEVICE void wait_for_products() {
 }
 
 // Keeps other uses of the registers on their side of this point. The compiler does not know that
-// products go on after they have been issued.
+// products go on after they have been issued. Nested range loops here would not unroll, and the
+// arrays would go to local memory.
 template <int COUNT>
 DEVICE void pin(float (&sums)[COUNT][4]) {
-    UNROLL for (auto& fragment : sums) {
-        UNROLL for (float& sum : fragment) asm volatile("" : "+f"(sum)::"memory");
+    UNROLL for (int index = 0; index < 4 * COUNT; index++) {
+        asm volatile("" : "+f"(sums[index / 4][index % 4])::"memory");
     }
 }
 
 template <class T, int COUNT>
 DEVICE void pin(Pair<T> (&factors)[COUNT][4]) {
-    UNROLL for (auto& fragment : factors) {
-        UNROLL for (auto& pair : fragment) asm volatile("" : "+r"(pair.bits)::"memory");
+    UNROLL for (int index = 0; index < 4 * COUNT; index++) {
+        asm volatile("" : "+r"(factors[index / 4][index % 4].bits)::"memory");
     }
 }

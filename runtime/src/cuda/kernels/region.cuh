@@ -130,7 +130,7 @@ struct Row {
         each([&](const Element& at) {
             chosen.keys[at.turn * LANES + at.lane] = rank_key(value(at), column(at.turn) + at.lane);
         });
-        for (int found = 0; found < min(int(count), Region::WIDTH); found++) {
+        UNROLL_BY(1) for (int found = 0; found < min(int(count), Region::WIDTH); found++) {
             chosen.least = reduce(largest_below(chosen.least, chosen.keys), Largest());
         }
         return chosen;

@@ -9,6 +9,9 @@ use crate::record::{BufferId, Mix, Operand, Region, Storage};
 
 /// A row that a warp covers in this many turns does not get a whole block.
 const WARP_TURNS: usize = 2;
+/// With up to this many narrow rows, a region takes as long as one thread takes to fetch and run its
+/// instructions. So each thread gets single elements, and no vectors.
+const FEW_ROWS: usize = 32;
 
 /// Which buffer, if any, a region does not simply read from memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,7 +25,8 @@ pub(super) enum Feed {
 
 impl Lowering<'_> {
     pub(super) fn region(&self, region: &Region) -> KernelLaunch {
-        let lanes = region_lanes(region);
+        let is_small = region.reduces && region.rows() <= FEW_ROWS && region.width() <= THREADS;
+        let lanes = if is_small { 1 } else { region_lanes(region) };
         let row_threads = match region.width() / lanes {
             vectors if !region.reduces => vectors,
             vectors if vectors <= 32 * WARP_TURNS => 32,
