@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times the DeepSeek 16B shape on one H100, in bf16, with two streams and with one.
 
-No peer comes close on this shape, so the targets are shares of what the card can do. The same binary
-first passes conformance on four layers of it. Exits 0 if that passes and every target is met.
+No peer comes close on this shape, so the targets are shares of what the card can do. The same
+binary first passes conformance on four layers of it. Exits 0 if that passes and each target is met.
 """
 
 import argparse

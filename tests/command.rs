@@ -305,3 +305,16 @@ fn the_readme_quotes_the_model_and_its_rust() {
         }
     }
 }
+
+#[test]
+fn drafts_are_reported() {
+    let flags = "--job decode --context 2 --batch 2 --draft 2 --device cpu --json";
+    let report = stdout(&mut shardwright(
+        "bench",
+        reference("deepseek-v3-mtp"),
+        flags,
+    ));
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let [drafted, accepted] = ["drafted", "accepted"].map(|key| report[key].as_u64().unwrap());
+    assert!(accepted < drafted, "{report}");
+}

@@ -168,7 +168,7 @@ pub enum Contents {
         transposed: bool,
         /// The tensor that holds it for every expert, where a checkpoint stacks them.
         stacked: Option<String>,
-        tie: Option<Tie>,
+        tie: Option<Box<Tie>>,
     },
     Embedding {
         vocab: AxisId,

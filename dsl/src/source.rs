@@ -56,7 +56,10 @@ impl Sources {
     pub(crate) const OWN: usize = 1;
 
     pub(crate) fn add(&mut self, path: &Path, text: &str) -> usize {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = text
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n");
         self.files.push(File {
             path: path.to_owned(),
             text,

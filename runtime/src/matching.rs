@@ -134,7 +134,7 @@ fn lines<'a>(
     };
     let mut lines = Vec::from_iter(kinds.values().take(MOST_LINES).map(line));
     if kinds.len() > MOST_LINES {
-        lines.push(format!("and {} more kinds", kinds.len() - MOST_LINES));
+        lines.push(format!("{} more kinds of tensor", kinds.len() - MOST_LINES));
     }
     lines
 }

@@ -28,6 +28,7 @@ pub(crate) struct Slab {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(clippy::large_enum_variant, reason = "nearly every part is stored")]
 pub(crate) enum Part {
     Stored(Weight),
     /// This many rows of zeros.

@@ -146,7 +146,7 @@ impl Emitter<'_> {
                 arguments.push(quote!(args(#from, #to, #bias)));
                 arguments.extend(transposed.then(|| quote!(transposed)));
                 arguments.extend(stacked.as_ref().map(|name| self.stacked(id, name)));
-                arguments.extend(tie.as_ref().map(|Tie { embedding, when }| {
+                arguments.extend(tie.as_deref().map(|Tie { embedding, when }| {
                     let embedding = &fields[*embedding];
                     match when.as_ref().map(|when| scope.receiver(when)) {
                         Some(when) => quote!(tied = #when.then_some(&#embedding)),

@@ -392,10 +392,10 @@ impl Checker<'_> {
             bias,
             transposed,
             stacked,
-            tie: Some(Tie {
+            tie: Some(Box::new(Tie {
                 embedding: layer.field,
                 when,
-            }),
+            })),
         })
     }
 }

@@ -35,7 +35,7 @@ impl Checkpoint {
     /// tensors. What exists on disk comes first; an id is downloaded unless it is in the cache.
     pub fn open(source: &str) -> Result<Self> {
         let path = Path::new(source);
-        let is_json = source.ends_with(".json");
+        let is_json = names_config(source);
         if path.is_dir() {
             Self::open_folder(path)
         } else if path.is_file() && is_json {
@@ -61,7 +61,7 @@ impl Checkpoint {
         let path = Path::new(source);
         let folder = if path.is_dir() {
             path.to_owned()
-        } else if !path.exists() && hub::is_id(source) && !source.ends_with(".json") {
+        } else if !path.exists() && hub::is_id(source) && !names_config(source) {
             hub::Hub::from_env()?.fetch_config(source)?
         } else {
             return Self::open(source);
@@ -194,6 +194,10 @@ impl Checkpoint {
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {
         self.tensors.iter().flat_map(|tensors| tensors.names())
     }
+}
+
+fn names_config(source: &str) -> bool {
+    source.to_ascii_lowercase().ends_with(".json")
 }
 
 fn open_folder_config(folder: &Path) -> Result<ConfigFile> {

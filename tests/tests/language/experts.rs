@@ -1,11 +1,12 @@
 //! Experts, latent attention, drafts and overlap, on `routed.model`.
 
+use safetensors::tensor::{Dtype, TensorView};
 use shardwright_runtime::plan::{Call, Collective, Launch};
 use shardwright_runtime::testing::Check;
-use shardwright_runtime::{Device, Engine, Mapping, Options};
+use shardwright_runtime::{Checkpoint, Device, Engine, Mapping, Options};
 
 use super::splitting::{check_mappings, collectives, plan, replicating};
-use super::{SIZES, UNSPLIT, config, engine, load, mapping, run};
+use super::{SIZES, UNSPLIT, config, distance, engine, load, mapping, run};
 
 mod routed {
     shardwright_macros::include_model!(
@@ -113,5 +114,79 @@ fn a_draft_of_the_author_changes_no_token() {
         let mut engine = Engine::load(&config(""), &[&MODEL], &options).unwrap();
         assert_eq!(run(&mut engine, false).1, expected);
         assert!(engine.acceptance().drafted > 0);
+    }
+}
+
+type Tensor = (String, Vec<usize>, Vec<f32>);
+
+fn tensor(name: String, shape: &[usize]) -> Tensor {
+    let seed = name
+        .bytes()
+        .fold(0, |seed, byte| (seed * 31 + usize::from(byte)) % 9973);
+    let values = (0..shape.iter().product()).map(|at: usize| ((at * at + seed) as f32).sin() / 4.0);
+    (name, shape.to_vec(), values.collect())
+}
+
+/// The logits of one layer at the usual sizes, with these tensors for its experts.
+fn logits_with(keys: &str, experts: Vec<Tensor>, mapping: Mapping) -> Vec<f32> {
+    let others = [
+        ("embed", &[23, 20][..]),
+        ("head", &[23, 20]),
+        ("layers.0.moe.coins", &[23, 7 * 6]),
+        ("layers.0.attention.queries", &[6 * 32, 20]),
+        ("layers.0.attention.compress", &[48, 20]),
+        ("layers.0.attention.expand", &[6 * 32, 32]),
+        ("layers.0.attention.output", &[20, 6 * 16]),
+    ];
+    let others = others.map(|(layer, shape)| tensor(format!("{layer}.weight"), shape));
+    let views = others.iter().chain(&experts).map(|(name, shape, values)| {
+        let bytes = bytemuck::cast_slice(values);
+        (
+            name,
+            TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap(),
+        )
+    });
+    let folder = tempfile::tempdir().unwrap();
+    safetensors::serialize_to_file(views, None, &folder.path().join("model.safetensors")).unwrap();
+    let config = format!(r#"{{{SIZES}, "num_hidden_layers": 1, "bias": true, {keys}}}"#);
+    std::fs::write(folder.path().join("config.json"), config).unwrap();
+    let checkpoint = Checkpoint::open(folder.path().to_str().unwrap()).unwrap();
+    run(&mut load(&MODEL, &checkpoint, mapping).unwrap(), true).0
+}
+
+#[test]
+fn stacked_experts_equal_those_stored_apart() {
+    let gated = [
+        ("w13", &["w1.weight", "w3.weight"][..], &[31, 20][..]),
+        ("w13_bias", &["w1.bias", "w3.bias"], &[31]),
+        ("w2.weight", &["w2.weight"], &[20, 31]),
+        ("w2.bias", &["w2.bias"], &[20]),
+    ];
+    let transposed = [
+        ("up", &["up.weight"][..], &[20, 31][..]),
+        ("up_bias", &["up.bias"], &[31]),
+        ("down", &["down.weight"], &[20, 31]),
+        ("down_bias", &["down.bias"], &[20]),
+    ];
+    for (keys, list, stacks, ep) in [
+        (r#""shared": false"#, "layers.0.moe.experts", gated, 2),
+        (r#""normed": true"#, "layers.0.moe.others", transposed, 4),
+    ] {
+        let (mut apart, mut stacked) = (Vec::new(), Vec::new());
+        for (stack, names, shape) in stacks {
+            let of_expert = |n| {
+                names
+                    .iter()
+                    .map(move |name| tensor(format!("{list}.{n}.{name}"), shape))
+            };
+            let parts = Vec::from_iter((0..7).flat_map(of_expert));
+            let shape = [&[7, names.len() * shape[0]], &shape[1..]].concat();
+            let values = parts.iter().flat_map(|part| part.2.clone()).collect();
+            stacked.push((format!("{list}.{stack}"), shape, values));
+            apart.extend(parts);
+        }
+        let expected = logits_with(keys, apart, mapping(UNSPLIT));
+        let found = logits_with(keys, stacked, divided((4, 1), ep, 1));
+        assert!(distance(&found, &expected) < 1e-4, "{keys}");
     }
 }
