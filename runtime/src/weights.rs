@@ -213,14 +213,14 @@ impl Drop for WeightSource<'_> {
 }
 
 impl Values<'_> {
-    /// Matrices keep the size of their inputs, and vectors vary around 1. Biases are small, or a
-    /// router's would send every token to the same experts.
+    /// Matrices keep the size of their inputs, and vectors vary around 1. A bias that belongs to no
+    /// layer is small, or a router's would send every token to the same experts.
     fn random(name: &str, shape: &[usize]) -> Self {
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
         let (mean, spread) = match shape {
             [_, .., fan_in] => (0.0, (12.0 / *fan_in as f32).sqrt()),
-            _ if name.ends_with("bias") => (0.0, 0.1),
+            _ if name.ends_with("_bias") => (0.0, 0.1),
             _ => (1.0, 1.0),
         };
         Self::Random {

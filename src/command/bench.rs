@@ -55,10 +55,10 @@ impl Bench {
         let context = self
             .context
             .map_or(usual_context, |context| context.get() as usize);
-        let stages = if self.rank.is_some() {
-            1
-        } else {
-            self.load.stages()
+        let mapping = self.load.mapping();
+        let (stages, own) = match self.rank {
+            Some(_) => (1, batch.div_ceil(mapping.attention_dp)),
+            None => (mapping.pp, batch),
         };
         // Sequences whose prompts were read first already decode while the others' are read.
         let head_start =
@@ -96,7 +96,7 @@ impl Bench {
         };
         let rate = Rate::new(
             &summary,
-            batch,
+            (own, batch),
             positions,
             median(&mut times).context("nothing was timed")?,
         );

@@ -89,7 +89,7 @@ impl Generate {
             report += &format!(", {prompt} prompt tokens in {first:.2?}");
             if let Some(time) = median(rest) {
                 let middle = prompt + generated / 2;
-                let rate = Rate::new(&summary, 1, middle..middle + 1, time);
+                let rate = Rate::new(&summary, (1, 1), middle..middle + 1, time);
                 report += &match generated - 1 {
                     more if more == rest.len() => format!(", {more} more tokens at {rate}"),
                     more => format!(", {more} more tokens in {} steps at {rate}", rest.len()),

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use clap::Args;
-use shardwright::{AllReduce, Checkpoint, Device, Dtype, Engine, Options, Result};
+use shardwright::{AllReduce, Checkpoint, Device, Dtype, Engine, Mapping, Options, Result};
 
 use super::build::ModelFlag;
 use super::mapping::MappingFlags;
@@ -59,8 +59,8 @@ impl Load {
         Ok(checkpoint)
     }
 
-    pub fn stages(&self) -> usize {
-        self.mapping.0.pp
+    pub fn mapping(&self) -> &Mapping {
+        &self.mapping.0
     }
 
     pub fn engine(&self, checkpoint: &Checkpoint, mut options: Options) -> Result<Engine> {

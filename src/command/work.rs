@@ -17,23 +17,29 @@ impl Rate {
     /// The rate of running `positions` of each of `batch` sequences, and drawing a token for each.
     /// It counts every multiplied weight and every cached position once, and as many experts as
     /// tokens that picked evenly would reach.
-    pub fn new(summary: &Summary, batch: usize, positions: Range<usize>, time: Duration) -> Self {
-        let [batch, start, end] = [batch, positions.start, positions.end].map(|count| count as f64);
+    /// The summary's ranks serve `own` of the sequences, and their experts serve all.
+    pub fn new(
+        summary: &Summary,
+        (own, batch): (usize, usize),
+        positions: Range<usize>,
+        time: Duration,
+    ) -> Self {
+        let [own, batch, start, end] =
+            [own, batch, positions.start, positions.end].map(|count| count as f64);
         let [body, head] = [summary.body_weights, summary.head_weights].map(|count| count as f64);
         let [experts, picked] =
             [summary.expert_weights, summary.picked_weights].map(|count| count as f64);
         let reached =
             experts * (1.0 - (1.0 - picked / experts.max(1.0)).powf(batch * (end - start)));
         let bytes = (body + reached + head) * summary.dtype.size() as f64
-            + batch * end * summary.position_bytes as f64;
+            + own * end * summary.position_bytes as f64;
         let pairs = (end - start) * (start + end + 1.0) / 2.0;
-        let products =
-            (end - start) * (body + picked) + head + 2.0 * pairs * summary.query_width as f64;
+        let products = (end - start) * body + head + 2.0 * pairs * summary.query_width as f64;
         let seconds = time.as_secs_f64();
         Self {
             ms: seconds * 1e3,
             gb_per_s: bytes / seconds / 1e9,
-            tflop_per_s: 2.0 * batch * products / seconds / 1e12,
+            tflop_per_s: 2.0 * (own * products + batch * (end - start) * picked) / seconds / 1e12,
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Every buffer is written once, by one operation, so a back end is free to assign memory and to
 //! place a region in a neighbour's launch.
 
+mod alone;
 mod attention;
 mod boundary;
 mod by_hand;
@@ -41,7 +42,6 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::Dtype;
-use crate::mapping::Among;
 use crate::weights::{ROW_ALIGNMENT, Slab};
 
 /// An index into [`Record::buffers`].
@@ -176,34 +176,6 @@ impl Matrix {
 }
 
 impl Record {
-    /// Lets one rank of many run by itself: what it would get from the others is zeros. Other
-    /// groups' tokens are copies of its own, so that its experts have work.
-    pub fn leave_out_exchanges(&mut self) {
-        let stand_in = |op| {
-            let Op::Exchange(exchange) = op else {
-                return Some(op);
-            };
-            let out = exchange.output()?.flat();
-            let own = exchange.input().map(|x| Matrix {
-                width: x.elements().min(out.width),
-                ..x.flat()
-            });
-            let copies = |own: Matrix| {
-                let end = match exchange {
-                    Exchange::AllGather {
-                        among: Among::Groups,
-                        ..
-                    } => out.width,
-                    _ => 1,
-                };
-                (0..end).step_by(own.width).map(move |column| (column, own))
-            };
-            let pieces = own.into_iter().flat_map(copies).collect();
-            Some(Op::Arrange(Arrange { pieces, out }))
-        };
-        self.ops = self.ops.drain(..).filter_map(stand_in).collect();
-    }
-
     /// What the host reads after the step.
     pub fn results(&self) -> impl Iterator<Item = Matrix> {
         let logits = self.logits.iter().map(|logits| logits.rows);
