@@ -109,6 +109,7 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
             | Written::Linear(place)
             | Written::Product(place, _)
             | Written::Extern(place)
+            | Written::Convolve(place)
             | Written::Route(place, ..)
             | Written::Call(place, _),
             _,
@@ -116,6 +117,7 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
         (Written::Reduce(reduction, _), _) => format!("{reduction:?}").to_snake_case(),
         (Written::Positions(_), _) => "positions".into(),
         (Written::Rotate(_), _) => "rotated".into(),
+        (Written::Scan, _) => "scanned".into(),
         (Written::Cache, _) => "cache".into(),
         (Written::Attend(_) | Written::AttendLatent(..), _) => "attended".into(),
         (_, Some(inlined)) => inlined.to_snake_case(),

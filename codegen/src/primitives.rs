@@ -117,6 +117,16 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
             needs_every_token: true,
             ..Rule::default()
         },
+        Written::Convolve(place) => Rule {
+            weight: weight(place, false),
+            needs_every_token: true,
+            ..Rule::default()
+        },
+        Written::Scan => Rule {
+            needs_whole: Vec::from_iter(program[statement.inputs[3]].ty.axes.last().copied()),
+            needs_every_token: true,
+            ..Rule::default()
+        },
         Written::Scalar(_)
         | Written::Math(_)
         | Written::Call(..)
@@ -151,7 +161,9 @@ pub fn effect(op: &Op) -> Option<Effect> {
         Op::AllReduce | Op::AllMax | Op::AllGather | Op::Mix => Some(Effect::Collective),
         Op::Fused(fused) if fused.reduces_first => Some(Effect::Collective),
         Op::Stage(_) | Op::Send | Op::Receive => Some(Effect::Pipeline),
-        Op::Written(Written::Cache) | Op::RotateAndCache(_) | Op::KeepState => Some(Effect::State),
+        Op::Written(Written::Cache | Written::Convolve(_) | Written::Scan)
+        | Op::RotateAndCache(_)
+        | Op::KeepState => Some(Effect::State),
         Op::Output => Some(Effect::Output),
         _ => None,
     }

@@ -268,7 +268,8 @@ impl Printer<'_> {
                 };
                 format!("{hint}for {} in {over}", model.variables[repeat.variable.0])
             }
-            Written::Relabel | Written::Cache => lower_case(op),
+            Written::Convolve(place) => format!("convolve {}", place.show(model)),
+            Written::Relabel | Written::Cache | Written::Scan => lower_case(op),
         }
     }
 

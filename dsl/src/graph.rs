@@ -131,6 +131,9 @@ pub enum Op {
     /// Attention of rotary queries, a cache of latents, and plain queries. The layer expands a
     /// latent into keys and values, and the setting is the scale.
     AttendLatent(Place, Option<Fixed>),
+    Convolve(Place),
+    /// Of `x`, `dt`, `a_log`, `b`, `c` and `d`.
+    Scan,
     Call(Place, FunctionId),
     /// From rows and their gates to the weighted sum of so many experts of a list.
     Route(Place, FunctionId, Fixed),

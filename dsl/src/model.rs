@@ -174,6 +174,11 @@ pub enum Contents {
         vocab: AxisId,
         width: Vec<AxisId>,
     },
+    CausalConv {
+        channels: Dimension,
+        taps: Fixed,
+        bias: Fixed,
+    },
     Block {
         block: BlockId,
         settings: Vec<Fixed>,
@@ -207,6 +212,7 @@ impl Contents {
             (Self::Linear { to, .. }, Side::To) => to.clone(),
             (Self::Embedding { vocab, .. }, Side::From) => Dimension::of(&[*vocab]),
             (Self::Embedding { width, .. }, Side::To) => Dimension::of(width),
+            (Self::CausalConv { channels, .. }, Side::To) => channels.clone(),
             (Self::Weight { shape, .. }, Side::To) => Dimension::product(shape.clone()),
             (Self::Extern(layer), Side::To) => {
                 Dimension::of(&[&layer.passes[..], &layer.sums].concat())

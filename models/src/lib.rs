@@ -27,4 +27,7 @@ architectures! {
     "qwen3-moe": qwen3_moe = "../qwen3_moe.model",
     "deepseek-v3": deepseek_v3 = "../deepseek_v3.model",
     "gpt-neox": gpt_neox = "../gpt_neox.model",
+    "mamba": mamba = "../mamba.model",
+    "mamba2": mamba2 = "../mamba2.model",
+    "nemotron-h": nemotron_h = "../nemotron_h.model",
 }

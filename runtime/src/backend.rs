@@ -22,18 +22,59 @@ pub(crate) fn step_tokens(ways: usize) -> usize {
     (MAX_STEP_TOKENS / ways).max(LEAST_STEP_TOKENS)
 }
 
-/// The pages that a back end should make room for: as many as fit, within these bounds.
+/// What sequences take up on a rank: a page for each run of positions in the cache, and a slot for
+/// the state that does not grow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Places {
+    pub pages: usize,
+    pub slots: usize,
+}
+
+/// The places that a back end should make room for: as many as fit, within these bounds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
-    pub least: usize,
-    pub most: usize,
+    pub least: Places,
+    pub most: Places,
+}
+
+impl Places {
+    pub fn common(self, other: Self) -> Self {
+        Self {
+            pages: self.pages.min(other.pages),
+            slots: self.slots.min(other.slots),
+        }
+    }
+
+    /// Their memory, where `each` has the bytes of one of each kind.
+    pub fn bytes(self, each: Self) -> usize {
+        let pages = self.pages.saturating_mul(each.pages);
+        pages.saturating_add(self.slots.saturating_mul(each.slots))
+    }
+}
+
+impl Capacity {
+    /// What fits in so many `bytes`, unless that is too little. Slots leave the pages half of what
+    /// is spare, if they can use it.
+    pub fn within(self, bytes: usize, each: Places) -> Option<Places> {
+        let Self { least, most } = self;
+        let spare = bytes.checked_sub(least.bytes(each))?;
+        let for_pages = (most.pages - least.pages).saturating_mul(each.pages);
+        let count = |least: usize, bytes: usize, each| {
+            least.saturating_add(bytes.checked_div(each).unwrap_or(usize::MAX))
+        };
+        let slots =
+            count(least.slots, spare - for_pages.min(spare / 2), each.slots).min(most.slots);
+        let spare = spare - (slots - least.slots) * each.slots;
+        let pages = count(least.pages, spare, each.pages).min(most.pages);
+        Some(Places { pages, slots })
+    }
 }
 
 /// Every rank of one model. They own the weights and the cache's memory; the engine says which
-/// pages hold which positions.
+/// places each sequence has.
 pub(crate) trait Ranks: Send {
-    /// How many pages the cache has room for. The engine uses the lowest numbers first.
-    fn pages(&self) -> usize;
+    /// The engine uses the lowest numbers first.
+    fn places(&self) -> Places;
 
     /// Hands over a step. Each rank runs its steps in order.
     fn start(&mut self, step: &Step) -> Result<()>;
@@ -44,8 +85,7 @@ pub(crate) trait Ranks: Send {
 
 /// One rank, on one kind of device.
 pub(crate) trait Backend: Send {
-    /// How many pages its cache has room for.
-    fn pages(&self) -> usize;
+    fn places(&self) -> Places;
 
     fn run(&mut self, step: &Step) -> Result<Reply>;
 }
@@ -105,8 +145,11 @@ pub(crate) struct Span {
     pub tokens: Vec<u32>,
     /// The position of the first token. The cache holds all before it.
     pub start: usize,
-    /// The page of each [`PAGE_TOKENS`] positions, at least up to the last token's or draft's.
+    /// The page of each [`PAGE_TOKENS`] positions, at least up to the last token's or draft's. A model
+    /// without a cache has none.
     pub pages: Vec<u32>,
+    /// Where the sequence's recurrent state lies. At position 0, it may hold anything.
+    pub slot: usize,
     /// Whether to return the logits of every token.
     pub logits: bool,
     /// The positions of the tokens to draw, one from each of the last rows. For each but the last,

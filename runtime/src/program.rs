@@ -53,13 +53,14 @@ impl Program {
             Entry::Forward => Record {
                 slabs: draft.slabs,
                 caches: draft.caches,
+                states: draft.states,
                 ..forward
             },
             Entry::Draft => draft,
         })
     }
 
-    /// A record to read the slabs and caches from, which are the same in every bucket.
+    /// A record to read the slabs, caches and states from, which are the same in every bucket.
     pub fn outline(&self) -> Result<Record> {
         self.record(Bucket {
             tokens: 1,

@@ -110,7 +110,8 @@ impl Bench {
                 "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
                 "drafted": drafts.drafted, "accepted": drafts.accepted,
                 "weight_bytes": summary.weight_bytes,
-                "cache_bytes": summary.cache_positions * summary.position_bytes,
+                "cache_bytes": summary.cache_positions * summary.position_bytes
+                    + summary.state_sequences * summary.state_bytes,
             })
             .to_string()
         } else {

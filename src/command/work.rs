@@ -15,7 +15,7 @@ pub struct Rate {
 
 impl Rate {
     /// The rate of running `positions` of each of `batch` sequences, and drawing a token for each.
-    /// It counts every multiplied weight and every cached position once, and as many experts as
+    /// It counts every multiplied weight and every cached position once, each state twice, and as many experts as
     /// tokens that picked evenly would reach.
     /// The summary's ranks serve `own` of the sequences, and their experts serve all.
     pub fn new(
@@ -32,7 +32,7 @@ impl Rate {
         let reached =
             experts * (1.0 - (1.0 - picked / experts.max(1.0)).powf(batch * (end - start)));
         let bytes = (body + reached + head) * summary.dtype.size() as f64
-            + own * end * summary.position_bytes as f64;
+            + own * (end * summary.position_bytes as f64 + 2.0 * summary.state_bytes as f64);
         let pairs = (end - start) * (start + end + 1.0) / 2.0;
         let products = (end - start) * body + head + 2.0 * pairs * summary.query_width as f64;
         let seconds = time.as_secs_f64();

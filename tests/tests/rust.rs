@@ -30,7 +30,7 @@ mod linted {
         )*};
     }
 
-    built!(deepseek_v3 gpt_neox llama mistral qwen2 qwen3 qwen3_moe);
+    built!(deepseek_v3 gpt_neox llama mamba mamba2 mistral nemotron_h qwen2 qwen3 qwen3_moe);
     built!(auto dense maths nested routed stored);
 }
 

@@ -111,6 +111,11 @@ impl Writer<'_> {
                 let expert = expert_closure(&emitter.methods[expert]);
                 one(quote!(cx.route(#list, [#(#inputs),*], #picks, #expert)))
             }
+            Op::Written(Written::Convolve(layer)) => {
+                let layer = scope.reference(layer);
+                one(quote!(cx.convolve(#(#inputs)*, #layer)))
+            }
+            Op::Written(Written::Scan) => one(quote!(cx.scan([#(#inputs),*]))),
             Op::Mix => match &inputs[..] {
                 [routed, plus] => one(quote!(cx.mix(#routed, Some(#plus)))),
                 routed => one(quote!(cx.mix(#(#routed)*, None))),

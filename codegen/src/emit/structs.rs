@@ -161,6 +161,16 @@ impl Emitter<'_> {
                 arguments.push(quote!(args(#vocab, #width)));
                 quote!(Embedding)
             }
+            Contents::CausalConv {
+                channels,
+                taps,
+                bias,
+            } => {
+                let channels = self.dimension(id, Side::To, channels);
+                let (taps, bias) = (scope.value(taps), scope.value(bias));
+                arguments.push(quote!(args(#channels, #taps, #bias)));
+                quote!(CausalConv)
+            }
             Contents::Block { block, settings } => {
                 let (name, settings) = (
                     &self.blocks[block].name,

@@ -76,7 +76,7 @@ impl Checker<'_> {
             Item::Layer(_) | Item::Either(..) => "a layer".to_owned(),
             Item::Layers(_) => "a list of layers".to_owned(),
             Item::Definition(n, _) if self.definitions[*n].is_block => "a block".to_owned(),
-            Item::Builtin(Builtin::Linear | Builtin::Embedding) => "a block".to_owned(),
+            Item::Builtin(builtin) if builtin.is_layer() => "a block".to_owned(),
             Item::Definition(..) | Item::Builtin(_) => "a function".to_owned(),
         }
     }
@@ -224,6 +224,19 @@ impl Checker<'_> {
             return self.error(span, "a weight cannot have the axis `tokens`");
         }
         self.distinct(axes, span)
+    }
+
+    pub(super) fn expect_axes(
+        &mut self,
+        value: ValueId,
+        wanted: &[AxisId],
+        span: Span,
+    ) -> Outcome<()> {
+        let found = self.ty(value).axes;
+        if found == wanted {
+            return Ok(());
+        }
+        self.fail(self.mismatch(span, &self.model.show_axes(wanted), wanted, &found))
     }
 
     /// `wanted` are the axes of `shape`, or of one of its parts.

@@ -39,13 +39,7 @@ impl Checker<'_> {
             (latent, shared(expansion.latent), kv.span),
             (key, shared(turned), kv.span),
         ];
-        every(expected.map(|(value, wanted, span)| {
-            let found = self.ty(value).axes;
-            if found == wanted {
-                return Ok(());
-            }
-            self.fail(self.mismatch(span, &self.model.show_axes(&wanted), &wanted, &found))
-        }))?;
+        every(expected.map(|(value, wanted, span)| self.expect_axes(value, &wanted, span)))?;
 
         let ty = |element, axes| Type { element, axes };
         let cache = ty(Element::Cache, shared(turned));

@@ -223,7 +223,11 @@ impl Checker<'_> {
     fn declared(&mut self, instance: &ast::Instance, shard: Option<&Hint>) -> Outcome<Declared> {
         let contents = self.contents(instance)?;
         let to = instance.to.as_deref().unwrap_or_default();
-        let written = [(Side::From, &instance.axes[..]), (Side::To, to)];
+        let first = match contents {
+            Contents::CausalConv { .. } => Side::To,
+            _ => Side::From,
+        };
+        let written = [(first, &instance.axes[..]), (Side::To, to)];
         let hint = self.layer_hint(shard, &contents, &written)?;
         Ok(Declared { contents, hint })
     }
@@ -277,6 +281,7 @@ impl Checker<'_> {
                     _ => self.error(span, "expected `Embedding[vocab, width]`"),
                 }
             }
+            (Item::Builtin(Builtin::CausalConv), None) => self.convolution(instance, arguments?),
             (Item::Definition(n, _), None) if self.calls.iter().any(|&(active, _)| active == n) => {
                 self.error(name.span, format!("`{}` contains itself", name.text))
             }
@@ -333,7 +338,7 @@ impl Checker<'_> {
     pub(super) fn is_function(&self, item: &Item) -> bool {
         match item {
             Item::Definition(n, _) => !self.definitions[*n].is_block,
-            Item::Builtin(builtin) => !matches!(builtin, Builtin::Linear | Builtin::Embedding),
+            Item::Builtin(builtin) => !builtin.is_layer(),
             Item::Fixed(fixed) => self.choosing_key(fixed).is_some(),
             _ => false,
         }

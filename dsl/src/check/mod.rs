@@ -23,6 +23,7 @@ mod names;
 pub mod part;
 mod primitives;
 mod products;
+mod recurrent;
 mod shards;
 mod statements;
 

@@ -1,7 +1,7 @@
 //! What a name means, and why one that cannot be found is missing.
 
 use super::item::Item;
-use super::primitives::{self, Builtin};
+use super::primitives;
 use super::{Checker, Outcome, Reported};
 use crate::ast::{Body, Expr, ExprForm, Name, StatementForm};
 use crate::diagnostic::Diagnostic;
@@ -16,7 +16,7 @@ pub enum Sought {
     Callee,
 }
 
-const PLANNED: &str = "CausalConv rope_angles selective_scan stack unstack";
+const PLANNED: &str = "rope_angles stack unstack";
 
 /// What people bring from PyTorch, Python and Rust, and how the language says it.
 const FOREIGN: [(&str, &str); 14] = [
@@ -170,7 +170,7 @@ impl Checker<'_> {
     fn fits(&self, item: &Item, sought: Sought) -> bool {
         let is_block = match item {
             Item::Definition(n, _) => self.definitions[*n].is_block,
-            other => matches!(other, Item::Builtin(Builtin::Linear | Builtin::Embedding)),
+            other => matches!(other, Item::Builtin(builtin) if builtin.is_layer()),
         };
         match (sought, item) {
             (_, Item::Failed) => true,

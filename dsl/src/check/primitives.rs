@@ -13,6 +13,7 @@ use crate::source::Span;
 pub enum Builtin {
     Linear,
     Embedding,
+    CausalConv,
     Math(Math),
     Product,
     Sum,
@@ -27,13 +28,18 @@ pub enum Builtin {
     CausalAttention,
     LatentAttention,
     Route,
+    SelectiveScan,
 }
 
 impl Builtin {
+    pub fn is_layer(self) -> bool {
+        self.parameters().is_none()
+    }
+
     /// Their names, and how many are required. `None` if it is a kind of layer.
     pub fn parameters(self) -> Option<(&'static [&'static str], usize)> {
         Some(match self {
-            Builtin::Linear | Builtin::Embedding => return None,
+            Builtin::Linear | Builtin::Embedding | Builtin::CausalConv => return None,
             Builtin::Math(math) => (math.parameters(), math.parameters().len()),
             Builtin::Product => (&["x", "weight", "over"], 2),
             Builtin::Sum => (&["x", "over"], 2),
@@ -46,6 +52,7 @@ impl Builtin {
             Builtin::Rotate => (&["x", "rope", "interleaved", "width"], 2),
             Builtin::CausalAttention => (&["q", "k", "v", "scale", "window", "soft_cap"], 3),
             Builtin::LatentAttention => (&["q", "kv", "expand", "scale"], 3),
+            Builtin::SelectiveScan => (&["x", "dt", "a_log", "b", "c", "d"], 6),
             Builtin::Route => (&["experts", "x", "gates", "picks"], 4),
         })
     }
@@ -55,6 +62,7 @@ pub fn builtins() -> Vec<(String, Item)> {
     let named = [
         ("Linear", Item::Builtin(Builtin::Linear)),
         ("Embedding", Item::Builtin(Builtin::Embedding)),
+        ("CausalConv", Item::Builtin(Builtin::CausalConv)),
         ("linear", Item::Builtin(Builtin::Product)),
         ("sum", Item::Builtin(Builtin::Sum)),
         ("top", Item::Builtin(Builtin::Top)),
@@ -68,6 +76,7 @@ pub fn builtins() -> Vec<(String, Item)> {
         ("causal_attention", Item::Builtin(Builtin::CausalAttention)),
         ("latent_attention", Item::Builtin(Builtin::LatentAttention)),
         ("route", Item::Builtin(Builtin::Route)),
+        ("selective_scan", Item::Builtin(Builtin::SelectiveScan)),
         ("tokens", Item::Axes(Dimension::of(&[AxisId::TOKENS]))),
         ("inf", Item::Fixed(Literal::Float(f64::INFINITY).into())),
         (
@@ -163,6 +172,10 @@ impl Checker<'_> {
             (Builtin::Route, [Some(experts), Some(x), Some(gates), Some(picks)]) => {
                 self.route([experts, x, gates, picks], span)
             }
+            (
+                Builtin::SelectiveScan,
+                [Some(x), Some(dt), Some(a_log), Some(b), Some(c), Some(d)],
+            ) => self.scan([x, dt, a_log, b, c, d], span),
             _ => unreachable!("the arguments of {builtin:?} were matched to its parameters"),
         };
         value.map(Item::Tensor)

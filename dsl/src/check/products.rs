@@ -8,7 +8,7 @@ use crate::graph::{Element, Math, Op, Type, ValueId};
 use crate::model::{AxisId, Contents, Dimension, Field, Place, Step};
 use crate::source::Span;
 
-fn per_token(axes: &[AxisId]) -> Vec<AxisId> {
+pub fn per_token(axes: &[AxisId]) -> Vec<AxisId> {
     [&[AxisId::TOKENS], axes].concat()
 }
 
@@ -40,6 +40,7 @@ impl Checker<'_> {
                 let ids = self.ids(x)?;
                 self.weighted(Op::Embed(place, *vocab), ids, width, span)
             }
+            Contents::CausalConv { channels, .. } => self.convolve(channels, &place, x, span),
             _ => unreachable!("`{}` is a primitive layer", field.name),
         }
     }

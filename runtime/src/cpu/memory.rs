@@ -2,46 +2,52 @@
 
 use indicatif::HumanBytes;
 
-use crate::backend::{Capacity, PAGE_TOKENS};
+use crate::backend::{Capacity, PAGE_TOKENS, Places};
 use crate::program::Program;
 use crate::record::Record;
 use crate::weights::Slab;
 use crate::{Error, Result};
 
-/// How many pages the cache may grow to beside the weights.
+/// How far the cache and the states may grow beside the weights.
 ///
 /// The system hands out more memory than it has and later kills the process, so this asks first.
-pub(crate) fn pages_that_fit(programs: &[Program], capacity: Capacity) -> Result<usize> {
+pub(crate) fn places_that_fit(programs: &[Program], capacity: Capacity) -> Result<Places> {
     let outlines = programs
         .iter()
         .map(Program::outline)
         .collect::<Result<Vec<_>>>()?;
-    pages_within(&outlines, capacity, available_memory())
+    places_within(&outlines, capacity, available_memory())
 }
 
-pub(super) fn pages_within(
+pub(super) fn places_within(
     outlines: &[Record],
     capacity: Capacity,
     available: usize,
-) -> Result<usize> {
+) -> Result<Places> {
     let slabs = outlines.iter().flat_map(|record| &record.slabs);
     let weights = slabs.map(Slab::bytes).fold(0, usize::saturating_add);
     let caches = outlines.iter().flat_map(|record| &record.caches);
     let page = caches.map(|shape| PAGE_TOKENS * shape.elements() * size_of::<f32>());
-    let page = page.fold(0, usize::saturating_add).max(1);
+    let each = Places {
+        pages: page.fold(0, usize::saturating_add),
+        slots: outlines
+            .iter()
+            .map(Record::state_bytes)
+            .fold(0, usize::saturating_add),
+    };
     // A fifth of what is left stays free for activations and for other programs.
-    let pages = available.saturating_sub(weights) / 5 * 4 / page;
-    if pages < capacity.least {
-        return Err(Error::Device(format!(
-            "the model does not fit in memory: its weights take {} and {} positions of cache {}, \
+    let places = available
+        .checked_sub(weights)
+        .and_then(|left| capacity.within(left / 5 * 4, each));
+    places.ok_or_else(|| {
+        Error::Device(format!(
+            "the model does not fit in memory: its weights take {} and its least cache {}, \
              but {} is available",
             HumanBytes(weights as u64),
-            capacity.least * PAGE_TOKENS,
-            HumanBytes(page.saturating_mul(capacity.least) as u64),
+            HumanBytes(capacity.least.bytes(each) as u64),
             HumanBytes(available as u64),
-        )));
-    }
-    Ok(pages.min(capacity.most))
+        ))
+    })
 }
 
 /// Unlimited where the system does not say.

@@ -10,6 +10,7 @@ mod lanes;
 mod links;
 mod memory;
 mod product;
+mod recurrent;
 mod region;
 mod replay;
 mod rotary;
@@ -24,10 +25,11 @@ use self::attention::Cache;
 use self::buffers::Buffers;
 use self::links::Links;
 use self::memory::out_of_memory;
-pub(crate) use self::memory::pages_that_fit;
+pub(crate) use self::memory::places_that_fit;
+use self::recurrent::States;
 use self::replay::Replay;
 use self::weights::Weights;
-use crate::backend::{Backend, Span, Step};
+use crate::backend::{Backend, Places, Span, Step};
 use crate::program::Program;
 use crate::ranks::{Job, Post};
 use crate::record::{Bucket, Logits, Record, Tap};
@@ -37,12 +39,13 @@ use crate::{Error, Result};
 pub(crate) struct Cpu {
     program: Program,
     links: Option<Links>,
-    pages: usize,
+    places: Places,
     workers: ThreadPool,
     weights: Vec<Weights>,
     caches: Vec<Cache>,
+    states: Vec<States>,
     /// What the last step kept for a draft.
-    state: Vec<f32>,
+    kept: Vec<f32>,
     /// Recording is cheap, so buckets are exact, and only the last is kept for decoding to reuse.
     last: Option<(Bucket, Record, Buffers)>,
 }
@@ -67,19 +70,20 @@ impl Cpu {
                 rank: program.rank.clone(),
             }),
             program,
-            pages: job.capacity.most,
+            places: job.capacity.most,
             workers,
             weights: weights.collect::<Result<_>>()?,
             caches: outline.caches.iter().copied().map(Cache::new).collect(),
-            state: Vec::new(),
+            states: outline.states.iter().copied().map(States::new).collect(),
+            kept: Vec::new(),
             last: None,
         })
     }
 }
 
 impl Backend for Cpu {
-    fn pages(&self) -> usize {
-        self.pages
+    fn places(&self) -> Places {
+        self.places
     }
 
     fn run(&mut self, step: &Step) -> Result<Reply> {
@@ -102,7 +106,8 @@ impl Backend for Cpu {
             dtype: self.program.dtype,
             weights: &self.weights,
             caches: &mut self.caches,
-            state: &mut self.state,
+            states: &mut self.states,
+            kept: &mut self.kept,
             links: self.links.as_ref(),
             turns: Vec::new(),
         };

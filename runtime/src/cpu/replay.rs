@@ -6,6 +6,7 @@ use super::experts;
 use super::lanes::round;
 use super::links::Links;
 use super::product::product;
+use super::recurrent::States;
 use super::region;
 use super::rotary::Turns;
 use super::weights::Weights;
@@ -21,7 +22,8 @@ pub(super) struct Replay<'a> {
     pub dtype: Dtype,
     pub weights: &'a [Weights],
     pub caches: &'a mut [Cache],
-    pub state: &'a mut Vec<f32>,
+    pub states: &'a mut [States],
+    pub kept: &'a mut Vec<f32>,
     pub links: Option<&'a Links>,
     pub turns: Vec<Turns>,
 }
@@ -78,7 +80,7 @@ impl Replay<'_> {
                     .enumerate()
                     .map(|(index, input)| match &mixed {
                         Some((place, mixed)) if *place == index => mixed,
-                        _ => self.values(input.storage, buffers).unwrap_or(&zeros),
+                        _ => values(self.weights, input.storage, buffers).unwrap_or(&zeros),
                     });
                 region::run(op, &Vec::from_iter(inputs), dtype, outputs);
             }
@@ -107,13 +109,27 @@ impl Replay<'_> {
             Op::Recall { .. } | Op::AttendRecalled(_) => {
                 unreachable!("no bucket of the CPU's recalls")
             }
-            Op::Keep(rows) => *self.state = buffers.rows(*rows).to_vec(),
+            Op::Convolve(op) => {
+                let weight = self.weights[op.weight].as_f32();
+                let bias = op.bias.map(|bias| self.weights[bias].as_f32());
+                let x = buffers.rows(op.x);
+                self.states[op.state].convolve(spans, x, weight, bias, &mut outputs[0])?;
+                round(&mut outputs[0], dtype);
+            }
+            Op::Scan(op) => {
+                let rows = [op.x, op.dt, op.b, op.c].map(|matrix| buffers.rows(matrix));
+                let weights = [op.a_log, op.d].map(|stored| values(self.weights, stored, buffers));
+                let weights = weights.map(|values| values.expect("they are stored"));
+                self.states[op.state].scan(op, spans, rows, weights, &mut outputs[0])?;
+                round(&mut outputs[0], dtype);
+            }
+            Op::Keep(rows) => *self.kept = buffers.rows(*rows).to_vec(),
             Op::Resume(out) => {
                 let rows = spans
                     .iter()
                     .flat_map(|span| span.state_row..span.state_row + span.tokens.len());
                 for (resumed, row) in outputs[0].chunks_mut(out.width).zip(rows) {
-                    resumed.copy_from_slice(&self.state[row * out.width..][..out.width]);
+                    resumed.copy_from_slice(&self.kept[row * out.width..][..out.width]);
                 }
             }
             Op::Select { x, .. } => {
@@ -126,7 +142,7 @@ impl Replay<'_> {
                     inputs: op
                         .inputs
                         .iter()
-                        .filter_map(|&input| self.values(input, buffers))
+                        .filter_map(|&input| values(self.weights, input, buffers))
                         .collect(),
                     outputs: outputs.iter_mut().map(Vec::as_mut_slice).collect(),
                     sizes: &op.sizes,
@@ -153,15 +169,15 @@ impl Replay<'_> {
         }
         Ok(())
     }
+}
 
-    /// `None` for zeros.
-    fn values<'a>(&'a self, storage: Storage, buffers: &'a Buffers) -> Option<&'a [f32]> {
-        match storage {
-            Storage::Buffer(buffer) => Some(buffers.values(buffer)),
-            Storage::Slab(slab) => Some(self.weights[slab].as_f32()),
-            Storage::Zeros => None,
-            Storage::Ids | Storage::Positions => unreachable!("only an embedding reads ids"),
-        }
+/// `None` for zeros.
+fn values<'a>(weights: &'a [Weights], storage: Storage, buffers: &'a Buffers) -> Option<&'a [f32]> {
+    match storage {
+        Storage::Buffer(buffer) => Some(buffers.values(buffer)),
+        Storage::Slab(slab) => Some(weights[slab].as_f32()),
+        Storage::Zeros => None,
+        Storage::Ids | Storage::Positions => unreachable!("only an embedding reads ids"),
     }
 }
 

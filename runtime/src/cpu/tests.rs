@@ -243,11 +243,27 @@ fn a_model_that_does_not_fit_is_an_error() {
         }],
         ..Record::default()
     }];
-    let pages = |least, most| memory::pages_within(&outlines, Capacity { least, most }, 13 << 20);
+    let pages = |least, most| {
+        let [least, most] = [least, most].map(|pages| Places { pages, slots: 1 });
+        memory::places_within(&outlines, Capacity { least, most }, 13 << 20).map(|fit| fit.pages)
+    };
     assert_eq!((pages(1, 99).unwrap(), pages(1, 5).unwrap()), (8, 5));
     let error = pages(9, 99).unwrap_err().to_string();
     assert!(
         error.contains("does not fit in memory: its weights take 2.00 MiB"),
         "{error}"
     );
+}
+
+#[test]
+fn states_leave_half_of_the_memory_to_a_cache_that_can_use_it() {
+    let places = |pages, slots| Places { pages, slots };
+    let fit = |most_pages, each| {
+        let (least, most) = (places(1, 1), places(most_pages, 64));
+        Capacity { least, most }.within(1011, each)
+    };
+    assert_eq!(fit(9999, places(1, 10)), Some(places(501, 51)));
+    assert_eq!(fit(101, places(1, 20)), Some(places(101, 45)));
+    assert_eq!(fit(9999, places(1, 0)), Some(places(1011, 64)));
+    assert_eq!(fit(9999, places(12, 1000)), None);
 }

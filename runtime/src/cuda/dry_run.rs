@@ -49,6 +49,7 @@ pub fn compile_kernels(
             addresses: &Addresses {
                 slabs: vec![0; record.slabs.len()],
                 caches: vec![[0; 2]; record.caches.len()],
+                states: vec![0; record.states.len()],
                 peers: peers.clone(),
                 ..Addresses::default()
             },

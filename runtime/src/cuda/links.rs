@@ -13,7 +13,7 @@ use super::memory::Memory;
 use super::nccl::{self, Nccl};
 use super::peers::Peers;
 use super::residents::Needs;
-use crate::backend::Capacity;
+use crate::backend::{Capacity, Places};
 use crate::collectives::Collectives;
 use crate::mapping::{Among, Rank};
 use crate::ranks::Post;
@@ -194,7 +194,7 @@ impl Links {
     }
 
     /// The pages that every rank has room for, with those that share a GPU counted together.
-    pub fn agree_on_pages(&self, own: Needs, capacity: Capacity) -> Result<usize> {
+    pub fn agree_on_places(&self, own: Needs, capacity: Capacity) -> Result<Places> {
         // Nobody allocates between these two rounds.
         let all = self.post.gather(self.post.world(), &own)?;
         let sharers = all
@@ -204,12 +204,12 @@ impl Links {
         let together = sharers
             .map(|(needs, _)| needs)
             .fold(Needs::default(), Needs::and);
-        let pages = together.pages_that_fit(&self.gpu, capacity)?;
+        let places = together.places_that_fit(&self.gpu, capacity)?;
         Ok(self
             .post
-            .gather(self.post.world(), &pages)?
+            .gather(self.post.world(), &places)?
             .into_iter()
-            .fold(pages, usize::min))
+            .fold(places, Places::common))
     }
 
     /// Waits for the stage's other ranks, so that no kernel spins while one of them compiles.

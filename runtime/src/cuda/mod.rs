@@ -15,6 +15,7 @@ mod nvrtc;
 mod peers;
 mod placement;
 mod preview;
+mod recurrence;
 mod residents;
 mod schedule;
 mod step;
@@ -36,7 +37,7 @@ use self::memory::Memory;
 use self::residents::{Needs, Residents};
 use self::schedule::Schedule;
 use self::step::Shape;
-use crate::backend::{Backend, Span, Step};
+use crate::backend::{Backend, Places, Span, Step};
 use crate::program::Program;
 use crate::ranks::{Job, Post};
 use crate::record::{Op, TapPlace};
@@ -90,9 +91,9 @@ impl Cuda {
 
         let arena_bytes = Schedule::new(&largest, false, target).arena.bytes;
         let needs = Needs::of(&largest, program.dtype, arena_bytes);
-        let pages = match &links {
-            Some(links) => links.agree_on_pages(needs, job.capacity)?,
-            None => needs.pages_that_fit(&gpu, job.capacity)?,
+        let places = match &links {
+            Some(links) => links.agree_on_places(needs, job.capacity)?,
+            None => needs.places_that_fit(&gpu, job.capacity)?,
         };
         let recalls = largest.ops.iter().any(|op| matches!(op, Op::Recall { .. }));
         // The ranks of a stage meet for each new shape, so they must agree on the shapes.
@@ -109,7 +110,7 @@ impl Cuda {
             program.dtype,
             arena_bytes,
             &weights,
-            pages,
+            places,
             peers,
         )?;
         Ok(Self {
@@ -225,8 +226,8 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
-    fn pages(&self) -> usize {
-        self.residents.pages
+    fn places(&self) -> Places {
+        self.residents.places
     }
 
     fn run(&mut self, step: &Step) -> Result<Reply> {

@@ -1,6 +1,7 @@
 //! Groups a record's operations into launches.
 
 use super::lower::{Target, has_few_rows, stream_stages};
+use super::recurrence::{self, Convolution, Recurrence};
 use crate::mapping::Among;
 use crate::record::{
     Attend, BufferId, Exchange, ExpertProduct, Matrix, Op, Operand, Product, Record, Region, Store,
@@ -34,6 +35,10 @@ pub(super) enum Form<'a> {
     },
     /// Rotation, cache write and attention for one token of each sequence.
     Decode(&'a Store, &'a Attend),
+    /// The parts of a joined convolution, each with the maths that follows it.
+    Convolutions(Vec<Convolution<'a>>),
+    /// A scan of one token of each sequence, with what feeds it and what it feeds.
+    Recurrence(Box<Recurrence<'a>>),
     BetweenPeers(PeerTurn<'a>),
 }
 
@@ -74,6 +79,8 @@ pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group
             .or_else(|| placer.product(rest))
             .or_else(|| placer.experts(rest, groups.last()))
             .or_else(|| placer.decode(rest).filter(|_| decodes))
+            .or_else(|| recurrence::step(rest, &placer.readers).filter(|_| decodes))
+            .or_else(|| recurrence::convolutions(rest, &placer.readers))
             .unwrap_or((Form::Alone(first), 1));
         groups.push(Group {
             ops: &rest[..len],
@@ -85,7 +92,7 @@ pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group
 }
 
 /// A launch, and how many operations it takes.
-type Placed<'a> = Option<(Form<'a>, usize)>;
+pub(super) type Placed<'a> = Option<(Form<'a>, usize)>;
 
 struct Placer<'a> {
     record: &'a Record,
@@ -235,7 +242,7 @@ pub(super) fn feed(region: &Region, x: Matrix) -> Option<usize> {
 
 /// Whether the region can be an epilogue: it is pointwise, and reads equal parts of `out` that
 /// share a tile of 16 weight rows evenly.
-fn finishes(region: &Region, out: Matrix) -> bool {
+pub(super) fn finishes(region: &Region, out: Matrix) -> bool {
     let width = region.width();
     let mut parts = region
         .inputs

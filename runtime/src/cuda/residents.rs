@@ -1,4 +1,4 @@
-//! What stays on the GPU from step to step: weights, the cache, and working memory.
+//! What stays on the GPU from step to step: weights, the cache, the states, and working memory.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::driver::Gpu;
 use super::lower::{Addresses, PeerMemory, TALLY_BYTES, cache_pitches, scratch_bytes};
 use super::memory::{Memory, Pinned};
 use super::step::{MAX_RECALLED_PAGES, Shape};
-use crate::backend::{Capacity, MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS};
+use crate::backend::{Capacity, MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Places};
 use crate::mapping::MAX_RANKS;
 use crate::record::{CacheShape, Record};
 use crate::weights::{Slab, WeightSource};
@@ -25,6 +25,7 @@ pub(super) struct Needs {
     weights: usize,
     working: usize,
     page: usize,
+    slot: usize,
 }
 
 impl Needs {
@@ -37,6 +38,7 @@ impl Needs {
                 .iter()
                 .flat_map(|&shape| page_bytes(shape, dtype))
                 .sum(),
+            slot: outline.state_bytes(),
         }
     }
 
@@ -45,30 +47,26 @@ impl Needs {
             weights: self.weights + other.weights,
             working: self.working + other.working,
             page: self.page + other.page,
+            slot: self.slot.saturating_add(other.slot),
         }
     }
 
-    pub fn pages_that_fit(self, gpu: &Gpu, capacity: Capacity) -> Result<usize> {
-        let (
-            Self {
-                weights,
-                working,
-                page,
-            },
-            free,
-        ) = (self, gpu.free_bytes()?);
-        let pages = (free.saturating_sub(weights + working) / page.max(1)).min(capacity.most);
-        if pages < capacity.least {
+    pub fn places_that_fit(self, gpu: &Gpu, capacity: Capacity) -> Result<Places> {
+        let (weights, working, free) = (self.weights, self.working, gpu.free_bytes()?);
+        let each = Places {
+            pages: self.page,
+            slots: self.slot,
+        };
+        let left = free.checked_sub(weights + working);
+        left.and_then(|left| capacity.within(left, each)).ok_or_else(|| {
             let [weights, cache, working, free] =
-                [weights, capacity.least.saturating_mul(page), working, free]
-                    .map(|bytes| HumanBytes(bytes as u64));
-            return Err(Error::Device(format!(
+                [weights, capacity.least.bytes(each), working, free].map(|bytes| HumanBytes(bytes as u64));
+            Error::Device(format!(
                 "the model does not fit in the memory of the {}: it needs {weights} of weights, \
                  {cache} of cache and {working} to work in, and {free} are free",
                 gpu.card.name
-            )));
-        }
-        Ok(pages)
+            ))
+        })
     }
 }
 
@@ -79,7 +77,7 @@ fn page_bytes(shape: CacheShape, dtype: Dtype) -> [usize; 2] {
 
 pub(super) struct Residents {
     pub addresses: Addresses,
-    pub pages: usize,
+    pub places: Places,
     /// The host's copy of the step's description.
     pub step: Pinned,
     /// An id and a logit for each wanted row.
@@ -95,10 +93,10 @@ impl Residents {
         dtype: Dtype,
         arena_bytes: usize,
         weights: &WeightSource,
-        pages: usize,
+        places: Places,
         peers: PeerMemory,
     ) -> Result<Self> {
-        let mut owned = Vec::new();
+        let (Places { pages, slots }, mut owned) = (places, Vec::new());
         let mut allocate = |bytes| -> Result<_> {
             owned.push(Memory::zeroed(gpu, bytes)?);
             Ok(owned[owned.len() - 1].address)
@@ -106,7 +104,7 @@ impl Residents {
         // No step has more tokens than that of a lone group, and each group takes one word.
         let step_words = Shape::largest(1).layout().page_lists + MAX_RANKS;
         let step_bytes = (step_words + pages.max(MAX_RECALLED_PAGES)) * size_of::<u32>();
-        let state_bytes = |width| MAX_STEP_TOKENS * width * dtype.size();
+        let kept_bytes = |width| MAX_STEP_TOKENS * width * dtype.size();
         let [partial_bytes, counter_bytes] = scratch_bytes(gpu.card.target);
         let arena = Memory::zeroed(gpu, arena_bytes)?;
         let winners = Pinned::zeroed(gpu, MAX_WANTED_ROWS * size_of::<[u32; 2]>())?;
@@ -121,7 +119,10 @@ impl Residents {
                 .collect::<Result<_>>()?,
             arena: arena.address,
             step: allocate(step_bytes)?,
-            state: (outline.state_width.map(state_bytes)).map_or(Ok(0), &mut allocate)?,
+            states: (outline.states.iter())
+                .map(|len| allocate(slots * len * size_of::<f32>()))
+                .collect::<Result<_>>()?,
+            kept: (outline.kept_width.map(kept_bytes)).map_or(Ok(0), &mut allocate)?,
             partials: allocate(partial_bytes)?,
             counters: allocate(counter_bytes)?,
             tallies: allocate(MAX_WANTED_ROWS * TALLY_BYTES)?,
@@ -131,7 +132,7 @@ impl Residents {
         upload(gpu, &outline.slabs, &addresses, weights)?;
         Ok(Self {
             addresses,
-            pages,
+            places,
             step: Pinned::zeroed(gpu, step_bytes)?,
             winners,
             arena,

@@ -76,7 +76,9 @@ impl Footprint {
                     reads.push(Place::Cache(attend.cache));
                     writes.push(Place::Scratch);
                 }
-                Op::Dispatch { .. } | Op::Keep(_) | Op::Resume(_) => writes.push(Place::Scratch),
+                Op::Dispatch { .. } | Op::Scan(_) | Op::Keep(_) | Op::Resume(_) => {
+                    writes.push(Place::Scratch)
+                }
                 _ => {}
             }
         }

@@ -8,7 +8,7 @@ use crate::record::Bucket;
 
 /// The most queries in a tile.
 pub(super) const TILE_ROWS: usize = 128;
-/// The sizes of `Tile` in `attention.cuh` and of `Draw` in `sample.cu`.
+/// The sizes of `Tile` and `Span` in `step.cuh`, and of `Draw` in `sample.cu`.
 const TILE_WORDS: usize = 4;
 const DRAW_WORDS: usize = 6;
 /// Bounds the memory for expanded keys and values. Beyond it, latent attention stays absorbed.
@@ -29,6 +29,8 @@ pub(super) struct Shape {
 
 /// Where each list starts, in words. The tiles come first.
 pub(super) struct Layout {
+    /// As many as there are tiles.
+    pub spans: usize,
     pub ids: usize,
     pub positions: usize,
     pub token_pages: usize,
@@ -37,6 +39,8 @@ pub(super) struct Layout {
     /// For each token, where its sequence's list of pages starts.
     pub first_pages: usize,
     pub state_rows: usize,
+    /// For each token, the number of its span.
+    pub token_spans: usize,
     /// How many tokens each group has.
     pub live: usize,
     pub page_lists: usize,
@@ -101,6 +105,7 @@ impl Shape {
             end - words
         };
         Layout {
+            spans: list(self.tiles * TILE_WORDS),
             ids: list(self.bucket.tokens),
             positions: list(self.bucket.tokens),
             token_pages: list(self.bucket.tokens),
@@ -108,13 +113,14 @@ impl Shape {
             draws: list(self.rows() * DRAW_WORDS),
             first_pages: list(self.bucket.tokens),
             state_rows: list(self.bucket.tokens),
+            token_spans: list(self.bucket.tokens),
             live: list(self.groups),
             page_lists: end,
         }
     }
 
-    /// Writes a group's description, and returns its length. What only fills the bucket has no tile and
-    /// no page, so it touches no sequence's state.
+    /// Writes a group's description, and returns its length. What only fills the bucket has no tile, no span
+    /// and no page, so it touches no sequence's state.
     pub fn describe(self, step: &Step, group: usize, words: &mut [u32]) -> usize {
         let (at, spans) = (self.layout(), step.spans_of(group));
         let recalled = at.page_lists + self.bucket.recalled_pages;
@@ -129,7 +135,9 @@ impl Shape {
         }
 
         let (mut row, mut tiles, mut wanted, mut pages) = (0, 0, 0, 0);
-        for span in spans {
+        for (number, span) in spans.iter().enumerate() {
+            let whole = [row, span.tokens.len(), span.start, span.slot];
+            words[at.spans..].as_chunks_mut().0[number] = whole.map(|field| field as u32);
             for (index, &id) in span.tokens.iter().enumerate() {
                 let position = span.start + index;
                 if index % TILE_ROWS == 0 {
@@ -144,7 +152,9 @@ impl Shape {
                 }
                 words[at.ids + row] = id;
                 words[at.positions + row] = position as u32;
-                words[at.token_pages + row] = span.pages[position / PAGE_TOKENS];
+                let page = span.pages.get(position / PAGE_TOKENS);
+                words[at.token_pages + row] = page.copied().unwrap_or(NO_PAGE);
+                words[at.token_spans + row] = number as u32;
                 words[at.first_pages + row] = pages as u32;
                 words[at.state_rows + row] = (span.state_row + index) as u32;
                 row += 1;
@@ -199,12 +209,13 @@ mod tests {
             ..Step::default()
         };
         let shape = Shape::of(&step, 1, false);
-        let (at, mut words) = (shape.layout(), [7; 80]);
+        let (at, mut words) = (shape.layout(), [7; 100]);
         let end = shape.describe(&step, 0, &mut words);
         assert_eq!(
-            words[..at.ids],
+            words[..at.spans],
             [1, 1, 64, 1, 0, 1, 3, 0, 2, 1, 0, 3, 0, 0, 0, 0]
         );
+        assert_eq!(words[at.spans..at.ids][8..], [2, 1, 0, 0, 0, 0, 0, 0]);
         assert_eq!(words[at.token_pages..at.wanted], [5, 2, 1, NO_PAGE]);
         assert_eq!(words[at.page_lists..end], [5, 0, 2, 1]);
     }

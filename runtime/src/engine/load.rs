@@ -1,13 +1,13 @@
 //! From a checkpoint and options to a running back end.
 
 use super::{Engine, Options, Summary};
-use crate::Result;
-use crate::backend::{Capacity, PAGE_TOKENS};
+use crate::backend::{Capacity, PAGE_TOKENS, Places};
 use crate::checkpoint::Checkpoint;
 use crate::model::Architecture;
 use crate::program::Program;
 use crate::ranks::{self, Job};
 use crate::weights::{Slab, WeightSource};
+use crate::{Error, Result};
 
 /// The context of a model whose config states none, and the longest of any.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -33,6 +33,11 @@ impl Engine {
         let unread = WeightSource::new(checkpoint, &slabs, false)?.unread.clone();
         let mut summary = Summary::new(&programs, &outlines, job.device, context(checkpoint)?);
         summary.unread_tensors = unread;
+        if options.drafts > 0 && summary.state_bytes > 0 {
+            return Err(Error::Request(
+                "cannot draft: a convolution or a scan could not forget a wrong guess".into(),
+            ));
+        }
         Ok(Self::new(ranks::start(job, programs)?, summary, options))
     }
 }
@@ -63,13 +68,19 @@ impl Job {
         let asked = options
             .cache_tokens
             .map(|tokens| tokens.div_ceil(PAGE_TOKENS).min(usable));
+        let mut outlines = programs.iter().map(Program::outline);
+        let has_cache = outlines.any(|outline| outline.is_ok_and(|it| !it.caches.is_empty()));
+        let places = |pages, slots| Places {
+            pages: if has_cache { pages } else { 0 },
+            slots,
+        };
         let job = Self {
             checkpoint: checkpoint.clone(),
             options: options.clone(),
             device,
             capacity: Capacity {
-                least: asked.unwrap_or(1),
-                most: asked.unwrap_or(usable),
+                least: places(asked.unwrap_or(1), 1),
+                most: places(asked.unwrap_or(usable), options.max_batch),
             },
         };
         Ok((job, programs))

@@ -2,7 +2,7 @@
 
 mod load;
 mod options;
-mod pages;
+mod pool;
 mod schedule;
 mod sequence;
 mod summary;
@@ -17,7 +17,7 @@ pub use sequence::{Acceptance, Event, Finish, Request, SequenceId};
 pub use summary::Summary;
 pub use trace::LayerOutput;
 
-use self::pages::Pages;
+use self::pool::Pool;
 use self::sequence::{Sequence, Ticket};
 use crate::backend::{PAGE_TOKENS, Ranks, Step};
 use crate::reply::answers;
@@ -35,8 +35,8 @@ pub struct Engine {
     chunk: usize,
     drafts: usize,
     acceptance: Acceptance,
-    /// Those of each group of ranks.
-    pages: Vec<Pages>,
+    /// One for each group of ranks.
+    pools: Vec<Pool>,
     /// Oldest first. Older sequences get tokens and pages before younger ones.
     sequences: Vec<Sequence>,
     added: u64,
@@ -44,10 +44,12 @@ pub struct Engine {
 
 impl Engine {
     fn new(ranks: Box<dyn Ranks>, summary: Summary, options: &Options) -> Self {
+        let places = ranks.places();
         Self {
-            pages: vec![Pages::new(ranks.pages()); options.mapping.attention_dp],
+            pools: vec![Pool::new(places); options.mapping.attention_dp],
             summary: Summary {
-                cache_positions: ranks.pages() * PAGE_TOKENS,
+                cache_positions: places.pages * PAGE_TOKENS,
+                state_sequences: places.slots,
                 ..summary
             },
             ranks,
@@ -84,7 +86,11 @@ impl Engine {
             context,
             ..
         } = self.summary;
-        let (tokens, room) = (request.prompt.len(), self.summary.cache_positions);
+        let tokens = request.prompt.len();
+        let room = match self.summary.cache_positions {
+            0 => context,
+            positions => positions,
+        };
         let refusal = if tokens == 0 {
             "the prompt has no tokens".into()
         } else if tokens > context {
@@ -103,20 +109,24 @@ impl Engine {
         Err(Error::Request(refusal))
     }
 
-    /// Drops a sequence that has not finished, and frees its pages.
+    /// Drops a sequence that has not finished, and frees its cache.
     pub fn cancel(&mut self, id: SequenceId) -> Result<()> {
         let mut sequence = self.sequences.remove(self.index(id)?);
-        self.pages[sequence.group].release(&mut sequence.pages, 0);
+        self.pools[sequence.group].release(&mut sequence.held);
         Ok(())
     }
 
     /// Forgets all but the first `keep` tokens of a sequence, prompt included. It goes on from
-    /// there, with the cache that those tokens already have.
+    /// there, with the cache that those tokens already have. A model with a convolution or a scan reads
+    /// them again.
     pub fn roll_back(&mut self, id: SequenceId, keep: usize) -> Result<()> {
-        let index = self.index(id)?;
+        let (index, pages) = (self.index(id)?, self.pages_for(keep));
         let sequence = &mut self.sequences[index];
         sequence.truncate(keep)?;
-        self.pages[sequence.group].release(&mut sequence.pages, keep.div_ceil(PAGE_TOKENS));
+        if self.summary.state_bytes > 0 {
+            sequence.forget_cache();
+        }
+        self.pools[sequence.group].shrink(&mut sequence.held, pages);
         Ok(())
     }
 
@@ -167,6 +177,13 @@ impl Engine {
     /// After a step has failed, nothing is known of what the cache holds.
     fn forget_caches(&mut self) {
         self.sequences.iter_mut().for_each(Sequence::forget_cache);
+    }
+
+    fn pages_for(&self, positions: usize) -> usize {
+        match self.summary.cache_positions {
+            0 => 0,
+            _ => positions.div_ceil(PAGE_TOKENS),
+        }
     }
 
     fn index(&self, id: SequenceId) -> Result<usize> {

@@ -1,10 +1,10 @@
-//! Chooses the tokens of the next step, and finds them pages.
+//! Chooses the tokens of the next step, and finds them places.
 
 use std::cmp::Reverse;
 
 use super::Engine;
 use super::sequence::Ticket;
-use crate::backend::{MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, step_tokens};
+use crate::backend::{MAX_WANTED_ROWS, Span, Step, step_tokens};
 
 /// What one group of ranks can still take in a step.
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ impl Engine {
     /// The next tokens of the oldest sequences that have any. Chunks of one prompt follow each
     /// other through the stages, but a drawn token must come back before it can go in.
     pub(super) fn schedule(&mut self) -> Option<(Step, Vec<Ticket>)> {
-        let (running, groups) = (self.sequences.len().min(self.max_batch), self.pages.len());
+        let (running, groups) = (self.sequences.len().min(self.max_batch), self.pools.len());
         let whole = Room {
             tokens: step_tokens(self.depth * groups),
             rows: MAX_WANTED_ROWS,
@@ -40,11 +40,11 @@ impl Engine {
             if self.sequences[index].is_waiting() {
                 continue;
             }
-            if groups > 1 && self.sequences[index].pages.is_empty() {
+            if groups > 1 && self.sequences[index].held.slot.is_none() {
                 self.sequences[index].group = self.group_for(index, &rooms);
             }
             let room = &mut rooms[self.sequences[index].group];
-            if !room.is_left() || !self.find_pages(index) {
+            if !room.is_left() || !self.find_places(index) {
                 // No younger sequence goes ahead of it.
                 *room = Room::NONE;
                 continue;
@@ -68,39 +68,38 @@ impl Engine {
     fn group_for(&self, index: usize, rooms: &[Room]) -> usize {
         let needed = self.pages_needed(index);
         let mut served = vec![0; rooms.len()];
-        for sequence in self.sequences.iter().filter(|it| !it.pages.is_empty()) {
+        for sequence in self.sequences.iter().filter(|it| it.held.slot.is_some()) {
             served[sequence.group] += 1;
         }
         let load = |&group: &usize| {
-            let free = self.pages[group].free();
+            let pool = &self.pools[group];
+            let has_room = pool.has_room(&self.sequences[index].held, needed);
             (
-                free < needed || !rooms[group].is_left(),
+                !has_room || !rooms[group].is_left(),
                 served[group],
-                Reverse(free),
+                Reverse(pool.free_pages()),
             )
         };
         (0..rooms.len()).min_by_key(load).unwrap_or(0)
     }
 
     fn pages_needed(&self, index: usize) -> usize {
-        self.sequences[index]
-            .reach(self.drafts)
-            .div_ceil(PAGE_TOKENS)
+        self.pages_for(self.sequences[index].reach(self.drafts))
     }
 
-    /// Gives a sequence pages for all its tokens. One that is already running takes them from the
+    /// Gives a sequence a slot, and pages for all its tokens. One that is running takes pages from the
     /// youngest of its group if it must, which then start again: so the oldest always makes progress.
-    fn find_pages(&mut self, index: usize) -> bool {
+    fn find_places(&mut self, index: usize) -> bool {
         let needed = self.pages_needed(index);
         let (older, younger) = self.sequences.split_at_mut(index + 1);
         let sequence = &mut older[index];
-        let (group, pages) = (sequence.group, &mut self.pages[sequence.group]);
+        let (group, pool) = (sequence.group, &mut self.pools[sequence.group]);
         let mut victims = younger.iter_mut().rev().filter(|it| it.group == group);
-        while !pages.extend(&mut sequence.pages, needed) {
+        while !pool.extend(&mut sequence.held, needed) {
             match victims.next() {
-                Some(victim) if !sequence.pages.is_empty() => {
+                Some(victim) if sequence.held.slot.is_some() => {
                     victim.forget_cache();
-                    pages.release(&mut victim.pages, 0);
+                    pool.release(&mut victim.held);
                 }
                 _ => return false,
             }

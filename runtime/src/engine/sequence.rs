@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use super::pool::Held;
 use super::schedule::Room;
 use crate::backend::{PAGE_TOKENS, Span};
 use crate::reply::Answer;
@@ -84,7 +85,7 @@ pub(super) struct Sequence {
     pub id: SequenceId,
     /// The group of ranks whose cache its pages are in.
     pub group: usize,
-    pub pages: Vec<u32>,
+    pub held: Held,
     /// The prompt, then what was generated.
     tokens: Vec<u32>,
     /// Drafts of the tokens after those.
@@ -116,7 +117,7 @@ impl Sequence {
         Self {
             id,
             group: 0,
-            pages: Vec::new(),
+            held: Held::default(),
             guesses: Vec::new(),
             cached: 0,
             sent: 0,
@@ -164,6 +165,7 @@ impl Sequence {
             group: self.group,
             tokens: self.tokens[start..known].to_vec(),
             start,
+            slot: self.held.slot.expect("it is running") as usize,
             logits,
             sampling: self.sampling,
             next: self.tokens.get(known).copied(),
@@ -179,7 +181,8 @@ impl Sequence {
             span.drafts = drafts.min(self.room + 1 - span.end());
         }
         let written = span.end() + span.drafts.saturating_sub(1);
-        span.pages = self.pages[..written.div_ceil(PAGE_TOKENS)].to_vec();
+        let pages = self.held.pages.iter().take(written.div_ceil(PAGE_TOKENS));
+        span.pages = pages.copied().collect();
         span
     }
 

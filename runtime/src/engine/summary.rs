@@ -16,10 +16,14 @@ pub struct Summary {
     /// The most positions in a sequence.
     pub context: usize,
     pub weight_bytes: usize,
-    /// The positions that the cache has room for, over all sequences of a group.
+    /// The positions that the cache has room for, over all sequences of a group. 0 without a cache.
     pub cache_positions: usize,
     /// Bytes of cache for one position, in one group.
     pub position_bytes: usize,
+    /// The sequences of a group whose state has room.
+    pub state_sequences: usize,
+    /// Bytes that convolutions and scans keep for one sequence, however long it is.
+    pub state_bytes: usize,
     /// Weights in the products that every token passes through.
     pub body_weights: usize,
     /// Weights in routed experts.
@@ -58,6 +62,8 @@ impl Summary {
             weight_bytes: 0,
             cache_positions: 0,
             position_bytes: 0,
+            state_sequences: 0,
+            state_bytes: 0,
             body_weights: 0,
             expert_weights: 0,
             picked_weights: 0,
@@ -90,6 +96,7 @@ impl Summary {
         for cache in &outline.caches {
             self.position_bytes += cache.elements() * self.dtype.size();
         }
+        self.state_bytes += outline.state_bytes();
         let mut head = outline.logits.is_some();
         for op in outline.ops.iter().rev() {
             match op {

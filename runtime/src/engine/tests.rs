@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::*;
-use crate::backend::Span;
+use crate::backend::{Places, Span};
 use crate::reply::{Floats, Reply, Vote};
 use crate::sampling::{Candidate, uniform};
 use crate::{Dtype, Mapping};
@@ -18,8 +18,11 @@ fn digest(tokens: impl Iterator<Item = u32>) -> u32 {
 }
 
 impl Ranks for Digest {
-    fn pages(&self) -> usize {
-        self.pages
+    fn places(&self) -> Places {
+        Places {
+            pages: self.pages,
+            slots: 4,
+        }
     }
 
     fn start(&mut self, _: &Step) -> Result<()> {
@@ -73,6 +76,8 @@ fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
         weight_bytes: 0,
         cache_positions: 0,
         position_bytes: 0,
+        state_sequences: 0,
+        state_bytes: 0,
         body_weights: 0,
         expert_weights: 0,
         picked_weights: 0,

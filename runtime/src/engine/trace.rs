@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Engine;
-use crate::backend::{PAGE_TOKENS, Span, Step};
+use crate::backend::{Span, Step};
 use crate::record::TapPlace;
 use crate::reply::{Reply, answers};
 use crate::{Error, Request, Result};
@@ -80,7 +80,7 @@ impl Engine {
         let rows = positions.len();
         let span = Span {
             start: positions.start,
-            pages: (0..positions.end.div_ceil(PAGE_TOKENS) as u32).collect(),
+            pages: (0..self.pages_for(positions.end) as u32).collect(),
             tokens: tokens[positions].to_vec(),
             logits: true,
             ..Span::default()

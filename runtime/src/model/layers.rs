@@ -3,7 +3,10 @@
 use std::ops::Index;
 
 use super::{Axis, Dimension, Loader, Weight};
-use crate::Result;
+use crate::{Error, Result};
+
+/// One GPU thread keeps a window of so many inputs in its registers.
+const MAX_TAPS: i64 = 16;
 
 /// The parts of a weight or of a linear layer that is stored joined. Each is split by itself.
 pub struct Joined<T>(pub(super) Vec<T>);
@@ -90,5 +93,43 @@ impl Embedding {
     pub fn load(at: &Loader, vocab: Axis, width: &[Axis]) -> Result<Self> {
         let table = Weight::load(&at.child("weight"), &[&[vocab], width])?;
         Ok(Self { table, vocab })
+    }
+}
+
+/// A weighted sum of each channel's last inputs.
+pub struct CausalConv {
+    pub(crate) weight: Weight,
+    pub(crate) bias: Option<Weight>,
+}
+
+impl CausalConv {
+    /// Names `weight`, which is stored as `[channels, 1, taps]`, and `bias` if there is one.
+    pub fn load(at: &Loader, channels: &[Axis], taps: i64, bias: bool) -> Result<Self> {
+        let channels = Dimension::product(channels.iter().copied());
+        Ok(Joined::<Self>::load(at, channels, taps, bias)?.0.remove(0))
+    }
+}
+
+impl Joined<CausalConv> {
+    pub fn load(at: &Loader, channels: Dimension, taps: i64, bias: bool) -> Result<Self> {
+        if !(1..=MAX_TAPS).contains(&taps) {
+            return Err(Error::Model(format!(
+                "a convolution has 1 to {MAX_TAPS} taps, not {taps}"
+            )));
+        }
+        let shape = [
+            channels,
+            Axis::unsplit("inputs", 1).into(),
+            Axis::new("taps", taps)?.into(),
+        ];
+        let weights = Joined::<Weight>::load(&at.child("weight"), &shape)?.wide();
+        let biases = Joined::<Weight>::load(&at.child("bias"), &shape[..1])?.wide();
+        let layer = |(weight, own)| CausalConv {
+            weight,
+            bias: bias.then_some(own),
+        };
+        Ok(Self(
+            weights.0.into_iter().zip(biases.0).map(layer).collect(),
+        ))
     }
 }

@@ -1,6 +1,6 @@
 //! Listing the weights that a layer names.
 
-use super::{Axis, Embedding, Joined, Linear, Loader, Weight};
+use super::{Axis, CausalConv, Embedding, Joined, Linear, Loader, Weight};
 use crate::{Error, Mapping, Result};
 
 /// Something that names weights. `#[derive(Layer)]` implements it if every loaded field does.
@@ -23,6 +23,12 @@ impl Layer for super::LayerPath {
 }
 
 impl Layer for Linear {
+    fn weights(&self) -> Vec<&Weight> {
+        [&self.weight].into_iter().chain(&self.bias).collect()
+    }
+}
+
+impl Layer for CausalConv {
     fn weights(&self) -> Vec<&Weight> {
         [&self.weight].into_iter().chain(&self.bias).collect()
     }

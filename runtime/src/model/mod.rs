@@ -13,7 +13,7 @@ use std::ops::Range;
 pub use axis::Axis;
 pub use dimension::Dimension;
 pub use experts::Experts;
-pub use layers::{Embedding, Joined, Linear};
+pub use layers::{CausalConv, Embedding, Joined, Linear};
 pub use listing::Layer;
 pub use loader::{LayerPath, Loader};
 pub use weight::Weight;

@@ -47,6 +47,8 @@ pub enum Call {
     Attend,
     /// Copies latents out of the cache, to be expanded.
     Recall,
+    Convolve,
+    Scan,
     /// Keeps the rows that reach the head.
     Select,
     /// Pads or joins what a collective carries.
@@ -118,6 +120,7 @@ impl Launch {
         let [batch, tokens, context] =
             [step.batch, step.tokens, step.context].map(|count| count as f64);
         let pairs = |window: f64| batch * tokens * window.min(context - (tokens - 1.0) / 2.0);
+        let state_traffic = |id: usize| 2.0 * batch * (record.states[id] * size_of::<f32>()) as f64;
         let call = match op {
             Op::Embed { .. } => Call::Embed,
             Op::Product(product) => Call::Product {
@@ -156,6 +159,14 @@ impl Launch {
                     2.0 * pairs(window) * (attend.q.width + absorbed + attend.out.width) as f64;
                 Call::Attend
             }
+            Op::Convolve(op) => {
+                self.memory_bytes += state_traffic(op.state);
+                Call::Convolve
+            }
+            Op::Scan(op) => {
+                self.memory_bytes += state_traffic(op.state);
+                Call::Scan
+            }
             Op::Recall { .. } => Call::Recall,
             Op::AttendRecalled(AttendRecalled { q, out, .. }) => {
                 self.flops += 2.0 * pairs(context) * (q[0].width + q[1].width + out.width) as f64;
@@ -184,11 +195,12 @@ impl Launch {
     }
 }
 
-/// The weights of a product or of a region.
+/// The weights of a product, a convolution or a region.
 pub(super) fn slabs_of(op: &Op) -> Vec<SlabId> {
     match op {
         Op::Product(product) => vec![product.weight],
         Op::Experts(experts) => vec![experts.product.weight],
+        Op::Convolve(convolve) => vec![convolve.weight],
         Op::Fused(region) => (region.inputs.iter())
             .filter_map(|input| match input.storage {
                 Storage::Slab(slab) => Some(slab),

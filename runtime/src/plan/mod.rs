@@ -13,7 +13,7 @@ use serde::Serialize;
 
 pub use self::launch::{Call, Collective, Launch};
 pub use self::section::Section;
-use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Span, step_tokens};
+use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Places, Span, step_tokens};
 use crate::cuda::Preview;
 use crate::mapping::Rank;
 use crate::model::Axis;
@@ -57,10 +57,12 @@ pub struct RankPlan {
     pub layers: Option<Range<usize>>,
     pub slices: Vec<Slice>,
     pub weight_bytes: usize,
-    /// For the step's sequences, in whole pages.
+    /// For the step's sequences: whole pages, and their states.
     pub cache_bytes: usize,
     /// Bytes of cache for one position.
     pub position_bytes: usize,
+    /// Bytes of state for one sequence.
+    pub state_bytes: usize,
     pub working_bytes: usize,
     pub total_bytes: usize,
     pub sections: Vec<Section>,
@@ -195,13 +197,17 @@ impl<'a> Planner<'a> {
             },
         )?;
         let record = &preview.record;
-        let position_bytes = (record.caches.iter())
+        let position_bytes: usize = (record.caches.iter())
             .map(|&cache| Preview::position_bytes(cache, program.dtype))
             .sum();
-        let positions = [batch, context.div_ceil(PAGE_TOKENS), PAGE_TOKENS];
-        let cache_bytes = positions
-            .into_iter()
-            .fold(position_bytes, usize::saturating_mul);
+        let places = Places {
+            pages: batch.saturating_mul(context.div_ceil(PAGE_TOKENS)),
+            slots: batch,
+        };
+        let cache_bytes = places.bytes(Places {
+            pages: PAGE_TOKENS * position_bytes,
+            slots: record.state_bytes(),
+        });
         let weight_bytes: usize = record.slabs.iter().map(Slab::bytes).sum();
         let working_bytes = Preview::working_bytes(program)?;
         Ok(RankPlan {
@@ -214,6 +220,7 @@ impl<'a> Planner<'a> {
             weight_bytes,
             cache_bytes,
             position_bytes,
+            state_bytes: record.state_bytes(),
             working_bytes,
             total_bytes: cache_bytes.saturating_add(weight_bytes + working_bytes),
             sections: section::fold(&preview, step),

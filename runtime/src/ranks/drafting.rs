@@ -8,7 +8,7 @@ use std::mem;
 
 use super::Post;
 use crate::Result;
-use crate::backend::{Backend, Span, Step};
+use crate::backend::{Backend, Places, Span, Step};
 use crate::mapping::Rank;
 use crate::record::Entry;
 use crate::reply::{Answer, Reply, Vote, answers};
@@ -20,8 +20,8 @@ pub(super) struct Drafting {
 }
 
 impl Backend for Drafting {
-    fn pages(&self) -> usize {
-        self.backend.pages()
+    fn places(&self) -> Places {
+        self.backend.places()
     }
 
     fn run(&mut self, step: &Step) -> Result<Reply> {

@@ -20,7 +20,7 @@ pub use worker::serve_if_rank;
 use self::drafting::Drafting;
 use self::launcher::Launcher;
 use self::team::Team;
-use crate::backend::{Backend, Capacity, Ranks, Span, Step};
+use crate::backend::{Backend, Capacity, Places, Ranks, Span, Step};
 use crate::cpu::Cpu;
 use crate::cuda::Cuda;
 use crate::program::Program;
@@ -72,7 +72,7 @@ impl Job {
     /// Refuses what cannot fit in this process, before anything is started.
     fn fit(mut self, programs: &[Program]) -> Result<Self> {
         if self.device == Device::Cpu {
-            self.capacity.most = cpu::pages_that_fit(programs, self.capacity)?;
+            self.capacity.most = cpu::places_that_fit(programs, self.capacity)?;
         }
         Ok(self)
     }
@@ -121,8 +121,8 @@ struct Alone {
 }
 
 impl Ranks for Alone {
-    fn pages(&self) -> usize {
-        self.backend.pages()
+    fn places(&self) -> Places {
+        self.backend.places()
     }
 
     fn start(&mut self, _: &Step) -> Result<()> {

@@ -13,14 +13,14 @@ use super::post::{Inbox, Office, Post, Route};
 use super::wire::Wire;
 use super::worker::{self, KEY, wait_briefly};
 use super::{Job, join};
-use crate::backend::{Ranks, Step};
+use crate::backend::{Places, Ranks, Step};
 use crate::program::Program;
 use crate::reply::Reply;
 use crate::{Error, Result};
 
 pub(super) struct Team {
     post: Post,
-    pages: usize,
+    places: Places,
     unfinished: usize,
     threads: Vec<JoinHandle<()>>,
     /// To ranks 1 and up, if they are processes.
@@ -83,7 +83,7 @@ impl Team {
         }
         Self {
             post: office.post(here + wires.len()),
-            pages: usize::MAX,
+            places: Places::default(),
             unfinished: 0,
             threads: Vec::new(),
             wires,
@@ -107,8 +107,9 @@ impl Team {
             self.threads
                 .extend(worker::spawn(job.clone(), program, post));
         }
+        self.places = job.capacity.most;
         for rank in self.post.world() {
-            self.pages = self.pages.min(self.post.receive(rank)?);
+            self.places = self.places.common(self.post.receive(rank)?);
         }
         Ok(self)
     }
@@ -123,8 +124,8 @@ impl Team {
 }
 
 impl Ranks for Team {
-    fn pages(&self) -> usize {
-        self.pages
+    fn places(&self) -> Places {
+        self.places
     }
 
     fn start(&mut self, step: &Step) -> Result<()> {

@@ -127,7 +127,7 @@ pub(super) fn spawn(job: Job, program: Program, post: Post) -> Option<JoinHandle
 }
 
 fn run_steps(backend: &mut Box<dyn Backend>, post: &Post) -> Result<()> {
-    post.send([post.engine()], &backend.pages())?;
+    post.send([post.engine()], &backend.places())?;
     while let Some(step) = post.receive::<Option<Step>>(post.engine())? {
         post.send([post.engine()], &backend.run(&step)?)?;
     }

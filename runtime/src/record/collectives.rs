@@ -14,6 +14,9 @@ use crate::model::Axis;
 impl Recorder {
     /// Each element is summed over the ranks that hold it.
     pub fn all_reduce(&self, partial: Tensor) -> Result<Tensor> {
+        if let Some(sum) = self.reduce_with_siblings(partial)? {
+            return Ok(sum);
+        }
         let View { axes, terms, .. } = self.view(partial);
         let term = match terms {
             Terms::Complete => return Ok(partial),
@@ -33,6 +36,35 @@ impl Recorder {
         let out = self.new_matrix(x.rows, x.width, self.dtype_of(x));
         self.push(Op::Exchange(Exchange::AllReduce { x, out }));
         Ok(self.slice(self.dense(out, &whole), &axes))
+    }
+
+    /// Layers that ran as one product lie side by side, and are all partial or all complete. So one
+    /// all-reduce serves them all.
+    fn reduce_with_siblings(&self, partial: Tensor) -> Result<Option<Tensor>> {
+        let view = self.view(partial);
+        let is_part = |own: &Matrix| {
+            own.pitch > own.width
+                && self.is_partial(partial)
+                && !view.axes.iter().any(|axis| axis.divided)
+        };
+        let Some(own) = view.as_matrix().filter(is_part) else {
+            return Ok(None);
+        };
+        let known = self.reduced.borrow().get(&own.buffer).copied();
+        let sum = match known {
+            Some(sum) => sum,
+            None => {
+                let axes = [view.axes[0], Axis::unsplit("merged", own.pitch)];
+                let all = self.with_terms(self.dense(own, &axes), view.terms);
+                self.matrix(self.all_reduce(all)?)?.buffer
+            }
+        };
+        self.reduced.borrow_mut().insert(own.buffer, sum);
+        Ok(Some(self.tensor(View {
+            storage: Storage::Buffer(sum),
+            terms: Terms::Complete,
+            ..view
+        })))
     }
 
     /// The largest of the ranks' values, for a tensor with no split axis.

@@ -10,7 +10,7 @@ impl Recorder {
     pub fn keep_state(&self, state: Tensor) -> Result<()> {
         if self.drafts {
             let rows = self.narrow_matrix(state)?;
-            self.record.borrow_mut().state_width = Some(rows.width);
+            self.record.borrow_mut().kept_width = Some(rows.width);
             self.push(Op::Keep(rows));
         }
         Ok(())

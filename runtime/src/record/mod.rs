@@ -17,6 +17,7 @@ mod mix;
 mod ops;
 mod products;
 mod recorder;
+mod recurrent;
 mod region;
 mod terms;
 mod trace;
@@ -34,6 +35,7 @@ pub(crate) use ops::{
     Routing, Store,
 };
 pub use recorder::{Recorder, Tensor};
+pub(crate) use recurrent::{Convolve, Scan};
 pub(crate) use region::{Operand, Region, Storage};
 pub(crate) use trace::{Tap, TapPlace};
 
@@ -50,6 +52,8 @@ pub(crate) type BufferId = usize;
 pub(crate) type SlabId = usize;
 /// An index into [`Record::caches`]. It is the same in every bucket.
 pub(crate) type CacheId = usize;
+/// An index into [`Record::states`]. It is the same in every bucket.
+pub(crate) type StateId = usize;
 
 /// The sizes that a record is made for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -82,8 +86,10 @@ pub(crate) struct Record {
     pub buffers: Vec<Buffer>,
     pub slabs: Vec<Slab>,
     pub caches: Vec<CacheShape>,
-    /// The width of a row of state, if the rank drafts.
-    pub state_width: Option<usize>,
+    /// How many f32 each convolution and scan keeps for a sequence.
+    pub states: Vec<usize>,
+    /// The width of a row that is kept for a draft, if the rank drafts.
+    pub kept_width: Option<usize>,
     /// Only the last stage has them.
     pub logits: Option<Logits>,
     pub taps: Vec<Tap>,
@@ -176,6 +182,15 @@ impl Matrix {
 }
 
 impl Record {
+    /// Of one sequence.
+    pub fn state_bytes(&self) -> usize {
+        let bytes = self
+            .states
+            .iter()
+            .map(|len| len.saturating_mul(size_of::<f32>()));
+        bytes.fold(0, usize::saturating_add)
+    }
+
     /// What the host reads after the step.
     pub fn results(&self) -> impl Iterator<Item = Matrix> {
         let logits = self.logits.iter().map(|logits| logits.rows);

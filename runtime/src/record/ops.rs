@@ -1,6 +1,6 @@
 //! The operations of a record.
 
-use super::{BufferId, CacheId, Custom, Matrix, Operand, Region, SlabId, Storage};
+use super::{BufferId, CacheId, Convolve, Custom, Matrix, Operand, Region, Scan, SlabId, Storage};
 use crate::mapping::Among;
 
 /// Turns each pair of a head by the token's position times the pair's frequency.
@@ -45,6 +45,8 @@ pub(crate) enum Op {
         values: Matrix,
     },
     AttendRecalled(AttendRecalled),
+    Convolve(Convolve),
+    Scan(Scan),
     /// Keeps a row of state for each token, until the next step.
     Keep(Matrix),
     /// The row of the last step's state that each token goes on from.
@@ -213,6 +215,14 @@ impl Op {
             Self::Custom(custom) => {
                 return custom.inputs.iter().filter_map(Storage::buffer).collect();
             }
+            Self::Scan(op) => {
+                let rows = [op.x, op.dt, op.b, op.c].map(|matrix| matrix.buffer);
+                let weights = [op.a_log, op.d].map(|stored| stored.buffer());
+                return rows
+                    .into_iter()
+                    .chain(weights.into_iter().flatten())
+                    .collect();
+            }
             Self::Embed { .. } | Self::Recall { .. } | Self::Resume(_) => vec![],
             Self::Experts(op) => vec![op.product.x, op.routing.order],
             Self::Attend(op) => [op.q].into_iter().chain(op.absorbed).collect(),
@@ -220,6 +230,7 @@ impl Op {
             Self::Product(Product { x, .. })
             | Self::Rotate(Rotation { x, .. })
             | Self::Dispatch { gates: x, .. }
+            | Self::Convolve(Convolve { x, .. })
             | Self::Keep(x)
             | Self::Select { x, .. } => vec![*x],
             Self::Store(Store { k, v, rotation, .. }) => rotation
@@ -241,6 +252,8 @@ impl Op {
             | Self::Rotate(Rotation { out, .. })
             | Self::Attend(Attend { out, .. })
             | Self::AttendRecalled(AttendRecalled { out, .. })
+            | Self::Convolve(Convolve { out, .. })
+            | Self::Scan(Scan { out, .. })
             | Self::Resume(out)
             | Self::Select { out, .. }
             | Self::Arrange(Arrange { out, .. }) => vec![out.buffer],

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::experts::Within;
 use super::kernel::{COPY, WIDE_COPY};
 use super::terms::Terms;
-use super::{Arrange, Bucket, Logits, Matrix, Op, Product, Record, SlabId, Storage};
+use super::{Arrange, Bucket, BufferId, Logits, Matrix, Op, Product, Record, SlabId, Storage};
 use crate::mapping::Rank;
 use crate::model::{Axis, Weight, missing};
 use crate::weights::Slab;
@@ -44,7 +44,7 @@ impl View {
     }
 
     /// The view as rows along its first axis, if each row is contiguous.
-    fn as_matrix(&self) -> Option<Matrix> {
+    pub fn as_matrix(&self) -> Option<Matrix> {
         let Storage::Buffer(buffer) = self.storage else {
             return None;
         };
@@ -78,6 +78,8 @@ pub struct Recorder {
     pub(super) record: Rc<RefCell<Record>>,
     /// The places of the sends and receives whose values cross in pieces.
     pub(super) scattered: RefCell<Vec<usize>>,
+    /// The sums of products whose layers were all-reduced together.
+    pub(super) reduced: RefCell<HashMap<BufferId, BufferId>>,
     pub(super) views: Rc<RefCell<Vec<View>>>,
     pub(super) slab_ids: Rc<RefCell<HashMap<Slab, SlabId>>>,
 }
@@ -92,6 +94,7 @@ impl Recorder {
             within: None,
             record: Rc::default(),
             scattered: RefCell::default(),
+            reduced: RefCell::default(),
             views: Rc::default(),
             slab_ids: Rc::default(),
         }
@@ -110,15 +113,17 @@ impl Recorder {
     /// Takes what has been recorded.
     pub(crate) fn finish(&self) -> Record {
         let mut record = self.record.take();
+        self.reduced.take();
         super::boundary::scatter(&mut record, &self.rank, &self.scattered.take());
         super::mix::fold(&mut record);
         record
     }
 
-    /// Goes on with another entry, which adds to the slabs and the caches of the `finished` one.
+    /// Goes on with another entry, which adds to the slabs, caches and states of the `finished` one.
     pub(crate) fn follow(&self, finished: &Record) {
         let record = &mut *self.record.borrow_mut();
         (record.slabs, record.caches) = (finished.slabs.clone(), finished.caches.clone());
+        record.states.clone_from(&finished.states);
     }
 
     /// Asks for what `calls` records to run beside the other calls of an `@overlap`.

@@ -1,7 +1,7 @@
 //! Runs one sequence through every rank of a mapping, without an engine.
 
 use super::Subject;
-use crate::backend::{Capacity, PAGE_TOKENS, Span, Step};
+use crate::backend::{Capacity, PAGE_TOKENS, Places, Span, Step};
 use crate::model::Loader;
 use crate::program::Program;
 use crate::ranks::{self, Job};
@@ -55,7 +55,10 @@ impl<'a> Trial<'a> {
                 "the run has {total} tokens, but the model's context holds {context}"
             )));
         }
-        let pages = total.div_ceil(PAGE_TOKENS);
+        let places = Places {
+            pages: total.div_ceil(PAGE_TOKENS),
+            slots: 1,
+        };
         let on_streams = device == Device::Cuda && self.mapping.tp > 1;
         let job = Job {
             checkpoint: self.checkpoint.clone(),
@@ -69,8 +72,8 @@ impl<'a> Trial<'a> {
             },
             device,
             capacity: Capacity {
-                least: pages,
-                most: pages,
+                least: places,
+                most: places,
             },
         };
         let mut ranks = ranks::start(job, self.programs)?;

@@ -123,6 +123,8 @@ fn line(launch: &Launch) -> Line {
             }
             Call::Dispatch => ("dispatch".into(), "other", None),
             Call::Mix => ("mix".into(), "other", None),
+            Call::Convolve => ("convolve".into(), "other", None),
+            Call::Scan => ("scan".into(), "other", None),
             Call::Recall => ("recall".into(), "other", None),
             Call::Embed => ("embed".into(), "other", None),
             Call::Rotate => ("rotate".into(), "other", None),

@@ -14,6 +14,10 @@ struct Pair {
     static DEVICE Pair of(float first, float second) { return {narrow_two<T>(first, second)}; }
     static DEVICE Pair within(const Chunk& chunk, int index) { return {chunk.words[index]}; }
 
+    DEVICE Pair times(float first, float second) const {
+        return of(widen(T{u16(bits)}) * first, widen(T{u16(bits >> 16)}) * second);
+    }
+
     // Element `index` of one chunk, and of another.
     static DEVICE Pair across(const Chunk& first, const Chunk& second, int index) {
         const u32 halves = index % 2 ? 0x7632 : 0x5410;
@@ -35,6 +39,8 @@ struct Pair<float> {
     static DEVICE Pair across(const Chunk& first, const Chunk& second, int index) {
         return {__uint_as_float(first.words[index]), __uint_as_float(second.words[index])};
     }
+
+    DEVICE Pair times(float one, float other) const { return {first * one, second * other}; }
 
     DEVICE Pair from_lane(int lane) const {
         return {__shfl_sync(ALL_LANES, first, lane), __shfl_sync(ALL_LANES, second, lane)};

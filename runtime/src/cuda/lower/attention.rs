@@ -5,6 +5,7 @@ use super::{
     KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, VECTOR_LANES, lanes,
 };
 use crate::backend::PAGE_TOKENS;
+use crate::cuda::recurrence::MOST_TAILS;
 use crate::record::{Attend, CacheShape, Matrix, Rotary, Rotation, Store};
 use crate::{Error, Result};
 
@@ -22,12 +23,11 @@ pub(in crate::cuda) fn cache_pitches(shape: CacheShape) -> [usize; 2] {
 /// Room for the partial results of split attention, and for its counters. Positions are split only
 /// while that leaves at most one block for each multiprocessor.
 pub(in crate::cuda) fn scratch_bytes(target: Target) -> [usize; 2] {
-    let [partials, counters] = [
-        DECODE_HEADS * partial_bytes(MAX_HEAD_WIDTH),
-        size_of::<u32>(),
+    let partials = target.multiprocessors * DECODE_HEADS * partial_bytes(MAX_HEAD_WIDTH);
+    [
+        partials.max(super::latent::scratch_bytes(target)),
+        target.multiprocessors.max(MOST_TAILS) * size_of::<u32>(),
     ]
-    .map(|bytes| bytes * target.multiprocessors);
-    [partials.max(super::latent::scratch_bytes(target)), counters]
 }
 
 /// The size of `Partial` in `decode.cu`.

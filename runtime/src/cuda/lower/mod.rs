@@ -10,6 +10,7 @@ mod flash;
 mod latent;
 mod peers;
 mod product;
+mod recurrent;
 mod region;
 mod sample;
 mod source;
@@ -81,8 +82,10 @@ pub(super) struct Addresses {
     pub caches: Vec<[Address; 2]>,
     pub arena: Address,
     pub step: Address,
+    /// Of each convolution and scan, slot by slot.
+    pub states: Vec<Address>,
     /// What a step keeps for a draft.
-    pub state: Address,
+    pub kept: Address,
     /// For merging the splits of attention.
     pub partials: Address,
     pub counters: Address,
@@ -211,13 +214,20 @@ impl Lowering<'_> {
                 epilogue,
             } => self.stream(prologue, product, epilogue),
             Form::Decode(store, attend) => self.decode(store, attend)?,
+            Form::Convolutions(ref parts) => {
+                return several(parts.iter().map(|&part| self.convolve(part)).collect());
+            }
+            Form::Recurrence(ref step) => self.recur(step),
+            Form::Alone(Op::Scan(scan)) => self.scan(scan),
             Form::Batches(product) => self.batches(product),
             Form::Experts {
                 product,
                 epilogue,
                 follows_experts,
             } => self.experts(product, epilogue, follows_experts),
-            Form::Alone(Op::Experts(_)) => unreachable!("experts have a form of their own"),
+            Form::Alone(Op::Experts(_) | Op::Convolve(_)) => {
+                unreachable!("it has a form of its own")
+            }
             Form::Alone(&Op::Dispatch { gates, routing }) => self.dispatch(gates, routing),
             Form::Alone(Op::Attend(attend)) => match attend.absorbed {
                 Some(absorbed) => return several(self.latent(attend, absorbed)?),
@@ -229,11 +239,11 @@ impl Lowering<'_> {
                 values,
             }) => return several(self.recall(cache, [keys, values])),
             Form::Alone(Op::AttendRecalled(attend)) => self.flash_recalled(attend)?,
-            Form::Alone(&Op::Keep(rows)) => return several(self.copy(rows, self.addresses.state)),
+            Form::Alone(&Op::Keep(rows)) => return several(self.copy(rows, self.addresses.kept)),
             Form::Alone(&Op::Resume(out)) => {
                 let kept = 0..MAX_STEP_TOKENS as i64;
                 self.gather(
-                    self.addresses.state,
+                    self.addresses.kept,
                     kept,
                     [0, out.width],
                     at.state_rows,

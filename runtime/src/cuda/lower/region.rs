@@ -84,12 +84,11 @@ impl Lowering<'_> {
                     )
                 }
                 Storage::Zeros => "fill(0.0f, values)".into(),
-                Storage::Buffer(buffer) if feed == Feed::Ranks(buffer) => match is_broadcast(input)
-                {
+                Storage::Buffer(buffer) if feed == Feed::Ranks(buffer) => match is_uniform(input) {
                     true => format!("fill(summed({place}), values)"),
                     false => format!("load_sum({place}, values)"),
                 },
-                _ if is_broadcast(input) => format!("fill(widen(*({place})), values)"),
+                _ if is_uniform(input) => format!("fill(widen(*({place})), values)"),
                 _ => format!("load({place}, values)"),
             };
             let _ = write!(origins, "input == {index} ? {origin} : ");
@@ -202,6 +201,14 @@ fn is_broadcast(operand: &Operand) -> bool {
     operand.inner_strides.iter().all(|&stride| stride == 0)
 }
 
+/// Whether the operand has one value for each run of a row's last dimension, and so for a vector.
+fn is_uniform(operand: &Operand) -> bool {
+    operand
+        .inner_strides
+        .last()
+        .is_none_or(|&stride| stride == 0)
+}
+
 /// A vector is read at once if it lies within one run of every operand, and starts on a chunk.
 pub(super) fn region_lanes(region: &Region) -> usize {
     let mut counts = vec![region.width()];
@@ -211,6 +218,10 @@ pub(super) fn region_lanes(region: &Region) -> usize {
         .chain(&region.outputs)
         .filter(|operand| !is_broadcast(operand))
     {
+        if is_uniform(operand) {
+            counts.extend(region.inner.last());
+            continue;
+        }
         counts.extend([operand.offset].iter().chain(&operand.outer_strides));
         if !region.is_contiguous(operand) {
             let ([strides @ .., 1], [.., run]) = (&operand.inner_strides[..], &region.inner[..])

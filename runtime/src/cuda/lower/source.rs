@@ -14,7 +14,7 @@ macro_rules! files {
 }
 pub(super) use files;
 
-const COMMON: &[File] = files!["common.cuh", "region.cuh"];
+const COMMON: &[File] = files!["common.cuh", "step.cuh", "region.cuh"];
 
 #[derive(Clone, Debug)]
 pub(in crate::cuda) struct Source {

@@ -1,0 +1,160 @@
+// One token of each sequence through a selective scan, with the convolutions and the pointwise maths
+// that give its inputs. A block takes 32 channels of one group, and works out that group's `b` and
+// `c` for itself. The last block of a group then runs the Tail, a reduction over the group's results.
+//
+// The state, the history and the weights are all on their way before the earlier kernels have ended.
+//
+// Given: THREADS, a Tail, and for each of X, Dt, B and C a Source: its Input type, WIDTH and PITCH, the
+// TAPS of a convolution or 0, and a Region.
+
+constexpr int BLOCK_CHANNELS = 32, GROUP_CHANNELS = CHANNELS / GROUPS;
+constexpr int GROUP_BLOCKS = ceil_div(GROUP_CHANNELS, BLOCK_CHANNELS);
+// The lanes that share a channel, the elements that each has of it, and how many channels it sees.
+constexpr int TEAM = STATE <= 8 ? 8 : STATE <= 16 ? 16 : 32;
+constexpr int ELEMENTS = ceil_div(STATE, TEAM), TURNS = BLOCK_CHANNELS * TEAM / THREADS;
+static_assert(STATE <= THREADS && TURNS > 0);
+
+// Catches the one output of a region.
+struct ToRegister {
+    mutable float value;
+
+    DEVICE void operator()(int, i64, int, const float (&values)[1]) const { value = values[0]; }
+};
+
+struct Element {
+    // What the scan takes, and what went into the convolution.
+    float value, input;
+};
+
+template <class Source>
+struct Feed {
+    using Region = typename Source::Region;
+    static constexpr int TAPS = Source::TAPS, WIDTH = Source::WIDTH;
+
+    const typename Source::Input* x;
+    const float *weight, *bias;
+    float* history;
+    Operands<Region> operands;
+
+    // Fetches what can be read early, and returns the function that does the rest.
+    DEVICE auto prepare(const Span& span, int column) const {
+        const auto convolve = prepare_convolution(span, column);
+        if constexpr (SAME<Region, NoRegion>) {
+            return convolve;
+        } else {
+            Row<Region, WIDTH, ToRegister> row(operands, span.first_row, column, {});
+            row.fetch(WEIGHT);
+            return [=]() mutable {
+                const Element element = TAPS > 0 ? convolve() : Element{};
+                row.fetch(ACTIVATION);
+                UNROLL for (int input = 0; input < Region::INPUTS; input++) {
+                    if (Region::origin(input) == 0) row.kept[0][input][0] = element.value;
+                }
+                Region::body(row);
+                return Element{row.write.value, element.input};
+            };
+        }
+    }
+
+    DEVICE auto prepare_convolution(const Span& span, int column) const {
+        float older = 0, newest = 1;
+        if constexpr (TAPS > 0) {
+            older = bias ? bias[column] : 0.0f, newest = weight[column * TAPS + TAPS - 1];
+            UNROLL for (int tap = 0; tap < TAPS - 1; tap++) {
+                const int position = span.first_position - TAPS + 1 + tap;
+                const float input = position < 0 ? 0.0f : *in_history<TAPS, WIDTH>(history, span, position, column);
+                older += weight[column * TAPS + tap] * input;
+            }
+        }
+        const auto* const place = x + i64(span.first_row) * Source::PITCH + column;
+        return [=] {
+            const float input = widen(*place);
+            return Element{older + newest * input, input};
+        };
+    }
+
+    DEVICE void remember(const Span& span, int column, Element element) const {
+        if constexpr (TAPS > 0) {
+            *in_history<TAPS, WIDTH>(history, span, span.first_position, column) = element.input;
+        }
+    }
+};
+
+template <class Region>
+DEVICE void run_tail(const Operands<Region>& operands, int index, u32* counters) {
+    if constexpr (!SAME<Region, NoRegion>) {
+        if (!arrives_last(counters + index, GROUP_BLOCKS)) return;
+        Row<Region, THREADS, ToMemory<Region>> row(operands, index, threadIdx.x, {operands});
+        row.fetch(WEIGHT);
+        row.fetch(ACTIVATION);
+        Region::body(row);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    recur(const Rate* a_log, const Skip* d, float* states, T* out, const Span* spans, u32* counters,
+          const __grid_constant__ Feed<XSource> x, const __grid_constant__ Feed<DtSource> dt,
+          const __grid_constant__ Feed<BSource> b, const __grid_constant__ Feed<CSource> c,
+          const __grid_constant__ Operands<Tail> tail) {
+    let_next_kernel_start();
+    const Span span = spans[blockIdx.y];
+    if (span.rows == 0) return leave_early();
+    if constexpr (!WEIGHTS_ARE_READY) wait_for_earlier_kernels();
+    const int thread = threadIdx.x, group = blockIdx.x / GROUP_BLOCKS;
+    const int skipped = blockIdx.x % GROUP_BLOCKS * BLOCK_CHANNELS;
+    const int first = group * GROUP_CHANNELS + skipped;
+    const int channels = min(BLOCK_CHANNELS, GROUP_CHANNELS - skipped);
+    const auto channel_of = [&](int turn) { return turn * (THREADS / TEAM) + thread / TEAM; };
+    const auto element_of = [&](int index) { return index * TEAM + thread % TEAM; };
+
+    float h[TURNS][ELEMENTS], rates[TURNS][ELEMENTS];
+    UNROLL for (int at = 0; at < TURNS * ELEMENTS; at++) {
+        const int turn = at / ELEMENTS, index = at % ELEMENTS;
+        const int channel = first + min(channel_of(turn), channels - 1);
+        const int element = min(element_of(index), STATE - 1);
+        h[turn][index] = span.first_position > 0 ? state_of(states, span, channel)[element] : 0.0f;
+        rates[turn][index] = rate_of(a_log, channel / DIM, element);
+    }
+
+    // Every thread reads one of each, which takes no branch, so all the loads are under way at once.
+    const int channel = first + min(thread, channels - 1), head = channel / DIM;
+    const int element = group * STATE + min(thread, STATE - 1);
+    const float skip = widen(d[head]);
+    auto read_x = x.prepare(span, channel);
+    auto read_dt = dt.prepare(span, head);
+    auto read_b = b.prepare(span, element);
+    auto read_c = c.prepare(span, element);
+    wait_for_earlier_kernels();
+    const Element own_x = read_x(), own_dt = read_dt(), own_b = read_b(), own_c = read_c();
+
+    __shared__ float steps[BLOCK_CHANNELS], inputs[BLOCK_CHANNELS], skips[BLOCK_CHANNELS];
+    __shared__ float shared_b[STATE], shared_c[STATE];
+    if (thread < channels) {
+        steps[thread] = own_dt.value, inputs[thread] = own_dt.value * own_x.value;
+        skips[thread] = skip * own_x.value;
+        x.remember(span, channel, own_x);
+        if (channel % DIM == 0) dt.remember(span, head, own_dt);
+    }
+    if (thread < STATE) {
+        shared_b[thread] = own_b.value, shared_c[thread] = own_c.value;
+        if (skipped == 0) b.remember(span, element, own_b), c.remember(span, element, own_c);
+    }
+    __syncthreads();
+
+    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+        const int within = channel_of(turn);
+        float result = 0;
+        UNROLL for (int index = 0; index < ELEMENTS; index++) {
+            const int n = element_of(index);
+            if (within >= channels || n >= STATE) continue;
+            const float next = __expf(rates[turn][index] * steps[within]) * h[turn][index] + inputs[within] * shared_b[n];
+            state_of(states, span, first + within)[n] = next;
+            result += next * shared_c[n];
+        }
+        result = across_lanes<TEAM>(result, Sum());
+        if (within < channels && thread % TEAM == 0) {
+            out[i64(span.first_row) * CHANNELS + first + within] = narrow<T>(result + skips[within]);
+        }
+    }
+    run_tail(tail, span.first_row * GROUPS + group, counters);
+}
