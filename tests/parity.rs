@@ -104,7 +104,8 @@ fn on_one_rank() {
 fn split_over_ranks() {
     let index = json(&reference("cases.json"));
     for name in cases() {
-        let tp = index[&name]["heads"].as_u64().unwrap().min(5);
+        let heads = index[&name]["heads"].as_u64().filter(|&heads| heads > 0);
+        let tp = heads.map_or(5, |heads| heads.min(5));
         let flags = format!("--tp {tp} --pp 4 --chunk 7");
         check([name].into_iter(), "cpu", "f32", &flags);
     }
@@ -173,6 +174,22 @@ fn what_is_not_implemented_is_refused() {
         ("gpt-neox", "num_attention_heads", json!(5), "hidden_size %"),
         ("mistral", "hidden_act", json!("mish"), "`hidden_act`"),
         ("mistral", "is_causal", json!(false), "is_causal"),
+        ("mamba", "conv_kernel", json!(17), "16 taps"),
+        ("mamba", "state_size", json!(257), "at most 256"),
+        ("mamba2-groups", "n_groups", json!(5), "% n_groups"),
+        ("mamba2-groups", "time_step_limit", json!([1]), "len("),
+        (
+            "nemotron-h-uneven",
+            "layers_block_type",
+            json!(["moe"]),
+            "\"moe\"",
+        ),
+        (
+            "nemotron-h-uneven",
+            "layers_block_type",
+            json!("M-E"),
+            "\"E\"",
+        ),
         ("qwen2", "num_key_value_heads", json!(2), "heads %"),
         ("qwen3", "layer_types", json!(["conv"]), "\"conv\""),
         ("qwen3", "layer_types", json!(["full_attention"]), "len("),

@@ -4,6 +4,8 @@
 mod drafts;
 #[path = "splits/experts.rs"]
 mod experts;
+#[path = "splits/scans.rs"]
+mod scans;
 
 use std::collections::BTreeMap;
 use std::path::Path;

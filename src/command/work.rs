@@ -15,8 +15,8 @@ pub struct Rate {
 
 impl Rate {
     /// The rate of running `positions` of each of `batch` sequences, and drawing a token for each.
-    /// It counts every multiplied weight and every cached position once, each state twice, and as many experts as
-    /// tokens that picked evenly would reach.
+    /// It counts every multiplied weight and every cached position once, each state twice, and as
+    /// many experts as tokens that picked evenly would reach.
     /// The summary's ranks serve `own` of the sequences, and their experts serve all.
     pub fn new(
         summary: &Summary,

@@ -17,16 +17,21 @@ from safetensors.torch import load_file, save_file
 # (pattern, mean, deviation): the first match decides.
 # A matrix's deviation is divided by the square root of its fan-in.
 DISTRIBUTIONS = [
+    # A scan's memories last from about one token to longer than the prompt.
+    (r"A_log", -0.5, 1.0),
+    (r"dt_bias|dt_proj\.bias", -2.0, 1.0),
+    (r"\.D$", 0.8, 0.5),
+    (r"x_proj", 0.0, 1.4),
     # Routed experts add little, because bfloat16 always changes a few routing decisions.
     (r"\.experts\.\d+\.down_proj", 0.0, 0.03),
     (r"\.experts\.down_proj", 0.0, 0.1),
     (r"e_score_correction_bias", 0.0, 0.06),
     (r"eh_proj", 0.0, 0.1),
     # Each branch adds about as much as the embedding, so rounding errors do not snowball.
-    (r"\.((o|down|c)_proj|dense|dense_4h_to_h)\.weight", 0.0, 0.1),
-    (r"\.((o|down|c)_proj|dense|dense_4h_to_h)\.bias", 0.0, 0.01),
+    (r"\.((o|out|down|c)_proj|dense|dense_4h_to_h)\.weight", 0.0, 0.1),
+    (r"\.((o|out|down|c)_proj|dense|dense_4h_to_h)\.bias", 0.0, 0.01),
     # Mixed signs in the last norm keep a tied head from predicting its own input for ever.
-    (r"^model\.norm\.|ln_f\.weight", 0.0, 1.0),
+    (r"^model\.norm\.|(ln|norm)_f\.weight", 0.0, 1.0),
     (r"bias$", 0.0, 0.2),
     (r"(norm\w*|ln_\d)\.weight", 1.0, 0.3),
     (r"", 0.0, 1.0),
@@ -39,7 +44,7 @@ def seeded(*labels: object) -> torch.Generator:
 
 def draw(name: str, shape: torch.Size, rng: torch.Generator) -> torch.Tensor:
     mean, deviation = next(rule[1:] for rule in DISTRIBUTIONS if re.search(rule[0], name))
-    fan_in = shape[-1] if len(shape) > 1 else 1
+    fan_in = shape[-1] if len(shape) > 1 and "A_log" not in name else 1
     return mean + deviation / math.sqrt(fan_in) * torch.randn(shape, generator=rng)
 
 

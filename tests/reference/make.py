@@ -120,6 +120,22 @@ def write_variants(case: Case, folder: Path, prompt: torch.Tensor) -> None:
     save_file(logits, folder / "variants.safetensors")
 
 
+def sizes(model: Any) -> dict[str, int]:
+    """What limits the mappings, or 0 where a model has none."""
+
+    def first(*keys: str) -> int:
+        return next((getattr(model.config, key) for key in keys if hasattr(model.config, key)), 0)
+
+    heads = first("num_attention_heads", "num_heads")
+    has_experts = any(".experts." in name for name in model.state_dict())
+    return dict(
+        layers=model.config.num_hidden_layers,
+        heads=heads,
+        kv_heads=first("num_key_value_heads", "n_groups") or heads,
+        experts=first("num_local_experts") if has_experts else 0,
+    )
+
+
 def make_case(case: Case, folder: Path) -> dict[str, Any]:
     """Writes the folder, and returns the case's entry in cases.json."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -140,17 +156,13 @@ def make_case(case: Case, folder: Path) -> dict[str, Any]:
     save_file(expected, folder / "expected.safetensors")
     if case.variants:
         write_variants(case, folder, prompt)
-    heads = model.config.num_attention_heads
     return dict(
         {key: float(f"{value:.3g}") for key, value in measured.items()},
         family=case.family,
         model=case.model,
         kind="causal_lm",
         exercises=case.exercises,
-        layers=model.config.num_hidden_layers,
-        heads=heads,
-        kv_heads=getattr(model.config, "num_key_value_heads", heads),
-        experts=getattr(model.config, "num_local_experts", 0),
+        **sizes(model),
         unused_tensors=list(draft_copies(case)),
     )
 

@@ -4,6 +4,8 @@
 
 #[path = "cuda/experts.rs"]
 mod experts;
+#[path = "cuda/scans.rs"]
+mod scans;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::RwLock;
@@ -21,7 +23,15 @@ mod routed {
     shardwright_macros::include_model!("../models/routed.model", runtime = shardwright_runtime);
 }
 
-const MODEL: &[&Architecture] = &[&kernels::ARCHITECTURE, &routed::ARCHITECTURE];
+mod recurrent {
+    shardwright_macros::include_model!("../models/recurrent.model", runtime = shardwright_runtime);
+}
+
+const MODEL: &[&Architecture] = &[
+    &kernels::ARCHITECTURE,
+    &routed::ARCHITECTURE,
+    &recurrent::ARCHITECTURE,
+];
 /// The relative L2 error allowed against the CPU in f32: a few roundings for each of two layers.
 const TOLERANCES: [(Dtype, f64); 3] = [(Dtype::F32, 2e-5), (Dtype::Bf16, 3e-2), (Dtype::F16, 4e-3)];
 const WHOLE: usize = usize::MAX;

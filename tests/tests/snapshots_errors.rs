@@ -583,6 +583,33 @@ fn limits() {
 }
 
 #[test]
+fn convolutions_and_scans() {
+    let scan = |call: &str| {
+        body(&format!(
+            "layer wide: Linear[hidden -> (kv, group, dim) | (kv, group) | (kv, inner) | group]
+    weight a: f32[kv, group]
+    weight other: f32[kv, inner]
+    let u, dt, b, odd = wide(x)
+    let y = selective_scan({call})
+    x"
+        ))
+    };
+    check(
+        "scans",
+        [
+            body("layer conv: CausalConv(4) conv(x)"),
+            body("layer conv: CausalConv[hidden] conv(x)"),
+            body("layer conv: CausalConv[hidden](eps) conv(x)"),
+            body("layer conv: CausalConv[dim](4) conv(x)"),
+            scan("u, dt, a, b, b"),
+            scan("u, odd, a, b, b, a"),
+            scan("u, dt, a, odd, odd, a"),
+            scan("u, dt, other, b, dt, other"),
+        ],
+    );
+}
+
+#[test]
 fn input_just_within_the_limits_compiles() {
     let nested = |inner: &str| format!("{}{inner}{} x", "if flag { ".repeat(30), " }".repeat(30));
     for text in [

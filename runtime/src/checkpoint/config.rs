@@ -150,6 +150,9 @@ pub trait ConfigValue: Sized {
 
 /// A [`ConfigValue`] that lies under a single key.
 pub trait FromJson: Sized {
+    /// A string that asks for the default.
+    const DEFAULT: Option<&str> = None;
+
     fn wanted() -> String;
     fn from_json(value: &Value) -> Option<Self>;
 }
@@ -158,11 +161,14 @@ pub trait FromJson: Sized {
 impl<T: FromJson> ConfigValue for T {
     fn read(config: &ConfigFile, key: &str) -> Result<Option<Self>> {
         let convert = |value| T::from_json(value).ok_or_else(|| config.mismatch(key, &T::wanted()));
-        config.json(key).map(convert).transpose()
+        let is_given = |value: &&Value| T::DEFAULT.is_none_or(|word| *value != word);
+        config.json(key).filter(is_given).map(convert).transpose()
     }
 }
 
 impl FromJson for i64 {
+    const DEFAULT: Option<&str> = Some("auto");
+
     fn wanted() -> String {
         "an integer of at most 32 bits".into()
     }

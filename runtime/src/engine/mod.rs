@@ -117,8 +117,8 @@ impl Engine {
     }
 
     /// Forgets all but the first `keep` tokens of a sequence, prompt included. It goes on from
-    /// there, with the cache that those tokens already have. A model with a convolution or a scan reads
-    /// them again.
+    /// there, with the cache that those tokens already have. A model with a convolution or a scan
+    /// reads them again.
     pub fn roll_back(&mut self, id: SequenceId, keep: usize) -> Result<()> {
         let (index, pages) = (self.index(id)?, self.pages_for(keep));
         let sequence = &mut self.sequences[index];

@@ -21,7 +21,7 @@ impl Ranks for Digest {
     fn places(&self) -> Places {
         Places {
             pages: self.pages,
-            slots: 4,
+            slots: usize::MAX,
         }
     }
 

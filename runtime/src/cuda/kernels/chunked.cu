@@ -1,6 +1,6 @@
 // A selective scan on tensor cores, for heads with one rate each. A block takes 64 channels of one
-// head of one sequence, a chunk of 64 tokens at a time. A warp keeps the state of 16 channels in its
-// sums, so its products give the results transposed.
+// head of one sequence, a chunk of 64 tokens at a time. A warp keeps the state of 16 channels in
+// its sums, so its products give the results transposed.
 //
 // With `age[t]` the sum of `rate * dt` up to token `t` of the chunk:
 //
@@ -53,7 +53,8 @@ struct Panel {
         mma(sums[1], a, b[2], b[3]);
     }
 
-    // What a lane points at to read a square, with the second fragment below the first or beside it.
+    // What a lane points at to read a square, with the second fragment below the first or beside
+    // it.
     DEVICE const T* by_rows(int row, int column) const {
         return &rows[row + threadIdx.x % 16][column + threadIdx.x % 32 / 16 * 8];
     }
@@ -75,8 +76,12 @@ struct Shared {
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // Where element `index` of a lane's sums lies, in the warp's 16 rows.
-DEVICE int row_of(int index) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + index / 2 * 8; }
-DEVICE int column_of(int fragment, int index) { return 8 * fragment + threadIdx.x % 4 * 2 + index % 2; }
+DEVICE int row_of(int index) {
+    return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + index / 2 * 8;
+}
+DEVICE int column_of(int fragment, int index) {
+    return 8 * fragment + threadIdx.x % 4 * 2 + index % 2;
+}
 
 // Each warp has a copy of its own.
 struct Clock {
@@ -104,7 +109,8 @@ struct Clock {
 };
 
 // A warp writes 16 rows, as far as the diagonal. That takes `d` too.
-DEVICE void write_mixing(Panel<TOKENS>& mixing, const Stage& stage, const Clock& clock, float skip) {
+DEVICE void write_mixing(Panel<TOKENS>& mixing, const Stage& stage, const Clock& clock,
+                         float skip) {
     const int own = threadIdx.x / 32 * 16;
     float dots[TOKENS / 8][4] = {};
     UNROLL for (int depth = 0; depth < PADDED_STATE; depth += 16) {
@@ -121,7 +127,8 @@ DEVICE void write_mixing(Panel<TOKENS>& mixing, const Stage& stage, const Clock&
             float& dot = dots[fragment][index];
             dot = s > t ? 0.0f : dot * clock.weight(t, s) + (s == t ? skip : 0.0f);
             if (index % 2 == 1) {
-                *reinterpret_cast<P*>(&mixing.rows[t][s - 1]) = P::of(dots[fragment][index - 1], dot);
+                *reinterpret_cast<P*>(&mixing.rows[t][s - 1]) =
+                    P::of(dots[fragment][index - 1], dot);
             }
         }
     }
@@ -142,8 +149,8 @@ struct State {
         }
     }
 
-    DEVICE void read(float (&results)[TOKENS / 8][4], const Stage& stage, const Panel<TOKENS>& mixing,
-                     const Clock& clock) {
+    DEVICE void read(float (&results)[TOKENS / 8][4], const Stage& stage,
+                     const Panel<TOKENS>& mixing, const Clock& clock) {
         UNROLL for (int depth = 0; depth < PADDED_STATE; depth += 16) {
             P rounded[4];
             UNROLL for (int pair = 0; pair < 4; pair++) {
@@ -200,8 +207,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const i64 row = span.first_row + done;
         const int count = span.rows - done;
         stage.x.start_filling<X_LANES>(x + row * X_PITCH + channel, X_PITCH, count, channels);
-        stage.b.start_filling<STATE_LANES>(b + row * B_PITCH + group * STATE, B_PITCH, count, STATE);
-        stage.c.start_filling<STATE_LANES>(c + row * C_PITCH + group * STATE, C_PITCH, count, STATE);
+        stage.b.start_filling<STATE_LANES>(b + row * B_PITCH + group * STATE, B_PITCH, count,
+                                           STATE);
+        stage.c.start_filling<STATE_LANES>(c + row * C_PITCH + group * STATE, C_PITCH, count,
+                                           STATE);
         end_copy_group();
         UNROLL for (int half = 0; half < 2; half++) {
             const int t = 32 * half + threadIdx.x % 32;

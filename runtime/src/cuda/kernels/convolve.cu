@@ -53,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             UNROLL for (int lane = 0; lane < LANES; lane++) {
                 sums[0][lane] = biases[lane];
                 UNROLL for (int tap = 0; tap < TAPS; tap++) {
-                    window[tap][lane] = tap + 1 < TAPS ? window[(tap + 1) % TAPS][lane] : inputs[index][lane];
+                    window[tap][lane] =
+                        tap + 1 < TAPS ? window[(tap + 1) % TAPS][lane] : inputs[index][lane];
                     sums[0][lane] += weights[tap][lane] * window[tap][lane];
                 }
             }

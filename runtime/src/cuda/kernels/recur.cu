@@ -1,11 +1,13 @@
-// One token of each sequence through a selective scan, with the convolutions and the pointwise maths
-// that give its inputs. A block takes 32 channels of one group, and works out that group's `b` and
-// `c` for itself. The last block of a group then runs the Tail, a reduction over the group's results.
+// One token of each sequence through a selective scan, with the convolutions and the pointwise
+// maths that give its inputs. A block takes 32 channels of one group, and works out that group's
+// `b` and `c` for itself. The last block of a group then runs the Tail, a reduction over the
+// group's results.
 //
-// The state, the history and the weights are all on their way before the earlier kernels have ended.
+// The state, the history and the weights are all on their way before the earlier kernels have
+// ended.
 //
-// Given: THREADS, a Tail, and for each of X, Dt, B and C a Source: its Input type, WIDTH and PITCH, the
-// TAPS of a convolution or 0, and a Region.
+// Given: THREADS, a Tail, and for each of X, Dt, B and C a Source: its Input type, WIDTH and PITCH,
+// the TAPS of a convolution or 0, and a Region.
 
 constexpr int BLOCK_CHANNELS = 32, GROUP_CHANNELS = CHANNELS / GROUPS;
 constexpr int GROUP_BLOCKS = ceil_div(GROUP_CHANNELS, BLOCK_CHANNELS);
@@ -62,7 +64,8 @@ struct Feed {
             older = bias ? bias[column] : 0.0f, newest = weight[column * TAPS + TAPS - 1];
             UNROLL for (int tap = 0; tap < TAPS - 1; tap++) {
                 const int position = span.first_position - TAPS + 1 + tap;
-                const float input = position < 0 ? 0.0f : *in_history<TAPS, WIDTH>(history, span, position, column);
+                const float input =
+                    position < 0 ? 0.0f : *in_history<TAPS, WIDTH>(history, span, position, column);
                 older += weight[column * TAPS + tap] * input;
             }
         }
@@ -116,7 +119,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         rates[turn][index] = rate_of(a_log, channel / DIM, element);
     }
 
-    // Every thread reads one of each, which takes no branch, so all the loads are under way at once.
+    // Every thread reads one of each, which takes no branch, so all the loads are under way at
+    // once.
     const int channel = first + min(thread, channels - 1), head = channel / DIM;
     const int element = group * STATE + min(thread, STATE - 1);
     const float skip = widen(d[head]);
@@ -147,13 +151,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         UNROLL for (int index = 0; index < ELEMENTS; index++) {
             const int n = element_of(index);
             if (within >= channels || n >= STATE) continue;
-            const float next = __expf(rates[turn][index] * steps[within]) * h[turn][index] + inputs[within] * shared_b[n];
+            const float next = __expf(rates[turn][index] * steps[within]) * h[turn][index] +
+                               inputs[within] * shared_b[n];
             state_of(states, span, first + within)[n] = next;
             result += next * shared_c[n];
         }
         result = across_lanes<TEAM>(result, Sum());
         if (within < channels && thread % TEAM == 0) {
-            out[i64(span.first_row) * CHANNELS + first + within] = narrow<T>(result + skips[within]);
+            out[i64(span.first_row) * CHANNELS + first + within] =
+                narrow<T>(result + skips[within]);
         }
     }
     run_tail(tail, span.first_row * GROUPS + group, counters);

@@ -4,7 +4,8 @@
 // A warp first scans its run from a state of zero. From those results it works out the state that
 // its run really starts with, and then scans it again.
 //
-// Given: THREADS, the pitches of the inputs, and the STATE_LANES of `b` and `c` that are read at once.
+// Given: THREADS, the pitches of the inputs, and the STATE_LANES of `b` and `c` that are read at
+// once.
 
 constexpr int WARPS = THREADS / 32, RUN = 16;
 // The elements of the state that are scanned together.
@@ -14,7 +15,8 @@ DEVICE void load_slab(const T* row, int first, float (&values)[SLAB]) {
     if constexpr (STATE_LANES == SLAB) {
         load(row + first, values);
     } else {
-        UNROLL for (int n = 0; n < SLAB; n++) values[n] = first + n < STATE ? widen(row[first + n]) : 0.0f;
+        UNROLL for (int n = 0; n < SLAB; n++) values[n] =
+            first + n < STATE ? widen(row[first + n]) : 0.0f;
     }
 }
 
@@ -47,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
         UNROLL_BY(1) for (int first = 0; first < STATE; first += SLAB) {
             float rates[SLAB], h[SLAB] = {}, shared[SLAB];
-            UNROLL for (int n = 0; n < SLAB; n++) rates[n] = rate_of(a_log, head, min(first + n, STATE - 1));
+            UNROLL for (int n = 0; n < SLAB; n++) rates[n] =
+                rate_of(a_log, head, min(first + n, STATE - 1));
             const auto advance = [&](int t) {
                 load_slab(b + (first_row + t) * B_PITCH, first, shared);
                 UNROLL for (int n = 0; n < SLAB; n++) {
@@ -59,13 +62,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
             }
             UNROLL for (int n = 0; n < SLAB; n++) {
                 ends[warp][n][lane] = h[n];
-                h[n] = span.first_position + done > 0 && first + n < STATE ? state[first + n] : 0.0f;
+                h[n] =
+                    span.first_position + done > 0 && first + n < STATE ? state[first + n] : 0.0f;
             }
             __syncthreads();
 
             for (int earlier = 0; earlier < warp; earlier++) {
                 UNROLL for (int n = 0; n < SLAB; n++) {
-                    h[n] = __expf(rates[n] * durations[earlier][lane]) * h[n] + ends[earlier][n][lane];
+                    h[n] =
+                        __expf(rates[n] * durations[earlier][lane]) * h[n] + ends[earlier][n][lane];
                 }
             }
             UNROLL for (int t = 0; t < RUN; t++) {
@@ -80,7 +85,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
             __syncthreads();
         }
         UNROLL for (int t = 0; t < RUN; t++) {
-            if (t < rows && has_channel) out[(first_row + t) * CHANNELS + channel] = narrow<T>(results[t]);
+            if (t < rows && has_channel)
+                out[(first_row + t) * CHANNELS + channel] = narrow<T>(results[t]);
         }
     }
 }
