@@ -90,6 +90,24 @@ fn llama_needs_no_hints_on_its_axes() {
 }
 
 #[test]
+fn mamba_needs_no_hints_on_its_axes() {
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../models");
+    for name in ["mamba.model", "mamba2.model", "nemotron_h.model"] {
+        let hinted = std::fs::read_to_string(folder.join(name)).unwrap();
+        assert!(hinted.lines().count() <= 70);
+        let auto = format!("@shard(auto) {}", hinted.replace("@shard(tp)", ""));
+        let [auto, hinted] = [auto, hinted].map(|text| {
+            let model = shardwright_dsl::check(name, |path| match path.as_os_str() == name {
+                true => Ok(text.clone()),
+                false => std::fs::read_to_string(folder.join(path)),
+            });
+            rust(&model.unwrap_or_else(|errors| panic!("{errors}")))
+        });
+        assert!(auto == hinted, "{name}");
+    }
+}
+
+#[test]
 fn written_hints_win_over_inferred_ones() {
     let text = format!("@shard(auto) {}", LLAMA.replace(PIN, ""))
         .replace("@shard(tp) axis inner", "axis inner")
