@@ -48,8 +48,8 @@ pub fn expand(input: &DeriveInput) -> syn::Result<TokenStream> {
     Ok(quote! {
         impl #generics #name #arguments #bounds {
             /// Names this layer's weights below a place in the checkpoint.
-            // `inner | inner` joins two axes.
-            #[allow(unused_variables, clippy::eq_op, clippy::too_many_arguments)]
+            // `inner | inner` joins two axes, and a condition follows the branches of its model.
+            #[allow(unused_variables, clippy::eq_op, clippy::nonminimal_bool, clippy::too_many_arguments)]
             pub fn load(#at: &#runtime::generated::Loader, #(#parameters),*) -> #runtime::generated::Result<Self> {
                 #shards
                 #(let #names = #values;)*

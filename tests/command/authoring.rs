@@ -48,6 +48,11 @@ fn every_skeleton_passes_check() {
         fs::write(&file, stdout(&mut shardwright("inspect", case, ""))).unwrap();
         stdout(&mut shardwright("check", &file, ""));
     }
+    let skeleton = stdout(&mut shardwright("inspect", reference("mamba"), ""));
+    assert!(
+        skeleton.contains("CausalConv[intermediate](4, bias: true)"),
+        "{skeleton}"
+    );
     let skeleton = stdout(&mut shardwright("inspect", reference("llama"), ""));
     for line in [
         "layer gate_proj: Linear[hidden -> intermediate]",

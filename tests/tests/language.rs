@@ -6,6 +6,8 @@ mod decoders;
 mod experts;
 #[path = "language/externs.rs"]
 mod externs;
+#[path = "language/scans.rs"]
+mod scans;
 #[path = "language/splitting.rs"]
 mod splitting;
 
@@ -29,6 +31,7 @@ models! {
     nested: "../models/nested.model",
     parallel: "../models/parallel.model",
     parallel_unfused: "../models/parallel_unfused.model",
+    recurrent: "../models/recurrent.model",
     sandwich: "../models/sandwich.model",
     sandwich_unfused: "../models/sandwich_unfused.model",
     stored: "../models/stored.model",

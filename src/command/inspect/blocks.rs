@@ -5,7 +5,14 @@ use super::names::{declared, identifier, quoted, type_name, unique};
 use super::tree::{Affine, Node};
 
 /// Names that a block of the user's would hide.
-const BUILT_IN: [&str; 5] = ["Embedding", "LayerNorm", "Linear", "RmsNorm", "Rope"];
+const BUILT_IN: [&str; 6] = [
+    "CausalConv",
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "RmsNorm",
+    "Rope",
+];
 /// A matrix whose name has one of these in it is a table.
 const TABLES: [&str; 3] = ["embed", "wte", "wpe"];
 /// One whose name has one of these gives the logits.
@@ -176,6 +183,13 @@ impl<'k> Blocks<'k> {
                     "{norm}[{}]({})",
                     self.keys.axis(width),
                     self.keys.eps()
+                ));
+            }
+            [channels, 1, taps] if channels > 1 => {
+                let bias = if bias.is_some() { ", bias: true" } else { "" };
+                return Some(format!(
+                    "CausalConv[{}]({taps}{bias})",
+                    self.keys.axis(channels)
                 ));
             }
             [rows, columns] => (rows, columns),
