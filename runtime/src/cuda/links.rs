@@ -193,7 +193,7 @@ impl Links {
             .unwrap_or_default()
     }
 
-    /// The pages that every rank has room for, with those that share a GPU counted together.
+    /// The places that every rank has room for, with those that share a GPU counted together.
     pub fn agree_on_places(&self, own: Needs, capacity: Capacity) -> Result<Places> {
         // Nobody allocates between these two rounds.
         let all = self.post.gather(self.post.world(), &own)?;
