@@ -12,9 +12,9 @@ pub use shardwright_models as models;
 #[doc(hidden)]
 pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
-    Acceptance, AllReduce, Architecture, Boundary, Checkpoint, Device, Dtype, Engine, Error, Event,
-    Finish, Mapping, Message, Options, Request, Result, Sampling, SequenceId, Summary, TextStream,
-    Tokenizer, layer, serve_if_rank, testing,
+    Acceptance, AllReduce, Architecture, Array, Boundary, Checkpoint, Denoiser, Denoising, Device,
+    Dtype, Engine, Error, Event, Finish, Inputs, Mapping, Message, Options, Request, Result,
+    Sampling, SequenceId, Summary, TextStream, Tokenizer, layer, serve_if_rank, testing,
 };
 
 #[cfg(doctest)]

@@ -16,7 +16,7 @@ use crate::primitives::{self, Rule, Weight};
 /// A primitive that has no hint of its own.
 struct Use {
     rule: Rule,
-    /// The axes after `tokens` that it reads or sums over, and those that it gives.
+    /// The axes with sizes that it reads or sums over, and those that it gives.
     from: Vec<AxisId>,
     to: Vec<AxisId>,
 }
@@ -48,7 +48,7 @@ fn statements<'a>(program: &'a Program) -> impl Iterator<Item = &'a ir::Statemen
 fn axes_of(program: &Program, values: &[ValueId]) -> Vec<AxisId> {
     let axes = values.iter().flat_map(|&value| &program[value].ty.axes);
     axes.copied()
-        .filter(|&axis| axis != AxisId::TOKENS)
+        .filter(|&axis| program.model[axis].size.is_some())
         .collect()
 }
 

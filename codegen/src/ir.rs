@@ -23,6 +23,7 @@ pub struct Program<'m> {
     pub functions: BTreeMap<FunctionId, Function>,
     pub entry: FunctionId,
     pub draft: Option<FunctionId>,
+    pub velocity: Option<FunctionId>,
     pub kernels: Vec<Kernel>,
 }
 
@@ -86,9 +87,9 @@ pub enum Op {
     Resume,
     /// Keeps the rows whose logits the engine asked for.
     Wanted,
-    /// Finds this rank's run of a list of layers.
-    Stage(Place),
-    /// Two bodies, of which the first runs on the stage at this end of the pipeline.
+    /// Finds this rank's run of one of these lists of layers, which the stages share in order.
+    Stage(Vec<Place>, usize),
+    /// Two bodies, of which the first runs on the stage at this end of the latest list.
     IfStage(End),
     Send,
     Receive,
@@ -139,6 +140,7 @@ pub struct Kernel {
     /// A name for each step. They need not differ.
     pub names: Vec<String>,
     pub outputs: Vec<(usize, Storage)>,
+    pub is_gelu: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -181,6 +183,7 @@ impl<'m> Program<'m> {
             functions: BTreeMap::new(),
             entry: model.entry,
             draft: model.draft,
+            velocity: model.velocity,
             kernels: Vec::new(),
         }
     }
@@ -195,9 +198,20 @@ impl<'m> Program<'m> {
         self.add_value(self[value].clone())
     }
 
-    /// The functions that the engine runs.
+    /// The functions that the engine runs, under the names that it knows them by.
+    pub fn named_entries(&self) -> Vec<(&'static str, FunctionId)> {
+        let others = [("draft", self.draft), ("velocity", self.velocity)];
+        let present = others
+            .into_iter()
+            .filter_map(|(name, id)| Some((name, id?)));
+        [("forward", self.entry)]
+            .into_iter()
+            .chain(present)
+            .collect()
+    }
+
     pub fn entries(&self) -> Vec<FunctionId> {
-        [self.entry].into_iter().chain(self.draft).collect()
+        self.named_entries().into_iter().map(|(_, id)| id).collect()
     }
 
     pub fn body_of(&mut self, function: FunctionId) -> &mut Body {
@@ -214,10 +228,9 @@ impl<'m> Program<'m> {
         });
         let used = BTreeSet::from_iter(held.chain([self.functions[&self.entry].block]));
         let is_pinned = |block| used.contains(&block) && self.model[block].pin.is_some();
-        let pinned = self
-            .functions
-            .iter()
-            .filter(|&(&id, function)| is_pinned(function.block) && Some(id) != self.draft);
+        let pinned = self.functions.iter().filter(|&(&id, function)| {
+            is_pinned(function.block) && ![self.draft, self.velocity].contains(&Some(id))
+        });
         pinned.map(|(&id, _)| id).collect()
     }
 

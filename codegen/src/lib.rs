@@ -33,7 +33,7 @@ pub enum Pass {
     Lower,
     /// Keeps only the rows whose logits are wanted, once tokens no longer mix.
     Wanted,
-    /// Cuts the `@pipeline` loop into stages.
+    /// Cuts the `@pipeline` loops into stages.
     Pipeline,
     /// Infers hints for `@shard(auto)`, gives each value a sharding type, and inserts the
     /// collectives that follow from them.

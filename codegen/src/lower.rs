@@ -5,7 +5,7 @@ use std::mem;
 
 use heck::ToSnakeCase;
 use shardwright_dsl::graph::{self, Op as Written, ValueId};
-use shardwright_dsl::model::{FunctionId, Place, Step};
+use shardwright_dsl::model::{FunctionId, Place, Step, Task};
 use shardwright_dsl::{Model, Span};
 
 use crate::ir::{self, Body, Function, Op, Program, Statement, Value};
@@ -33,7 +33,12 @@ pub fn run(program: &mut Program) {
     // A pinned block is checked by itself, even where its calls were inlined.
     program.drop_uncalled_functions(&program.pinned_functions());
 
-    for entry in program.entries() {
+    // The entries of a diffusion model have their own statements for inputs and results.
+    for entry in program
+        .entries()
+        .into_iter()
+        .filter(|_| model.task == Task::CausalLm)
+    {
         let span = model[program.functions[&entry].block].span;
         connect(program.body_of(entry), span);
     }
@@ -68,11 +73,11 @@ fn lower(program: &mut Program, body: &graph::Body, needed: &mut BTreeSet<ValueI
     needed.extend(&body.results);
     let mut statements = Vec::new();
     for statement in body.statements.iter().rev() {
-        if !statement
+        let is_needed = statement
             .outputs
             .iter()
-            .any(|output| needed.contains(output))
-        {
+            .any(|output| needed.contains(output));
+        if !is_needed && !matches!(statement.op, Written::Output(_)) {
             continue;
         }
         needed.extend(&statement.inputs);
@@ -115,11 +120,14 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
             _,
         ) => last_name(model, place),
         (Written::Reduce(reduction, _), _) => format!("{reduction:?}").to_snake_case(),
-        (Written::Positions(_), _) => "positions".into(),
-        (Written::Rotate(_), _) => "rotated".into(),
+        (Written::Positions(_) | Written::Position(_), _) => "positions".into(),
+        (Written::JoinTokens | Written::Merge, _) => "joined".into(),
+        (Written::Rotate(_) | Written::RotateAt(_), _) => "rotated".into(),
         (Written::Scan, _) => "scanned".into(),
         (Written::Cache, _) => "cache".into(),
-        (Written::Attend(_) | Written::AttendLatent(..), _) => "attended".into(),
+        (Written::Attend(_) | Written::AttendLatent(..) | Written::AttendAll(_), _) => {
+            "attended".into()
+        }
         (_, Some(inlined)) => inlined.to_snake_case(),
         (Written::Math(graph::Math::Add), _) => "sum".into(),
         (Written::Math(graph::Math::Multiply), _) => "product".into(),

@@ -1,4 +1,4 @@
-//! Cuts the entry function at its `@pipeline` loop:
+//! Cuts each entry function at its `@pipeline` loop:
 //!
 //! ```text
 //! live = if first stage { what precedes the loop } else { receive }
@@ -6,42 +6,34 @@
 //! if last stage { what follows the loop } else { send live }
 //! ```
 //!
+//! With several loops, the stages share all their iterations in order. What lies between two runs on
+//! the stage that ends the first. A stage sends and receives only at the loop in which it ends or
+//! starts; a loop that it has no part in gets zeros, and does not iterate.
+//!
 //! It runs before sharding, which then settles any pending sum because a send needs whole values.
 
-use shardwright_dsl::graph::{Loop, Op as Written, Sequence};
+use std::mem;
+
+use shardwright_dsl::graph::{Loop, Op as Written, Sequence, ValueId};
 use shardwright_dsl::model::Place;
 use shardwright_dsl::{Diagnostic, Span};
 
-use crate::ir::{self, End, Op, Program, Statement};
+use crate::ir::{self, Body, End, Op, Program, Statement};
 
 pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
-    // The checker inlines every block that holds a pipeline, so the hints are all in the entry.
-    let statements = &program.body_of(program.entry).statements;
-    let cut = statements
-        .iter()
-        .enumerate()
-        .find_map(|(n, statement)| Some((n, pipeline(statement)?)));
-    let hints = statements
-        .iter()
-        .flat_map(Statement::walk)
-        .filter_map(pipeline)
-        .map(|(hint, _)| hint);
-    let mut others: Vec<Span> = hints.collect();
-    let Some((position, (hint, layers))) = cut else {
-        errors.extend(others.into_iter().map(|hint| {
+    // The checker inlines every block that holds a pipeline, so the hints are all in the entries.
+    for entry in program.entries() {
+        let statements = mem::take(&mut program.body_of(entry).statements);
+        let bodies = statements.iter().flat_map(|statement| &statement.bodies);
+        let nested = bodies.flat_map(Body::walk).filter_map(pipeline);
+        errors.extend(nested.map(|(hint, _)| {
             Diagnostic::new(
                 hint,
                 "a `@pipeline` loop cannot be inside an `if` or another loop",
             )
         }));
-        return;
-    };
-    others.remove(others.iter().position(|&other| other == hint).unwrap_or(0));
-    let second = |other| {
-        Diagnostic::new(other, "a model has one `@pipeline` loop").related(hint, "the first")
-    };
-    errors.extend(others.into_iter().map(second));
-    divide(program, position, layers, hint);
+        program.body_of(entry).statements = divide(program, statements);
+    }
 }
 
 /// The hint and the layers of a `@pipeline` loop.
@@ -56,49 +48,65 @@ pub fn pipeline(statement: &Statement) -> Option<(Span, Place)> {
     }
 }
 
-fn divide(program: &mut Program, position: usize, layers: Place, span: Span) {
-    let mut before = std::mem::take(&mut program.body_of(program.entry).statements);
-    let mut rest = before.split_off(position);
+fn divide(program: &mut Program, statements: Vec<Statement>) -> Vec<Statement> {
+    let (hints, lists): (Vec<_>, Vec<_>) = statements.iter().filter_map(pipeline).unzip();
+    if lists.is_empty() {
+        return statements;
+    }
     // Every stage has the token ids and their positions.
-    let (mut statements, before): (Vec<_>, Vec<_>) = before.into_iter().partition(|statement| {
+    let (mut done, mut rest): (Vec<_>, Vec<_>) = statements.into_iter().partition(|statement| {
         matches!(statement.op, Op::Input | Op::Written(Written::Positions(_)))
     });
+    let mut live = Vec::new();
+    for (index, &span) in hints.iter().enumerate() {
+        done.push(ir::statement(
+            Op::Stage(lists.clone(), index),
+            &[],
+            &[],
+            span,
+        ));
+        done.extend(enter(program, &mut live, &mut rest, span));
+        let send = ir::statement(Op::Send, &live, &[], span);
+        done.push(if index + 1 < lists.len() {
+            send
+        } else {
+            let arms = [mem::take(&mut rest), vec![send]];
+            Statement {
+                bodies: arms.map(|arm| ir::body(arm, Vec::new())).into(),
+                ..ir::statement(Op::IfStage(End::Last), &[], &[], span)
+            }
+        });
+    }
+    done
+}
 
-    // What crosses a cut: the values that the loop carries, then any that pass by it unchanged.
-    let first = std::mem::take(&mut rest[0].inputs);
-    let passing = ir::live_between(&before, &rest);
+/// Takes the statements up to the end of the next loop. `live` is what crosses a cut in the last
+/// loop taken: the values that it carries, then any that pass by it unchanged.
+fn enter(
+    program: &mut Program,
+    live: &mut Vec<ValueId>,
+    rest: &mut Vec<Statement>,
+    span: Span,
+) -> [Statement; 2] {
+    let length = rest.iter().take_while(|it| pipeline(it).is_none()).count();
+    let before = Vec::from_iter(rest.drain(..length));
+    let first = mem::take(&mut rest[0].inputs);
+    let read = ir::reads(rest);
+    live.retain(|value| read.contains(value));
+    let passing = [&live[..], &ir::live_between(&before, rest)].concat();
     let leaving = [first.as_slice(), &passing].concat();
     let [arrived, received] =
         [(); 2].map(|()| Vec::from_iter(leaving.iter().map(|&value| program.value_like(value))));
     let (carried, passed) = arrived.split_at(first.len());
-    ir::replace(&mut rest, &passing, passed);
-    let after = rest.split_off(1);
+    ir::replace(rest, &passing, passed);
     let mut iterations = rest.remove(0);
     iterations.inputs = carried.to_vec();
+    *live = [iterations.outputs.as_slice(), passed].concat();
 
     let receive = ir::statement(Op::Receive, &[], &received, span);
-    let send = ir::statement(
-        Op::Send,
-        &[iterations.outputs.as_slice(), passed].concat(),
-        &[],
-        span,
-    );
     let start = Statement {
         bodies: vec![ir::body(before, leaving), ir::body(vec![receive], received)],
         ..ir::statement(Op::IfStage(End::First), &[], &arrived, span)
     };
-    let end = Statement {
-        bodies: vec![
-            ir::body(after, Vec::new()),
-            ir::body(vec![send], Vec::new()),
-        ],
-        ..ir::statement(Op::IfStage(End::Last), &[], &[], span)
-    };
-    statements.extend([
-        ir::statement(Op::Stage(layers), &[], &[], span),
-        start,
-        iterations,
-        end,
-    ]);
-    program.body_of(program.entry).statements = statements;
+    [start, iterations]
 }

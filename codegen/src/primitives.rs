@@ -65,7 +65,7 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
         },
         Written::Linear(place) => Rule {
             weight: weight(place, true),
-            sums_over: axes()[1..].to_vec(),
+            sums_over: program.model.rows_and_columns(axes()).1.to_vec(),
             ..Rule::default()
         },
         Written::Extern(place) => {
@@ -79,7 +79,7 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
             }
         }
         // Groups of attention DP exchange rows for their experts, so each must have as many.
-        Written::Positions(_) | Written::Route(..) => Rule {
+        Written::Positions(_) | Written::Zeros | Written::Route(..) => Rule {
             needs_every_token: true,
             ..Rule::default()
         },
@@ -106,7 +106,24 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
                 ..Rule::default()
             }
         }
-        Written::Rotate(_) | Written::Cache | Written::Attend(_) => Rule {
+        Written::Pick(axis, _) => Rule {
+            needs_whole: vec![*axis],
+            ..Rule::default()
+        },
+        Written::Merge => {
+            let values = statement.inputs.iter().chain(&statement.outputs);
+            Rule {
+                needs_whole: values
+                    .flat_map(|&value| program[value].ty.axes.clone())
+                    .collect(),
+                ..Rule::default()
+            }
+        }
+        Written::Rotate(_)
+        | Written::RotateAt(_)
+        | Written::Cache
+        | Written::Attend(_)
+        | Written::AttendAll(_) => Rule {
             needs_whole: widths(),
             needs_every_token: true,
             ..Rule::default()
@@ -128,6 +145,10 @@ pub fn rule(program: &Program, statement: &Statement) -> Rule {
             ..Rule::default()
         },
         Written::Scalar(_)
+        | Written::Position(_)
+        | Written::JoinTokens
+        | Written::Input(_)
+        | Written::Output(_)
         | Written::Math(_)
         | Written::Call(..)
         | Written::If(_)
@@ -146,7 +167,7 @@ pub fn external<'m>(model: &'m Model, place: &Place) -> &'m Extern {
 /// Something that an operation does besides giving its outputs. No pass reorders effects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effect {
-    /// Every tensor-parallel rank must take part.
+    /// Other ranks of the stage must take part.
     Collective,
     /// It talks to another stage, or decides which one this is.
     Pipeline,
@@ -158,13 +179,17 @@ pub enum Effect {
 /// The operation's own effect, not counting its bodies or its callee.
 pub fn effect(op: &Op) -> Option<Effect> {
     match op {
-        Op::AllReduce | Op::AllMax | Op::AllGather | Op::Mix => Some(Effect::Collective),
+        Op::AllReduce
+        | Op::AllMax
+        | Op::AllGather
+        | Op::Mix
+        | Op::Written(Written::AttendAll(_)) => Some(Effect::Collective),
         Op::Fused(fused) if fused.reduces_first => Some(Effect::Collective),
-        Op::Stage(_) | Op::Send | Op::Receive => Some(Effect::Pipeline),
+        Op::Stage(..) | Op::Send | Op::Receive => Some(Effect::Pipeline),
         Op::Written(Written::Cache | Written::Convolve(_) | Written::Scan)
         | Op::RotateAndCache(_)
         | Op::KeepState => Some(Effect::State),
-        Op::Output => Some(Effect::Output),
+        Op::Output | Op::Written(Written::Output(_)) => Some(Effect::Output),
         _ => None,
     }
 }

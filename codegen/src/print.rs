@@ -168,7 +168,7 @@ impl Printer<'_> {
         let model = self.program.model;
         match op {
             Op::Written(op) => self.written(op),
-            Op::Stage(layers) => format!("stage of {}", layers.show(model)),
+            Op::Stage(lists, index) => format!("stage of {}", lists[*index].show(model)),
             Op::IfStage(End::First) => "if first stage".into(),
             Op::IfStage(End::Last) => "if last stage".into(),
             Op::Linears(layers) => format!(
@@ -269,7 +269,28 @@ impl Printer<'_> {
                 format!("{hint}for {} in {over}", model.variables[repeat.variable.0])
             }
             Written::Convolve(place) => format!("convolve {}", place.show(model)),
-            Written::Relabel | Written::Cache | Written::Scan => lower_case(op),
+            Written::AttendAll(scale) => {
+                let scale = scale
+                    .iter()
+                    .map(|scale| format!(" scale: {}", scale.show(model)));
+                format!("attend_all{}", String::from_iter(scale))
+            }
+            Written::RotateAt(turning) => {
+                let [widths, theta, interleaved] =
+                    [&turning.widths, &turning.theta, &turning.interleaved]
+                        .map(|it| it.show(model));
+                format!("rotate_at widths: {widths} theta: {theta} interleaved: {interleaved}")
+            }
+            Written::Position(axis) => format!("position along {}", model[*axis].name),
+            Written::Pick(axis, index) => format!("pick {index} of {}", model[*axis].name),
+            Written::Input(port) => format!("input {}", port.name),
+            Written::Output(port) => format!("output {}", port.name),
+            Written::Relabel
+            | Written::Cache
+            | Written::Scan
+            | Written::Zeros
+            | Written::JoinTokens
+            | Written::Merge => lower_case(op),
         }
     }
 

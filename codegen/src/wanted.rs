@@ -4,12 +4,15 @@
 use std::collections::BTreeSet;
 
 use shardwright_dsl::graph::Element;
-use shardwright_dsl::model::FunctionId;
+use shardwright_dsl::model::{FunctionId, Task};
 
 use crate::ir::{self, Op, Program, Statement};
 use crate::{pipeline, primitives};
 
 pub fn run(program: &mut Program) {
+    if program.model.task == Task::Diffusion {
+        return;
+    }
     let mut mixers = BTreeSet::new();
     for (&id, function) in &program.functions {
         if function

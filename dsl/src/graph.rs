@@ -131,6 +131,21 @@ pub enum Op {
     /// Attention of rotary queries, a cache of latents, and plain queries. The layer expands a
     /// latent into keys and values, and the setting is the scale.
     AttendLatent(Place, Option<Fixed>),
+    /// Attention of queries to all the keys and values of their sample, with this scale.
+    AttendAll(Option<Fixed>),
+    /// Rotates its first input by the coordinates in its second.
+    RotateAt(Box<Turning>),
+    /// Each element's index along an axis, which is the result's or a side of that grid.
+    Position(AxisId),
+    Zeros,
+    /// One index of an axis, or one part of a joined token axis.
+    Pick(AxisId, usize),
+    /// The tokens of its inputs, one after the other.
+    JoinTokens,
+    /// Its inputs' rows, side by side.
+    Merge,
+    Input(Port),
+    Output(Port),
     Convolve(Place),
     /// Of `x`, `dt`, `a_log`, `b`, `c` and `d`.
     Scan,
@@ -161,6 +176,22 @@ pub struct Rotation {
     pub interleaved: Fixed,
     /// How many elements of each head turn, if the rope is not to say.
     pub width: Option<Fixed>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Turning {
+    /// How many elements of a head each coordinate turns.
+    pub widths: Fixed,
+    pub theta: Fixed,
+    pub interleaved: Fixed,
+}
+
+/// An input or the result of a diffusion model's entry.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub name: String,
+    /// The axes of each dimension of the tensor as its caller holds it.
+    pub stored: Vec<Vec<AxisId>>,
 }
 
 /// Each setting is of an optional kind.

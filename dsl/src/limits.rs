@@ -28,3 +28,5 @@ pub const OPERATIONS: usize = 2_000;
 pub const EXPRESSIONS: usize = 100_000;
 /// Errors shown.
 pub const ERRORS: usize = 50;
+/// Axes whose lengths the inputs give, not counting joins of them.
+pub const TOKEN_AXES: usize = 16;

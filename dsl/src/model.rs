@@ -13,7 +13,7 @@ use crate::source::{Sources, Span};
 pub struct AxisId(pub usize);
 
 impl AxisId {
-    /// The packed tokens of every sequence in a step.
+    /// The packed tokens of every sequence in a step. In a diffusion model it is `batch`.
     pub const TOKENS: AxisId = AxisId(0);
 }
 
@@ -34,7 +34,8 @@ pub struct VariableId(pub usize);
 #[derive(Debug, Default)]
 pub struct Model {
     pub name: String,
-    /// The `model_type` in the config of the checkpoints that it runs.
+    pub task: Task,
+    /// The `model_type` or `_class_name` in the config of the checkpoints that it runs.
     pub model_type: String,
     /// A default uses only the keys before it.
     pub keys: Vec<Key>,
@@ -47,15 +48,39 @@ pub struct Model {
     pub blocks: Vec<Block>,
     /// Callees come before their callers.
     pub functions: Vec<Function>,
-    /// From token ids to logits, and with a `draft`, to its state too.
+    /// From token ids to logits, and with a `draft`, to its state too; or an `entry forward`.
     pub entry: FunctionId,
     /// From the next ids and a state to logits and the next state.
     pub draft: Option<FunctionId>,
+    /// What a diffusion model's sampling loop calls.
+    pub velocity: Option<FunctionId>,
+    pub schedule: Option<Schedule>,
     pub values: Vec<Value>,
     pub variables: Vec<String>,
     /// The list of layers that a loop's variable runs over.
     pub lists: HashMap<VariableId, FieldId>,
     pub sources: Sources,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Task {
+    #[default]
+    CausalLm,
+    Diffusion,
+}
+
+/// What the sampling loop's arguments mean for a model.
+#[derive(Debug)]
+pub struct Schedule {
+    /// One for each of [`Self::ARGUMENTS`].
+    pub variables: [VariableId; 4],
+    pub lengths: Vec<(AxisId, Fixed)>,
+    pub last_sigma: Option<Fixed>,
+    pub mu: Option<Fixed>,
+}
+
+impl Schedule {
+    pub const ARGUMENTS: [&str; 4] = ["steps", "height", "width", "frames"];
 }
 
 #[derive(Debug)]
@@ -75,7 +100,25 @@ pub struct Axis {
     pub name: String,
     /// `None` when the inputs give it.
     pub size: Option<Fixed>,
+    pub tokens: Option<Tokens>,
     pub span: Span,
+}
+
+/// An axis along the tokens of one sample.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tokens {
+    pub makeup: Makeup,
+    /// Whether it has `@shard(sp)`.
+    pub is_split: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Makeup {
+    Plain,
+    /// A token for each combination of these, the last running fastest.
+    Grid(Vec<AxisId>),
+    /// The tokens of these, one after the other.
+    Joined(Vec<AxisId>),
 }
 
 /// Axes that one `@shard(tp)` deals out to the ranks, outermost first.
@@ -304,6 +347,19 @@ impl Model {
             Contents::Extern(layer) if field.used => Some(&**layer),
             _ => None,
         })
+    }
+
+    /// The axes that number a tensor's rows, which come first, and those of a row.
+    pub fn rows_and_columns<'a>(&self, axes: &'a [AxisId]) -> (&'a [AxisId], &'a [AxisId]) {
+        let rows = axes.iter().take_while(|&&axis| self[axis].size.is_none());
+        axes.split_at(rows.count())
+    }
+
+    /// The one token axis that a tensor of a diffusion model may have.
+    pub fn token_axis(&self, axes: &[AxisId]) -> Option<AxisId> {
+        axes.iter()
+            .copied()
+            .find(|&axis| self[axis].tokens.is_some())
     }
 
     /// Axes as `[tokens, hidden]`.

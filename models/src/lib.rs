@@ -30,4 +30,7 @@ architectures! {
     "mamba": mamba = "../mamba.model",
     "mamba2": mamba2 = "../mamba2.model",
     "nemotron-h": nemotron_h = "../nemotron_h.model",
+    "flux": flux = "../flux.model",
+    "flux2": flux2 = "../flux2.model",
+    "wan": wan = "../wan.model",
 }

@@ -1,11 +1,13 @@
 //! What the engine asks of the ranks, and what each rank's back end does.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::Lengths;
 use crate::record::{Bucket, Entry};
-use crate::reply::Reply;
+use crate::reply::{Floats, Reply};
 use crate::{Result, Sampling};
 
 /// Positions in one page of the cache.
@@ -96,6 +98,8 @@ pub(crate) struct Step {
     pub entry: Entry,
     /// Group by group.
     pub spans: Vec<Span>,
+    /// What a diffusion model runs, in place of spans.
+    pub sample: Option<Sample>,
     /// Whether replies carry the output of each layer.
     pub traced: bool,
 }
@@ -103,6 +107,15 @@ pub(crate) struct Step {
 impl Step {
     /// The smallest bucket that holds each group's part. Groups exchange rows, so all have the same.
     pub fn bucket(&self) -> Bucket {
+        if let Some(sample) = &self.sample {
+            return Bucket {
+                entry: self.entry,
+                tokens: 1,
+                lengths: sample.lengths,
+                traced: self.traced,
+                ..Bucket::default()
+            };
+        }
         let tokens = self.most(|span| span.tokens.len());
         let wants_all = self
             .spans
@@ -115,7 +128,7 @@ impl Step {
             wanted: (!wants_all).then(|| self.most(Span::wanted)),
             gathers: draws.any(|draw| draw.filters()),
             traced: self.traced,
-            recalled_pages: 0,
+            ..Bucket::default()
         }
     }
 
@@ -134,6 +147,14 @@ impl Step {
         let own = self.groups().find(|spans| spans[0].group == group);
         own.unwrap_or_default()
     }
+}
+
+/// One image or video.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Sample {
+    pub lengths: Lengths,
+    /// Each whole, and with its axes in the model's order.
+    pub inputs: BTreeMap<String, Floats>,
 }
 
 /// The next tokens of one sequence.

@@ -6,8 +6,9 @@ pub use crate::checkpoint::ConfigFile;
 pub use crate::error::{Error, Result};
 pub use crate::maths::{erf, exp};
 pub use crate::model::{
-    Architecture, Axis, CausalConv, Dimension, Embedding, Experts, Joined, Layer, LayerPath,
-    Linear, Loader, Model, Weight, checked, indices, missing, no_entry,
+    Architecture, Arguments, Axis, CausalConv, Dimension, Embedding, Experts, Joined, Layer,
+    LayerPath, Linear, Loader, Model, Schedule, TokenAxis, Weight, checked, indices, missing,
+    no_entry,
 };
 pub use crate::record::{
     Attention, Cache, CustomCall, CustomKernel, CustomOperands, Kernel, Output, Recorder, Routed,

@@ -6,12 +6,14 @@ mod checkpoint;
 mod collectives;
 mod cpu;
 mod cuda;
+mod diffusion;
 mod dtype;
 mod engine;
 mod error;
 #[doc(hidden)]
 pub mod generated;
 pub mod layer;
+mod lora;
 mod mapping;
 mod matching;
 mod maths;
@@ -35,6 +37,9 @@ pub use checkpoint::Checkpoint;
 pub use checkpoint::{ConfigFile, ConfigValue};
 #[doc(hidden)]
 pub use cuda::{Finding, compile_kernels, doctor};
+#[doc(hidden)]
+pub use diffusion::Trial;
+pub use diffusion::{Array, Denoiser, Denoising, Inputs};
 pub use dtype::Dtype;
 #[doc(hidden)]
 pub use engine::LayerOutput;

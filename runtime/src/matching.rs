@@ -62,7 +62,7 @@ pub(crate) fn check<'w>(
             continue;
         };
         unexpected.remove(name);
-        if tensor.shape != needed {
+        if !weight.fits(tensor.shape) {
             misshapen.insert(name, (tensor.shape, needed));
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::mapping::{MAX_RANKS, Rank};
-use crate::model::{Architecture, Loader, Model};
+use crate::model::{Architecture, Loader, Model, Tokens};
 use crate::record::{Bucket, Entry, Record, Recorder};
 use crate::{ConfigFile, Dtype, Error, Mapping, Result};
 
@@ -18,6 +18,8 @@ pub(crate) struct Program {
     pub dtype: Dtype,
     /// Whether this rank drafts after each step.
     pub drafts: bool,
+    /// Only a diffusion model has them. They have no lengths yet.
+    pub tokens: Option<Tokens>,
 }
 
 impl Program {
@@ -34,14 +36,12 @@ impl Program {
     }
 
     pub fn record(&self, bucket: Bucket) -> Result<Record> {
+        if let Some(tokens) = self.tokens {
+            return self.record_sample(tokens, bucket);
+        }
         let recorder = Recorder::new(self.rank.clone(), self.dtype, bucket, self.drafts);
         self.model.record("forward", &recorder)?;
-        let forward = recorder.finish();
-        if self.rank.mapping.pp > 1 && forward.layers.is_none() {
-            return Err(Error::Request(
-                "pp must be 1: the model has no `@pipeline` loop".into(),
-            ));
-        }
+        let forward = self.staged(recorder.finish())?;
         if !self.drafts {
             return Ok(forward);
         }
@@ -50,14 +50,44 @@ impl Program {
         self.model.record("draft", &recorder).map_err(refuse)?;
         let draft = recorder.finish();
         Ok(match bucket.entry {
-            Entry::Forward => Record {
+            Entry::Draft => draft,
+            _ => Record {
                 slabs: draft.slabs,
                 caches: draft.caches,
                 states: draft.states,
                 ..forward
             },
-            Entry::Draft => draft,
         })
+    }
+
+    /// A bucket without lengths stands for the shortest sample.
+    fn record_sample(&self, tokens: Tokens, bucket: Bucket) -> Result<Record> {
+        let (shortest, lengths) = (tokens.all_of(tokens.sp), bucket.lengths);
+        let bucket = Bucket {
+            tokens: 1,
+            ..bucket
+        };
+        let mut recorder = Recorder::new(self.rank.clone(), self.dtype, bucket, false);
+        // Every record has the slabs of both entries. One that fails says so when it is asked for.
+        for entry in [Entry::Forward, Entry::Velocity] {
+            recorder.sample = shortest;
+            self.model.record(entry.name(), &recorder).ok();
+            recorder.follow(&recorder.finish());
+        }
+        if lengths != tokens.lengths {
+            recorder.sample.lengths = lengths;
+        }
+        self.model.record(bucket.entry.name(), &recorder)?;
+        self.staged(recorder.finish())
+    }
+
+    fn staged(&self, record: Record) -> Result<Record> {
+        if self.rank.mapping.pp > 1 && record.layers.is_none() {
+            return Err(Error::Request(
+                "pp must be 1: the model has no `@pipeline` loop".into(),
+            ));
+        }
+        Ok(record)
     }
 
     /// A record to read the slabs, caches and states from, which are the same in every bucket.
@@ -66,6 +96,27 @@ impl Program {
             tokens: 1,
             ..Bucket::default()
         })
+    }
+}
+
+impl Architecture {
+    /// The one among `architectures` that a config asks for.
+    #[doc(hidden)]
+    pub fn serving<'a>(config: &ConfigFile, architectures: &[&'a Self]) -> Result<&'a Self> {
+        let found = config.first::<String>(&["model_type", "_class_name"])?;
+        let (key, name) = found.ok_or_else(|| config.missing("model_type", &[]))?;
+        let found = architectures.iter().find(|known| known.model_type == name);
+        found.copied().ok_or_else(|| {
+            let known: Vec<_> = architectures.iter().map(|known| known.model_type).collect();
+            let cause =
+                format!("no architecture serves the {key} {name:?}; this build has {known:?}");
+            Error::file(config.path(), cause)
+        })
+    }
+
+    /// Whether a [`crate::Denoiser`] runs it, and not an [`crate::Engine`].
+    pub fn is_diffusion(&self) -> bool {
+        self.token_axes.is_some()
     }
 }
 
@@ -82,17 +133,7 @@ impl<'a> Family<'a> {
         architectures: &[&'a Architecture],
         dtype: Dtype,
     ) -> Result<Self> {
-        let model_type: String = config.require("model_type")?;
-        let Some(architecture) = architectures
-            .iter()
-            .find(|known| known.model_type == model_type)
-        else {
-            let known: Vec<_> = architectures.iter().map(|known| known.model_type).collect();
-            let cause = format!(
-                "no architecture serves the model_type {model_type:?}; this build has {known:?}"
-            );
-            return Err(Error::file(config.path(), cause));
-        };
+        let architecture = Architecture::serving(config, architectures)?;
         Ok(Self {
             config,
             architecture,
@@ -182,8 +223,27 @@ impl<'a> Family<'a> {
                 "ep must be 1: the model has no experts".into(),
             ));
         }
+        let Mapping {
+            sp, attention_dp, ..
+        } = *rank.mapping;
+        let tokens = (self.architecture.token_axes).map(|axes| Tokens {
+            axes,
+            sp,
+            ..Tokens::default()
+        });
+        if sp > 1 && !tokens.is_some_and(|tokens| tokens.has_split_axis()) {
+            return Err(Error::Request(
+                "sp must be 1: the model has no `@shard(sp)` axis".into(),
+            ));
+        }
+        if attention_dp > 1 && tokens.is_some() {
+            return Err(Error::Request(
+                "attention-dp must be 1: a diffusion model's tokens are divided by sp".into(),
+            ));
+        }
         Ok(Program {
             model: model.into(),
+            tokens,
             rank,
             dtype: self.dtype,
             drafts: false,

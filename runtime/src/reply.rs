@@ -15,6 +15,8 @@ pub(crate) struct Reply {
     /// One for each of the group's spans, from ranks that have logits which no lower rank has.
     pub votes: Vec<Vote>,
     pub taps: Vec<(TapPlace, Floats)>,
+    /// A diffusion model's result for the group's tokens, from the first of the ranks that have it.
+    pub result: Option<Floats>,
 }
 
 /// What one rank's run of the vocabulary says about one span.

@@ -1,5 +1,6 @@
 //! From a checkpoint's tensors to the memory that a back end multiplies by.
 
+use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
@@ -7,6 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 
 use crate::checkpoint::Checkpoint;
+use crate::lora::{self, Change};
 use crate::model::{Axis, Weight};
 use crate::sampling::uniform;
 use crate::{Dtype, Error, Result, matching};
@@ -128,7 +130,12 @@ impl<'a> WeightSource<'a> {
             let weights =
                 matching::expand(checkpoint, slabs.iter().flat_map(|slab| slab.weights()));
             source.unread = matching::check(checkpoint, weights.iter())?;
-            (weights.iter()).try_for_each(|weight| source.values(weight).map(drop))?;
+            for weight in &weights {
+                source.values(weight)?;
+                if let Some((name, _)) = matching::find(checkpoint, weight) {
+                    lora::check(checkpoint, name, weight)?;
+                }
+            }
         }
         if show_progress {
             let template = "loading weights {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
@@ -137,6 +144,29 @@ impl<'a> WeightSource<'a> {
             source.progress = ProgressBar::new(total).with_style(style);
         }
         Ok(source)
+    }
+
+    /// Refuses an adapter for a tensor that none of the whole model's `slabs` has, such as a tied head.
+    pub fn check_adapters_are_read(&self, slabs: &[&Slab]) -> Result<()> {
+        let mut adapted = self.checkpoint.adapted().peekable();
+        if adapted.peek().is_none() {
+            return Ok(());
+        }
+        let weights = matching::expand(
+            self.checkpoint,
+            slabs.iter().flat_map(|slab| slab.weights()),
+        );
+        let found = weights
+            .iter()
+            .filter_map(|weight| matching::find(self.checkpoint, weight));
+        let read: HashSet<_> = found.map(|(name, _)| name).collect();
+        match adapted.find(|(name, _)| !read.contains(name)) {
+            Some((name, file)) => Err(Error::file(
+                file,
+                format!("it changes `{name}`, which the model does not read"),
+            )),
+            None => Ok(()),
+        }
     }
 
     /// Fills `out` with whole rows of the slab, from row `first` on.
@@ -163,6 +193,10 @@ impl<'a> WeightSource<'a> {
 
     fn read_part(&self, slab: &Slab, weight: &Weight, first: usize, out: &mut [u8]) -> Result<()> {
         let values = self.values(weight)?;
+        let found = matching::find(self.checkpoint, weight);
+        let changes = found.map_or(Vec::new(), |(name, _)| {
+            Change::all(self.checkpoint, name, weight)
+        });
         let (rows, columns) = weight.stored_runs();
         let tasks = out
             .par_chunks_mut(slab.row_bytes())
@@ -172,7 +206,11 @@ impl<'a> WeightSource<'a> {
             .for_each(|(mut out, start)| {
                 for run in &columns {
                     let (filled, rest) = out.split_at_mut(run.len() * slab.dtype.size());
-                    values.copy(start + run.start..start + run.end, slab.dtype, filled);
+                    let elements = start + run.start..start + run.end;
+                    match changes[..] {
+                        [] => values.copy(elements, slab.dtype, filled),
+                        _ => values.copy_changed(elements, &changes, slab.dtype, filled),
+                    }
                     out = rest;
                 }
                 out.fill(0);
@@ -188,19 +226,8 @@ impl<'a> WeightSource<'a> {
                 &weight.stored_shape(),
             ));
         };
-        let dtype = match tensor.dtype {
-            safetensors::Dtype::F32 => Dtype::F32,
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            other => {
-                let cause = format!(
-                    "the tensor `{name}` is {other:?}; only BF16, F16 and F32 are implemented"
-                );
-                return Err(Error::file(tensor.file, cause));
-            }
-        };
         Ok(Values::Stored {
-            dtype,
+            dtype: tensor.readable_type(name)?,
             bytes: tensor.bytes,
         })
     }
@@ -227,6 +254,22 @@ impl Values<'_> {
             seed: hasher.finish(),
             mean,
             spread,
+        }
+    }
+
+    /// Rounds only once, after all the changes.
+    fn copy_changed(&self, elements: Range<usize>, changes: &[Change], to: Dtype, out: &mut [u8]) {
+        let mut sums = vec![0f32; elements.len()];
+        self.copy(
+            elements.clone(),
+            Dtype::F32,
+            bytemuck::cast_slice_mut(&mut sums),
+        );
+        changes
+            .iter()
+            .for_each(|change| change.add_to(elements.start, &mut sums));
+        for (sum, out) in sums.into_iter().zip(out.chunks_exact_mut(to.size())) {
+            to.encode(sum, out);
         }
     }
 

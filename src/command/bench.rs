@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use itertools::Itertools;
-use shardwright::{Engine, Event, Request};
+use shardwright::{Denoising, Engine, Event, Options, Request};
 
+use super::canvas::{Canvas, PROMPT_TOKENS};
 use super::load::{Load, room_for};
 use super::work::{Rate, acceptance, median, refuse_overflow};
 
 const DECODE_STEPS: usize = 128;
-const PREFILL_REPEATS: usize = 20;
+const REPEATS: usize = 20;
 /// Slow devices stop early, once this much time and this many runs are in.
 const ENOUGH: (Duration, usize) = (Duration::from_secs(5), 3);
 
@@ -20,10 +21,10 @@ pub struct Bench {
     /// What to time
     #[arg(long)]
     job: Job,
-    /// Sequences at once
+    /// Sequences at once, or samples in a step
     #[arg(long, value_name = "N", default_value = "1")]
     batch: NonZero<u16>,
-    /// Tokens in each prompt [default: 128 for decode, 2048 for prefill]
+    /// Tokens in each prompt [default: 128 for decode, 2048 for prefill, 512 for step]
     #[arg(long, value_name = "N")]
     context: Option<NonZero<u32>>,
     /// Time only this rank's share of the mapping, on one device, leaving out communication
@@ -34,6 +35,8 @@ pub struct Bench {
     json: bool,
     #[command(flatten)]
     pub load: Load,
+    #[command(flatten)]
+    canvas: Canvas,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -42,6 +45,8 @@ enum Job {
     Decode,
     /// Reading each prompt, and drawing its first token
     Prefill,
+    /// One run of a diffusion model for each sample, as `denoise` makes them
+    Step,
 }
 
 impl Bench {
@@ -50,7 +55,9 @@ impl Bench {
         let (job, usual_context) = match self.job {
             Job::Decode => ("decode", 128),
             Job::Prefill => ("prefill", 2048),
+            Job::Step => return self.step(),
         };
+        self.canvas.refuse_for_language()?;
         let batch = usize::from(self.batch.get());
         let context = self
             .context
@@ -92,7 +99,7 @@ impl Bench {
                 let middle = context + times.len() / 2;
                 (times, middle..middle + 1)
             }
-            Job::Prefill => (repeat(PREFILL_REPEATS, || run.prefill(1))?, 0..context),
+            _ => (repeat(REPEATS, || run.prefill(1))?, 0..context),
         };
         let rate = Rate::new(
             &summary,
@@ -115,8 +122,7 @@ impl Bench {
             })
             .to_string()
         } else {
-            let alone = |rank| format!(" (rank {rank} alone: this leaves out communication)");
-            let alone = self.rank.map(alone).unwrap_or_default();
+            let alone = self.alone();
             let drafts = acceptance(drafts)
                 .map(|rate| format!(", {rate}"))
                 .unwrap_or_default();
@@ -125,6 +131,61 @@ impl Bench {
             )
         };
         Ok(writeln!(stdout(), "{line}")?)
+    }
+
+    /// The time includes giving the model its inputs and fetching its result.
+    fn step(&self) -> Result<()> {
+        let (batch, denoising) = (
+            usize::from(self.batch.get()),
+            self.canvas.denoising(Canvas::USUAL_SIDE),
+        );
+        let context = (self.context).map_or(PROMPT_TOKENS, |context| context.get() as usize);
+        let mut options = Options::default();
+        options.only_rank = self.rank;
+        let mut denoiser = self.load.denoiser(&self.load.checkpoint()?, options)?;
+        let trial = denoiser.trial(&denoising, batch, context)?;
+        let mut times = repeat(REPEATS, || Ok(denoiser.run_trial(&trial).map(drop)?))?;
+        let seconds = median(&mut times)
+            .context("nothing was timed")?
+            .as_secs_f64();
+
+        let (
+            summary,
+            Denoising {
+                height,
+                width,
+                frames,
+                ..
+            },
+        ) = (denoiser.summary(), denoising);
+        let share = self.rank.map_or(1, |_| self.load.mapping().world());
+        let rate = Rate {
+            ms: seconds * 1e3,
+            gb_per_s: (batch * summary.weight_bytes) as f64 / seconds / 1e9,
+            tflop_per_s: trial.flops / share as f64 / seconds / 1e12,
+        };
+        let (device, dtype) = (summary.device.to_string(), summary.dtype.to_string());
+        let line = if self.json {
+            serde_json::json!({
+                "job": "step", "batch": batch, "context": context, "device": device, "dtype": dtype,
+                "height": height, "width": width, "frames": frames,
+                "ms": rate.ms, "gb_per_s": rate.gb_per_s, "tflop_per_s": rate.tflop_per_s,
+                "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
+                "weight_bytes": summary.weight_bytes,
+            })
+            .to_string()
+        } else {
+            let alone = self.alone();
+            format!(
+                "step, batch {batch}, {width} x {height} x {frames}, context {context}, {device} {dtype}: {rate}{alone}"
+            )
+        };
+        Ok(writeln!(stdout(), "{line}")?)
+    }
+
+    fn alone(&self) -> String {
+        let note = |rank| format!(" (rank {rank} alone: this leaves out communication)");
+        self.rank.map(note).unwrap_or_default()
     }
 }
 

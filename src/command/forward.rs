@@ -6,18 +6,19 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use shardwright::{Finish, Request};
+use shardwright::{Checkpoint, Finish, Options, Request};
 use shardwright_runtime::LayerOutput;
 
-use super::load::{Load, room_for};
+use super::arrays;
+use super::load::{Load, is_diffusion, room_for};
 use super::work::{acceptance, refuse_overflow};
 
 #[derive(Args)]
 pub struct Forward {
-    /// A safetensors file with `input_ids`, I64 [batch, tokens]
+    /// A safetensors file with `input_ids`, I64 [batch, tokens], or with a diffusion model's inputs
     #[arg(long, value_name = "FILE")]
     inputs: PathBuf,
-    /// Where to write `logits`, F32 [batch, tokens, vocabulary], and with --draft, `draft_logits`
+    /// Where to write `logits`, F32 [batch, tokens, vocabulary], and with --draft, `draft_logits`; or `sample`
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
     /// Also write `generated`, I64 [batch, N]: greedy, and not stopping at EOS
@@ -38,20 +39,41 @@ pub struct Forward {
 
 impl Forward {
     pub fn run(self) -> Result<()> {
+        let checkpoint = self.load.trained_checkpoint()?;
+        match is_diffusion(&checkpoint)? {
+            true => self.sample(&checkpoint),
+            false => self.logits(&checkpoint),
+        }
+    }
+
+    fn sample(self, checkpoint: &Checkpoint) -> Result<()> {
+        ensure!(
+            self.generate.is_none() && self.chunk.is_none(),
+            "--generate and --chunk are for language models"
+        );
+        let inputs = arrays::read(&self.inputs)?;
+        let mut denoiser = self.load.denoiser(checkpoint, Options::default())?;
+        if let Some(path) = &self.trace {
+            let traces = arrays::blame(&self.inputs, denoiser.trace_layers(&inputs))?;
+            write_trace(path, traces).with_context(|| path.display().to_string())?;
+        }
+        let sample = arrays::blame(&self.inputs, denoiser.forward(&inputs))?;
+        arrays::write(&self.output, "sample", sample)
+    }
+
+    fn logits(self, checkpoint: &Checkpoint) -> Result<()> {
         let in_inputs = || self.inputs.display().to_string();
         let prompts = read_prompts(&self.inputs).with_context(in_inputs)?;
         let (batch, tokens, more) = (prompts.len(), prompts[0].len(), self.generate.unwrap_or(0));
         let mut options = room_for(batch.min(self.max_batch.get()), tokens.saturating_add(more));
         options.chunk = self.chunk.map_or(options.chunk, NonZero::get);
-        let mut engine = self
-            .load
-            .engine(&self.load.trained_checkpoint()?, options)?;
+        let mut engine = self.load.engine(checkpoint, options)?;
         let summary = engine.summary().clone();
 
         if let Some(path) = &self.trace {
             let traces = prompts.iter().map(|prompt| engine.trace_layers(prompt));
             let traces = traces.collect::<Result<_, _>>().with_context(in_inputs)?;
-            write_trace(path, traces, tokens).with_context(|| path.display().to_string())?;
+            write_trace(path, traces).with_context(|| path.display().to_string())?;
         }
 
         let mut places = BTreeMap::new();
@@ -121,7 +143,7 @@ impl Forward {
 }
 
 /// Writes F32 `[batch, tokens, width]` for each layer, from the trace of each sequence.
-fn write_trace(path: &Path, mut traces: Vec<Vec<LayerOutput>>, tokens: usize) -> Result<()> {
+fn write_trace(path: &Path, mut traces: Vec<Vec<LayerOutput>>) -> Result<()> {
     let (batch, mut layers) = (traces.len(), traces.remove(0));
     for (layer, more) in traces
         .into_iter()
@@ -129,13 +151,19 @@ fn write_trace(path: &Path, mut traces: Vec<Vec<LayerOutput>>, tokens: usize) ->
     {
         layers[layer].values.extend(more.values);
     }
-    let tensors = layers.iter().map(|LayerOutput { name, values }| {
-        let shape = vec![batch, tokens, values.len() / batch / tokens];
-        Ok((
-            name,
-            TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(values))?,
-        ))
-    });
+    let tensors = layers.iter().map(
+        |LayerOutput {
+             name,
+             width,
+             values,
+         }| {
+            let shape = vec![batch, values.len() / batch / width, *width];
+            Ok((
+                name,
+                TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(values))?,
+            ))
+        },
+    );
     Ok(safetensors::serialize_to_file(
         tensors.collect::<Result<Vec<_>>>()?,
         None,

@@ -1,9 +1,14 @@
 //! The flags of every command that loads a model.
 
+use std::convert::Infallible;
 use std::fmt::Display;
+use std::path::PathBuf;
 
 use clap::Args;
-use shardwright::{AllReduce, Checkpoint, Device, Dtype, Engine, Mapping, Options, Result};
+use shardwright::{
+    AllReduce, Architecture, Checkpoint, Denoiser, Device, Dtype, Engine, Mapping, Options, Result,
+    Summary,
+};
 
 use super::build::ModelFlag;
 use super::mapping::MappingFlags;
@@ -20,6 +25,9 @@ pub struct Load {
     /// f32, bf16 or f16 [default: the checkpoint's]
     #[arg(long)]
     dtype: Option<Dtype>,
+    /// Merge a LoRA adapter into the weights: a safetensors file or PEFT's folder. May be repeated
+    #[arg(long, value_name = "FILE[:SCALE]", value_parser = adapter)]
+    pub lora: Vec<(PathBuf, f32)>,
     /// Draft N tokens with the model's prediction module, and verify them in the next step
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub draft: usize,
@@ -63,24 +71,52 @@ impl Load {
         &self.mapping.0
     }
 
-    pub fn engine(&self, checkpoint: &Checkpoint, mut options: Options) -> Result<Engine> {
+    pub fn engine(&self, checkpoint: &Checkpoint, options: Options) -> Result<Engine> {
+        let options = self.options(options)?;
+        let engine = Engine::load(checkpoint, super::architectures(), &options)?;
+        self.comment(checkpoint, engine.summary(), &options);
+        Ok(engine)
+    }
+
+    pub fn denoiser(&self, checkpoint: &Checkpoint, options: Options) -> Result<Denoiser> {
+        let options = self.options(options)?;
+        let denoiser = Denoiser::load(checkpoint, super::architectures(), &options)?;
+        self.comment(checkpoint, denoiser.summary(), &options);
+        Ok(denoiser)
+    }
+
+    fn options(&self, mut options: Options) -> Result<Options> {
         (options.device, options.dtype) = (self.device, self.dtype.or(options.dtype));
         options.mapping = self.mapping.0.clone();
         (options.devices, options.all_reduce) = (self.devices.clone(), self.all_reduce);
         (options.drafts, options.overlap) = (self.draft, !self.no_overlap);
-        options.progress = true;
+        (options.adapters, options.progress) = (self.lora.clone(), true);
         // Otherwise each of a launcher's processes would do the whole job by itself.
         shardwright_runtime::check_launcher(&options.mapping)?;
-        let engine = Engine::load(checkpoint, super::architectures(), &options)?;
-        note_quantization(checkpoint, engine.summary().dtype);
+        Ok(options)
+    }
+
+    fn comment(&self, checkpoint: &Checkpoint, summary: &Summary, options: &Options) {
+        note_quantization(checkpoint, summary.dtype);
         // Published checkpoints have harmless extras, but for a new model one may be a forgotten bias.
         if self.model.file.is_some() && options.only_rank.is_none() {
-            for tensor in &engine.summary().unread_tensors {
+            for tensor in &summary.unread_tensors {
                 eprintln!("warning: the model does not read {tensor}");
             }
         }
-        Ok(engine)
     }
+}
+
+pub fn is_diffusion(checkpoint: &Checkpoint) -> Result<bool> {
+    Ok(Architecture::serving(checkpoint.config(), super::architectures())?.is_diffusion())
+}
+
+/// A colon that no number follows is part of the file's name.
+fn adapter(text: &str) -> Result<(PathBuf, f32), Infallible> {
+    let scaled = text
+        .rsplit_once(':')
+        .and_then(|(file, scale)| Some((file.into(), scale.parse().ok()?)));
+    Ok(scaled.unwrap_or((text.into(), 1.0)))
 }
 
 /// Options with room for just this many sequences of this length.

@@ -18,6 +18,9 @@ struct Flags {
     /// Pipeline stages [default: 1, or one for each of --pp-layers]
     #[arg(long, value_name = "N")]
     pp: Option<NonZero<usize>>,
+    /// Divide a diffusion model's tokens N ways (Ulysses), each with --tp ranks
+    #[arg(long, value_name = "N", default_value = "1")]
+    sp: NonZero<usize>,
     /// Divide each list of experts N ways. N divides --tp, and the rest of it splits each expert
     #[arg(long, value_name = "N", default_value = "1")]
     ep: NonZero<usize>,
@@ -45,7 +48,7 @@ impl FromArgMatches for MappingFlags {
         (mapping.tp, mapping.shares) = degree(("--tp", flags.tp), ("--shares", &flags.shares))?;
         (mapping.pp, mapping.pp_layers) =
             degree(("--pp", flags.pp), ("--pp-layers", &flags.pp_layers))?;
-        mapping.ep = flags.ep.get();
+        (mapping.sp, mapping.ep) = (flags.sp.get(), flags.ep.get());
         if let Some(groups) = flags.attention_dp {
             mapping.attention_dp = groups.map_or(mapping.tp, NonZero::get);
         }

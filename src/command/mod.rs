@@ -1,8 +1,11 @@
 //! One file for each subcommand.
 
+mod arrays;
 mod bench;
 mod build;
+mod canvas;
 mod check;
+mod denoise;
 mod doctor;
 mod emit;
 mod fmt;
@@ -74,8 +77,10 @@ pub fn main(architectures: &'static [&'static Architecture]) -> ExitCode {
 enum Command {
     /// Continue a prompt, and stream the continuation
     Generate(generate::Generate),
-    /// Compute the logits of token ids, from one safetensors file to another
+    /// Run a model once, from one safetensors file to another
     Forward(forward::Forward),
+    /// Run a diffusion model's sampling loop, from prompt embeddings to latents
+    Denoise(denoise::Denoise),
     /// Report the mistakes in a .model file
     Check(check::Check),
     /// Print the Rust that a .model file becomes
@@ -103,6 +108,7 @@ impl Command {
         let flag = match self {
             Self::Generate(generate) => &generate.load.model,
             Self::Forward(forward) => &forward.load.model,
+            Self::Denoise(denoise) => &denoise.load.model,
             Self::Verify(verify) => &verify.load.model,
             Self::Bench(bench) => &bench.load.model,
             Self::Plan(plan) => &plan.model,
@@ -116,6 +122,7 @@ impl Command {
         match self {
             Self::Generate(generate) => generate.run(),
             Self::Forward(forward) => forward.run(),
+            Self::Denoise(denoise) => denoise.run(),
             Self::Check(check) => check.run(),
             Self::Emit(emit) => emit.run(),
             Self::Fmt(fmt) => fmt.run(),

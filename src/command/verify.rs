@@ -2,12 +2,14 @@ use std::io::{Write, stdout};
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use shardwright::{Device, Dtype, Engine};
+use shardwright::{Checkpoint, Denoiser, Device, Dtype, Engine, Options, Summary};
 use shardwright_runtime::LayerOutput;
 
-use super::load::{Load, room_for};
+use super::canvas::Canvas;
+use super::load::{Load, is_diffusion, room_for};
 
 const TOKENS: usize = 19;
+const PIXELS: usize = 96;
 
 #[derive(Args)]
 pub struct Verify {
@@ -19,6 +21,8 @@ pub struct Verify {
     tolerance: Option<f64>,
     #[command(flatten)]
     pub load: Load,
+    #[command(flatten)]
+    canvas: Canvas,
 }
 
 impl Verify {
@@ -27,19 +31,10 @@ impl Verify {
         // In a narrow type, rounding hides small mistakes.
         let mut options = room_for(1, TOKENS);
         options.dtype = Some(Dtype::F32);
-        let split = self.load.engine(&checkpoint, options.clone())?;
-        let summary = split.summary().clone();
-        let tokens =
-            (1..=TOKENS.min(summary.context)).map(|at| (at * 7919 % summary.vocabulary) as u32);
-        let tokens = Vec::from_iter(tokens);
-        let found = split.trace(&tokens)?;
-
-        (options.device, options.dtype) =
-            (self.against.or(Some(summary.device)), Some(summary.dtype));
-        options.progress = true;
-        let expected =
-            Engine::load(&checkpoint, super::architectures(), &options)?.trace(&tokens)?;
-
+        let (summary, [found, expected]) = match is_diffusion(&checkpoint)? {
+            true => self.trace_sample(&checkpoint, options)?,
+            false => self.trace_tokens(&checkpoint, options)?,
+        };
         let tolerance = self.tolerance.unwrap_or(match summary.dtype {
             Dtype::F32 => 1e-4,
             Dtype::F16 => 1e-2,
@@ -53,6 +48,53 @@ impl Verify {
             summary.dtype,
             found.len(),
         )?)
+    }
+
+    /// The traces of the mapping and of one rank.
+    fn trace_tokens(
+        &self,
+        checkpoint: &Checkpoint,
+        options: Options,
+    ) -> Result<(Summary, [Vec<LayerOutput>; 2])> {
+        self.canvas.refuse_for_language()?;
+        let split = self.load.engine(checkpoint, options.clone())?;
+        let summary = split.summary().clone();
+        let tokens =
+            (1..=TOKENS.min(summary.context)).map(|at| (at * 7919 % summary.vocabulary) as u32);
+        let tokens = Vec::from_iter(tokens);
+        let found = split.trace(&tokens)?;
+        let alone = Engine::load(
+            checkpoint,
+            super::architectures(),
+            &self.alone(&summary, options),
+        )?;
+        Ok((summary, [found, alone.trace(&tokens)?]))
+    }
+
+    fn trace_sample(
+        &self,
+        checkpoint: &Checkpoint,
+        options: Options,
+    ) -> Result<(Summary, [Vec<LayerOutput>; 2])> {
+        let trace = |mut denoiser: Denoiser| {
+            let trial = denoiser.trial(&self.canvas.denoising(PIXELS), 1, TOKENS)?;
+            denoiser.trace_trial(trial)
+        };
+        let split = self.load.denoiser(checkpoint, options.clone())?;
+        let summary = split.summary().clone();
+        let found = trace(split)?;
+        let alone = Denoiser::load(
+            checkpoint,
+            super::architectures(),
+            &self.alone(&summary, options),
+        )?;
+        Ok((summary, [found, trace(alone)?]))
+    }
+
+    fn alone(&self, split: &Summary, mut options: Options) -> Options {
+        (options.device, options.dtype) = (self.against.or(Some(split.device)), Some(split.dtype));
+        (options.adapters, options.progress) = (self.load.lora.clone(), true);
+        options
     }
 }
 

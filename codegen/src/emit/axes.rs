@@ -12,7 +12,9 @@ impl Emitter<'_> {
     pub(super) fn axes(&self) -> [TokenStream; 2] {
         let scope = Scope::new(self, Site::Axes);
         let mut body = TokenStream::new();
-        for (n, name) in self.axes.iter().enumerate().skip(1) {
+        let sized =
+            || (self.axes.iter().enumerate()).filter(|&(n, _)| self.model.axes[n].size.is_some());
+        for (n, name) in sized() {
             let label = self.label(AxisId(n));
             let size = self.model.axes[n].size.iter().map(|size| scope.value(size));
             body.extend(quote!(let #name = Axis::new(#label, #(#size)*)?;));
@@ -29,7 +31,11 @@ impl Emitter<'_> {
                 None => quote!(let [#(#nested),*] = at.split([#(#nested),*])?;),
             });
         }
-        let names = Vec::from_iter(self.axes[1..].iter().chain(self.layer_axes.values()));
+        let names = Vec::from_iter(
+            sized()
+                .map(|(_, name)| name)
+                .chain(self.layer_axes.values()),
+        );
         let config = parameter("config", &body);
         [
             quote! {
@@ -49,7 +55,7 @@ impl Emitter<'_> {
     }
 
     /// The runtime tells axes apart by name, and two files may use the same one.
-    fn label(&self, axis: AxisId) -> String {
+    pub(super) fn label(&self, axis: AxisId) -> String {
         let name = &self.model[axis].name;
         let earlier = self.model.axes[..axis.0]
             .iter()
@@ -124,10 +130,14 @@ impl Emitter<'_> {
         product.unwrap_or_default()
     }
 
-    fn axis(&self, axis: AxisId, split: Option<SplitId>) -> TokenStream {
+    pub(super) fn axis(&self, axis: AxisId, split: Option<SplitId>) -> TokenStream {
         let name = &self.axes[axis.0];
         match split {
             _ if axis == AxisId::TOKENS => quote!(cx.tokens()),
+            _ if self.model[axis].tokens.is_some() => {
+                let label = self.label(axis);
+                quote!(cx.axis(#label))
+            }
             Some(split) if let Some(name) = self.layer_axes.get(&split) => quote!(axes.#name),
             None if self.program.splits.of_axis(axis).is_some() => quote!(axes.#name.replicated()),
             _ => quote!(axes.#name),

@@ -20,6 +20,10 @@ impl Writer<'_> {
             can_fail: true,
             is_array: false,
         };
+        let sure = |expression| Call {
+            can_fail: false,
+            ..one(expression)
+        };
         let array = |expression| Call {
             expression,
             can_fail: true,
@@ -31,10 +35,7 @@ impl Writer<'_> {
             Op::KeepState => one(quote!(cx.keep_state(#(#inputs)*))),
             Op::Resume => {
                 let axes = emitter.held_axes(&output(0).ty.axes, output(0).split());
-                Call {
-                    can_fail: false,
-                    ..one(quote!(cx.resume(#axes)))
-                }
+                sure(quote!(cx.resume(#axes)))
             }
             Op::Wanted => one(quote!(cx.wanted(#(#inputs)*))),
             Op::Send => one(quote!(cx.send(&[#(#inputs),*]))),
@@ -43,19 +44,13 @@ impl Writer<'_> {
                     .map(|n| emitter.held_axes(&output(n).ty.axes, output(n).split()));
                 array(quote!(cx.receive([#(#shapes),*])))
             }
-            Op::ZerosLike => Call {
-                can_fail: false,
-                ..one(quote!(cx.zeros_like(#(#inputs)*)))
-            },
+            Op::ZerosLike => sure(quote!(cx.zeros_like(#(#inputs)*))),
             Op::AllReduce => one(quote!(cx.all_reduce(#(#inputs)*))),
             Op::AllMax => one(quote!(cx.all_max(#(#inputs)*))),
             Op::AllGather => one(quote!(cx.all_gather(#(#inputs)*))),
             Op::Slice => {
                 let axes = emitter.held_axes(&output(0).ty.axes, output(0).split());
-                Call {
-                    can_fail: false,
-                    ..one(quote!(cx.slice(#(#inputs)*, #axes)))
-                }
+                sure(quote!(cx.slice(#(#inputs)*, #axes)))
             }
             Op::Fused(fused) => array(self.fused(fused, inputs)),
             Op::Linears(layers) => {
@@ -82,9 +77,55 @@ impl Writer<'_> {
                 one(quote!(cx.positions(#offset)))
             }
             Op::Written(Written::Extern(layer)) => one(self.external(layer, &inputs)),
-            Op::Written(Written::Relabel) => {
-                let axes = emitter.held_axes(&output(0).ty.axes[1..], output(0).split());
-                one(quote!(cx.relabel(#(#inputs)*, #axes)))
+            Op::Written(op @ (Written::Relabel | Written::Merge)) => {
+                let (_, columns) = emitter.model.rows_and_columns(&output(0).ty.axes);
+                let axes = emitter.held_axes(columns, output(0).split());
+                one(match op {
+                    Written::Relabel => quote!(cx.relabel(#(#inputs)*, #axes)),
+                    _ => quote!(cx.merge(&[#(#inputs),*], #axes)),
+                })
+            }
+            Op::Written(Written::Input(port)) => {
+                let (name, stored) = (&port.name, emitter.stored(port));
+                let axes = emitter.held_axes(&output(0).ty.axes, None);
+                let wide = output(0).ty.element == Element::Wide;
+                sure(quote!(cx.given(#name, #stored, #axes, #wide)))
+            }
+            Op::Written(Written::Output(port)) => {
+                let stored = emitter.stored(port);
+                one(quote!(cx.result(#(#inputs)*, #stored)))
+            }
+            Op::Written(Written::Position(side)) => {
+                let [side, along] =
+                    [*side, output(0).ty.axes[0]].map(|axis| emitter.axis(axis, None));
+                one(quote!(cx.position(#side, #along)))
+            }
+            Op::Written(Written::Zeros) => {
+                let axes = emitter.held_axes(&output(0).ty.axes, None);
+                sure(quote!(cx.zeros(#axes)))
+            }
+            Op::Written(Written::Pick(axis, index)) => {
+                let (axis, index) = (emitter.axis(*axis, None), Literal::usize_unsuffixed(*index));
+                sure(quote!(cx.pick(#(#inputs)*, #axis, #index)))
+            }
+            Op::Written(Written::JoinTokens) => {
+                let joined = emitter
+                    .model
+                    .token_axis(&output(0).ty.axes)
+                    .map(|axis| emitter.axis(axis, None));
+                one(quote!(cx.join_tokens(&[#(#inputs),*], #joined)))
+            }
+            Op::Written(Written::RotateAt(turning)) => {
+                let widths = scope.borrowed(&turning.widths);
+                let [theta, interleaved] =
+                    [&turning.theta, &turning.interleaved].map(|it| scope.value(it));
+                one(quote!(cx.rotate_at(#(#inputs),*, #widths, #theta, #interleaved)))
+            }
+            Op::Written(Written::AttendAll(scale)) => {
+                let scale = scale
+                    .as_ref()
+                    .map_or(quote!(None), |scale| scope.value(scale));
+                one(quote!(cx.attend_all([#(#inputs),*], #scale)))
             }
             Op::Written(Written::Rotate(rotation)) => {
                 let rotation = self.rotation(rotation);
@@ -129,7 +170,7 @@ impl Writer<'_> {
                 unreachable!("maths is in kernels by now")
             }
             Op::Written(Written::Weight(_) | Written::If(_) | Written::For(_))
-            | Op::Stage(_)
+            | Op::Stage(..)
             | Op::IfStage(_) => {
                 unreachable!("{:?} is not a call", statement.op)
             }

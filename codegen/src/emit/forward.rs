@@ -168,9 +168,10 @@ impl Writer<'_> {
                     code.extend(self.repeat(statement, repeat));
                     continue;
                 }
-                Op::Stage(layers) => {
-                    let (layers, _) = self.scope.place(layers);
-                    code.extend(quote!(let stage = cx.stage(#layers.len())?;));
+                Op::Stage(lists, index) => {
+                    let lists = lists.iter().map(|list| self.scope.place(list).0);
+                    let index = proc_macro2::Literal::usize_unsuffixed(*index);
+                    code.extend(quote!(let stage = cx.stage(&[#(#lists.len()),*], #index)?;));
                     continue;
                 }
                 Op::Written(Written::If(condition)) => {

@@ -38,7 +38,7 @@ impl Emitter<'_> {
             .map(|(kernel, name)| {
                 let plan = Plan::new(kernel);
                 let (constant, function) = (ident(&name.to_uppercase()), ident(name));
-                let origin = self.model.sources.cite(kernel.span);
+                let (origin, is_gelu) = (self.model.sources.cite(kernel.span), kernel.is_gelu);
                 let outputs = kernel
                     .outputs
                     .iter()
@@ -60,6 +60,7 @@ impl Emitter<'_> {
                         outputs: &[#(Output::#outputs),*],
                         cuda: #cuda,
                         cpu: #function,
+                        is_gelu: #is_gelu,
                     };
                     #gap
                     fn #function(row: &mut Row) { #rust }

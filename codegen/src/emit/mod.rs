@@ -2,6 +2,7 @@
 
 mod axes;
 mod calls;
+mod diffusion;
 mod fixed;
 mod forward;
 mod kernels;
@@ -58,7 +59,12 @@ pub fn emit(program: &Program, runtime: &str) -> String {
         // A block has a method for each way in which it is called.
         let siblings = methods.entry(function.block).or_default();
         let name = match siblings.len() {
-            _ if Some(id) == program.draft => ident("draft"),
+            _ if let Some((name, _)) = program.named_entries()[1..]
+                .iter()
+                .find(|(_, entry)| *entry == id) =>
+            {
+                ident(name)
+            }
             0 => ident("forward"),
             earlier => format_ident!("forward_{}", earlier + 1),
         };
@@ -176,17 +182,22 @@ impl<'a> Emitter<'a> {
             name, model_type, ..
         } = self.model;
         let root = &self.blocks[&self.root()].name;
-        let entries = ["forward", "draft"].into_iter().zip(self.program.entries());
-        let entries = entries.map(|(entry, function)| {
-            let Method { name, context } = &self.methods[&function];
-            quote!(#entry => self.root.#name(cx, #(&self.#context),*))
-        });
+        let (token_axes, schedule) = (self.token_axes(), self.schedule());
+        let entries = self
+            .program
+            .named_entries()
+            .into_iter()
+            .map(|(entry, function)| {
+                let Method { name, context } = &self.methods[&function];
+                quote!(#entry => self.root.#name(cx, #(&self.#context),*))
+            });
         vec![
             quote! {
                 /// The model, for the engine to load checkpoints with.
                 pub static ARCHITECTURE: Architecture = Architecture {
                     name: #name,
                     model_type: #model_type,
+                    token_axes: #token_axes,
                     load: |file, at| {
                         let config = Config::load(file)?;
                         let axes = Axes::load(at, &config)?;
@@ -207,6 +218,7 @@ impl<'a> Emitter<'a> {
                             _ => Err(no_entry(entry)),
                         }
                     }
+                    #schedule
                 }
             },
         ]

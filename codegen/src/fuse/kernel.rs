@@ -117,6 +117,7 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
             span,
             steps,
             names,
+            is_gelu: super::gelu::is_gelu(body, groups, members),
             outputs: stored,
         });
         program.kernels.len() - 1

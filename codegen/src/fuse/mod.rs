@@ -1,5 +1,6 @@
 //! Turns groups of statements into single calls. Each body is fused by itself.
 
+mod gelu;
 mod groups;
 mod kernel;
 mod mixes;
@@ -35,9 +36,9 @@ fn fuse(program: &mut Program, body: &mut Body, promises: &mut Promises) {
     }
     mixes::add(program, body);
     let mut groups = Groups::new(body);
-    merge_linears(program, body, &mut groups);
     merge_rotations(body, &mut groups);
     regions::grow(program, body, &mut groups);
+    merge_linears(program, body, &mut groups);
     promises.check(program, body, &groups);
 
     let mut statements = Vec::new();
@@ -65,6 +66,7 @@ fn merge_linears(program: &Program, body: &Body, groups: &mut Groups) {
         if matches!(statement.op, Op::Written(Written::Linear(_)))
             && statement.origin.fusion.is_allowed()
             && program[statement.outputs[0]].ty.element == Element::Narrow
+            && !applies_gelu(program, body, groups, statement.outputs[0])
         {
             match firsts
                 .iter()
@@ -75,6 +77,12 @@ fn merge_linears(program: &Program, body: &Body, groups: &mut Groups) {
             }
         }
     }
+}
+
+/// A sample has many tokens, so merging gains a layer less than having its product apply the GELU.
+fn applies_gelu(program: &Program, body: &Body, groups: &Groups, result: ValueId) -> bool {
+    program.model.token_axis(&program[result].ty.axes).is_some()
+        && gelu::feeds_gelu(body, groups, result)
 }
 
 fn linears(parts: &[&Statement]) -> Statement {

@@ -60,7 +60,8 @@ impl Form {
 }
 
 pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
-    let (entry, draft, pinned) = (program.entry, program.draft, program.pinned_functions());
+    let (entry, draft, velocity) = (program.entry, program.draft, program.velocity);
+    let pinned = program.pinned_functions();
     let functions = mem::take(&mut program.functions);
     let mut pass = Shard {
         program,
@@ -71,6 +72,7 @@ pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
     };
     pass.program.entry = pass.function(entry, Vec::new()).0;
     pass.program.draft = draft.map(|draft| pass.function(draft, Vec::new()).0);
+    pass.program.velocity = velocity.map(|velocity| pass.function(velocity, Vec::new()).0);
     if !pass.errors.is_empty() {
         return;
     }
@@ -124,7 +126,7 @@ impl Shard<'_, '_> {
                 self.scope.states.insert(statement.outputs[0], state);
             }
             Op::Wanted => self.wanted(statement),
-            Op::Input | Op::Stage(_) | Op::Send | Op::Receive | Op::KeepState | Op::Resume => {
+            Op::Input | Op::Stage(..) | Op::Send | Op::Receive | Op::KeepState | Op::Resume => {
                 self.edge(statement)
             }
             Op::Output => {
@@ -134,6 +136,10 @@ impl Shard<'_, '_> {
                 let split = split.filter(|&split| self.program.splits[split].axes.len() == 1);
                 let logits = self.moved(logits, split);
                 self.insert(Op::Output, &[logits], &[]);
+            }
+            op @ Op::Written(Written::Output(_)) => {
+                let whole = self.moved(statement.inputs[0], None);
+                self.insert(op.clone(), &[whole], &[]);
             }
             // A cache cannot be moved, so it is made in the split of the queries that will read it.
             _ if let [cache] = statement.outputs[..]

@@ -39,7 +39,7 @@ impl Checker<'_> {
         let help = match (&found.item, kind) {
             (Item::Axes(axes), Some(Kind::Int | Kind::Float))
                 if let [axis] = axes.axes()[..]
-                    && axis != AxisId::TOKENS =>
+                    && self.model[axis].size.is_some() =>
             {
                 &format!("its size is `size({})`", self.model[axis].name)
             }
@@ -188,8 +188,10 @@ impl Checker<'_> {
                 .help("declare the axis once, and import it");
         }
         let pairs = || wanted.iter().zip(found);
-        let is_renamed =
-            wanted.len() == found.len() && pairs().all(|(&a, &b)| model[a].size == model[b].size);
+        let is_renamed = wanted.len() == found.len()
+            && pairs().all(|(&a, &b)| {
+                a == b || model[a].size.is_some() && model[a].size == model[b].size
+            });
         match pairs().find(|(a, b)| a != b) {
             Some((&a, &b)) if is_renamed && !found.contains(&a) => error.help(format!(
                 "`{}` and `{}` have one size but are different axes; `as {}` renames them",

@@ -13,7 +13,7 @@ use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::{Body, Element, Fusion, Loop, Math, Op, Type, ValueId};
 use crate::load::Module;
 use crate::model::{
-    AxisId, Block, BlockId, Contents, Dimension, Field, Function, FunctionId, Place, Step,
+    AxisId, Block, BlockId, Contents, Dimension, Field, Function, FunctionId, Place, Step, Task,
 };
 use crate::source::Span;
 
@@ -362,7 +362,7 @@ impl Checker<'_> {
         body.statements.last().map_or(body.span, |last| last.span)
     }
 
-    fn run_block(
+    pub(super) fn run_block(
         &mut self,
         block: BlockId,
         place: &Place,
@@ -403,10 +403,11 @@ impl Checker<'_> {
     pub(super) fn uncalled_blocks(&mut self, main: &Module) {
         let first = self.definitions.len() - main.syntax.definitions.len();
         for (n, definition) in (first..).zip(&main.syntax.definitions) {
-            let is_called = self
-                .checked
-                .keys()
-                .any(|called| self.instances[called.block.0].definition == n);
+            let is_called = definition.inputs.is_empty() && self.reached.contains(&n)
+                || self
+                    .checked
+                    .keys()
+                    .any(|called| self.instances[called.block.0].definition == n);
             if !self.exhausted
                 && !is_called
                 && definition.is_block
@@ -467,11 +468,13 @@ impl Checker<'_> {
             let axes = self.distinct(axes, shape.span).ok()?;
             *nesting = Nesting::of_axes(&axes);
             types.extend(axes.parts().into_iter().map(|axes| {
-                let element = if axes == [AxisId::TOKENS] {
-                    Element::TokenId
-                } else {
-                    Element::Narrow
-                };
+                let element =
+                    if axes == [AxisId::TOKENS] && self.model.task == Task::CausalLm && !shape.wide
+                    {
+                        Element::TokenId
+                    } else {
+                        Element::Narrow
+                    };
                 Type { element, axes }
             }));
         }

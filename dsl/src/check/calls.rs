@@ -5,6 +5,7 @@ use std::mem;
 use super::item::{Item, Layer, Operand};
 use super::joins::Nesting;
 use super::names::{Sought, suggest};
+use super::primitives::Builtin;
 use super::{Checker, Frame, Outcome, count, every};
 use crate::ast::{self, Annotation, Definition, Expr, ExprForm, Name, Parameter};
 use crate::diagnostic::Diagnostic;
@@ -170,6 +171,9 @@ impl Checker<'_> {
                 .and_then(|()| self.lookup(name, Sought::Callee)),
             _ => self.evaluate(callee),
         };
+        if let Ok(Item::Builtin(Builtin::Schedule)) = item {
+            return self.schedule(arguments, span);
+        }
         let arguments = self.arguments(arguments);
         self.apply(
             item?.at(callee.span),

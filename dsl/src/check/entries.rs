@@ -8,9 +8,9 @@ use super::names::Sought;
 use super::{Checker, Outcome, count, every};
 use crate::ast::{Annotation, Definition, Entry, Name, Parameter};
 use crate::diagnostic::Diagnostic;
-use crate::graph::{Body, Element, Type, ValueId};
+use crate::graph::{Body, Element, Statement, Type, ValueId};
 use crate::load::Module;
-use crate::model::{AxisId, BlockId, Function, FunctionId};
+use crate::model::{AxisId, BlockId, Function, FunctionId, Task};
 use crate::source::Span;
 
 const DRAFT: &str = "write `entry draft(next_ids: [tokens], state: [tokens, hidden]) { .. }`";
@@ -44,12 +44,12 @@ impl Checker<'_> {
                 return self.fail(error.related(first.name.span, "the first"));
             }
         };
-        if header.task.text != "causal_lm" {
+        if !["causal_lm", "diffusion"].contains(&header.task.text.as_str()) {
             let error = Diagnostic::new(
                 header.task.span,
                 format!("`{}` models are not implemented", header.task.text),
             );
-            self.report(error.help("the only kind so far is `causal_lm`"));
+            self.report(error.help("the kinds are `causal_lm` and `diffusion`"));
         }
         self.model.auto = self.shard_hint(&header.hints, "auto");
         self.model.name = header.name.text.clone();
@@ -75,6 +75,9 @@ impl Checker<'_> {
             Item::Definition(n, _) if self.definitions[n].is_block => n,
             other => return self.expected("a block", &other.at(header.name.span)),
         };
+        if self.model.task == Task::Diffusion {
+            return self.diffusion_model(definition);
+        }
         let Definition {
             name,
             generics,
@@ -125,24 +128,45 @@ impl Checker<'_> {
         )
     }
 
-    /// Checks an `entry` as a function of its own, which sees the block's layers but no tensor.
-    pub(super) fn draft_entry(&mut self, entry: &Entry) -> Outcome<()> {
-        let (block, [next_ids, state]) = self.draft_head(entry)?;
-        let state_type = self.state_type(state)?;
-        let parameters = vec![self.value(ids()), self.value(state_type.clone())];
+    /// Runs `inner` as a function of its own, which sees the block's layers but no tensor.
+    pub(super) fn by_itself<T>(
+        &mut self,
+        inner: impl FnOnce(&mut Self) -> T,
+    ) -> (T, Vec<Statement>) {
         let mut bindings = self.frame.bindings.clone();
         bindings.retain(|(_, item)| !is_computed(item));
         let outer = mem::replace(&mut self.frame.bindings, bindings);
         let caller = mem::take(&mut self.draft);
         self.draft.is_entry = true;
-        self.bind(&next_ids.name, Item::Tensor(parameters[0]));
-        self.bind(&state.name, Item::Tensor(parameters[1]));
-        let span = (entry.body.statements.last()).map_or(entry.body.span, |last| last.span);
-        let results = self
-            .descend(span, |this| this.body(&entry.body))
-            .and_then(|last| self.results(last, span));
+        let outcome = inner(self);
         self.frame.bindings = outer;
-        let statements = mem::replace(&mut self.draft, caller).statements;
+        (outcome, mem::replace(&mut self.draft, caller).statements)
+    }
+
+    /// The model's own block, if an `entry` may stand here.
+    pub(super) fn entry_owner(&mut self, span: Span) -> Outcome<BlockId> {
+        match self.frame.owner {
+            Some((block, _)) if self.depth == 1 && self.model[block].name == self.model.name => {
+                Ok(block)
+            }
+            _ => self.error(
+                span,
+                "an `entry` stands in the model's own block, outside any `if` or loop",
+            ),
+        }
+    }
+
+    pub(super) fn draft_entry(&mut self, entry: &Entry) -> Outcome<()> {
+        let (block, [next_ids, state]) = self.draft_head(entry)?;
+        let state_type = self.state_type(state)?;
+        let parameters = vec![self.value(ids()), self.value(state_type.clone())];
+        let span = (entry.body.statements.last()).map_or(entry.body.span, |last| last.span);
+        let (results, statements) = self.by_itself(|this| {
+            this.bind(&next_ids.name, Item::Tensor(parameters[0]));
+            this.bind(&state.name, Item::Tensor(parameters[1]));
+            let last = this.descend(span, |this| this.body(&entry.body))?;
+            this.results(last, span)
+        });
 
         // It stands even if it is wrong, so that the block is still expected to give a state.
         let body = Body {
@@ -165,21 +189,14 @@ impl Checker<'_> {
 
     fn draft_head<'e>(&mut self, entry: &'e Entry) -> Outcome<(BlockId, &'e [Parameter; 2])> {
         let Name { text, span } = &entry.name;
-        let is_own =
-            |block: &BlockId| self.depth == 1 && self.model[*block].name == self.model.name;
-        let owner = self.frame.owner.as_ref().map(|(block, _)| *block);
-        let message = match (owner.filter(is_own), entry.inputs[..].try_into()) {
-            (None, _) => {
-                return self.error(
-                    *span,
-                    "an `entry` stands in the model's own block, outside any `if` or loop",
-                );
-            }
+        let block = self.entry_owner(*span)?;
+        let message = match entry.inputs[..].try_into() {
             _ if text != "draft" => format!("the engine runs no entry `{text}`"),
             _ if self.model.draft.is_some() => {
                 return self.error(*span, "a model has one `entry draft`");
             }
-            (Some(block), Ok(inputs)) => return Ok((block, inputs)),
+            _ if entry.result.is_some() => "a draft does not state its result".to_owned(),
+            Ok(inputs) => return Ok((block, inputs)),
             _ => "a draft takes the next token ids and a state".to_owned(),
         };
         self.fail(Diagnostic::new(*span, message).help(DRAFT))

@@ -23,10 +23,20 @@ impl Checker<'_> {
             ExprForm::Literal(literal) => Ok(Item::Fixed(literal.clone().into())),
             ExprForm::Name(name) => self.lookup(name, Sought::Value),
             ExprForm::Tuple(items) => self.tuple(items, span),
-            ExprForm::List(_) => self.error(
-                span,
-                "a list can be written only as the default of a list key",
-            ),
+            ExprForm::List(items) => {
+                let items = every(
+                    items
+                        .iter()
+                        .map(|item| self.evaluate_fixed(item, &Kind::Int)),
+                )?;
+                if items.is_empty() {
+                    return self.error(span, "only the default of a list key can be empty");
+                }
+                self.bounded(
+                    Fixed::new(Kind::List(Box::new(Kind::Int)), Term::List, items),
+                    span,
+                )
+            }
             ExprForm::Join(parts) => self.joined(parts, span),
             ExprForm::Subscript(list, index) => self.subscript(list, index, span),
             ExprForm::Call(callee, arguments) => self.call(callee, arguments, span),

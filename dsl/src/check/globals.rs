@@ -8,7 +8,7 @@ use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::limits;
 use crate::load::Module;
-use crate::model::{Axis, AxisId, Dimension, Key, Split};
+use crate::model::{Axis, AxisId, Dimension, Key, Split, Task};
 use crate::source::{Sources, Span};
 
 impl<'a> Checker<'a> {
@@ -18,9 +18,14 @@ impl<'a> Checker<'a> {
             ..Frame::default()
         };
         if module.file == Sources::LIBRARY {
+            let name = match self.model.task {
+                Task::CausalLm => "tokens",
+                Task::Diffusion => "batch",
+            };
             self.model.axes.push(Axis {
-                name: "tokens".into(),
+                name: name.into(),
                 size: None,
+                tokens: None,
                 span: Span::default(),
             });
         }
@@ -69,7 +74,7 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn define(&mut self, name: &Name, item: Outcome<Item>) {
+    pub(super) fn define(&mut self, name: &Name, item: Outcome<Item>) {
         let names = self.globals.entry(self.frame.file).or_default();
         if let Some(&(_, other)) = names.get(&name.text) {
             let error = Diagnostic::new(
@@ -80,8 +85,11 @@ impl<'a> Checker<'a> {
         } else if names.len() == limits::NAMES {
             let message = format!("a file defines at most {} names", limits::NAMES);
             self.exhaust::<()>(name.span, message).ok();
-        } else if name.text == "tokens" {
-            self.report(Diagnostic::new(name.span, "`tokens` is built in"));
+        } else if name.text == "tokens" || name.text == self.model[AxisId::TOKENS].name {
+            self.report(Diagnostic::new(
+                name.span,
+                format!("`{}` is built in", name.text),
+            ));
         } else {
             names.insert(name.text.clone(), (item.unwrap_or(Item::Failed), name.span));
         }
@@ -281,6 +289,9 @@ impl<'a> Checker<'a> {
     }
 
     fn axis_item(&mut self, item: &AxisItem) {
+        if self.declares_tokens(item) {
+            return self.token_axes(item);
+        }
         let shard = self.shard_hint(&item.hints, "tp");
         let first = self.model.axes.len();
         for (name, size) in &item.axes {
@@ -305,8 +316,10 @@ impl<'a> Checker<'a> {
     fn axis(&mut self, name: &Name, size: Option<&Expr>, split: bool) -> Outcome<Item> {
         let Some(size) = size else {
             let error = Diagnostic::new(name.span, format!("`{}` needs a size", name.text));
-            return self
-                .fail(error.help("give one after `=`; only `tokens` is sized by the inputs"));
+            return self.fail(error.help(match self.model.task {
+                Task::CausalLm => "give one after `=`; only `tokens` is sized by the inputs",
+                Task::Diffusion => "give one after `=`, or declare this token axis by itself",
+            }));
         };
         let size = self.operand(size)?;
         match size.item {
@@ -324,6 +337,7 @@ impl<'a> Checker<'a> {
                 self.model.axes.push(Axis {
                     name: name.text.clone(),
                     size,
+                    tokens: None,
                     span: name.span,
                 });
                 Ok(Item::Axes(Dimension::of(&[AxisId(

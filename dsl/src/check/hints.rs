@@ -25,7 +25,6 @@ const PLACES: [(&str, &str); 9] = [
 
 pub const FUSION: [&str; 2] = ["fuse", "nofuse"];
 const OPPOSITES: [[&str; 2]; 2] = [FUSION, ["shard", "replicated"]];
-const PLANNED: [&str; 2] = ["schedule", "stage"];
 
 /// The first hint with one of these names.
 pub fn find<'h>(hints: &'h [Hint], names: &[&str]) -> Option<&'h Hint> {
@@ -54,9 +53,6 @@ impl Checker<'_> {
                 .find_map(|argument| argument.number.as_ref());
             self.report(
                 match (PLACES.iter().find(|(known, _)| *known == name), rival) {
-                    (None, _) if PLANNED.contains(&name) => {
-                        error(format!("`@{name}` is not implemented yet"))
-                    }
                     (None, _) => error(format!("unknown hint `@{name}`"))
                         .help(format!(
                             "the hints are `@{}`",

@@ -179,7 +179,10 @@ impl Checker<'_> {
                 self.axes(&operand)
             }
             AxisExpr::Product(factors) => self.product(factors),
-            AxisExpr::Join(parts) => self.axis_expressions(parts).map(Dimension::join),
+            AxisExpr::Join(parts) => {
+                let parts = self.axis_expressions(parts)?;
+                self.join_axes(parts, first_span(axis))
+            }
             AxisExpr::Labelled(_, axes) => self.axis_expression(axes),
         }
     }
@@ -220,10 +223,16 @@ impl Checker<'_> {
 
     /// The axes of a weight, whose sizes must be known when it is loaded.
     pub(super) fn stored(&mut self, axes: Dimension, span: Span) -> Outcome<Dimension> {
-        if axes.axes().contains(&AxisId::TOKENS) {
-            return self.error(span, "a weight cannot have the axis `tokens`");
+        if let Some(name) = self.unsized_among(&axes.axes()) {
+            return self.error(span, format!("a weight cannot have the axis `{name}`"));
         }
         self.distinct(axes, span)
+    }
+
+    /// The name of the first axis whose length the inputs give.
+    pub(super) fn unsized_among(&self, axes: &[AxisId]) -> Option<String> {
+        let mut axes = axes.iter().map(|&axis| &self.model[axis]);
+        Some(axes.find(|axis| axis.size.is_none())?.name.clone())
     }
 
     pub(super) fn expect_axes(
@@ -264,5 +273,12 @@ impl Checker<'_> {
         let failure = self.fail(error);
         self.calls.extend(callee);
         failure
+    }
+}
+
+fn first_span(axis: &AxisExpr) -> Span {
+    match axis {
+        AxisExpr::Named(name) | AxisExpr::Labelled(name, _) => name.span,
+        AxisExpr::Product(inner) | AxisExpr::Join(inner) => first_span(&inner[0]),
     }
 }

@@ -58,10 +58,14 @@ impl Checker<'_> {
         let parts = every(parts.iter().map(|part| self.operand(part)))?;
         if let Item::Axes(_) = parts[0].item {
             let axes = every(parts.iter().map(|part| self.axes(part)))?;
-            return self.distinct(Dimension::join(axes), span).map(Item::Axes);
+            let axes = self.join_axes(axes, span)?;
+            return self.distinct(axes, span).map(Item::Axes);
         }
         if let Some(odd) = parts.iter().find(|part| !part.item.is_tensor()) {
             return self.expected("a tensor", odd);
+        }
+        if self.differ_in_tokens(&parts) {
+            return self.join_tokens(&parts, span).map(Item::Tensor);
         }
         if parts.iter().flat_map(Operand::parts).count() > limits::TERMS {
             return self.error(

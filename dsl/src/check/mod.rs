@@ -9,6 +9,7 @@ mod blocks;
 mod calls;
 mod chosen;
 mod control;
+mod diffusion;
 mod entries;
 mod experts;
 mod expressions;
@@ -25,7 +26,10 @@ mod primitives;
 mod products;
 mod recurrent;
 mod shards;
+mod stacks;
 mod statements;
+mod token_axes;
+mod unmasked;
 
 use std::collections::{HashMap, HashSet};
 
@@ -37,7 +41,7 @@ use crate::fixed::Fixed;
 use crate::graph::{Body, Fusion, Op, Origin, Statement, Type, Value, ValueId};
 use crate::limits;
 use crate::load::Module;
-use crate::model::{BlockId, Model, Place, VariableId};
+use crate::model::{BlockId, Model, Place, Task, VariableId};
 use crate::source::Span;
 
 /// An error has been recorded. Whatever depends on the failed part stays silent.
@@ -47,11 +51,15 @@ struct Reported;
 type Outcome<T> = Result<T, Reported>;
 
 pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
+    let main = modules.last().expect("the model's own file is loaded");
     let mut checker = Checker::default();
+    if (main.syntax.headers.iter()).any(|header| header.task.text == "diffusion") {
+        checker.model.task = Task::Diffusion;
+    }
+    checker.task = Some(checker.model.task);
     for module in modules {
         checker.module(module);
     }
-    let main = modules.last().expect("the model's own file is loaded");
     checker.entry(main).ok();
     checker.finish(main)
 }
@@ -59,6 +67,8 @@ pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
 #[derive(Default)]
 struct Checker<'a> {
     model: Model,
+    /// `None` in a file that models of either kind may import.
+    task: Option<Task>,
     errors: Vec<Diagnostic>,
     /// The top-level names of each file.
     globals: HashMap<usize, HashMap<String, (Item, Span)>>,
@@ -78,6 +88,8 @@ struct Checker<'a> {
     expressions: usize,
     /// A limit on the model's size was passed, so nothing more is checked.
     exhausted: bool,
+    /// The entries of a diffusion model that have been reached.
+    entries: Vec<&'static str>,
 }
 
 /// The scope of the block or `fn` being run.

@@ -5,6 +5,7 @@ use super::primitives;
 use super::{Checker, Outcome, Reported};
 use crate::ast::{Body, Expr, ExprForm, Name, StatementForm};
 use crate::diagnostic::Diagnostic;
+use crate::model::Task;
 use crate::source::Sources;
 
 /// What the place of a name calls for, which narrows the suggestions.
@@ -16,13 +17,11 @@ pub enum Sought {
     Callee,
 }
 
-const PLANNED: &str = "rope_angles stack unstack";
-
 /// What people bring from PyTorch, Python and Rust, and how the language says it.
 const FOREIGN: [(&str, &str); 14] = [
     (
-        "attention scaled_dot_product_attention",
-        "attention is `causal_attention(q, k, v)`",
+        "scaled_dot_product_attention",
+        "attention is `causal_attention(q, k, v)`, or `attention(q, k, v)` in a `diffusion` model",
     ),
     (
         "apply_rotary_pos_emb",
@@ -70,7 +69,11 @@ impl Checker<'_> {
         let defined = files.find_map(|file| self.globals.get(&file)?.get(name));
         defined
             .map(|(item, _)| item.clone())
-            .or_else(|| primitives::builtin(name))
+            .or_else(|| match (name, self.task) {
+                ("batch", Some(Task::CausalLm)) | ("tokens", Some(Task::Diffusion)) => None,
+                ("batch", _) => primitives::builtin("tokens"),
+                _ => primitives::builtin(name),
+            })
     }
 
     pub(super) fn lookup(&mut self, name: &Name, sought: Sought) -> Outcome<Item> {
@@ -117,10 +120,10 @@ impl Checker<'_> {
         } else if let Some(span) = elsewhere {
             let help = "a file sees only its own names, and those that it imports";
             error.related(span, "another file declares it").help(help)
+        } else if is_among("tokens seq seq_len") && self.model.task == Task::Diffusion {
+            error.help("a `diffusion` model has `batch`, and declares its token axes: `axis image`")
         } else if let Some((_, help)) = FOREIGN.iter().find(|(words, _)| is_among(words)) {
             error.help(*help)
-        } else if is_among(PLANNED) {
-            Diagnostic::new(name.span, format!("`{text}` is not implemented yet"))
         } else {
             self.misspelt(error, text, sought)
         }

@@ -29,6 +29,12 @@ pub enum Builtin {
     LatentAttention,
     Route,
     SelectiveScan,
+    Attention,
+    RotateAt,
+    Position,
+    Zeros,
+    Unstack,
+    Schedule,
 }
 
 impl Builtin {
@@ -54,6 +60,12 @@ impl Builtin {
             Builtin::LatentAttention => (&["q", "kv", "expand", "scale"], 3),
             Builtin::SelectiveScan => (&["x", "dt", "a_log", "b", "c", "d"], 6),
             Builtin::Route => (&["experts", "x", "gates", "picks"], 4),
+            Builtin::Attention => (&["q", "k", "v", "scale"], 3),
+            Builtin::RotateAt => (&["x", "places", "widths", "theta", "interleaved"], 4),
+            Builtin::Position => (&["axis", "grid"], 1),
+            Builtin::Zeros => (&["axes"], 1),
+            Builtin::Unstack => (&["x", "axis"], 2),
+            Builtin::Schedule => (&[], 0),
         })
     }
 }
@@ -77,6 +89,12 @@ pub fn builtins() -> Vec<(String, Item)> {
         ("latent_attention", Item::Builtin(Builtin::LatentAttention)),
         ("route", Item::Builtin(Builtin::Route)),
         ("selective_scan", Item::Builtin(Builtin::SelectiveScan)),
+        ("attention", Item::Builtin(Builtin::Attention)),
+        ("rotate_at", Item::Builtin(Builtin::RotateAt)),
+        ("position", Item::Builtin(Builtin::Position)),
+        ("zeros", Item::Builtin(Builtin::Zeros)),
+        ("unstack", Item::Builtin(Builtin::Unstack)),
+        ("schedule", Item::Builtin(Builtin::Schedule)),
         ("tokens", Item::Axes(Dimension::of(&[AxisId::TOKENS]))),
         ("inf", Item::Fixed(Literal::Float(f64::INFINITY).into())),
         (
@@ -176,6 +194,23 @@ impl Checker<'_> {
                 Builtin::SelectiveScan,
                 [Some(x), Some(dt), Some(a_log), Some(b), Some(c), Some(d)],
             ) => self.scan([x, dt, a_log, b, c, d], span),
+            (Builtin::Attention, [Some(q), Some(k), Some(v), scale]) => {
+                self.attend_all([q, k, v], scale.as_ref(), span)
+            }
+            (
+                Builtin::RotateAt,
+                [
+                    Some(x),
+                    Some(places),
+                    Some(widths),
+                    Some(theta),
+                    interleaved,
+                ],
+            ) => self.rotate_at([x, places, widths, theta], interleaved.as_ref(), span),
+            (Builtin::Position, [Some(axis), grid]) => self.position(axis, grid.as_ref(), span),
+            (Builtin::Zeros, [Some(axes)]) => self.zeros(axes, span),
+            (Builtin::Unstack, [Some(x), Some(axis)]) => return self.unstack(x, axis, span),
+            (Builtin::Schedule, _) => self.error(span, "`schedule` cannot be passed as a function"),
             _ => unreachable!("the arguments of {builtin:?} were matched to its parameters"),
         };
         value.map(Item::Tensor)
@@ -183,8 +218,8 @@ impl Checker<'_> {
 
     fn size(&mut self, operand: &Operand) -> Outcome<Item> {
         let axes = self.axes(operand)?;
-        if axes.axes().contains(&AxisId::TOKENS) {
-            return self.error(operand.span, "`tokens` has no fixed size");
+        if let Some(name) = self.unsized_among(&axes.axes()) {
+            return self.error(operand.span, format!("`{name}` has no fixed size"));
         }
         let binary = |operator| move |a, b| Fixed::new(Kind::Int, Term::Binary(operator), [a, b]);
         let sizes = axes.parts().into_iter().filter_map(|part| {
@@ -267,6 +302,9 @@ impl Checker<'_> {
             .rev()
             .max_by_key(|&n| types[n].axes.len())
             .ok_or(Reported)?;
+        if let Some(outer) = self.outer_product(&types) {
+            return self.operation(Op::Math(math), &inputs, outer, span);
+        }
         let axes = types[widest].axes.clone();
         if let Some(odd) = types.iter().position(|ty| !is_subsequence(&ty.axes, &axes)) {
             let [(a, first), (b, second)] = [widest.min(odd), widest.max(odd)]
@@ -287,6 +325,22 @@ impl Checker<'_> {
             Element::Narrow
         };
         self.operation(Op::Math(math), &inputs, Type { element, axes }, span)
+    }
+
+    /// A number for each row meets a tensor without rows, such as a timestep and some frequencies.
+    fn outer_product(&self, types: &[Type]) -> Option<Type> {
+        let [a, b] = types else { return None };
+        let axes = match [a, b].map(|ty| self.model.rows_and_columns(&ty.axes)) {
+            [(rows @ [_, ..], []), ([], columns @ [_, ..])]
+            | [([], columns @ [_, ..]), (rows @ [_, ..], [])] => [rows, columns].concat(),
+            _ => return None,
+        };
+        let element = if a.element == Element::Wide {
+            a.element
+        } else {
+            b.element
+        };
+        Some(Type { element, axes })
     }
 
     pub(super) fn reduce(
@@ -332,11 +386,20 @@ impl Checker<'_> {
         axes: &[AxisId],
         axes_span: Span,
     ) -> Outcome<(Vec<AxisId>, Vec<AxisId>)> {
-        if axes.contains(&AxisId::TOKENS) {
-            return self.error(
-                axes_span,
-                "cannot reduce over `tokens`, which holds many sequences",
-            );
+        match self.unsized_among(axes).as_deref() {
+            Some("tokens") => {
+                return self.error(
+                    axes_span,
+                    "cannot reduce over `tokens`, which holds many sequences",
+                );
+            }
+            Some(name) => {
+                return self.error(
+                    axes_span,
+                    format!("cannot reduce over `{name}`: only `attention` mixes tokens"),
+                );
+            }
+            None => {}
         }
         let found = self.ty(value).axes;
         if let Some(&absent) = axes.iter().find(|axis| !found.contains(axis)) {
@@ -351,7 +414,8 @@ impl Checker<'_> {
     }
 
     pub(super) fn relabel(&mut self, x: &Operand, shape: &Shape, span: Span) -> Outcome<ValueId> {
-        let value = self.floats(x)?;
+        let parts = every(x.parts().iter().map(|part| self.floats(part)))?;
+        let value = parts[0];
         let (from, axes) = (self.ty(value), self.product(&shape.axes)?);
         let mut axes = self.plain(axes, shape.span)?;
         if shape.open {
@@ -363,22 +427,29 @@ impl Checker<'_> {
             );
         }
         let axes = self.distinct(Dimension::of(&axes), shape.span)?.axes();
-        let starts_with_tokens = |axes: &[AxisId]| axes.first() == Some(&AxisId::TOKENS);
-        if axes.len() != from.axes.len()
-            || !starts_with_tokens(&axes)
-            || !starts_with_tokens(&from.axes)
+        let [old, new] = [&from.axes, &axes].map(|axes| self.model.rows_and_columns(axes));
+        if old.0 != new.0
+            || old.0.is_empty()
+            || old.1.len() != new.1.len()
+            || self.unsized_among(new.1).is_some()
         {
             let message = format!(
                 "cannot rename `{}` to `{}`",
                 self.shape(value),
                 self.model.show_axes(&axes)
             );
-            return self.fail(
-                Diagnostic::new(span, message)
-                    .help("`as` renames the axes after `tokens`, one for one"),
-            );
+            let rows = old
+                .0
+                .last()
+                .map_or("tokens", |&axis| &self.model[axis].name);
+            let help = format!("`as` renames the axes after `{rows}`, one for one");
+            return self.fail(Diagnostic::new(span, message).help(help));
         }
-        let value = self.operation(Op::Relabel, &[value], Type { axes, ..from }, span)?;
+        let ty = Type { axes, ..from };
+        let value = match parts[..] {
+            [_] => self.operation(Op::Relabel, &parts, ty, span)?,
+            _ => self.merge(&parts, ty, span)?,
+        };
         if shape.wide {
             self.cast(value, Element::Wide, span)
         } else {
@@ -389,13 +460,15 @@ impl Checker<'_> {
     /// The input of a product, a rotation or attention: `[tokens, ..]`, in the model's own floats.
     pub(super) fn rows(&mut self, x: &Operand) -> Outcome<ValueId> {
         let value = self.floats(x)?;
-        if !matches!(self.ty(value).axes[..], [AxisId::TOKENS, _, ..]) {
+        let axes = self.ty(value).axes;
+        if !matches!(
+            self.model.rows_and_columns(&axes),
+            ([AxisId::TOKENS, ..], [_, ..])
+        ) {
+            let (first, found) = (&self.model[AxisId::TOKENS].name, self.shape(value));
             return self.error(
                 x.span,
-                format!(
-                    "expected the axes `[tokens, ..]`, found `{}`",
-                    self.shape(value)
-                ),
+                format!("expected the axes `[{first}, ..]`, found `{found}`"),
             );
         }
         self.cast(value, Element::Narrow, x.span)

@@ -64,15 +64,16 @@ impl Checker<'_> {
         from: &Dimension,
         x: &Operand,
     ) -> Outcome<Vec<ValueId>> {
-        let parts = self.parts_for(x, from)?;
+        let (parts, mut rows) = (self.parts_for(x, from)?, None);
         every(parts.iter().zip(from.parts()).map(|(part, from)| {
             let value = self.floats(part)?;
-            let (wanted, found) = (per_token(&from), self.ty(value).axes);
+            // The parts of a joined input have the same rows.
+            let rows = rows.get_or_insert_with(|| self.rows_of(value));
+            let (wanted, found) = ([&rows[..], &from].concat(), self.ty(value).axes);
             if found != wanted {
                 let mut error =
                     self.mismatch(x.span, &self.model.show_axes(&wanted), &wanted, &found);
-                if let (None, [AxisId::TOKENS, axes @ ..]) = (&error.help, &found[..])
-                    && !axes.is_empty()
+                if let (None, Some(axes @ [_, ..])) = (&error.help, found.strip_prefix(&rows[..]))
                     && parts.len() == 1
                 {
                     let side = self.model.show_axes(axes).replace(']', " -> ..]");
@@ -120,7 +121,7 @@ impl Checker<'_> {
             }
             (None, _) => unreachable!("a weight is declared as one"),
         };
-        let shared = self.ty(value).axes.split_off(1);
+        let shared = self.ty(value).axes.split_off(self.rows_of(value).len());
         let batch = shared.strip_suffix(&summed[..]);
         let Some(batch) = batch.filter(|_| shared.iter().all(|axis| ty.axes.contains(axis))) else {
             let [weight, summed] = [&ty.axes, &summed].map(|axes| self.model.show_axes(axes));
@@ -136,10 +137,15 @@ impl Checker<'_> {
         self.weighted(Op::Product(place.clone(), summed), value, &axes, span)
     }
 
+    /// The axes that a product with this input keeps.
+    fn rows_of(&self, input: ValueId) -> Vec<AxisId> {
+        per_token(self.model.token_axis(&self.ty(input).axes).as_slice())
+    }
+
     fn weighted(&mut self, op: Op, input: ValueId, axes: &[AxisId], span: Span) -> Outcome<Item> {
         let ty = Type {
             element: Element::Narrow,
-            axes: per_token(axes),
+            axes: [&self.rows_of(input), axes].concat(),
         };
         self.operation(op, &[input], ty, span).map(Item::Tensor)
     }

@@ -34,7 +34,8 @@ impl Checker<'_> {
         };
         let error = |message: String| Diagnostic::new(hint.span, message);
         self.fail_unless(first.name.text == mesh, || match first.name.text.as_str() {
-            "sp" => error("`@shard(sp)` is not implemented yet".into()),
+            "sp" => error("`@shard(sp)` does not belong here".into())
+                .help("it goes before a token axis of a `diffusion` model"),
             "ep" => error("experts need no hint".into())
                 .help("`--ep` deals out every list that `route` is given"),
             "auto" => {

@@ -5,6 +5,7 @@ use super::item::Item;
 use super::{Checker, Outcome, count};
 use crate::ast::{Body, Expr, Name, Statement, StatementForm};
 use crate::diagnostic::Diagnostic;
+use crate::model::Task;
 
 impl Checker<'_> {
     /// Returns the value of the last statement. Names that the body binds end with it.
@@ -113,7 +114,10 @@ impl Checker<'_> {
             }
             StatementForm::Entry(entry) => {
                 self.check_hints(hints, &[]);
-                self.draft_entry(entry)?;
+                match self.model.task {
+                    Task::CausalLm => self.draft_entry(entry)?,
+                    Task::Diffusion => self.diffusion_entry(entry)?,
+                }
             }
             StatementForm::Axis(name, axes) => {
                 self.check_hints(hints, &[]);
@@ -131,6 +135,12 @@ impl Checker<'_> {
         let items = self.hinted(&statement.hints, |this| match this.evaluate(value)? {
             Item::Tuple(items) | Item::Joined(items) if items.len() == names.len() => Ok(items),
             item if names.len() == 1 && item != Item::Nothing => Ok(vec![item]),
+            Item::Tensor(whole)
+                if let Some(parts) = this.token_parts(whole)
+                    && parts.len() == names.len() =>
+            {
+                this.part_tokens(whole, &parts, value.span)
+            }
             item => this.expected(&count(names.len(), "value", "values"), &item.at(value.span)),
         });
         items.unwrap_or_else(|_| vec![Item::Failed; names.len()])

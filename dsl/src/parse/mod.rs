@@ -336,6 +336,7 @@ impl Parser {
             Rule::entry => StatementForm::Entry(Entry {
                 name: self.first_name(pair),
                 inputs: self.parameters(&get(pair, Rule::parameters), true)?,
+                result: find(pair, Rule::shape).map(|result| self.shape(&result)),
                 body: self.body(&get(pair, Rule::body))?,
             }),
             Rule::binding => StatementForm::Let(self.names(pair), values()?),

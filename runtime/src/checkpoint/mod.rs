@@ -1,5 +1,6 @@
 //! Checkpoints as they are published: a config and safetensors files, in a folder or on the hub.
 
+mod adapter;
 mod config;
 mod hub;
 mod random;
@@ -10,6 +11,8 @@ mod tests;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use adapter::Adapter;
+pub(crate) use adapter::Update;
 pub use config::{ConfigFile, ConfigValue};
 pub(crate) use config::{is_present, read_text};
 pub(crate) use tensors::StoredTensor;
@@ -18,6 +21,10 @@ use tensors::Tensors;
 use crate::{Dtype, Error, Result, Rope};
 
 const CONFIG: &str = "config.json";
+/// In a diffusers pipeline: the model's folder, and what the sampling loop reads beside it.
+const TRANSFORMER: &str = "transformer";
+const SCHEDULER: &str = "scheduler/scheduler_config.json";
+const PIPELINE: &str = "model_index.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const QUANTIZATION_CONFIG: &str = "hf_quant_config.json";
 
@@ -28,21 +35,25 @@ pub struct Checkpoint {
     config: ConfigFile,
     /// `None` for a bare config.
     tensors: Option<Arc<Tensors>>,
+    adapters: Arc<[Adapter]>,
 }
 
 impl Checkpoint {
     /// Opens a folder, a Hugging Face id (`owner/name`), or a bare config file, which has no
-    /// tensors. What exists on disk comes first; an id is downloaded unless it is in the cache.
+    /// tensors. A diffusers pipeline stands for its transformer.
+    ///
+    /// What exists on disk comes first; an id is downloaded unless it is in the cache.
     pub fn open(source: &str) -> Result<Self> {
         let path = Path::new(source);
         let is_json = names_config(source);
         if path.is_dir() {
-            Self::open_folder(path)
+            Self::open_folder(&model_folder(path))
         } else if path.is_file() && is_json {
             Ok(Self {
                 folder: path.parent().unwrap_or(path).to_owned(),
                 config: ConfigFile::open(path)?,
                 tensors: None,
+                adapters: Arc::default(),
             })
         } else if path.exists() {
             let cause = "expected a checkpoint's folder, or a config whose name ends in .json";
@@ -60,7 +71,7 @@ impl Checkpoint {
     pub fn open_without_weights(source: &str) -> Result<Self> {
         let path = Path::new(source);
         let folder = if path.is_dir() {
-            path.to_owned()
+            model_folder(path)
         } else if !path.exists() && hub::is_id(source) && !names_config(source) {
             hub::Hub::from_env()?.fetch_config(source)?
         } else {
@@ -70,6 +81,7 @@ impl Checkpoint {
             config: ConfigFile::open(&folder.join(CONFIG))?,
             folder,
             tensors: None,
+            adapters: Arc::default(),
         })
     }
 
@@ -89,6 +101,7 @@ impl Checkpoint {
             folder: folder.to_owned(),
             config: open_folder_config(folder)?,
             tensors: Some(Arc::new(Tensors::open(folder)?)),
+            adapters: Arc::default(),
         })
     }
 
@@ -120,7 +133,8 @@ impl Checkpoint {
         Ok(tokens)
     }
 
-    /// The type that the config states, or f32.
+    /// The type that the config states, or f32. Diffusers states none, so there it is that of the
+    /// largest tensor, or bf16.
     pub(crate) fn dtype(&self) -> Result<Dtype> {
         for key in ["dtype", "torch_dtype"] {
             if let Some(name) = self.config.get::<String>(key)? {
@@ -128,7 +142,61 @@ impl Checkpoint {
                 return name.parse().map_err(refuse);
             }
         }
-        Ok(Dtype::F32)
+        if self.config.json("_class_name").is_none() {
+            return Ok(Dtype::F32);
+        }
+        let tensors = self.tensor_names().filter_map(|name| self.tensor(name));
+        let largest = tensors.max_by_key(|tensor| tensor.bytes.len());
+        Ok(largest
+            .and_then(|tensor| tensor.float_type())
+            .unwrap_or(Dtype::Bf16))
+    }
+
+    /// The scheduler's config of the pipeline that holds this folder, and the pipeline's own if it has one.
+    pub(crate) fn pipeline(&self) -> Result<(ConfigFile, Option<ConfigFile>)> {
+        let folder =
+            std::path::absolute(&self.folder).map_err(|cause| Error::file(&self.folder, cause))?;
+        let root = folder.parent().unwrap_or(&folder);
+        let Some(scheduler) = ConfigFile::open_if_present(&root.join(SCHEDULER))? else {
+            let cause = format!(
+                "denoising needs a pipeline's folder, which has {SCHEDULER} beside {TRANSFORMER}/"
+            );
+            return Err(Error::file(&self.folder, cause));
+        };
+        Ok((
+            scheduler,
+            ConfigFile::open_if_present(&root.join(PIPELINE))?,
+        ))
+    }
+
+    /// The same checkpoint, with these LoRA files at these scales.
+    pub(crate) fn with_adapters(&self, files: &[(PathBuf, f32)]) -> Result<Self> {
+        let adapters = files
+            .iter()
+            .map(|(path, scale)| Adapter::open(path, *scale, self));
+        Ok(Self {
+            adapters: adapters.collect::<Result<_>>()?,
+            ..self.clone()
+        })
+    }
+
+    /// What the adapters add to a tensor.
+    pub(crate) fn updates(&self, tensor: &str) -> impl Iterator<Item = Update<'_>> {
+        self.adapters
+            .iter()
+            .filter_map(move |adapter| adapter.update(tensor))
+    }
+
+    /// Each tensor that an adapter changes, with that adapter's file.
+    pub(crate) fn adapted(&self) -> impl Iterator<Item = (&str, &Path)> {
+        self.adapters.iter().flat_map(Adapter::targets)
+    }
+
+    pub(crate) fn adapters_digest(&self) -> String {
+        format!(
+            "{:016x?}",
+            Vec::from_iter(self.adapters.iter().map(Adapter::digest))
+        )
     }
 
     /// What another process on this machine would open.
@@ -193,6 +261,14 @@ impl Checkpoint {
 
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {
         self.tensors.iter().flat_map(|tensors| tensors.names())
+    }
+}
+
+fn model_folder(folder: &Path) -> PathBuf {
+    let transformer = folder.join(TRANSFORMER);
+    match !is_present(&folder.join(CONFIG)) && is_present(&transformer) {
+        true => transformer,
+        false => folder.to_owned(),
     }
 }
 

@@ -14,6 +14,7 @@ impl Checkpoint {
             folder: PathBuf::new(),
             config: ConfigFile::parse(Path::new("<config>"), text)?,
             tensors: None,
+            adapters: Default::default(),
         })
     }
 }

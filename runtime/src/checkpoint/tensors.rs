@@ -11,8 +11,12 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use super::ConfigFile;
 use crate::{Error, Result};
 
-pub(super) const INDEX: &str = "model.safetensors.index.json";
-const SINGLE_FILE: &str = "model.safetensors";
+/// What transformers and diffusers call their weights' files.
+const STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
+pub(super) const INDEXES: [&str; 2] = [
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+];
 
 /// A tensor as it lies in its file.
 #[derive(Clone, Copy)]
@@ -22,6 +26,39 @@ pub(crate) struct StoredTensor<'a> {
     /// Little-endian and row-major, at any alignment.
     pub bytes: &'a [u8],
     pub file: &'a Path,
+}
+
+impl StoredTensor<'_> {
+    pub fn float_type(&self) -> Option<crate::Dtype> {
+        match self.dtype {
+            Dtype::F32 => Some(crate::Dtype::F32),
+            Dtype::BF16 => Some(crate::Dtype::Bf16),
+            Dtype::F16 => Some(crate::Dtype::F16),
+            _ => None,
+        }
+    }
+
+    /// Empty unless it holds floats.
+    pub fn values(&self) -> Vec<f32> {
+        let decode = |dtype: crate::Dtype| {
+            self.bytes
+                .chunks_exact(dtype.size())
+                .map(|bytes| dtype.decode(bytes))
+                .collect()
+        };
+        self.float_type().map_or(Vec::new(), decode)
+    }
+
+    /// Its type, or why the tensor of this `name` cannot be read.
+    pub fn readable_type(&self, name: &str) -> Result<crate::Dtype> {
+        self.float_type().ok_or_else(|| {
+            let cause = format!(
+                "the tensor `{name}` is {:?}; only BF16, F16 and F32 are implemented",
+                self.dtype
+            );
+            Error::file(self.file, cause)
+        })
+    }
 }
 
 #[derive(Debug)]
@@ -40,7 +77,7 @@ impl Tensors {
         for (number, (file, file_name)) in files.iter().zip(&layout.files).enumerate() {
             for tensor in layout.tensors_in(file_name, file) {
                 if file.header.info(&tensor).is_none() {
-                    let cause = format!("`{tensor}` is missing, though {INDEX} places it here");
+                    let cause = format!("`{tensor}` is missing, though the index places it here");
                     return Err(Error::file(&file.path, cause));
                 }
                 if let Some(first) = file_of_tensor.insert(tensor.clone(), number) {
@@ -56,15 +93,7 @@ impl Tensors {
     }
 
     pub fn get(&self, name: &str) -> Option<StoredTensor<'_>> {
-        let file = &self.files[*self.file_of_tensor.get(name)?];
-        let info = file.header.info(name)?;
-        let (start, end) = info.data_offsets;
-        Some(StoredTensor {
-            dtype: info.dtype,
-            shape: &info.shape,
-            bytes: &file.map[file.data_start..][start..end],
-            file: &file.path,
-        })
+        self.files[*self.file_of_tensor.get(name)?].get(name)
     }
 
     /// Stops counting what has been read as this process's memory. It stays in the system's cache.
@@ -95,17 +124,18 @@ pub(super) struct Layout {
 impl Layout {
     /// Chooses among the `names` of a checkpoint's files. Only the index need be in `folder` yet.
     pub fn find(folder: &Path, names: &BTreeSet<String>) -> Result<Self> {
-        if names.contains(INDEX) {
-            let index = read_index(&folder.join(INDEX))?;
+        let kind = usize::from(names.iter().any(|name| name.starts_with(STEMS[1])));
+        let (stem, index) = (STEMS[kind], INDEXES[kind]);
+        if names.contains(index) {
+            let index = read_index(&folder.join(index))?;
             return Ok(Self {
                 files: index.values().cloned().collect(),
                 index: Some(index),
             });
         }
-        let files = if names.contains(SINGLE_FILE) {
-            BTreeSet::from([SINGLE_FILE.to_owned()])
-        } else {
-            numbered_shards(names).map_err(|cause| Error::file(folder, cause))?
+        let files = match names.get(&format!("{stem}.safetensors")) {
+            Some(single) => BTreeSet::from([single.clone()]),
+            None => numbered_shards(stem, names).map_err(|cause| Error::file(folder, cause))?,
         };
         Ok(Self { files, index: None })
     }
@@ -145,19 +175,26 @@ fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
 }
 
 /// The whole set of `model-00001-of-00003.safetensors` and its like, or why there is none.
-fn numbered_shards(names: &BTreeSet<String>) -> Result<BTreeSet<String>, String> {
+fn numbered_shards(stem: &str, names: &BTreeSet<String>) -> Result<BTreeSet<String>, String> {
     let shard_count = |name: &String| -> Option<usize> {
-        let numbers = name.strip_prefix("model-")?.strip_suffix(".safetensors")?;
+        let numbers = name
+            .strip_prefix(stem)?
+            .strip_prefix('-')?
+            .strip_suffix(".safetensors")?;
         numbers.split_once("-of-")?.1.parse().ok()
     };
     let counts: BTreeSet<_> = names.iter().filter_map(shard_count).collect();
     let count = match Vec::from_iter(counts)[..] {
-        [] => return Err(why_no_weights(names)),
+        [] => return Err(why_no_weights(stem, names)),
         [count] => count,
-        _ => return Err(format!("several sets of shards, and no {INDEX} to choose")),
+        _ => {
+            return Err(format!(
+                "several sets of shards, and no {stem}.safetensors.index.json to choose"
+            ));
+        }
     };
     let shard = |number| {
-        let name = format!("model-{number:05}-of-{count:05}.safetensors");
+        let name = format!("{stem}-{number:05}-of-{count:05}.safetensors");
         names
             .get(&name)
             .cloned()
@@ -166,10 +203,11 @@ fn numbered_shards(names: &BTreeSet<String>) -> Result<BTreeSet<String>, String>
     (1..=count).map(shard).collect()
 }
 
-fn why_no_weights(names: &BTreeSet<String>) -> String {
+fn why_no_weights(stem: &str, names: &BTreeSet<String>) -> String {
     let formats = [".bin", ".gguf", ".pt", ".pth", ".safetensors"];
     let is_weights = |name: &&String| formats.iter().any(|format| name.ends_with(format));
-    let expected = format!("no weights: expected {SINGLE_FILE} or {INDEX}");
+    let expected =
+        format!("no weights: expected {stem}.safetensors or {stem}.safetensors.index.json");
     match names.iter().find(is_weights) {
         Some(name) => format!("{expected}; {name} is not read"),
         None => expected,
@@ -177,15 +215,26 @@ fn why_no_weights(names: &BTreeSet<String>) -> String {
 }
 
 #[derive(Debug)]
-struct MappedFile {
-    path: PathBuf,
+pub(super) struct MappedFile {
+    pub path: PathBuf,
     map: Mmap,
-    header: Metadata,
+    pub header: Metadata,
     data_start: usize,
 }
 
 impl MappedFile {
-    fn open(path: PathBuf) -> Result<Self> {
+    pub fn get(&self, name: &str) -> Option<StoredTensor<'_>> {
+        let info = self.header.info(name)?;
+        let (start, end) = info.data_offsets;
+        Some(StoredTensor {
+            dtype: info.dtype,
+            shape: &info.shape,
+            bytes: &self.map[self.data_start..][start..end],
+            file: &self.path,
+        })
+    }
+
+    pub fn open(path: PathBuf) -> Result<Self> {
         let map = map_file(&path).map_err(|cause| Error::file(&path, cause))?;
         super::refuse_lfs_pointer(&path, &map)?;
         // This also checks that every tensor's bytes fit its shape and lie within the file.

@@ -7,15 +7,13 @@ use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use super::buffers::{Rows, zeros};
-use super::lanes::{LANES, exp_of_negative, round, vectorized};
+use super::lanes::{LANES, round};
 use super::rotary::Turns;
+use super::softmax::{QUERIES, RunningSoftmax, transposed};
 use super::tiles::{self, Tile};
 use crate::backend::{PAGE_TOKENS, Span};
 use crate::record::{Attend, CacheShape};
 use crate::{Dtype, Result};
-
-/// About how many queries, over tokens and the heads that share a key head, make one task.
-const QUERIES: usize = 64;
 
 type Queries<'a> = (Rows<'a>, Option<Rows<'a>>);
 
@@ -130,9 +128,6 @@ impl Cache {
     }
 
     /// Attends some tokens' queries for one key head, a page at a time.
-    ///
-    /// Every matrix here has the queries along its contiguous axis. The products then need no
-    /// packing, and the softmax no sums across a vector's lanes.
     fn attend_tile(&self, op: &Attend, span: &Span, q: Queries, tile: &mut Tile) {
         let CacheShape {
             head_width,
@@ -142,20 +137,8 @@ impl Cache {
         let (head, group) = (tile.first_column / tile.width(), tile.width() / width);
         // The queries are padded to whole vectors.
         let count = (tile.rows.len() * group).next_multiple_of(LANES);
-        let transposed = |q: Rows, width: usize| {
-            let mut queries = vec![0.0; width * count];
-            for query in 0..tile.rows.len() * group {
-                let values = &q.row(tile.first_row + query / group)[head * group * width..];
-                for (index, &value) in values[query % group * width..][..width].iter().enumerate() {
-                    queries[index * count + query] = value;
-                }
-            }
-            queries
-        };
-        let (queries, absorbed) = (
-            transposed(q.0, head_width),
-            q.1.map(|q| transposed(q, width)),
-        );
+        let queries = transposed(q.0, tile, group, head_width);
+        let absorbed = q.1.map(|q| transposed(q, tile, group, width));
         let queries = MatRef::from_column_major_slice(&queries, count, head_width);
         let absorbed =
             (absorbed.as_ref()).map(|q| MatRef::from_column_major_slice(q, count, width));
@@ -163,9 +146,9 @@ impl Cache {
         let own = span.start + tile.first_row;
         let window = op.window.unwrap_or(usize::MAX);
         let seen = (own + 1).saturating_sub(window)..own + tile.rows.len();
-        let mut softmax = RunningSoftmax::new(count);
+        let mut softmax = RunningSoftmax::new(count, width);
         let mut scores = vec![0.0; PAGE_TOKENS * count];
-        let mut mixed = vec![0.0; width * count];
+
         for page in seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS) {
             let base = page * PAGE_TOKENS;
             let slots = seen.start.saturating_sub(base)..PAGE_TOKENS.min(seen.end - base);
@@ -191,85 +174,8 @@ impl Cache {
                 scores[..query_at(position)].fill(f32::NEG_INFINITY);
                 scores[query_at(position.saturating_add(window))..].fill(f32::NEG_INFINITY);
             }
-            softmax.absorb(scores, &mut mixed);
-            let shares = MatRef::from_column_major_slice(scores, count, slots.len());
-            let sum = MatMut::from_column_major_slice_mut(&mut mixed, count, width);
-            matmul(sum, Accum::Add, shares, values, 1.0, Par::Seq);
+            softmax.add(scores, values);
         }
-
-        for (query, out) in tile
-            .rows
-            .iter_mut()
-            .flat_map(|row| row.chunks_mut(width))
-            .enumerate()
-        {
-            let share = softmax.total(query).recip();
-            for (index, out) in out.iter_mut().enumerate() {
-                *out = mixed[index * count + query] * share;
-            }
-        }
-    }
-}
-
-/// For each query, the largest score so far and the sum of the exponentials relative to it.
-struct RunningSoftmax {
-    largest: Vec<[f32; LANES]>,
-    totals: Vec<[f32; LANES]>,
-}
-
-impl RunningSoftmax {
-    fn new(queries: usize) -> Self {
-        // Finite, so that a query which sees nothing of a page subtracts no infinity.
-        Self {
-            largest: vec![[f32::MIN; LANES]; queries / LANES],
-            totals: vec![[0.0; LANES]; queries / LANES],
-        }
-    }
-
-    fn total(&self, query: usize) -> f32 {
-        self.totals.as_flattened()[query]
-    }
-
-    /// Turns `scores` into exponentials, and rescales what is `mixed` so far to match them.
-    fn absorb(&mut self, scores: &mut [f32], mixed: &mut [f32]) {
-        let (scores, mixed) = (
-            scores.as_chunks_mut::<LANES>().0,
-            mixed.as_chunks_mut::<LANES>().0,
-        );
-        let vectors = self.largest.len();
-        vectorized(
-            #[inline(always)]
-            || {
-                for vector in 0..vectors {
-                    let mut largest = self.largest[vector];
-                    for scores in scores[vector..].iter().step_by(vectors) {
-                        update(
-                            &mut largest,
-                            scores,
-                            |top, score| if score > top { score } else { top },
-                        );
-                    }
-                    let mut fade = std::mem::replace(&mut self.largest[vector], largest);
-                    update(&mut fade, &largest, |old, new| exp_of_negative(old - new));
-                    for mixed in mixed[vector..].iter_mut().step_by(vectors) {
-                        update(mixed, &fade, |mixed, fade| mixed * fade);
-                    }
-                    let mut totals = self.totals[vector];
-                    update(&mut totals, &fade, |total, fade| total * fade);
-                    for scores in scores[vector..].iter_mut().step_by(vectors) {
-                        update(scores, &largest, |score, top| exp_of_negative(score - top));
-                        update(&mut totals, scores, |total, share| total + share);
-                    }
-                    self.totals[vector] = totals;
-                }
-            },
-        );
-    }
-}
-
-#[inline(always)]
-fn update(lanes: &mut [f32; LANES], others: &[f32; LANES], combine: impl Fn(f32, f32) -> f32) {
-    for (lane, &other) in lanes.iter_mut().zip(others) {
-        *lane = combine(*lane, other);
+        softmax.finish(tile);
     }
 }

@@ -24,6 +24,22 @@ impl Links {
         Ok(run)
     }
 
+    /// Sends a run to each group's rank with this share, and gets one of each length back.
+    pub fn all_to_all(
+        &self,
+        sends: impl Iterator<Item = Floats>,
+        lengths: impl Iterator<Item = usize>,
+    ) -> Result<Vec<Vec<f32>>> {
+        let partners = || self.rank.partners(Among::Groups);
+        partners()
+            .zip(sends)
+            .try_for_each(|(rank, run)| self.post.send([rank], &run))?;
+        partners()
+            .zip(lengths)
+            .map(|(rank, len)| self.run_from(rank, len))
+            .collect()
+    }
+
     fn add_up(&self, among: Among, sums: &mut [f32]) -> Result<()> {
         sums.fill(0.0);
         for rank in self.rank.partners(among) {
@@ -59,11 +75,14 @@ impl Collectives<Floats, &mut [f32]> for Links {
 
     fn send(&self, x: Floats) -> Result<()> {
         self.post
-            .send([self.rank.index() + self.rank.mapping.tp], &x)
+            .send([self.rank.index() + self.rank.mapping.stage_size()], &x)
     }
 
     fn receive(&self, out: &mut [f32]) -> Result<()> {
-        out.copy_from_slice(&self.run_from(self.rank.index() - self.rank.mapping.tp, out.len())?);
+        out.copy_from_slice(&self.run_from(
+            self.rank.index() - self.rank.mapping.stage_size(),
+            out.len(),
+        )?);
         Ok(())
     }
 }

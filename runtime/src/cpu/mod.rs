@@ -14,9 +14,11 @@ mod recurrent;
 mod region;
 mod replay;
 mod rotary;
+mod softmax;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod unmasked;
 mod weights;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -59,7 +61,9 @@ impl Cpu {
             .iter()
             .map(|slab| Weights::load(slab, &source));
         // A lone sequence is in one stage at a time, so each stage may use every core.
-        let sharers = post.as_ref().map_or(1, |_| program.rank.mapping.tp);
+        let sharers = post
+            .as_ref()
+            .map_or(1, |_| program.rank.mapping.stage_size());
         let workers = ThreadPoolBuilder::new()
             .num_threads((rayon::current_num_threads() / sharers).max(1))
             .build()
@@ -102,6 +106,7 @@ impl Backend for Cpu {
         };
         let mut replay = Replay {
             spans,
+            sample: step.sample.as_ref(),
             record,
             dtype: self.program.dtype,
             weights: &self.weights,
@@ -128,6 +133,11 @@ impl Backend for Cpu {
             group,
             votes: logits.map_or_else(Vec::new, |logits| votes(spans, logits, buffers)),
             taps: record.taps.iter().map(tap).collect(),
+            result: (record
+                .result
+                .as_ref()
+                .filter(|_| self.program.rank.share == 0))
+            .map(|result| Floats(buffers.rows(result.rows).to_vec())),
         })
     }
 }

@@ -8,9 +8,10 @@ use super::links::Links;
 use super::product::product;
 use super::recurrent::States;
 use super::region;
-use super::rotary::Turns;
+use super::rotary::{self, Turns};
+use super::unmasked;
 use super::weights::Weights;
-use crate::backend::{Span, wanted_rows};
+use crate::backend::{Sample, Span, wanted_rows};
 use crate::collectives::Collectives;
 use crate::record::{CustomOperands, Op, Record, Rotary, Storage};
 use crate::reply::Floats;
@@ -18,6 +19,7 @@ use crate::{Dtype, Result};
 
 pub(super) struct Replay<'a> {
     pub spans: &'a [Span],
+    pub sample: Option<&'a Sample>,
     pub record: &'a Record,
     pub dtype: Dtype,
     pub weights: &'a [Weights],
@@ -156,6 +158,47 @@ impl Replay<'_> {
                     for (row, out) in outputs[0].chunks_mut(op.out.width).enumerate() {
                         out[column..][..piece.width].copy_from_slice(buffers.rows(piece).row(row));
                     }
+                }
+            }
+            Op::Given(op) => {
+                match op.values(self.sample) {
+                    [] => outputs[0].fill(0.0),
+                    values => outputs[0].copy_from_slice(values),
+                }
+                round(&mut outputs[0], self.record.dtype(op.out));
+            }
+            Op::Stack { parts, .. } => {
+                outputs[0].clear();
+                parts
+                    .iter()
+                    .for_each(|&part| outputs[0].extend(buffers.values(part)));
+            }
+            Op::Turn(op) => rotary::turn(
+                op,
+                [op.x, op.cos, op.sin].map(|rows| buffers.rows(rows)),
+                dtype,
+                &mut outputs[0],
+            ),
+            Op::AttendAll(op) => unmasked::attend(
+                op,
+                [op.q, op.k, op.v].map(|rows| buffers.rows(rows)),
+                dtype,
+                &mut outputs[0],
+            ),
+            Op::AllToAll(all) => {
+                let links = self.links.expect("a rank by itself has no exchanges");
+                let sends = all
+                    .sends
+                    .iter()
+                    .map(|&run| Floats(buffers.rows(run).to_vec()));
+                let lengths = all.receives.iter().map(|run| run.elements());
+                let written = op.writes();
+                for (run, values) in all.receives.iter().zip(links.all_to_all(sends, lengths)?) {
+                    let output = written
+                        .iter()
+                        .take_while(|&&buffer| buffer != run.buffer)
+                        .count();
+                    outputs[output][run.offset..][..values.len()].copy_from_slice(&values);
                 }
             }
             &Op::Exchange(exchange) => {

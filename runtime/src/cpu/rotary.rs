@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::buffers::Rows;
 use super::lanes::{round, vectorized};
 use crate::Dtype;
-use crate::record::Rotary;
+use crate::record::{Rotary, Turn};
 
 /// The fewest tokens that are worth handing to another thread.
 const TASK_TOKENS: usize = 32;
@@ -43,37 +43,63 @@ impl Turns {
 
     /// Turns the `heads` of one token.
     pub fn rotate(&self, token: usize, heads: &[f32], dtype: Dtype, out: &mut [f32]) {
+        let Rotary {
+            head_width,
+            interleaved,
+            ..
+        } = self.rotary;
         let pairs = self.rotary.frequencies.len();
-        let (cos, sin) = (
-            &self.cos[token * pairs..][..pairs],
-            &self.sin[token * pairs..][..pairs],
+        let tables = [&self.cos, &self.sin].map(|table| &table[token * pairs..][..pairs]);
+        turn_heads(heads, head_width, interleaved, tables, dtype, out);
+    }
+}
+
+pub(super) fn turn(op: &Turn, [x, cos, sin]: [Rows; 3], dtype: Dtype, out: &mut [f32]) {
+    let rows = out.par_chunks_mut(x.width).enumerate();
+    rows.with_min_len(TASK_TOKENS).for_each(|(token, out)| {
+        let tables = [cos.row(token), sin.row(token)];
+        turn_heads(
+            x.row(token),
+            op.head_width,
+            op.interleaved,
+            tables,
+            dtype,
+            out,
         );
-        vectorized(
-            #[inline(always)]
-            || {
-                let width = self.rotary.head_width;
-                for (head, out) in heads.chunks(width).zip(out.chunks_mut(width)) {
-                    let (head, still) = head.split_at(2 * pairs);
-                    out[head.len()..].copy_from_slice(still);
-                    let turn = |pair: usize, first: f32, second: f32| {
-                        let (cos, sin) = (cos[pair], sin[pair]);
-                        (first * cos - second * sin, second * cos + first * sin)
-                    };
-                    if self.rotary.interleaved {
-                        for (pair, (head, out)) in head.chunks(2).zip(out.chunks_mut(2)).enumerate()
-                        {
-                            (out[0], out[1]) = turn(pair, head[0], head[1]);
-                        }
-                    } else {
-                        let (firsts, seconds) = out.split_at_mut(pairs);
-                        for pair in 0..pairs {
-                            (firsts[pair], seconds[pair]) =
-                                turn(pair, head[pair], head[pairs + pair]);
-                        }
+    });
+}
+
+fn turn_heads(
+    heads: &[f32],
+    width: usize,
+    interleaved: bool,
+    [cos, sin]: [&[f32]; 2],
+    dtype: Dtype,
+    out: &mut [f32],
+) {
+    let pairs = cos.len();
+    vectorized(
+        #[inline(always)]
+        || {
+            for (head, out) in heads.chunks(width).zip(out.chunks_mut(width)) {
+                let (head, still) = head.split_at(2 * pairs);
+                out[head.len()..].copy_from_slice(still);
+                let turn = |pair: usize, first: f32, second: f32| {
+                    let (cos, sin) = (cos[pair], sin[pair]);
+                    (first * cos - second * sin, second * cos + first * sin)
+                };
+                if interleaved {
+                    for (pair, (head, out)) in head.chunks(2).zip(out.chunks_mut(2)).enumerate() {
+                        (out[0], out[1]) = turn(pair, head[0], head[1]);
+                    }
+                } else {
+                    let (firsts, seconds) = out.split_at_mut(pairs);
+                    for pair in 0..pairs {
+                        (firsts[pair], seconds[pair]) = turn(pair, head[pair], head[pairs + pair]);
                     }
                 }
-            },
-        );
-        round(out, dtype);
-    }
+            }
+        },
+    );
+    round(out, dtype);
 }

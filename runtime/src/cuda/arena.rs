@@ -2,9 +2,11 @@
 
 use super::placement::{Form, Group};
 use super::schedule::Fork;
-use crate::record::{BufferId, Record};
+use crate::record::{BufferId, Op, Record};
 
 const ALIGNMENT: usize = 256;
+/// What kernels read at once, and so expect every buffer to start on.
+const CHUNK_BYTES: usize = 16;
 
 pub(super) struct Arena {
     /// In bytes, for each buffer.
@@ -12,6 +14,8 @@ pub(super) struct Arena {
     /// For a buffer that lies in the memory shared with peers instead, its slot there.
     pub slots: Vec<Option<usize>>,
     pub bytes: usize,
+    /// For a buffer that is written straight into a stack, that stack and its offset there.
+    homes: Vec<Option<(BufferId, usize)>>,
 }
 
 impl Arena {
@@ -22,45 +26,96 @@ impl Arena {
         for Fork { main, side } in forks {
             ends[main.start..side.end].fill(side.end - 1);
         }
-        let mut last_use = vec![0; record.buffers.len()];
-        for (&time, group) in ends.iter().zip(groups) {
-            for op in group.ops {
-                op.reads()
-                    .into_iter()
-                    .chain(op.writes())
-                    .for_each(|buffer| last_use[buffer] = time);
+        let mut slots = vec![None; record.buffers.len()];
+        for group in groups {
+            if let Form::BetweenPeers(turn) = &group.form {
+                turn.in_slot()
+                    .for_each(|buffer| slots[buffer] = Some(turn.slot));
             }
         }
+        let homes = homes(record, &slots);
+        let owner = |buffer: BufferId| homes[buffer].map_or(buffer, |(stack, _)| stack);
+        let mut last_use = vec![0; record.buffers.len()];
+        for (&time, group) in ends.iter().zip(groups) {
+            let used = group
+                .ops
+                .iter()
+                .flat_map(|op| [op.reads(), op.writes()].concat());
+            used.for_each(|buffer| last_use[owner(buffer)] = time);
+        }
         for result in record.results() {
-            last_use[result.buffer] = usize::MAX;
+            last_use[owner(result.buffer)] = usize::MAX;
         }
 
         let size = |buffer: BufferId| record.buffers[buffer].bytes().next_multiple_of(ALIGNMENT);
-        let mut arena = Self {
-            offsets: vec![0; record.buffers.len()],
-            slots: vec![None; record.buffers.len()],
-            bytes: 0,
-        };
+        let (mut offsets, mut bytes) = (vec![0; record.buffers.len()], 0);
         // In order of offset.
         let mut live: Vec<BufferId> = Vec::new();
         for (time, group) in groups.iter().enumerate() {
-            if let Form::BetweenPeers(turn) = &group.form {
-                turn.in_slot()
-                    .for_each(|buffer| arena.slots[buffer] = Some(turn.slot));
-            }
             live.retain(|&buffer| last_use[buffer] >= time);
-            for buffer in group.ops.iter().flat_map(|op| op.writes()) {
+            for buffer in group.ops.iter().flat_map(|op| op.writes()).map(owner) {
+                if live.contains(&buffer) {
+                    continue;
+                }
                 let (mut offset, mut index) = (0, 0);
                 while let Some(&next) = live.get(index)
-                    && arena.offsets[next] < offset + size(buffer)
+                    && offsets[next] < offset + size(buffer)
                 {
-                    (offset, index) = (arena.offsets[next] + size(next), index + 1);
+                    (offset, index) = (offsets[next] + size(next), index + 1);
                 }
                 live.insert(index, buffer);
-                arena.offsets[buffer] = offset;
-                arena.bytes = arena.bytes.max(offset + size(buffer));
+                offsets[buffer] = offset;
+                bytes = bytes.max(offset + size(buffer));
             }
         }
-        arena
+        for (buffer, home) in homes.iter().enumerate() {
+            if let Some((stack, skipped)) = *home {
+                offsets[buffer] = offsets[stack] + skipped;
+            }
+        }
+        Self {
+            offsets,
+            slots,
+            bytes,
+            homes,
+        }
     }
+
+    /// Whether an operation's result is in place without a launch.
+    pub fn spares(&self, op: &Op) -> bool {
+        match op {
+            Op::Given(_) => true,
+            Op::Stack { parts, out } => parts
+                .iter()
+                .all(|&part| self.homes[part].is_some_and(|(stack, _)| stack == *out)),
+            _ => false,
+        }
+    }
+}
+
+/// A stack's parts are written into it, unless one has another place or would start off a chunk.
+fn homes(record: &Record, slots: &[Option<usize>]) -> Vec<Option<(BufferId, usize)>> {
+    let mut homes = vec![None; record.buffers.len()];
+    for op in &record.ops {
+        let Op::Stack { parts, out } = op else {
+            continue;
+        };
+        let start = |n: usize| {
+            parts[..n]
+                .iter()
+                .map(|&part| record.buffers[part].bytes())
+                .sum::<usize>()
+        };
+        let is_free = |n: usize| {
+            let part = parts[n];
+            homes[part].is_none()
+                && slots[part].is_none()
+                && !parts[..n].contains(&part)
+                && start(n) % CHUNK_BYTES == 0
+        };
+        if slots[*out].is_none() && (0..parts.len()).all(is_free) {
+            (0..parts.len()).for_each(|n| homes[parts[n]] = Some((*out, start(n))));
+        }
+    }
+    homes
 }

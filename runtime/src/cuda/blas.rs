@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{
-    self, cublasLtMatmulDescAttributes_t as Setting,
+    self, cublasLtEpilogue_t as Epilogue, cublasLtMatmulDescAttributes_t as Setting,
     cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as Layout,
 };
 
@@ -58,6 +58,8 @@ pub(super) struct Gemm {
     pub bias: Option<Address>,
     pub out: Rows,
     pub batches: usize,
+    /// Whether the result goes through GELU, in its form with `tanh`.
+    pub gelu: bool,
 }
 
 pub(super) struct Blas {
@@ -190,12 +192,17 @@ fn product(gemm: &Gemm) -> Result<Descriptor<sys::cublasLtMatmulDesc_t>> {
         Setting::CUBLASLT_MATMUL_DESC_TRANSA,
         &TRANSPOSED.to_ne_bytes(),
     )?;
+    let epilogue = match (gemm.bias, gemm.gelu) {
+        (None, false) => Epilogue::CUBLASLT_EPILOGUE_DEFAULT,
+        (None, true) => Epilogue::CUBLASLT_EPILOGUE_GELU,
+        (Some(_), false) => Epilogue::CUBLASLT_EPILOGUE_BIAS,
+        (Some(_), true) => Epilogue::CUBLASLT_EPILOGUE_GELU_BIAS,
+    };
+    set(
+        Setting::CUBLASLT_MATMUL_DESC_EPILOGUE,
+        &(epilogue as u32).to_ne_bytes(),
+    )?;
     if let Some(bias) = gemm.bias {
-        let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
-        set(
-            Setting::CUBLASLT_MATMUL_DESC_EPILOGUE,
-            &epilogue.to_ne_bytes(),
-        )?;
         set(
             Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
             &bias.to_ne_bytes(),

@@ -10,6 +10,9 @@ use crate::program::Program;
 use crate::record::Bucket;
 use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result};
 
+/// Enough that no product of a diffusion model's tokens counts as few.
+const SAMPLE_TOKENS: usize = 256;
+
 /// Compiles the kernels of the last rank's decode and prefill steps for `sm`, and returns their
 /// names.
 pub fn compile_kernels(
@@ -39,7 +42,19 @@ pub fn compile_kernels(
     };
     let mut launches =
         Vec::from_iter((mapping.sharers() > 1).then(|| Launch::Kernel(peers.meeting())));
-    for shape in [decode(1), decode(8), Shape::largest(mapping.attention_dp)] {
+    let mut shapes = vec![decode(1), decode(8), Shape::largest(mapping.attention_dp)];
+    if let Some(tokens) = program.tokens {
+        let bucket = Bucket {
+            lengths: tokens.all_of(SAMPLE_TOKENS).lengths,
+            ..Bucket::default()
+        };
+        shapes = vec![Shape {
+            bucket,
+            decodes: false,
+            ..decode(1)
+        }];
+    }
+    for shape in shapes {
         let record = program.record(shape.bucket)?;
         let lowering = Lowering {
             record: &record,

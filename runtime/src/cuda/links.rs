@@ -17,7 +17,7 @@ use crate::backend::{Capacity, Places};
 use crate::collectives::Collectives;
 use crate::mapping::{Among, Rank};
 use crate::ranks::Post;
-use crate::record::{Exchange, Op, Record};
+use crate::record::{AllToAll, Exchange, Op, Record};
 use crate::{AllReduce, Dtype, Error, Options, Result};
 
 /// The longest that a step may take, waiting for other stages included.
@@ -102,7 +102,7 @@ impl Links {
         let (mapping, stage) = (&self.rank.mapping, self.rank.stage);
         let memory = Memory::zeroed(
             &self.gpu,
-            (1 + mapping.tp) * WARM_UP_ELEMENTS * size_of::<f32>(),
+            (1 + mapping.stage_size()) * WARM_UP_ELEMENTS * size_of::<f32>(),
         )?;
         let run = |first: usize, pieces| Run {
             address: memory.address + (first * WARM_UP_ELEMENTS * size_of::<f32>()) as u64,
@@ -145,7 +145,23 @@ impl Links {
         ]);
         let mut needed = exchanges.into_iter().filter(|&(is_needed, _)| is_needed);
         let started = needed.try_for_each(|(_, exchange)| self.over_nccl(exchange));
+        let runs = |first: usize| {
+            (0..mapping.sp)
+                .map(|place| run(first * (1 + place), 1))
+                .collect()
+        };
+        let all = AllToAll {
+            sends: runs(0),
+            receives: runs(1),
+        };
         started
+            .and_then(|()| {
+                if mapping.sp > 1 {
+                    self.all_to_all(&all)
+                } else {
+                    Ok(())
+                }
+            })
             .and_then(|()| self.wait())
             .inspect_err(|_| self.abort())
     }
@@ -218,11 +234,15 @@ impl Links {
     }
 
     pub fn over_nccl(&self, exchange: Exchange<Run>) -> Result<()> {
-        let nccl = self
-            .nccl
-            .as_ref()
-            .ok_or_else(|| Error::Device("ranks on streams have no NCCL".into()))?;
-        nccl.exchange(exchange, identity, identity)
+        self.nccl()?.exchange(exchange, identity, identity)
+    }
+
+    pub fn all_to_all(&self, all: &AllToAll<Run>) -> Result<()> {
+        self.nccl()?.all_to_all(all)
+    }
+
+    fn nccl(&self) -> Result<&Nccl> {
+        (self.nccl.as_ref()).ok_or_else(|| Error::Device("ranks on streams have no NCCL".into()))
     }
 
     pub fn between_peers(&self, exchange: Exchange<Run>) -> Result<()> {

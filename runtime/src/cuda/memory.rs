@@ -1,6 +1,7 @@
 //! The driver's kinds of memory, each freed by its owner.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
@@ -125,11 +126,11 @@ impl Pinned {
         unsafe { AtomicU32::from_ptr(self.pointer.cast()) }
     }
 
-    /// Starts to copy the first `bytes` to the device.
-    pub fn start_upload(&mut self, bytes: usize, to: Address) -> Result<()> {
+    /// Starts to copy these bytes to the device.
+    pub fn start_upload(&mut self, bytes: Range<usize>, to: Address) -> Result<()> {
         let stream = self.gpu.stream;
         // SAFETY: the source outlives the copy, as `drop` waits for the stream; the driver checks `to`.
-        Ok(unsafe { result::memcpy_htod_async(to, &self.as_mut::<u8>()[..bytes], stream) }?)
+        Ok(unsafe { result::memcpy_htod_async(to, &self.as_mut::<u8>()[bytes], stream) }?)
     }
 }
 

@@ -19,6 +19,7 @@ mod recurrence;
 mod residents;
 mod schedule;
 mod step;
+mod transfers;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -37,6 +38,7 @@ use self::memory::Memory;
 use self::residents::{Needs, Residents};
 use self::schedule::Schedule;
 use self::step::Shape;
+use self::transfers::{Uploads, download};
 use crate::backend::{Backend, Places, Span, Step};
 use crate::program::Program;
 use crate::ranks::{Job, Post};
@@ -69,6 +71,9 @@ struct Plan {
     /// The first row, if this rank reports them.
     logits: Option<Run>,
     taps: Vec<(TapPlace, Run)>,
+    uploads: Option<Uploads>,
+    /// A diffusion model's, if this rank reports it.
+    result: Option<Run>,
 }
 
 impl Cuda {
@@ -160,6 +165,13 @@ impl Cuda {
             .iter()
             .map(|tap| (tap.place.clone(), lowering.run(tap.rows)))
             .collect();
+        let given = record.ops.iter().filter_map(|op| match op {
+            Op::Given(given) => Some((given.clone(), lowering.run(given.out))),
+            _ => None,
+        });
+        let uploads = Uploads::new(&self.gpu, given.collect())?;
+        let result =
+            (record.result.as_ref().filter(|_| share == 0)).map(|result| lowering.run(result.rows));
         tracing::debug!(?shape, launches = launches.len(), "capturing");
 
         self.load_kernels(&launches)?;
@@ -173,6 +185,8 @@ impl Cuda {
             graph,
             logits,
             taps,
+            uploads,
+            result,
         })
     }
 
@@ -196,13 +210,14 @@ impl Cuda {
                 }
                 Launch::Gemm(gemm) => self.blas.launch(gemm, stream),
                 Launch::Nccl(exchange) => links().over_nccl(*exchange),
+                Launch::AllToAll(all) => links().all_to_all(all),
                 Launch::BetweenPeers(exchange) => links().between_peers(*exchange),
                 Launch::Fork(beside) => (side().fork())
                     .and_then(|()| self.launch(beside, side().stream, None, follows_nccl)),
                 Launch::Join => side().join(),
             }?;
             if !matches!(launch, Launch::Fork(_) | Launch::Join) {
-                follows_nccl = matches!(launch, Launch::Nccl(_));
+                follows_nccl = matches!(launch, Launch::Nccl(_) | Launch::AllToAll(_));
             }
         }
         Ok(())
@@ -247,11 +262,15 @@ impl Backend for Cuda {
         {
             links.meet()?;
         }
-        let (plan, residents) = (&self.plans[&shape], &mut self.residents);
+        let plan = self.plans.get_mut(&shape).expect("it has been captured");
+        let residents = &mut self.residents;
+        if let Some(uploads) = &mut plan.uploads {
+            uploads.start(step.sample.as_ref())?;
+        }
         let words = shape.describe(step, group, residents.step.as_mut());
         residents
             .step
-            .start_upload(words * size_of::<u32>(), residents.addresses.step)?;
+            .start_upload(0..words * size_of::<u32>(), residents.addresses.step)?;
         plan.graph.launch()?;
         match &self.links {
             Some(links) => links.wait()?,
@@ -271,13 +290,12 @@ impl Backend for Cuda {
             )?;
         }
         for (place, run) in &plan.taps {
-            let mut bytes = vec![0u8; run.len * run.dtype.size()];
-            self.gpu.download(run.address, &mut bytes)?;
-            let values = bytes
-                .chunks(run.dtype.size())
-                .map(|bytes| run.dtype.decode(bytes));
-            reply.taps.push((place.clone(), Floats(values.collect())));
+            reply.taps.push((place.clone(), download(&self.gpu, *run)?));
         }
+        reply.result = plan
+            .result
+            .map(|run| download(&self.gpu, run))
+            .transpose()?;
         Ok(reply)
     }
 }

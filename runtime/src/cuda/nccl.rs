@@ -21,6 +21,7 @@ use super::lower::Run;
 use crate::collectives::Collectives;
 use crate::mapping::{Among, Rank};
 use crate::ranks::Post;
+use crate::record::AllToAll;
 use crate::{Dtype, Error, Result};
 
 /// Newer releases have more results than an enum could list.
@@ -59,6 +60,8 @@ functions! {
     all_reduce = "ncclAllReduce" (Address, Address, usize, Type, Reduction, Comm, Stream) -> Status;
     reduce_scatter = "ncclReduceScatter" (Address, Address, usize, Type, Reduction, Comm, Stream) -> Status;
     all_gather = "ncclAllGather" (Address, Address, usize, Type, Comm, Stream) -> Status;
+    start_group = "ncclGroupStart" () -> Status;
+    end_group = "ncclGroupEnd" () -> Status;
     send = "ncclSend" (Address, usize, Type, c_int, Comm, Stream) -> Status;
     receive = "ncclRecv" (Address, usize, Type, c_int, Comm, Stream) -> Status;
 }
@@ -179,6 +182,27 @@ impl Nccl {
         Ok(nccl)
     }
 
+    /// Runs of any lengths, to and from the rank with this share in each group.
+    pub fn all_to_all(&self, AllToAll { sends, receives }: &AllToAll<Run>) -> Result<()> {
+        let (api, comm, stream) = (self.api, self.among(Among::Groups), self.stream());
+        // SAFETY: it takes no arguments.
+        self.call(|| unsafe { (api.start_group)() })?;
+        let queued = (0..)
+            .zip(sends.iter().zip(receives))
+            .try_for_each(|(peer, (&x, &out))| {
+                // SAFETY: the run is allocated, and as long as its receiver expects.
+                self.call(|| unsafe {
+                    (api.send)(x.address, x.len, type_of(x), peer, comm, stream)
+                })?;
+                // SAFETY: as above.
+                self.call(|| unsafe {
+                    (api.receive)(out.address, out.len, type_of(out), peer, comm, stream)
+                })
+            });
+        // SAFETY: it takes no arguments.
+        queued.and(self.call(|| unsafe { (api.end_group)() }))
+    }
+
     /// Any error that has arisen in the background.
     pub fn check(&self) -> Result<()> {
         self.comms.iter().try_for_each(|&comm| {
@@ -272,7 +296,7 @@ impl Collectives<Run, Run> for Nccl {
     }
 
     fn send(&self, x: Run) -> Result<()> {
-        let next = (self.rank.index() + self.rank.mapping.tp) as c_int;
+        let next = (self.rank.index() + self.rank.mapping.stage_size()) as c_int;
         // SAFETY: as above.
         self.call(|| unsafe {
             (self.api.send)(
@@ -287,7 +311,7 @@ impl Collectives<Run, Run> for Nccl {
     }
 
     fn receive(&self, out: Run) -> Result<()> {
-        let previous = (self.rank.index() - self.rank.mapping.tp) as c_int;
+        let previous = (self.rank.index() - self.rank.mapping.stage_size()) as c_int;
         // SAFETY: as above.
         self.call(|| unsafe {
             (self.api.receive)(

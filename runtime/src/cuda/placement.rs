@@ -1,10 +1,12 @@
 //! Groups a record's operations into launches.
 
-use super::lower::{Target, has_few_rows, stream_stages};
+use super::lower::{Target, VECTOR_LANES, has_few_rows, region_lanes, stream_stages};
 use super::recurrence::{self, Convolution, Recurrence};
+use crate::Dtype;
 use crate::mapping::Among;
 use crate::record::{
     Attend, BufferId, Exchange, ExpertProduct, Matrix, Op, Operand, Product, Record, Region, Store,
+    Turn,
 };
 
 /// Every block of a product repeats its prologue, token by token. Beyond this many tokens, a
@@ -40,6 +42,10 @@ pub(super) enum Form<'a> {
     /// A scan of one token of each sequence, with what feeds it and what it feeds.
     Recurrence(Box<Recurrence<'a>>),
     BetweenPeers(PeerTurn<'a>),
+    /// A product of many tokens, whose GELU cuBLASLt applies and writes to the matrix.
+    Gelu(&'a Product, Matrix),
+    /// A region, such as the norm of queries, whose result is rotated before it is stored.
+    Turned(&'a Region, &'a Turn),
 }
 
 /// A small collective, on our own kernels.
@@ -77,6 +83,8 @@ pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group
     while let rest @ [first, ..] = &record.ops[at..] {
         let (form, len) = (placer.between_peers(at))
             .or_else(|| placer.product(rest))
+            .or_else(|| placer.gelu(rest))
+            .or_else(|| placer.turned(rest))
             .or_else(|| placer.experts(rest, groups.last()))
             .or_else(|| placer.decode(rest).filter(|_| decodes))
             .or_else(|| recurrence::step(rest, &placer.readers).filter(|_| decodes))
@@ -189,6 +197,46 @@ impl<'a> Placer<'a> {
             },
             len,
         ))
+    }
+
+    /// The library's `tanh` is not exact enough for f32.
+    fn gelu(&self, ops: &'a [Op]) -> Placed<'a> {
+        let [Op::Product(product), Op::Fused(region), ..] = ops else {
+            return None;
+        };
+        let (input, output) = (region.inputs.first()?, &region.outputs[0]);
+        let out = Matrix {
+            buffer: output.buffer()?,
+            ..product.out
+        };
+        let reads_all = input.buffer() == Some(product.out.buffer)
+            && region.width() == out.width
+            && region.lies_in_rows(input, out);
+        let is_narrow = [product.out, out]
+            .iter()
+            .all(|&rows| self.record.dtype(rows) != Dtype::F32);
+        let suits = is_narrow && product.batches == 1 && product.x.is_aligned() && out.is_aligned();
+        (region.kernel.is_gelu && reads_all && suits && self.has_one_reader(product.out))
+            .then_some((Form::Gelu(product, out), 2))
+    }
+
+    /// A thread must hold whole pairs, all of which turn or none.
+    fn turned(&self, ops: &'a [Op]) -> Placed<'a> {
+        let [Op::Fused(region), Op::Turn(turn), ..] = ops else {
+            return None;
+        };
+        let [output] = &region.outputs[..] else {
+            return None;
+        };
+        let gives_all = output.buffer() == Some(turn.x.buffer)
+            && region.is_contiguous(output)
+            && region.rows() * region.width() == turn.x.elements();
+        let in_vectors = region_lanes(region) == VECTOR_LANES
+            && [turn.head_width, 2 * turn.cos.width]
+                .iter()
+                .all(|width| width % VECTOR_LANES == 0);
+        (turn.interleaved && gives_all && in_vectors && self.has_one_reader(turn.x))
+            .then_some((Form::Turned(region, turn), 2))
     }
 
     fn experts(&self, ops: &'a [Op], before: Option<&Group>) -> Placed<'a> {

@@ -32,18 +32,30 @@ impl Preview {
 
     /// The operations of each launch, and whether it is on the second stream.
     pub fn launches(&self) -> impl Iterator<Item = (&[Op], bool)> {
-        let Schedule { groups, forks, .. } = Schedule::new(&self.record, self.decodes, self.target);
+        let Schedule {
+            groups,
+            forks,
+            arena,
+        } = Schedule::new(&self.record, self.decodes, self.target);
         let mut is_beside = vec![false; groups.len()];
         forks
             .into_iter()
             .for_each(|fork| is_beside[fork.side].fill(true));
-        groups.into_iter().map(|group| group.ops).zip(is_beside)
+        let launches = groups.into_iter().map(|group| group.ops).zip(is_beside);
+        launches.filter(move |(ops, _)| !arena.spares(&ops[0]))
     }
 
-    /// The memory that a rank needs beside its weights and cache, whatever the step.
-    pub fn working_bytes(program: &Program) -> Result<usize> {
-        let largest = program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?;
-        Ok(Schedule::new(&largest, false, h100(program)).arena.bytes + SPARE_BYTES)
+    /// The memory that a rank needs beside its weights and cache: for a diffusion model in this step,
+    /// and for any other whatever the step.
+    pub fn working_bytes(&self, program: &Program) -> Result<usize> {
+        let bytes =
+            |record: &Record| Schedule::new(record, false, self.target).arena.bytes + SPARE_BYTES;
+        Ok(match program.tokens {
+            Some(_) => bytes(&self.record),
+            None => {
+                bytes(&program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?)
+            }
+        })
     }
 
     /// The keys and values of one position.

@@ -157,7 +157,7 @@ fn upload(
             let len = rows.min(slab.rows() - first) * slab.row_bytes();
             weights.read(slab, first, &mut filling.as_mut()[..len])?;
             gpu.synchronize()?;
-            filling.start_upload(len, address + (first * slab.row_bytes()) as u64)?;
+            filling.start_upload(0..len, address + (first * slab.row_bytes()) as u64)?;
             std::mem::swap(&mut filling, &mut leaving);
         }
     }

@@ -99,7 +99,7 @@ fn forks(record: &Record, groups: &[Group]) -> Vec<Fork> {
         groups[at]
             .ops
             .iter()
-            .any(|op| matches!(op, Op::Exchange(_)))
+            .any(|op| matches!(op, Op::Exchange(_) | Op::AllToAll(_) | Op::Given(_)))
     };
     let (mut forks, mut free) = (Vec::new(), 0);
     for cut in 1..groups.len() {
@@ -154,6 +154,9 @@ fn pays(record: &Record, branches: [&[Group]; 2]) -> bool {
 fn microseconds(record: &Record, op: &Op) -> f64 {
     let buffers = [op.reads(), op.writes()].concat().into_iter();
     let moved: usize = buffers.map(|buffer| record.buffers[buffer].bytes()).sum();
-    let (weights, flops) = record.product_work(op).unwrap_or_default();
+    let (weights, flops) = match op {
+        Op::AttendAll(attend) => (0.0, attend.flops()),
+        _ => record.product_work(op).unwrap_or_default(),
+    };
     ((moved as f64 + weights) / BYTES_PER_MICROSECOND).max(flops / FLOPS_PER_MICROSECOND)
 }

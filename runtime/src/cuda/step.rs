@@ -79,7 +79,7 @@ impl Shape {
             },
             ..exact
         };
-        let decodes = step.spans.iter().all(|span| span.tokens.len() == 1);
+        let decodes = step.sample.is_none() && step.spans.iter().all(|span| span.tokens.len() == 1);
         let tiles = step.most(|span| span.tokens.len().div_ceil(TILE_ROWS));
         Self {
             bucket,

@@ -1,7 +1,7 @@
 //! From a checkpoint and options to a running back end.
 
 use super::{Engine, Options, Summary};
-use crate::backend::{Capacity, PAGE_TOKENS, Places};
+use crate::backend::{Capacity, PAGE_TOKENS, Places, Ranks};
 use crate::checkpoint::Checkpoint;
 use crate::model::Architecture;
 use crate::program::Program;
@@ -22,24 +22,46 @@ impl Engine {
         architectures: &[&Architecture],
         options: &Options,
     ) -> Result<Self> {
-        let (job, programs) = Job::new(checkpoint, architectures, options)?;
-        let outlines = programs
-            .iter()
-            .map(Program::outline)
-            .collect::<Result<Vec<_>>>();
-        let outlines = outlines.map_err(|error| error.sized_by(checkpoint.config().path()))?;
-        let slabs: Vec<&Slab> = outlines.iter().flat_map(|outline| &outline.slabs).collect();
-        // This checks every rank's tensors before any rank starts.
-        let unread = WeightSource::new(checkpoint, &slabs, false)?.unread.clone();
-        let mut summary = Summary::new(&programs, &outlines, job.device, context(checkpoint)?);
-        summary.unread_tensors = unread;
-        if options.drafts > 0 && summary.state_bytes > 0 {
-            return Err(Error::Request(
-                "cannot draft: a convolution or a scan could not forget a wrong guess".into(),
-            ));
+        let architecture = Architecture::serving(checkpoint.config(), architectures)?;
+        if architecture.is_diffusion() {
+            let cause = format!(
+                "{} is a diffusion model, which takes no token ids",
+                architecture.name
+            );
+            return Err(Error::file(checkpoint.config().path(), cause));
         }
-        Ok(Self::new(ranks::start(job, programs)?, summary, options))
+        let (ranks, summary) = start(checkpoint, architectures, options)?;
+        Ok(Self::new(ranks, summary, options))
     }
+}
+
+/// Loads every rank of a model of either kind.
+pub(crate) fn start(
+    checkpoint: &Checkpoint,
+    architectures: &[&Architecture],
+    options: &Options,
+) -> Result<(Box<dyn Ranks>, Summary)> {
+    let (job, programs) = Job::new(checkpoint, architectures, options)?;
+    let outlines = programs
+        .iter()
+        .map(Program::outline)
+        .collect::<Result<Vec<_>>>();
+    let outlines = outlines.map_err(|error| error.sized_by(checkpoint.config().path()))?;
+    let slabs: Vec<&Slab> = outlines.iter().flat_map(|outline| &outline.slabs).collect();
+    // This checks every rank's tensors before any rank starts.
+    let source = WeightSource::new(&job.checkpoint, &slabs, false)?;
+    if options.only_rank.is_none() {
+        source.check_adapters_are_read(&slabs)?;
+    }
+    let mut summary = Summary::new(&programs, &outlines, job.device, context(checkpoint)?);
+    summary.unread_tensors.clone_from(&source.unread);
+    drop(source);
+    if options.drafts > 0 && summary.state_bytes > 0 {
+        return Err(Error::Request(
+            "cannot draft: a convolution or a scan could not forget a wrong guess".into(),
+        ));
+    }
+    Ok((ranks::start(job, programs)?, summary))
 }
 
 impl Job {
@@ -75,7 +97,7 @@ impl Job {
             slots,
         };
         let job = Self {
-            checkpoint: checkpoint.clone(),
+            checkpoint: checkpoint.with_adapters(&options.adapters)?,
             options: options.clone(),
             device,
             capacity: Capacity {

@@ -12,10 +12,12 @@ mod trace;
 
 use std::collections::VecDeque;
 
+pub(crate) use load::start;
 pub use options::{AllReduce, Device, Options};
 pub use sequence::{Acceptance, Event, Finish, Request, SequenceId};
 pub use summary::Summary;
 pub use trace::LayerOutput;
+pub(crate) use trace::layer_outputs;
 
 use self::pool::Pool;
 use self::sequence::{Sequence, Ticket};

@@ -1,6 +1,7 @@
 //! The choices that a caller has when loading a model.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -41,6 +42,8 @@ pub struct Options {
     pub device: Option<Device>,
     /// By default the checkpoint's own.
     pub dtype: Option<Dtype>,
+    /// LoRA files, each with a scale. They are merged into the weights as those are read.
+    pub adapters: Vec<(PathBuf, f32)>,
     pub mapping: Mapping,
     /// The GPU of each rank. By default, a rank takes the GPU with its number on its machine.
     pub devices: Vec<usize>,
@@ -70,6 +73,7 @@ impl Default for Options {
         Self {
             device: None,
             dtype: None,
+            adapters: Vec::new(),
             mapping: Mapping::default(),
             devices: Vec::new(),
             all_reduce: AllReduce::default(),
@@ -89,8 +93,8 @@ impl Options {
     /// Checks what needs no model, and settles the device.
     pub(super) fn check(&self) -> Result<Device> {
         let refuse = |cause: String| Err(Error::Request(cause));
-        let Mapping { tp, pp, .. } = self.mapping;
-        let (world, named) = (tp.saturating_mul(pp), self.devices.len());
+        let (world, degrees) = (self.mapping.world(), self.mapping.degrees());
+        let named = self.devices.len();
         let needs_gpus = named > 0 || self.all_reduce != AllReduce::Auto;
         if self.max_batch == 0 || self.chunk == 0 || self.cache_tokens == Some(0) {
             return refuse("max_batch, chunk and cache_tokens must be at least 1".into());
@@ -103,21 +107,21 @@ impl Options {
         }
         if named > 0 && named != world {
             return refuse(format!(
-                "tp={tp} with pp={pp} needs a device for each of {world} ranks, but {named} are named"
+                "{degrees} needs a device for each of {world} ranks, but {named} are named"
             ));
         }
         if let Some(rank) = self.only_rank.filter(|&rank| rank >= world) {
             return refuse(format!(
-                "there is no rank {rank}: tp={tp} with pp={pp} has {world}, counted from 0"
+                "there is no rank {rank}: {degrees} has {world}, counted from 0"
             ));
         }
         if self.all_reduce == AllReduce::Streams
-            && (pp > 1
+            && (world > self.mapping.tp
                 || self.mapping.attention_dp > 1
                 || self.devices.iter().any(|&device| device != self.devices[0]))
         {
             return refuse(
-                "ranks on streams must be one stage on one GPU, without attention DP".into(),
+                "ranks on streams must be one stage on one GPU, without attention DP or sp".into(),
             );
         }
         match self.device {

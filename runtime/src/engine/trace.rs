@@ -17,6 +17,7 @@ const TRACED_TOKENS: usize = 64;
 pub struct LayerOutput {
     /// Its path in the checkpoint. Later calls of the same layer have `#2` and so on after it.
     pub name: String,
+    pub width: usize,
     pub values: Vec<f32>,
 }
 
@@ -53,8 +54,8 @@ impl Engine {
             .into_iter()
             .chain(decoding)
         {
-            let values = self.run_alone(tokens, positions, false)?.remove(0).values;
-            outputs.push(LayerOutput { name, values });
+            let logits = self.run_alone(tokens, positions, false)?.remove(0);
+            outputs.push(LayerOutput { name, ..logits });
         }
         Ok(outputs)
     }
@@ -93,28 +94,43 @@ impl Engine {
         self.ranks.start(&step)?;
         let mut replies = self.ranks.finish(&step)?;
         replies.retain(|reply| reply.group == 0);
-        let mut calls = Calls::default();
-        for stage in replies.chunks(replies.len() / self.depth) {
-            for (index, (tap, _)) in stage[0].taps.iter().enumerate() {
-                calls.add(tap, over_ranks(stage, index, rows));
-            }
-        }
-        let mut outputs = calls.outputs;
+        // Any further rows only fill a bucket.
+        let mut outputs = layer_outputs(&replies, self.depth, |_, _| ((0..rows).collect(), rows));
         let values = answers(&step, replies).remove(0).logits;
         outputs.push(LayerOutput {
             name: "logits".into(),
+            width: values.len() / rows,
             values,
         });
         Ok(outputs)
     }
 }
 
-/// The first `rows` of a tap. Any further ones only fill a bucket.
-fn over_ranks(stage: &[Reply], tap: usize, rows: usize) -> Vec<f32> {
+/// `rows` says where a group's rows of a tap lie, and among how many.
+pub(crate) fn layer_outputs(
+    replies: &[Reply],
+    stages: usize,
+    rows: impl Fn(&TapPlace, usize) -> (Vec<usize>, usize),
+) -> Vec<LayerOutput> {
+    let mut calls = Calls::default();
+    for stage in replies.chunks(replies.len() / stages) {
+        for (index, (tap, _)) in stage[0].taps.iter().enumerate() {
+            calls.add(tap, over_ranks(stage, index, |group| rows(tap, group)));
+        }
+    }
+    calls.outputs
+}
+
+fn over_ranks(
+    stage: &[Reply],
+    tap: usize,
+    rows: impl Fn(usize) -> (Vec<usize>, usize),
+) -> Vec<f32> {
     let width = stage[0].taps[tap].0.width;
-    let mut values = vec![0.0; rows * width];
-    for (own, found) in stage.iter().map(|reply| &reply.taps[tap]) {
-        let places = (0..rows).flat_map(|row| own.columns.iter().map(move |at| row * width + at));
+    let mut values = vec![0.0; rows(0).1 * width];
+    for reply in stage {
+        let ((own, found), rows) = (&reply.taps[tap], rows(reply.group).0.into_iter());
+        let places = rows.flat_map(|row| own.columns.iter().map(move |at| row * width + at));
         for (place, &value) in places.zip(&found.0) {
             values[place] = if own.partial {
                 values[place] + value
@@ -156,7 +172,11 @@ impl<'a> Calls<'a> {
                 format!("{}#{}", tap.name, calls + 1)
             };
             self.parts.push((&tap.name, vec![tap.part]));
-            self.outputs.push(LayerOutput { name, values });
+            self.outputs.push(LayerOutput {
+                name,
+                width: tap.width,
+                values,
+            });
         }
     }
 }

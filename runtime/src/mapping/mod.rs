@@ -22,6 +22,8 @@ pub struct Mapping {
     pub tp: usize,
     /// Pipeline stages.
     pub pp: usize,
+    /// How many ways a diffusion model's tokens are divided. A stage has `tp` ranks for each.
+    pub sp: usize,
     /// How many ways a stage's ranks divide each list of experts. It divides `tp`, and the ranks
     /// that hold the same experts split each of them.
     pub ep: usize,
@@ -54,6 +56,7 @@ impl Default for Mapping {
         Self {
             tp: 1,
             pp: 1,
+            sp: 1,
             ep: 1,
             attention_dp: 1,
             shares: Vec::new(),
@@ -68,10 +71,11 @@ impl Mapping {
     /// Every rank, stage by stage.
     pub(crate) fn ranks(&self) -> Result<Vec<Rank>> {
         let Self { tp, pp, .. } = *self;
-        let world = tp.saturating_mul(pp);
+        let world = self.world();
         if !(1..=MAX_RANKS).contains(&world) {
+            let degrees = self.degrees();
             return Err(Error::Request(format!(
-                "tp={tp} with pp={pp} is not between 1 and {MAX_RANKS} ranks"
+                "{degrees} is not between 1 and {MAX_RANKS} ranks"
             )));
         }
         for (name, list, degree) in [
@@ -94,11 +98,28 @@ impl Mapping {
         let mapping = Arc::new(self.clone());
         let rank = |index| Rank {
             mapping: mapping.clone(),
-            stage: index / tp,
-            group: index % tp / self.sharers(),
+            stage: index / self.stage_size(),
+            group: index % self.stage_size() / self.sharers(),
             share: index % self.sharers(),
         };
         Ok((0..world).map(rank).collect())
+    }
+
+    /// The number of ranks.
+    pub fn world(&self) -> usize {
+        self.stage_size().saturating_mul(self.pp)
+    }
+
+    pub(crate) fn stage_size(&self) -> usize {
+        self.tp.saturating_mul(self.sp)
+    }
+
+    /// The factors of [`Self::world`], for a message.
+    pub(crate) fn degrees(&self) -> String {
+        match *self {
+            Self { tp, pp, sp: 1, .. } => format!("tp={tp} with pp={pp}"),
+            Self { tp, pp, sp, .. } => format!("tp={tp} with pp={pp} and sp={sp}"),
+        }
     }
 
     /// The ranks of a group, which split the hinted axes among them.
@@ -133,7 +154,11 @@ impl Mapping {
 impl fmt::Display for Mapping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "tp={} pp={}", self.tp, self.pp)?;
-        for (name, degree) in [("ep", self.ep), ("attention-dp", self.attention_dp)] {
+        for (name, degree) in [
+            ("sp", self.sp),
+            ("ep", self.ep),
+            ("attention-dp", self.attention_dp),
+        ] {
             if degree != 1 {
                 write!(f, " {name}={degree}")?;
             }

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 pub(crate) struct Rank {
     pub mapping: Arc<Mapping>,
     pub stage: usize,
-    /// Which of the stage's groups it is in. There is one, unless attention is data-parallel.
+    /// Which of the stage's groups it is in. Each has tokens of its own, by attention DP or by `sp`.
     pub group: usize,
     /// The index within that group.
     pub share: usize,
@@ -37,7 +37,8 @@ impl Rank {
     }
 
     pub fn stage_ranks(&self) -> Range<usize> {
-        self.stage * self.mapping.tp..(self.stage + 1) * self.mapping.tp
+        let size = self.mapping.stage_size();
+        self.stage * size..(self.stage + 1) * size
     }
 
     pub fn group_ranks(&self) -> Range<usize> {

@@ -21,6 +21,8 @@ pub struct Axis {
     /// Whether some rank lacks a part of it. An inner axis is dealt but not divided while each rank
     /// gets whole outer units.
     pub(crate) divided: bool,
+    /// Whether it numbers the rows of a step, and so has no fixed size.
+    pub(crate) numbers_rows: bool,
     nest: Nest,
 }
 
@@ -63,13 +65,29 @@ impl Axis {
             len: size,
             dealt: false,
             divided: false,
+            numbers_rows: false,
             nest: Nest::default(),
         }
     }
 
+    pub(crate) fn of_rows(name: &'static str, rows: usize) -> Self {
+        Self {
+            numbers_rows: true,
+            ..Self::unsplit(name, rows)
+        }
+    }
+
+    /// The axes that number a tensor's rows, which come first, and those of a row.
+    pub(crate) fn rows_and_columns(axes: &[Self]) -> (&[Self], &[Self]) {
+        axes.split_at(axes.iter().take_while(|axis| axis.numbers_rows).count())
+    }
+
     /// The same axis, as a rank holds it that holds all of it.
     pub fn replicated(self) -> Self {
-        Self::unsplit(self.name, self.whole)
+        Self {
+            numbers_rows: self.numbers_rows,
+            ..Self::unsplit(self.name, self.whole)
+        }
     }
 
     /// This rank's runs of nested axes, which have a unit for every rank.

@@ -78,8 +78,7 @@ impl Weight {
 impl Loader {
     /// The root of a checkpoint's names, as one rank of a mapping sees it.
     pub fn for_rank(mapping: &Mapping, rank: usize) -> Result<Self> {
-        let Mapping { tp, pp, .. } = mapping;
         let found = mapping.ranks()?.into_iter().nth(rank).map(Self::new);
-        found.ok_or_else(|| Error::Request(format!("tp={tp} with pp={pp} has no rank {rank}")))
+        found.ok_or_else(|| Error::Request(format!("{} has no rank {rank}", mapping.degrees())))
     }
 }

@@ -6,6 +6,7 @@ mod experts;
 mod layers;
 mod listing;
 mod loader;
+mod tokens;
 mod weight;
 
 use std::ops::Range;
@@ -16,6 +17,8 @@ pub use experts::Experts;
 pub use layers::{CausalConv, Embedding, Joined, Linear};
 pub use listing::Layer;
 pub use loader::{LayerPath, Loader};
+pub use tokens::TokenAxis;
+pub(crate) use tokens::{Lengths, Tokens, even_run};
 pub use weight::Weight;
 
 use crate::checkpoint::ConfigFile;
@@ -28,8 +31,11 @@ const MAX_LAYERS: i64 = 4096;
 pub struct Architecture {
     /// The name after `model`.
     pub name: &'static str,
-    /// The `model_type` in the `config.json` of its checkpoints.
+    /// The `model_type` in the `config.json` of its checkpoints, or diffusers' `_class_name`.
     pub model_type: &'static str,
+    /// Only a diffusion model has the list.
+    #[doc(hidden)]
+    pub token_axes: Option<&'static [TokenAxis]>,
     #[doc(hidden)]
     pub load: fn(&ConfigFile, &Loader) -> Result<Box<dyn Model>>,
 }
@@ -37,6 +43,30 @@ pub struct Architecture {
 /// One rank's model, at one config's sizes.
 pub trait Model: Send + Sync {
     fn record(&self, entry: &str, cx: &Recorder) -> Result<()>;
+
+    fn schedule(&self, _: Arguments) -> Result<Schedule> {
+        Ok(Schedule::default())
+    }
+}
+
+/// Those of the sampling loop.
+#[derive(Clone, Copy)]
+pub struct Arguments {
+    pub steps: i64,
+    pub height: i64,
+    pub width: i64,
+    pub frames: i64,
+}
+
+/// What they mean for a diffusion model.
+#[derive(Default, PartialEq)]
+pub struct Schedule {
+    /// Of token axes.
+    pub lengths: Vec<(&'static str, i64)>,
+    /// Where Euler's evenly spaced sigmas end, if not at the scheduler's least.
+    pub last_sigma: Option<f64>,
+    /// What dynamic shifting shifts by, if not by the scheduler's line through the token counts.
+    pub mu: Option<f64>,
 }
 
 /// The result of config arithmetic, which must not panic whatever the config says.

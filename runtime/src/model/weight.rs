@@ -76,6 +76,20 @@ impl Weight {
         self.stored_shape.clone()
     }
 
+    /// Whether a tensor of this shape has its elements where the model expects them. It may have
+    /// further dimensions of size 1, and one for each axis of a product, as a convolution's has.
+    pub(crate) fn fits(&self, shape: &[usize]) -> bool {
+        let steps = |shape: &[usize]| {
+            Vec::from_iter((0..=shape.len()).map(|n| shape[n..].iter().product::<usize>()))
+        };
+        let (own, found) = (steps(&self.stored_shape), steps(shape));
+        own[0] == found[0]
+            && own.iter().all(|step| found.contains(step))
+            && found
+                .iter()
+                .all(|step| own.contains(step) || self.strides.contains(step))
+    }
+
     /// The axes of the first dimension, and those of all the others.
     pub(crate) fn rows_and_columns(&self) -> (Vec<Axis>, Vec<Axis>) {
         match self.shape.split_first() {
@@ -125,6 +139,10 @@ impl Weight {
             &self.strides,
             self.wide,
         )
+    }
+
+    pub(crate) fn is_transposed(&self) -> bool {
+        self.output_dimension == Some(1)
     }
 
     /// Tells the parts of a joined tensor apart.

@@ -53,11 +53,11 @@ pub enum Call {
     Select,
     /// Pads or joins what a collective carries.
     Arrange,
-    /// `bytes` is the size of the whole sum, of all that is gathered, or of the message.
+    /// `bytes` is the size of the whole sum, of all that is gathered, or of what the rank sends.
     Exchange {
         collective: Collective,
         bytes: usize,
-        /// Whether it is between the groups of attention DP, and not within one.
+        /// Whether it is between the groups of attention DP or of sp, and not within one.
         across_groups: bool,
     },
 }
@@ -68,6 +68,7 @@ pub enum Collective {
     AllReduce,
     AllGather,
     ReduceScatter,
+    AllToAll,
     Send,
     Receive,
 }
@@ -142,7 +143,20 @@ impl Launch {
                 name: custom.kernel.name,
                 origin: "extern",
             },
-            Op::Rotate(_) => Call::Rotate,
+            Op::Rotate(_) | Op::Turn(_) => Call::Rotate,
+            Op::AttendAll(attend) => {
+                self.flops += attend.flops();
+                Call::Attend
+            }
+            Op::AllToAll(all) => Call::Exchange {
+                collective: Collective::AllToAll,
+                bytes: (all
+                    .sends
+                    .iter()
+                    .map(|&run| run.elements() * record.dtype(run).size()))
+                .sum(),
+                across_groups: true,
+            },
             Op::Store(store) => {
                 self.calls
                     .extend(store.rotation.iter().map(|_| Call::Rotate));
@@ -173,7 +187,7 @@ impl Launch {
                 Call::Attend
             }
             Op::Select { .. } | Op::Resume(_) => Call::Select,
-            Op::Arrange(_) | Op::Keep(_) => Call::Arrange,
+            Op::Arrange(_) | Op::Keep(_) | Op::Given(_) | Op::Stack { .. } => Call::Arrange,
             Op::Exchange(exchange) => {
                 let (collective, whole) = match *exchange {
                     Exchange::AllReduce { x, .. } => (Collective::AllReduce, x),

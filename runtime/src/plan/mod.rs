@@ -13,14 +13,17 @@ use serde::Serialize;
 
 pub use self::launch::{Call, Collective, Launch};
 pub use self::section::Section;
-use crate::backend::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Places, Span, step_tokens};
+use crate::backend::{
+    MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Places, Sample, Span, step_tokens,
+};
 use crate::cuda::Preview;
+use crate::diffusion::sample_like;
 use crate::mapping::Rank;
-use crate::model::Axis;
+use crate::model::{Axis, Tokens};
 use crate::program::{Family, Program};
-use crate::record::Record;
+use crate::record::{Entry, Record};
 use crate::weights::Slab;
-use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result};
+use crate::{Architecture, Checkpoint, Denoising, Dtype, Error, Mapping, Result};
 
 /// The context that is planned for unless one is stated, or the model's is shorter.
 const USUAL_CONTEXT: usize = 4096;
@@ -34,6 +37,9 @@ pub struct Step {
     pub tokens: usize,
     /// Positions in each sequence, the new ones included.
     pub context: usize,
+    /// For a diffusion model, the height, width and frames of its one sample. `context` is then the length of its prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canvas: Option<[usize; 3]>,
 }
 
 #[derive(Debug, Serialize)]
@@ -82,6 +88,8 @@ pub struct Slice {
 pub struct Planner<'a> {
     family: Family<'a>,
     step: Step,
+    /// What a diffusion model runs.
+    sample: Option<(Entry, Tokens)>,
 }
 
 impl<'a> Planner<'a> {
@@ -111,10 +119,34 @@ impl<'a> Planner<'a> {
                 batch,
                 tokens,
                 context,
+                canvas: None,
             };
-            return Ok(Self { family, step });
+            return Ok(Self {
+                family,
+                step,
+                sample: None,
+            });
         };
         Err(Error::Request(refusal))
+    }
+
+    /// For a diffusion model: one run of it, for one sample.
+    pub fn for_sample(
+        checkpoint: &'a Checkpoint,
+        architectures: &[&'a Architecture],
+        dtype: Option<Dtype>,
+        denoising: &Denoising,
+        context: usize,
+    ) -> Result<Self> {
+        let mut planner = Self::new(checkpoint, architectures, dtype, (1, 1, Some(context)))?;
+        let whole = planner
+            .family
+            .program(Mapping::default().ranks()?.remove(0))?;
+        let (signature, tokens) =
+            sample_like(&whole, whole.tokens.unwrap_or_default(), denoising, context)?;
+        planner.sample = Some((signature.entry, tokens));
+        planner.step.canvas = Some([denoising.height, denoising.width, denoising.frames]);
+        Ok(planner)
     }
 
     pub fn plan(&self, mapping: &Mapping) -> Result<Plan> {
@@ -124,7 +156,8 @@ impl<'a> Planner<'a> {
 
     /// A plan for each even split over exactly `ranks` ranks that works, with the boundary and the
     /// replicated axes of `like`. Experts are split or dealt out whole, the latter also with a group
-    /// for each rank. Of a stage's ranks that hold equal amounts, a plan has only the first.
+    /// for each rank, and a diffusion model's stage is divided between tp and sp.
+    /// Of a stage's ranks that hold equal amounts, a plan has only the first.
     pub fn arrangements(&self, ranks: usize, like: &Mapping) -> Result<Vec<Plan>> {
         let plan = |mapping: Mapping| {
             let ranks = mapping.ranks().ok()?;
@@ -144,7 +177,18 @@ impl<'a> Planner<'a> {
                     ..split.clone()
                 })
         };
-        let mappings = Vec::from_iter(like.arrangements(ranks).flat_map(with_experts));
+        let with_sp = |split: Mapping| {
+            let degrees = (1..=split.tp).filter(move |&sp| split.tp.is_multiple_of(sp));
+            degrees.map(move |sp| Mapping {
+                tp: split.tp / sp,
+                sp,
+                ..split.clone()
+            })
+        };
+        let mappings = match self.sample {
+            Some(_) => Vec::from_iter(like.arrangements(ranks).flat_map(with_sp)),
+            None => Vec::from_iter(like.arrangements(ranks).flat_map(with_experts)),
+        };
         let plans: Vec<_> = mappings.into_par_iter().filter_map(plan).collect();
         if plans.is_empty() {
             self.family.check(&like.with_degrees(ranks, 1))?;
@@ -174,6 +218,7 @@ impl<'a> Planner<'a> {
             batch,
             tokens,
             context,
+            ..
         } = step;
         if batch * tokens > step_tokens(groups) {
             return Err(Error::Request(format!(
@@ -189,13 +234,19 @@ impl<'a> Planner<'a> {
             drawn: context..context + 1,
             ..Span::default()
         };
-        let preview = Preview::new(
-            program,
-            &crate::backend::Step {
-                spans: vec![span; batch],
-                ..Default::default()
-            },
-        )?;
+        let mut run = crate::backend::Step {
+            spans: vec![span; batch],
+            ..Default::default()
+        };
+        if let Some((entry, tokens)) = self.sample {
+            let lengths = tokens.over(program.rank.mapping.sp)?.lengths;
+            (run.entry, run.spans) = (entry, Vec::new());
+            run.sample = Some(Sample {
+                lengths,
+                ..Sample::default()
+            });
+        }
+        let preview = Preview::new(program, &run)?;
         let record = &preview.record;
         let position_bytes: usize = (record.caches.iter())
             .map(|&cache| Preview::position_bytes(cache, program.dtype))
@@ -209,7 +260,7 @@ impl<'a> Planner<'a> {
             slots: record.state_bytes(),
         });
         let weight_bytes: usize = record.slabs.iter().map(Slab::bytes).sum();
-        let working_bytes = Preview::working_bytes(program)?;
+        let working_bytes = preview.working_bytes(program)?;
         Ok(RankPlan {
             rank: program.rank.index(),
             stage: program.rank.stage,

@@ -59,7 +59,7 @@ impl Drafting {
         let own = Reply {
             group: reply.group,
             votes: reply.votes.iter().map(without_logits).collect(),
-            taps: Vec::new(),
+            ..Reply::default()
         };
         let replies = match &self.post {
             Some(post) if self.rank.mapping.tp > 1 => post.gather(self.rank.stage_ranks(), &own)?,
@@ -92,7 +92,7 @@ fn follow(
     let draft = Step {
         entry: Entry::Draft,
         spans,
-        traced: false,
+        ..Step::default()
     };
     (places, draft)
 }

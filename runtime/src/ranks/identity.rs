@@ -25,6 +25,7 @@ impl Identity {
             ("dtypes", program.dtype.to_string()),
             ("all-reduces", format!("{:?}", options.all_reduce)),
             ("drafts", options.drafts.to_string()),
+            ("adapters", job.checkpoint.adapters_digest()),
         ];
         let settings = settings.into_iter().enumerate();
         let mut all: BTreeMap<_, _> = settings

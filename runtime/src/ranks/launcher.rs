@@ -105,11 +105,11 @@ impl Launcher {
         }))
     }
 
-    pub fn check(&self, Mapping { tp, pp, .. }: &Mapping) -> Result<()> {
-        let (ranks, world) = (tp.saturating_mul(*pp), self.world);
+    pub fn check(&self, mapping: &Mapping) -> Result<()> {
+        let (ranks, degrees, world) = (mapping.world(), mapping.degrees(), self.world);
         if ranks != world {
             return Err(Error::Request(format!(
-                "the launcher started {world} processes, but the mapping tp={tp} with pp={pp} is for {ranks}"
+                "the launcher started {world} processes, but the mapping {degrees} is for {ranks}"
             )));
         }
         Ok(())

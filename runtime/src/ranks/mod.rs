@@ -85,7 +85,7 @@ pub(crate) fn start(job: Job, mut programs: Vec<Program>) -> Result<Box<dyn Rank
         let job = job.fit(&programs)?;
         return Ok(Box::new(Alone {
             backend: job.load(programs.remove(0), None)?,
-            is_part: job.options.mapping.tp * job.options.mapping.pp > 1,
+            is_part: job.options.mapping.world() > 1,
         }));
     }
     let in_threads = job.device == Device::Cpu || job.options.all_reduce == AllReduce::Streams;
@@ -142,7 +142,7 @@ impl Ranks for Alone {
         let of_group = |spans: &[Span]| Reply {
             group: spans[0].group,
             votes: spans.iter().map(vote).collect(),
-            taps: Vec::new(),
+            ..Reply::default()
         };
         Ok(step.groups().map(of_group).collect())
     }

@@ -1,6 +1,6 @@
 //! Lets one rank of many run by itself, to be timed.
 
-use super::{Arrange, Matrix, Op, Record};
+use super::{Arrange, BufferId, Matrix, Op, Record};
 use crate::mapping::Among;
 use crate::weights::ROW_ALIGNMENT;
 
@@ -23,7 +23,22 @@ impl Record {
             };
             Some(Op::Arrange(Arrange { pieces, out }))
         };
-        self.ops = self.ops.drain(..).filter_map(stand_in).collect();
+        let ops = std::mem::take(&mut self.ops).into_iter();
+        let each = |op| match op {
+            Op::AllToAll(_) => {
+                Vec::from_iter(op.writes().into_iter().map(|buffer| self.cleared(buffer)))
+            }
+            _ => Vec::from_iter(stand_in(op)),
+        };
+        self.ops = ops.flat_map(each).collect();
+    }
+
+    fn cleared(&self, buffer: BufferId) -> Op {
+        let out = self.whole(buffer);
+        Op::Arrange(Arrange {
+            pieces: Vec::new(),
+            out,
+        })
     }
 }
 

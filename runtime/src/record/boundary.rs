@@ -15,37 +15,60 @@ use crate::{Boundary, Dtype, Result};
 /// A piece is whole rows of this many elements, so that one kernel serves pieces of any length.
 const PIECE_ROW: usize = 64;
 
-/// This rank's part of the pipeline.
+/// This rank's part of one `@pipeline` loop.
 pub struct Stage {
+    /// Whether it runs what precedes the loop.
     pub first: bool,
     pub last: bool,
     pub layers: Range<usize>,
 }
 
+/// Whether the rank's stage starts, and whether it ends, at a cut in the latest loop.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Crossing {
+    receives: bool,
+    sends: bool,
+}
+
 impl Recorder {
+    /// For one of the loops, which have so many iterations.
     #[doc(hidden)]
-    pub fn stage(&self, layers: usize) -> Result<Stage> {
-        let layers = self.rank.layers(layers)?;
-        self.record.borrow_mut().layers = Some(layers.clone());
+    pub fn stage(&self, loops: &[usize], index: usize) -> Result<Stage> {
+        let own = self.rank.layers(loops.iter().sum())?;
+        self.record.borrow_mut().layers = Some(own.clone());
+        let start: usize = loops[..index].iter().sum();
+        let (this, is_first) = (start..start + loops[index], self.rank.stage == 0);
+        self.crossing.set(Crossing {
+            receives: !is_first && this.contains(&own.start),
+            sends: this.contains(&own.end),
+        });
+        let within = |layer: usize| layer.clamp(this.start, this.end) - start;
         Ok(Stage {
-            first: self.rank.stage == 0,
+            first: (is_first || own.start < start) && start <= own.end,
             last: self.rank.is_in_last_stage(),
-            layers,
+            layers: within(own.start)..within(own.end),
         })
     }
 
+    /// Does nothing unless the stage ends in this loop.
     #[doc(hidden)]
     pub fn send(&self, live: &[Tensor]) -> Result<()> {
         for &tensor in live {
-            let x = self.flat_matrix(tensor)?;
-            self.cross(Exchange::Send(x), &self.view(tensor).axes);
+            let axes = self.view(tensor).axes;
+            if self.crossing.get().sends && Axis::held(&axes) > 0 {
+                self.cross(Exchange::Send(self.flat_matrix(tensor)?), &axes);
+            }
         }
         Ok(())
     }
 
+    /// Gives zeros unless the stage starts in this loop.
     #[doc(hidden)]
     pub fn receive<const N: usize>(&self, shapes: [&[Axis]; N]) -> Result<[Tensor; N]> {
         Ok(shapes.map(|axes| {
+            if !self.crossing.get().receives || Axis::held(axes) == 0 {
+                return self.zeros(axes);
+            }
             let (tensor, out) = self.allocate(axes, self.dtype);
             self.cross(Exchange::Receive(out), axes);
             tensor

@@ -11,6 +11,7 @@ const RANDOM_ROWS: usize = 61;
 static ADD: Kernel = Kernel {
     name: "add",
     origin: "runtime",
+    is_gelu: false,
     outputs: &[Output::Element],
     cuda: "row.each([&](auto at) { at.out(0, at.in(0) + at.in(1)); });",
     cpu: |row| {
@@ -30,6 +31,7 @@ static WIDE_ADD: Kernel = Kernel {
 static SCALARS: Kernel = Kernel {
     name: "scalars",
     origin: "runtime",
+    is_gelu: false,
     outputs: &[Output::Element],
     cuda: r#"static_assert(false, "given numbers run on the CPU");"#,
     cpu: |row| row.outputs[0].copy_from_slice(row.scalars),

@@ -54,7 +54,10 @@ impl Recorder {
         let sum = match known {
             Some(sum) => sum,
             None => {
-                let axes = [view.axes[0], Axis::unsplit("merged", own.pitch)];
+                let axes = [
+                    Axis::of_rows("rows", own.rows),
+                    Axis::unsplit("merged", own.pitch),
+                ];
                 let all = self.with_terms(self.dense(own, &axes), view.terms);
                 self.matrix(self.all_reduce(all)?)?.buffer
             }
@@ -145,12 +148,11 @@ impl Recorder {
     /// The tensor with a row for each token, or as one row if it has none; and the axes of a row.
     fn token_rows(&self, tensor: Tensor) -> Result<(Matrix, Vec<Axis>)> {
         let mut view = self.view(tensor);
-        let tokens = self.tokens().name;
-        if view.axes.first().is_none_or(|first| first.name != tokens) {
+        if view.axes.first().is_none_or(|first| !first.numbers_rows) {
             view.strides.insert(0, Axis::held(&view.axes));
-            view.axes.insert(0, Axis::unsplit(tokens, 1));
+            view.axes.insert(0, Axis::of_rows("rows", 1));
         }
-        let columns = view.axes[1..].to_vec();
+        let columns = Axis::rows_and_columns(&view.axes).1.to_vec();
         Ok((self.matrix(self.tensor(view))?, columns))
     }
 }

@@ -179,15 +179,15 @@ impl Recorder {
 
     /// Each row, `times` times.
     fn spread(&self, rows: Matrix, times: usize) -> Result<Matrix> {
-        let sizes = [
-            (TOKENS, rows.rows),
-            ("picks", times),
-            ("columns", rows.width),
+        let axes = vec![
+            Axis::of_rows(TOKENS, rows.rows),
+            Axis::unsplit("picks", times),
+            Axis::unsplit("columns", rows.width),
         ];
         let repeated = self.tensor(View {
             storage: Storage::Buffer(rows.buffer),
             offset: rows.offset,
-            axes: sizes.map(|(name, size)| Axis::unsplit(name, size)).to_vec(),
+            axes,
             strides: vec![rows.pitch, 0, 1],
             terms: Terms::Complete,
         });

@@ -10,6 +10,8 @@ pub struct Kernel {
     /// The body of a function of `row`; see `cuda/kernels/region.cuh`.
     pub cuda: &'static str,
     pub cpu: fn(&mut Row),
+    /// Whether it is just GELU in its form with `tanh`, which a library's product can apply.
+    pub is_gelu: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +73,7 @@ pub(crate) fn largest(count: usize, values: &[f32]) -> Vec<usize> {
 pub(crate) static COPY: Kernel = Kernel {
     name: "copy",
     origin: "runtime",
+    is_gelu: false,
     outputs: &[Output::Element],
     cuda: "row.each([&](auto at) { at.out(0, at.in(0)); });",
     cpu: |row| {
@@ -93,6 +96,7 @@ pub(crate) static MIX: Kernel = Kernel {
 pub(crate) static ADD: Kernel = Kernel {
     name: "add",
     origin: "runtime",
+    is_gelu: false,
     outputs: &[Output::Element],
     cuda: "row.each([&](auto at) { at.out(0, at.in(0) + at.in(1)); });",
     cpu: |row| {
@@ -107,6 +111,7 @@ pub(crate) static ADD: Kernel = Kernel {
 pub(crate) static MAX: Kernel = Kernel {
     name: "max",
     origin: "runtime",
+    is_gelu: false,
     outputs: &[Output::PerRow],
     cuda: "
         float largest = -infinity();

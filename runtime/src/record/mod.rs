@@ -15,12 +15,15 @@ mod kernel;
 mod latent;
 mod mix;
 mod ops;
+mod ports;
 mod products;
 mod recorder;
 mod recurrent;
 mod region;
+mod stacks;
 mod terms;
 mod trace;
+mod unmasked;
 
 pub use attention::{Attention, Cache};
 pub use boundary::Stage;
@@ -34,16 +37,20 @@ pub(crate) use ops::{
     Arrange, Attend, AttendRecalled, Exchange, ExpertProduct, Op, Product, Rotary, Rotation,
     Routing, Store,
 };
+pub(crate) use ports::{Given, Port};
+pub(crate) use recorder::TOKENS;
 pub use recorder::{Recorder, Tensor};
 pub(crate) use recurrent::{Convolve, Scan};
 pub(crate) use region::{Operand, Region, Storage};
 pub(crate) use trace::{Tap, TapPlace};
+pub(crate) use unmasked::{AllToAll, AttendAll, Turn};
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Dtype;
+use crate::model::Lengths;
 use crate::weights::{ROW_ALIGNMENT, Slab};
 
 /// An index into [`Record::buffers`].
@@ -69,6 +76,8 @@ pub(crate) struct Bucket {
     pub traced: bool,
     /// If not 0, latent attention expands this many of the step's pages, which are all of them.
     pub recalled_pages: usize,
+    /// Of a diffusion model's token axes. Its `tokens` are a batch of one.
+    pub lengths: Lengths,
 }
 
 /// Which part of a model a step runs.
@@ -77,6 +86,17 @@ pub(crate) enum Entry {
     #[default]
     Forward,
     Draft,
+    Velocity,
+}
+
+impl Entry {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Draft => "draft",
+            Self::Velocity => "velocity",
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -92,8 +112,12 @@ pub(crate) struct Record {
     pub kept_width: Option<usize>,
     /// Only the last stage has them.
     pub logits: Option<Logits>,
+    /// A diffusion model's inputs, on the first stage.
+    pub inputs: Vec<Port>,
+    /// Its result, dense and in f32, on the last stage.
+    pub result: Option<Port>,
     pub taps: Vec<Tap>,
-    /// The stage's iterations of the `@pipeline` loop, if the model has one.
+    /// The stage's iterations of the `@pipeline` loops, counted through them all.
     pub layers: Option<Range<usize>>,
     /// Token ids must be below this; `None` on a rank that embeds none.
     pub vocabulary: Option<usize>,
@@ -194,7 +218,10 @@ impl Record {
     /// What the host reads after the step.
     pub fn results(&self) -> impl Iterator<Item = Matrix> {
         let logits = self.logits.iter().map(|logits| logits.rows);
-        logits.chain(self.taps.iter().map(|tap| tap.rows))
+        let result = self.result.iter().map(|result| result.rows);
+        logits
+            .chain(result)
+            .chain(self.taps.iter().map(|tap| tap.rows))
     }
 
     /// How many operations read each buffer. The host counts as one more.
@@ -238,6 +265,18 @@ impl Record {
             buffer: self.buffers.len() - 1,
             offset: 0,
             rows,
+            width,
+            pitch: width,
+        }
+    }
+
+    /// A buffer as one row.
+    pub fn whole(&self, buffer: BufferId) -> Matrix {
+        let width = self.buffers[buffer].len;
+        Matrix {
+            buffer,
+            offset: 0,
+            rows: 1,
             width,
             pitch: width,
         }

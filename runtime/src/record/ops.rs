@@ -1,6 +1,9 @@
 //! The operations of a record.
 
-use super::{BufferId, CacheId, Convolve, Custom, Matrix, Operand, Region, Scan, SlabId, Storage};
+use super::{
+    AllToAll, AttendAll, BufferId, CacheId, Convolve, Custom, Given, Matrix, Operand, Region, Scan,
+    SlabId, Storage, Turn,
+};
 use crate::mapping::Among;
 
 /// Turns each pair of a head by the token's position times the pair's frequency.
@@ -59,6 +62,16 @@ pub(crate) enum Op {
     Custom(Custom),
     Arrange(Arrange),
     Exchange(Exchange),
+    /// These come before all other operations.
+    Given(Given),
+    /// Whole buffers, one after the other. A back end may have had them written there.
+    Stack {
+        parts: Vec<BufferId>,
+        out: BufferId,
+    },
+    Turn(Turn),
+    AttendAll(AttendAll),
+    AllToAll(AllToAll),
 }
 
 /// Lays pieces into the columns of `out`, and fills the rest with zeros.
@@ -223,7 +236,11 @@ impl Op {
                     .chain(weights.into_iter().flatten())
                     .collect();
             }
-            Self::Embed { .. } | Self::Recall { .. } | Self::Resume(_) => vec![],
+            Self::Stack { parts, .. } => return parts.clone(),
+            Self::Embed { .. } | Self::Recall { .. } | Self::Resume(_) | Self::Given(_) => vec![],
+            Self::Turn(op) => vec![op.x, op.cos, op.sin],
+            Self::AttendAll(op) => vec![op.q, op.k, op.v],
+            Self::AllToAll(op) => op.sends.clone(),
             Self::Experts(op) => vec![op.product.x, op.routing.order],
             Self::Attend(op) => [op.q].into_iter().chain(op.absorbed).collect(),
             Self::AttendRecalled(op) => [&op.q[..], &op.k, &[op.v]].concat(),
@@ -254,6 +271,9 @@ impl Op {
             | Self::AttendRecalled(AttendRecalled { out, .. })
             | Self::Convolve(Convolve { out, .. })
             | Self::Scan(Scan { out, .. })
+            | Self::Given(Given { out, .. })
+            | Self::Turn(Turn { out, .. })
+            | Self::AttendAll(AttendAll { out, .. })
             | Self::Resume(out)
             | Self::Select { out, .. }
             | Self::Arrange(Arrange { out, .. }) => vec![out.buffer],
@@ -261,6 +281,12 @@ impl Op {
             Self::Experts(op) => vec![op.product.out.buffer],
             Self::Recall { keys, values, .. } => vec![keys.buffer, values.buffer],
             Self::Keep(_) => vec![],
+            Self::Stack { out, .. } => vec![*out],
+            Self::AllToAll(op) => {
+                let mut buffers = Vec::from_iter(op.receives.iter().map(|run| run.buffer));
+                buffers.dedup();
+                buffers
+            }
             Self::Custom(custom) => custom.outputs.iter().map(|out| out.buffer).collect(),
             Self::Store(store) => store.rotation.iter().map(|q| q.out.buffer).collect(),
             Self::Exchange(exchange) => exchange.output().iter().map(|out| out.buffer).collect(),

@@ -1,6 +1,6 @@
 //! Recording embeddings, linear layers and batched products.
 
-use super::recorder::{View, mismatch};
+use super::recorder::{View, matrix_axes, mismatch};
 use super::{Op, Product, Recorder, Storage, Tensor};
 use crate::model::{Axis, Embedding, Linear, Weight};
 use crate::weights::{Part, Slab};
@@ -80,7 +80,8 @@ impl Recorder {
     #[doc(hidden)]
     pub fn product(&self, x: Tensor, weight: &Weight, over: &[Axis]) -> Result<Tensor> {
         let axes = self.view(x).axes;
-        let batch = &axes[1..axes.len() - over.len()];
+        let (_, columns) = Axis::rows_and_columns(&axes);
+        let batch = &columns[..columns.len() - over.len()];
         let layer = Linear {
             weight: weight.as_matrix(batch, over),
             bias: None,
@@ -97,7 +98,7 @@ impl Recorder {
         layers: [&Linear; N],
     ) -> Result<[Tensor; N]> {
         let axes = self.view(x).axes;
-        let (tokens, rest) = axes.split_at(axes.len().min(1));
+        let (tokens, rest) = matrix_axes(&axes);
         let (batch, from) = rest.split_at(batch_axes);
         let shapes = layers.map(|layer| layer.weight.rows_and_columns());
         if let Some((_, wanted)) = shapes
@@ -134,7 +135,7 @@ impl Recorder {
         let mut offset = 0;
         let outputs = shapes.map(|(to, _)| {
             let mut view = View::dense(Storage::Buffer(out.buffer), &[tokens, &to].concat());
-            (view.offset, view.strides[0]) = (offset, out.pitch);
+            (view.offset, view.strides[tokens.len() - 1]) = (offset, out.pitch);
             view.terms = self.terms_of_sum(from, &[from, &to].concat());
             offset += Axis::held(&to);
             self.tensor(view)

@@ -1,19 +1,21 @@
 //! The recorder's state: tensors as views of buffers, and the entry's inputs and outputs.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use super::boundary::Crossing;
 use super::experts::Within;
 use super::kernel::{COPY, WIDE_COPY};
 use super::terms::Terms;
+use super::unmasked::Turns;
 use super::{Arrange, Bucket, BufferId, Logits, Matrix, Op, Product, Record, SlabId, Storage};
 use crate::mapping::Rank;
-use crate::model::{Axis, Weight, missing};
+use crate::model::{Axis, Tokens, Weight, missing};
 use crate::weights::Slab;
 use crate::{Dtype, Error, Result};
 
-pub(super) const TOKENS: &str = "tokens";
+pub(crate) const TOKENS: &str = "tokens";
 
 /// A value in a record. It holds no data.
 #[derive(Clone, Copy, Debug)]
@@ -43,28 +45,26 @@ impl View {
         }
     }
 
-    /// The view as rows along its first axis, if each row is contiguous.
+    /// The view as rows, if each is contiguous. Of several axes that number rows, the first is a
+    /// batch of one.
     pub fn as_matrix(&self) -> Option<Matrix> {
-        let Storage::Buffer(buffer) = self.storage else {
-            return None;
-        };
-        let Some((rows, rest)) = self.axes.split_first() else {
-            return Some(Matrix {
-                buffer,
-                offset: self.offset,
-                rows: 1,
-                width: 1,
-                pitch: 1,
-            });
-        };
-        (self.strides[1..] == Self::dense(self.storage, rest).strides).then(|| Matrix {
+        let buffer = self.storage.buffer()?;
+        let (rows, rest) = matrix_axes(&self.axes);
+        let (outer, inner) = self.strides.split_at(rows.len());
+        (inner == Self::dense(self.storage, rest).strides).then(|| Matrix {
             buffer,
             offset: self.offset,
-            rows: rows.len,
+            rows: Axis::held(rows),
             width: Axis::held(rest),
-            pitch: self.strides[0],
+            pitch: outer.last().copied().unwrap_or(1),
         })
     }
+}
+
+/// The axes of a matrix's rows and of its columns. If none numbers rows, the first serves.
+pub(super) fn matrix_axes(axes: &[Axis]) -> (&[Axis], &[Axis]) {
+    let (rows, _) = Axis::rows_and_columns(axes);
+    axes.split_at(rows.len().max(1).min(axes.len()))
 }
 
 /// What a generated `forward` calls. It notes each call, and computes nothing.
@@ -74,7 +74,11 @@ pub struct Recorder {
     pub(super) bucket: Bucket,
     /// Whether drafts follow the rank's steps.
     pub(super) drafts: bool,
+    pub(crate) sample: Tokens,
     pub(super) within: Option<Within>,
+    pub(super) crossing: Cell<Crossing>,
+    /// The cosines and sines that have been worked out for rotary positions.
+    pub(super) turns: RefCell<Vec<Turns>>,
     pub(super) record: Rc<RefCell<Record>>,
     /// The places of the sends and receives whose values cross in pieces.
     pub(super) scattered: RefCell<Vec<usize>>,
@@ -91,7 +95,10 @@ impl Recorder {
             dtype,
             bucket,
             drafts,
+            sample: Tokens::default(),
             within: None,
+            crossing: Cell::default(),
+            turns: RefCell::default(),
             record: Rc::default(),
             scattered: RefCell::default(),
             reduced: RefCell::default(),
@@ -114,8 +121,10 @@ impl Recorder {
     pub(crate) fn finish(&self) -> Record {
         let mut record = self.record.take();
         self.reduced.take();
+        self.turns.take();
         super::boundary::scatter(&mut record, &self.rank, &self.scattered.take());
         super::mix::fold(&mut record);
+        super::ports::hoist(&mut record);
         record
     }
 
@@ -138,7 +147,7 @@ impl Recorder {
 
     /// The packed tokens of this step's sequences.
     pub fn tokens(&self) -> Axis {
-        Axis::unsplit(TOKENS, self.bucket.tokens)
+        Axis::of_rows(TOKENS, self.bucket.tokens)
     }
 
     #[doc(hidden)]
@@ -186,21 +195,22 @@ impl Recorder {
 
     /// Zeros that take no memory and no launch.
     pub fn zeros_like(&self, tensor: Tensor) -> Tensor {
-        let axes = self.view(tensor).axes;
+        self.zeros(&self.view(tensor).axes)
+    }
+
+    #[doc(hidden)]
+    pub fn zeros(&self, axes: &[Axis]) -> Tensor {
         self.tensor(View {
-            storage: Storage::Zeros,
-            offset: 0,
             strides: vec![0; axes.len()],
-            axes,
-            terms: Terms::Complete,
+            ..View::dense(Storage::Zeros, axes)
         })
     }
 
-    /// The same values under other names for the axes after `tokens`.
+    /// The same values under other names for the axes of a row.
     #[doc(hidden)]
     pub fn relabel(&self, tensor: Tensor, axes: &[Axis]) -> Result<Tensor> {
         let mut view = self.view(tensor);
-        let kept = usize::from(view.axes.first().is_some_and(|axis| axis.name == TOKENS));
+        let kept = Axis::rows_and_columns(&view.axes).0.len();
         let old = view.axes.split_off(kept);
         if !old
             .iter()
@@ -223,7 +233,7 @@ impl Recorder {
         let View {
             mut axes, terms, ..
         } = self.view(tensor);
-        axes[0] = Axis::unsplit(TOKENS, rows);
+        axes[0] = Axis::of_rows(TOKENS, rows);
         let (selected, out) = self.allocate(&axes, self.dtype_of(x));
         self.push(Op::Select { x, out });
         Ok(self.with_terms(selected, terms))
@@ -251,9 +261,9 @@ impl Recorder {
             })
     }
 
-    /// A new dense buffer, as a tensor and as rows along its first axis.
+    /// A new dense buffer, as a tensor and as rows.
     pub(super) fn allocate(&self, axes: &[Axis], dtype: Dtype) -> (Tensor, Matrix) {
-        let (rows, rest) = axes.split_at(axes.len().min(1));
+        let (rows, rest) = matrix_axes(axes);
         let (rows, width) = (Axis::held(rows), Axis::held(rest));
         let matrix = self.new_matrix(rows, width, dtype);
         (self.dense(matrix, axes), matrix)

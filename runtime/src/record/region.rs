@@ -116,7 +116,7 @@ impl Recorder {
         }
         let space = self.space(kernel, &inputs)?;
         let (inner, outer): (Vec<Axis>, Vec<Axis>) = space.iter().partition(|axis| match over {
-            [] => axis.name != self.tokens().name,
+            [] => !axis.numbers_rows,
             _ => position(over, axis).is_some(),
         });
         let outputs: [Tensor; N] = std::array::from_fn(|index| match kernel.outputs[index] {
@@ -127,7 +127,9 @@ impl Recorder {
                 self.with_terms(statistic, self.terms_of_sum(&inner, &space))
             }
         });
-        let operand = |view: &View| Operand::new(view, &outer, &inner);
+        // Without its batch of one, a kernel serves any number of tokens.
+        let outer = &outer[Axis::rows_and_columns(&outer).0.len().saturating_sub(1)..];
+        let operand = |view: &View| Operand::new(view, outer, &inner);
         self.push(Op::Fused(Region {
             kernel,
             outer: outer.iter().map(|axis| axis.len).collect(),
@@ -158,9 +160,12 @@ impl Recorder {
         self.fused(kernel, over, &inputs, scalars)
     }
 
-    /// The axes of the first input with the most, then the others as they appear; `tokens` first.
+    /// The axes of the first input with the most, then the others as they appear; rows first.
     fn space(&self, kernel: &Kernel, inputs: &[View]) -> Result<Vec<Axis>> {
-        let widest = inputs.iter().rev().max_by_key(|input| input.axes.len());
+        let widest = inputs
+            .iter()
+            .rev()
+            .max_by_key(|input| Axis::rows_and_columns(&input.axes).1.len());
         let mut space = Vec::new();
         for input in widest.into_iter().chain(inputs) {
             for axis in &input.axes {
@@ -171,7 +176,7 @@ impl Recorder {
                 }
             }
         }
-        space.sort_by_key(|axis| axis.name != self.tokens().name);
+        space.sort_by_key(|axis| (!axis.numbers_rows, axis.name != self.tokens().name));
         Ok(space)
     }
 }

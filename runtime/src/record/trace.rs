@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::recorder::TOKENS;
 use super::{Matrix, Recorder, Tensor};
 use crate::Result;
 use crate::model::{Axis, LayerPath, Weight};
@@ -25,6 +24,8 @@ pub(crate) struct TapPlace {
     /// Where its columns lie among the `width` of all ranks and parts.
     pub columns: Vec<usize>,
     pub width: usize,
+    /// The token axis of a diffusion model's layer, if it has one.
+    pub tokens: Option<String>,
 }
 
 /// A block's result: a tensor, or a residual and a branch that are yet to be added.
@@ -74,9 +75,12 @@ impl Recorder {
         output: Tensor,
     ) -> Result<()> {
         let axes = self.view(output).axes;
-        let Some((_, row)) = axes.split_first().filter(|(first, _)| first.name == TOKENS) else {
+        let ([.., tokens], row) = Axis::rows_and_columns(&axes) else {
             return Ok(());
         };
+        if tokens.len == 0 {
+            return Ok(());
+        }
         let (columns, width) = stored.unwrap_or_else(|| {
             let columns = Axis::runs(row).into_iter().flatten();
             (
@@ -96,6 +100,7 @@ impl Recorder {
             partial,
             columns,
             width,
+            tokens: (*tokens != self.tokens()).then(|| tokens.name.to_owned()),
         };
         self.record.borrow_mut().taps.push(Tap { place, rows });
         Ok(())

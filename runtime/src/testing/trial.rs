@@ -28,6 +28,7 @@ impl<'a> Trial<'a> {
         for rank in mapping.ranks()? {
             let model = subject.model(checkpoint.config(), Loader::new(rank.clone()))?;
             let program = Program {
+                tokens: None,
                 model: model.into(),
                 rank,
                 dtype: Dtype::F32,

@@ -82,12 +82,19 @@ impl Hardware {
         (collective, bytes, across_groups): (Collective, usize, bool),
         rank: &RankPlan,
         &Mapping {
-            tp, attention_dp, ..
+            tp,
+            sp,
+            attention_dp,
+            ..
         }: &Mapping,
     ) -> f64 {
         let sharers = tp / attention_dp;
         let (first, partners, stride) = match across_groups {
-            true => (rank.stage * tp + rank.share, attention_dp, sharers),
+            true => (
+                rank.stage * tp * sp + rank.share,
+                attention_dp * sp,
+                sharers,
+            ),
             false => (rank.rank - rank.share, sharers, 1),
         };
         let among = first..=first + (partners - 1) * stride;
@@ -95,7 +102,8 @@ impl Hardware {
         let (ranks, hops, share_sent) = match collective {
             Collective::AllReduce => (among, rounds, 2.0 * others),
             Collective::AllGather | Collective::ReduceScatter => (among, rounds, others),
-            Collective::Send => (rank.rank..=rank.rank + tp, 1.0, 1.0),
+            Collective::AllToAll => (among, 1.0, others),
+            Collective::Send => (rank.rank..=rank.rank + tp * sp, 1.0, 1.0),
             // The sender has counted it.
             Collective::Receive => return 0.0,
         };

@@ -11,7 +11,7 @@ use std::io::{Write, stdout};
 use std::num::NonZero;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use serde::Serialize;
@@ -21,7 +21,8 @@ use shardwright_runtime::plan::Planner;
 use self::cost::Hardware;
 use self::ranking::Ranking;
 use super::build::ModelFlag;
-use super::load::note_quantization;
+use super::canvas::{Canvas, PROMPT_TOKENS};
+use super::load::{is_diffusion, note_quantization};
 use super::mapping::MappingFlags;
 
 #[derive(Args)]
@@ -38,7 +39,7 @@ pub struct Plan {
     /// New tokens of each sequence in the step: 1 decodes, and more read a prompt
     #[arg(long, value_name = "N", default_value = "1")]
     tokens: NonZero<usize>,
-    /// Positions in each sequence, the new ones included [default: 4096, or the model's limit]
+    /// Positions in each sequence, the new ones included [default: 4096, or the model's limit; 512 of a diffusion model's prompt]
     #[arg(long, value_name = "N")]
     context: Option<NonZero<usize>>,
     /// Print one JSON object
@@ -52,7 +53,7 @@ pub struct Plan {
         long,
         value_name = "N",
         requires = "memory",
-        conflicts_with_all = ["tp", "pp", "ep", "attention_dp", "shares", "pp_layers"]
+        conflicts_with_all = ["tp", "pp", "sp", "ep", "attention_dp", "shares", "pp_layers"]
     )]
     gpus: Option<NonZero<usize>>,
     /// The memory of each GPU, as in 80GiB
@@ -63,6 +64,8 @@ pub struct Plan {
     #[command(flatten)]
     mapping: MappingFlags,
     #[command(flatten)]
+    canvas: Canvas,
+    #[command(flatten)]
     hardware: Hardware,
 }
 
@@ -71,7 +74,26 @@ impl Plan {
         let checkpoint = Checkpoint::open_without_weights(&self.checkpoint)?;
         let context = self.context.map(NonZero::get);
         let step = (self.batch.get(), self.tokens.get(), context);
-        let planner = Planner::new(&checkpoint, super::architectures(), self.dtype, step)?;
+        let planner = if is_diffusion(&checkpoint)? {
+            ensure!(
+                matches!(step, (1, 1, _)),
+                "--batch and --tokens are for language models: a diffusion model runs a sample at a time"
+            );
+            let (denoising, context) = (
+                self.canvas.denoising(Canvas::USUAL_SIDE),
+                context.unwrap_or(PROMPT_TOKENS),
+            );
+            Planner::for_sample(
+                &checkpoint,
+                super::architectures(),
+                self.dtype,
+                &denoising,
+                context,
+            )?
+        } else {
+            self.canvas.refuse_for_language()?;
+            Planner::new(&checkpoint, super::architectures(), self.dtype, step)?
+        };
         let Some((gpus, memory)) = self.gpus.zip(self.memory) else {
             let plan = planner.plan(&self.mapping.0)?;
             note_quantization(&checkpoint, &plan.dtype);

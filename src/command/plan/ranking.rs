@@ -39,10 +39,7 @@ impl<'a> Ranking<'a> {
     pub fn new(plans: &'a [Plan], memory_bytes: usize, hardware: &'a Hardware) -> Result<Self> {
         let smallest = plans.iter().min_by_key(|plan| plan.fullest().total_bytes);
         let smallest = smallest.context("there is no mapping to rank")?;
-        let (needs, gpus) = (
-            smallest.fullest(),
-            smallest.mapping.tp * smallest.mapping.pp,
-        );
+        let (needs, gpus) = (smallest.fullest(), smallest.mapping.world());
         ensure!(
             needs.total_bytes <= memory_bytes,
             "no mapping fits {gpus} x {}. The nearest, {}, needs {} on rank {}: {} of {} weights, \

@@ -36,7 +36,11 @@ pub fn of_ranking(ranking: &Ranking) -> String {
         "tp",
         "pp",
         "ep",
-        "dp",
+        if ranking.step.canvas.is_some() {
+            "sp"
+        } else {
+            "dp"
+        },
         "step ms",
         "exchanges ms",
         "slowest stage ms",
@@ -48,7 +52,7 @@ pub fn of_ranking(ranking: &Ranking) -> String {
             candidate.mapping.tp.to_string(),
             candidate.mapping.pp.to_string(),
             candidate.mapping.ep.to_string(),
-            candidate.mapping.attention_dp.to_string(),
+            (candidate.mapping.attention_dp * candidate.mapping.sp).to_string(),
             format!("{:.2}", candidate.step_ms),
             format!("{:.2}", candidate.exchange_ms),
             format!("{:.2}", candidate.slowest_stage_ms),

@@ -35,6 +35,10 @@ pub fn runs(numbers: &[usize]) -> String {
 }
 
 pub fn step(step: Step) -> String {
+    if let Some([height, width, frames]) = step.canvas {
+        let (frames, prompt) = (count(frames, "frame"), count(step.context, "token"));
+        return format!("{frames} of {width} x {height}, a prompt of {prompt}");
+    }
     format!(
         "batch {}, {} a sequence, context {}",
         step.batch,

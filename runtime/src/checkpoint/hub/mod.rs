@@ -4,24 +4,26 @@ mod client;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hf_hub::{Cache, CacheRepo};
 
-use super::tensors::{INDEX, Layout, list_folder};
-use super::{CONFIG, GENERATION_CONFIG, QUANTIZATION_CONFIG};
+use super::tensors::{INDEXES, Layout, list_folder};
+use super::{CONFIG, GENERATION_CONFIG, PIPELINE, QUANTIZATION_CONFIG, SCHEDULER, TRANSFORMER};
 use crate::{Error, Result};
 use client::{Client, Listing};
 
 const TOKENIZER: &str = "tokenizer.json";
 
 /// Everything but weights that is read from a checkpoint.
-const SMALL_FILES: [&str; 9] = [
+const SMALL_FILES: [&str; 10] = [
     CONFIG,
     GENERATION_CONFIG,
     QUANTIZATION_CONFIG,
-    INDEX,
+    INDEXES[0],
+    INDEXES[1],
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -74,7 +76,9 @@ impl Hub {
     pub fn fetch(&self, id: &str) -> Result<PathBuf> {
         let repo = self.cache.model(id.to_owned());
         match cached_weights(&repo) {
-            Some(folder) if folder.join(TOKENIZER).exists() => Ok(folder),
+            Some(folder) if folder.join(TOKENIZER).exists() || repo.get(SCHEDULER).is_some() => {
+                Ok(folder)
+            }
             // Python may have fetched the weights alone, and they serve without a tokenizer.
             Some(folder) => Ok(self.download(id, &repo).unwrap_or(folder)),
             None => self.download(id, &repo),
@@ -87,19 +91,13 @@ impl Hub {
         if let Some(folder) = cached_config(&repo) {
             return Ok(folder);
         }
-        let (client, listing, folder) = self.snapshot(id, &repo)?;
-        for name in [QUANTIZATION_CONFIG, CONFIG] {
-            if listing.files.contains(name) {
-                client.download(id, &listing.commit, name, &folder)?;
-            }
-        }
-        let recorded = repo.create_ref(&listing.commit);
-        recorded.map_err(|cause| Error::file(self.cache.path(), cause))?;
-        Ok(folder)
+        let snapshot = self.snapshot(id, &repo)?;
+        snapshot.fetch_present(&[QUANTIZATION_CONFIG, CONFIG])?;
+        self.record(&repo, snapshot)
     }
 
     /// What the hub has of a model, and the folder for it.
-    fn snapshot(&self, id: &str, repo: &CacheRepo) -> Result<(&Client, Listing, PathBuf)> {
+    fn snapshot<'a>(&'a self, id: &'a str, repo: &CacheRepo) -> Result<Snapshot<'a>> {
         // The id may well be a mistyped relative path, so the message speaks of both.
         let not_found = |cause: &str| Error::Hub(format!("{id}: no such folder, and {cause}"));
         let Some(client) = &self.client else {
@@ -109,37 +107,94 @@ impl Hub {
             )));
         };
         let listing = client.list(id).map_err(|cause| not_found(&cause))?;
-        if !listing.files.contains(CONFIG) {
+        let has_config = |inside: &String| listing.files.contains(&format!("{inside}{CONFIG}"));
+        let Some(inside) = model_places().into_iter().find(has_config) else {
             return Err(Error::Hub(format!("{id}: the model has no {CONFIG}")));
-        }
-        let folder = repo.pointer_path(&listing.commit);
-        std::fs::create_dir_all(&folder).map_err(|cause| Error::file(&folder, cause))?;
-        Ok((client, listing, folder))
+        };
+        let root = repo.pointer_path(&listing.commit);
+        Ok(Snapshot {
+            client,
+            id,
+            listing,
+            root,
+            inside,
+        })
     }
 
     fn download(&self, id: &str, repo: &CacheRepo) -> Result<PathBuf> {
-        let (client, listing, folder) = self.snapshot(id, repo)?;
-        let fetch = |name: &str| client.download(id, &listing.commit, name, &folder);
-
-        for name in SMALL_FILES {
-            if listing.files.contains(name) {
-                fetch(name)?;
+        let snapshot = self.snapshot(id, repo)?;
+        snapshot.fetch_present(&SMALL_FILES)?;
+        // Refuse what cannot be run before spending an hour on its weights.
+        let folder = snapshot.folder();
+        super::open_folder_config(&folder)?;
+        for name in Layout::find(&folder, &snapshot.names())?.files {
+            snapshot.fetch(&format!("{}{name}", snapshot.inside))?;
+        }
+        for name in [PIPELINE, SCHEDULER] {
+            if snapshot.listing.files.contains(name) {
+                snapshot.fetch(name)?;
             }
         }
-        // Refuse what cannot be run before spending an hour on its weights.
-        super::open_folder_config(&folder)?;
-        for name in Layout::find(&folder, &listing.files)?.files {
-            fetch(&name)?;
-        }
-        let recorded = repo.create_ref(&listing.commit);
-        recorded.map_err(|cause| Error::file(self.cache.path(), cause))?;
-        Ok(folder)
+        self.record(repo, snapshot)
     }
+
+    fn record(&self, repo: &CacheRepo, snapshot: Snapshot) -> Result<PathBuf> {
+        let recorded = repo.create_ref(&snapshot.listing.commit);
+        recorded.map_err(|cause| Error::file(self.cache.path(), cause))?;
+        Ok(snapshot.folder())
+    }
+}
+
+/// A commit of a model on the hub, and its place in the cache.
+struct Snapshot<'a> {
+    client: &'a Client,
+    id: &'a str,
+    listing: Listing,
+    root: PathBuf,
+    /// What the names of the model's own files start with.
+    inside: String,
+}
+
+impl Snapshot<'_> {
+    fn folder(&self) -> PathBuf {
+        self.root.join(&self.inside).components().collect()
+    }
+
+    fn names(&self) -> BTreeSet<String> {
+        let names = self.listing.files.iter();
+        names
+            .filter_map(|name| Some(name.strip_prefix(&self.inside)?.to_owned()))
+            .collect()
+    }
+
+    /// Those of these files that the model's own folder has.
+    fn fetch_present(&self, names: &[&str]) -> Result<()> {
+        let paths = names.iter().map(|name| format!("{}{name}", self.inside));
+        paths
+            .filter(|path| self.listing.files.contains(path))
+            .try_for_each(|path| self.fetch(&path))
+    }
+
+    fn fetch(&self, path: &str) -> Result<()> {
+        let folder = self.root.join(path).with_file_name("");
+        std::fs::create_dir_all(&folder).map_err(|cause| Error::file(&folder, cause))?;
+        (self.client).download(self.id, &self.listing.commit, path, &self.root)
+    }
+}
+
+/// A model lies at the top, or in a pipeline.
+fn model_places() -> [String; 2] {
+    [String::new(), format!("{TRANSFORMER}/")]
 }
 
 /// The cached snapshot, if it has the config.
 fn cached_config(repo: &CacheRepo) -> Option<PathBuf> {
-    repo.get(CONFIG)?.parent().map(Path::to_owned)
+    let config = |inside: &String| repo.get(&format!("{inside}{CONFIG}"));
+    model_places()
+        .iter()
+        .find_map(config)?
+        .parent()
+        .map(Path::to_owned)
 }
 
 /// The cached snapshot, if it has the config and all the weights.

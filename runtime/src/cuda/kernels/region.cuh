@@ -190,3 +190,17 @@ struct ToMemory {
         Region::write(output, operands.outputs[output], row, column, values);
     }
 };
+
+// The whole of a kernel that only runs a region, with ROW_THREADS for each of its rows.
+template <class Region, int THREADS, int ROW_THREADS, class Writer>
+DEVICE void run_region(const Operands<Region>& operands, i64 rows, Writer write) {
+    let_next_kernel_start();
+    const i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x;
+    if (thread >= rows * ROW_THREADS) return;
+    Row<Region, ROW_THREADS, Writer> row(operands, thread / ROW_THREADS, thread % ROW_THREADS,
+                                         write);
+    row.fetch(WEIGHT);
+    wait_for_earlier_kernels();
+    row.fetch(ACTIVATION);
+    Region::body(row);
+}

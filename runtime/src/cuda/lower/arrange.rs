@@ -3,7 +3,7 @@
 use super::source::files;
 use super::{KernelLaunch, Lowering, Source, THREADS, lanes};
 use crate::cuda::driver::Address;
-use crate::record::{Arrange, Matrix};
+use crate::record::{Arrange, BufferId, Matrix};
 
 /// What fits in the 4 KiB of a kernel's parameters, with room to spare.
 const MOST_PIECES: usize = 64;
@@ -17,6 +17,17 @@ impl Lowering<'_> {
         };
         let pieces = vec![(0, rows)];
         self.arrange(&Arrange { pieces, out }, to)
+    }
+
+    pub(super) fn stack(&self, parts: &[BufferId], out: BufferId) -> Vec<KernelLaunch> {
+        let mut pieces = Vec::new();
+        let mut column = 0;
+        for &part in parts {
+            pieces.push((column, self.record.whole(part)));
+            column += self.record.buffers[part].len;
+        }
+        let out = self.record.whole(out);
+        self.arrange(&Arrange { pieces, out }, self.address(out))
     }
 
     /// Writes what the operation would write to its `out` at `to`.

@@ -1,4 +1,4 @@
-//! Attention for many tokens of a sequence, over the cache or over recalled positions.
+//! Attention for many tokens of a sequence, over the cache, over recalled positions, or unmasked.
 
 use super::attention::{with_cache, with_softmax};
 use super::source::files;
@@ -6,7 +6,7 @@ use super::{KernelLaunch, Lowering, Source};
 use crate::Result;
 use crate::backend::PAGE_TOKENS;
 use crate::cuda::step::TILE_ROWS;
-use crate::record::{Attend, AttendRecalled, CacheShape, Matrix};
+use crate::record::{Attend, AttendAll, AttendRecalled, CacheShape, Matrix};
 
 impl Lowering<'_> {
     pub(super) fn flash(&self, attend: &Attend) -> Result<KernelLaunch> {
@@ -37,6 +37,31 @@ impl Lowering<'_> {
         Ok(launch)
     }
 
+    pub(super) fn unmasked(&self, attend: &AttendAll) -> Result<KernelLaunch> {
+        let &AttendAll {
+            q,
+            k,
+            v,
+            head_width,
+            scale,
+            out,
+        } = attend;
+        let shape = CacheShape {
+            heads: attend.key_heads(),
+            head_width,
+            value_width: head_width,
+        };
+        let addresses = [q, k, v, out].map(|rows| self.address(rows));
+        let arguments = [&addresses[..], &[q.rows as u64, k.rows as u64]].concat();
+        let tiles = q.rows.div_ceil(TILE_ROWS);
+        let mut launch = self.tiled("unmasked", shape, (q, None), out, tiles, &arguments)?;
+        launch.source = with_softmax(launch.source, scale, None, None)
+            .then(files!["unmasked.cu"])
+            .int("K_PITCH", k.pitch)
+            .int("V_PITCH", v.pitch);
+        Ok(launch)
+    }
+
     /// `memory` is where the keys, their tails and the values lie.
     fn any_flash(
         &self,
@@ -44,6 +69,29 @@ impl Lowering<'_> {
         (q, tail): (Matrix, Option<Matrix>),
         memory: [u64; 3],
         out: Matrix,
+    ) -> Result<KernelLaunch> {
+        let queries = [self.address(q), tail.map_or(0, |tail| self.address(tail))];
+        let rest = [
+            self.address(out),
+            self.step(0),
+            self.step(self.shape.layout().page_lists),
+        ];
+        let arguments = [&queries[..], &memory, &rest].concat();
+        let mut launch =
+            self.tiled("flash", shape, (q, tail), out, self.shape.tiles, &arguments)?;
+        launch.source = launch.source.then(files!["flash.cu"]);
+        Ok(launch)
+    }
+
+    /// A launch of a kernel that follows `flash.cuh`.
+    fn tiled(
+        &self,
+        name: &'static str,
+        shape: CacheShape,
+        (q, tail): (Matrix, Option<Matrix>),
+        out: Matrix,
+        tiles: usize,
+        arguments: &[u64],
     ) -> Result<KernelLaunch> {
         let (heads, dtype) = (out.width / shape.value_width, self.record.dtype(q));
         let [width, value_width] =
@@ -64,28 +112,21 @@ impl Lowering<'_> {
         };
         let (resident_blocks, bands) = if wgmma { (spare, 1) } else { (1, spare) };
 
-        let files: &[_] = if wgmma {
-            files![
-                "tensor_cores.cuh",
-                "attention.cuh",
-                "softmax.cuh",
-                "hopper.cuh",
-                "hopper_panel.cuh",
-                "flash.cu"
-            ]
+        let panel: &[_] = if wgmma {
+            files!["hopper.cuh", "hopper_panel.cuh"]
         } else {
-            files![
-                "tensor_cores.cuh",
-                "attention.cuh",
-                "softmax.cuh",
-                "panel.cuh",
-                "flash.cu"
-            ]
+            files!["panel.cuh"]
         };
+        let source = Source::new(
+            name,
+            files!["tensor_cores.cuh", "attention.cuh", "softmax.cuh"],
+        )
+        .then(panel)
+        .then(files!["flash.cuh"]);
         let is_paired = [q.offset, q.pitch, shape.head_width]
             .iter()
             .all(|count| count % 2 == 0);
-        let source = with_cache(Source::new("flash", files).dtype("T", dtype), shape)
+        let source = with_cache(source.dtype("T", dtype), shape)
             .int("RESIDENT_BLOCKS", resident_blocks)
             .int("BANDS", bands)
             .int("KEYS", keys)
@@ -97,15 +138,8 @@ impl Lowering<'_> {
             .int("PADDED_VALUE_WIDTH", value_width)
             .flag("PAIRED", is_paired);
 
-        let queries = [self.address(q), tail.map_or(0, |tail| self.address(tail))];
-        let rest = [
-            self.address(out),
-            self.step(0),
-            self.step(self.shape.layout().page_lists),
-        ];
-        let arguments = [&queries[..], &memory, &rest].concat();
         let threads = TILE_ROWS / (16 * bands) * 32;
-        let launch = KernelLaunch::new(source, self.shape.tiles * heads, threads, &arguments);
+        let launch = KernelLaunch::new(source, tiles * heads, threads, arguments);
         Ok(launch.with_shared(shared_bytes(keys)))
     }
 }

@@ -14,11 +14,13 @@ mod recurrent;
 mod region;
 mod sample;
 mod source;
+mod turn;
 
 pub(super) use attention::{cache_pitches, scratch_bytes};
 pub(super) use experts::has_few_rows;
 pub(super) use peers::{MOST_PEERS, PATIENCE_SECONDS, PeerMemory};
 pub(super) use product::stream_stages;
+pub(super) use region::region_lanes;
 pub(super) use sample::TALLY_BYTES;
 pub(super) use source::Source;
 
@@ -29,12 +31,12 @@ use super::placement::{Form, Group};
 use super::schedule::{Fork, Schedule};
 use super::step::Shape;
 use crate::backend::MAX_STEP_TOKENS;
-use crate::record::{BufferId, Exchange, Matrix, Op, Record};
+use crate::record::{AllToAll, BufferId, Exchange, Matrix, Op, Product, Record};
 use crate::{Dtype, Result};
 
 const THREADS: usize = 256;
 /// Elements that a thread reads at once, where every row starts on a multiple of them.
-const VECTOR_LANES: usize = 8;
+pub(super) const VECTOR_LANES: usize = 8;
 /// Kept free of a block's shared memory for the small arrays that kernels declare themselves.
 const STATIC_SHARED_BYTES: usize = 4096;
 
@@ -99,6 +101,7 @@ pub(super) enum Launch {
     Kernel(KernelLaunch),
     Gemm(Gemm),
     Nccl(Exchange<Run>),
+    AllToAll(AllToAll<Run>),
     BetweenPeers(Exchange<Run>),
     /// What comes until the join runs beside these, which have the second stream.
     Fork(Vec<Launch>),
@@ -111,6 +114,12 @@ pub(super) struct Run {
     pub address: Address,
     pub len: usize,
     pub dtype: Dtype,
+}
+
+impl Run {
+    pub fn bytes(self) -> usize {
+        self.len * self.dtype.size()
+    }
 }
 
 pub(super) struct KernelLaunch {
@@ -208,6 +217,23 @@ impl Lowering<'_> {
         let kernel = match group.form {
             Form::BetweenPeers(ref turn) => return Ok(self.between_peers(turn)),
             Form::Alone(Op::Product(product)) => return Ok(vec![Launch::Gemm(self.gemm(product))]),
+            Form::Gelu(product, out) => {
+                let gemm = self.gemm(&Product { out, ..*product });
+                return Ok(vec![Launch::Gemm(Gemm { gelu: true, ..gemm })]);
+            }
+            Form::Turned(region, turn) => self.turned(region, turn),
+            Form::Alone(Op::Turn(turn)) => self.turn(turn),
+            Form::Alone(Op::AttendAll(attend)) => self.unmasked(attend)?,
+            Form::Alone(Op::Given(_)) => return Ok(Vec::new()),
+            Form::Alone(op @ Op::Stack { .. }) if self.schedule.arena.spares(op) => {
+                return Ok(Vec::new());
+            }
+            Form::Alone(Op::Stack { parts, out }) => return several(self.stack(parts, *out)),
+            Form::Alone(Op::AllToAll(all)) => {
+                let [sends, receives] = [&all.sends, &all.receives]
+                    .map(|runs| runs.iter().map(|&run| self.run(run)).collect());
+                return Ok(vec![Launch::AllToAll(AllToAll { sends, receives })]);
+            }
             Form::Stream {
                 prologue,
                 product,

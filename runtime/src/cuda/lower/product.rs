@@ -158,6 +158,7 @@ impl Lowering<'_> {
             bias: product.bias.map(|bias| self.addresses.slabs[bias]),
             out: rows(product.out),
             batches: product.batches,
+            gelu: false,
         }
     }
 }

@@ -27,12 +27,17 @@ impl Lowering<'_> {
     pub(super) fn region(&self, region: &Region) -> KernelLaunch {
         let is_small = region.reduces && region.rows() <= FEW_ROWS && region.width() <= THREADS;
         let lanes = if is_small { 1 } else { region_lanes(region) };
+        self.region_in(Source::new("region", files!["region.cu"]), region, lanes)
+    }
+
+    /// A launch of a kernel whose first parameters are those of `region.cu`.
+    pub(super) fn region_in(&self, source: Source, region: &Region, lanes: usize) -> KernelLaunch {
         let row_threads = match region.width() / lanes {
             vectors if !region.reduces => vectors,
             vectors if vectors <= 32 * WARP_TURNS => 32,
             _ => THREADS,
         };
-        let source = Source::new("region", files!["region.cu"])
+        let source = source
             .line(self.describe("Region", region, lanes, Feed::Memory))
             .int("ROW_THREADS", row_threads);
         let blocks = (region.rows() * row_threads).div_ceil(THREADS);
@@ -210,7 +215,7 @@ fn is_uniform(operand: &Operand) -> bool {
 }
 
 /// A vector is read at once if it lies within one run of every operand, and starts on a chunk.
-pub(super) fn region_lanes(region: &Region) -> usize {
+pub(in crate::cuda) fn region_lanes(region: &Region) -> usize {
     let mut counts = vec![region.width()];
     for operand in region
         .inputs

@@ -22,7 +22,7 @@ pub(in crate::cuda) struct Source {
     pub name: &'static str,
     /// With the name, this tells one source from another.
     pub given: String,
-    files: &'static [File],
+    files: Vec<File>,
 }
 
 impl Source {
@@ -30,8 +30,13 @@ impl Source {
         Self {
             name,
             given: String::new(),
-            files,
+            files: files.to_vec(),
         }
+    }
+
+    pub(super) fn then(mut self, files: &[File]) -> Self {
+        self.files.extend(files);
+        self
     }
 
     pub(super) fn line(mut self, line: impl std::fmt::Display) -> Self {
@@ -57,7 +62,7 @@ impl Source {
 
     pub fn text(&self) -> String {
         let given = [("given", self.given.as_str())];
-        let parts = COMMON.iter().chain(&given).chain(self.files);
+        let parts = COMMON.iter().chain(&given).chain(&self.files);
         parts
             .map(|(name, text)| format!("#line 1 \"{name}\"\n{text}"))
             .collect()

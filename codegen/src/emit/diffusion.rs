@@ -1,0 +1,67 @@
+//! What only a diffusion model tells the runtime: its token axes, its tensors' layouts, its schedule.
+
+use proc_macro2::TokenStream;
+use quote::quote;
+use shardwright_dsl::fixed::Fixed;
+use shardwright_dsl::graph::Port;
+use shardwright_dsl::model::{AxisId, Makeup, Schedule, Task};
+
+use super::fixed::{Scope, Site};
+use super::{Emitter, ident};
+
+impl Emitter<'_> {
+    pub(super) fn token_axes(&self) -> TokenStream {
+        if self.model.task == Task::CausalLm {
+            return quote!(None);
+        }
+        let axes = self.model.axes.iter().enumerate().filter_map(|(n, axis)| {
+            let (name, tokens) = (self.label(AxisId(n)), axis.tokens.as_ref()?);
+            let (constructor, members) = match &tokens.makeup {
+                Makeup::Plain => ("plain", None),
+                Makeup::Grid(sides) => ("grid", Some(sides)),
+                Makeup::Joined(parts) => ("joined", Some(parts)),
+            };
+            let members = members.map(|axes| {
+                let labels = axes.iter().map(|&axis| self.label(axis));
+                quote!(, &[#(#labels),*])
+            });
+            let (constructor, split) = (
+                ident(constructor),
+                tokens.is_split.then(|| quote!(.split())),
+            );
+            Some(quote!(TokenAxis::#constructor(#name #members) #split))
+        });
+        quote!(Some(&[#(#axes),*]))
+    }
+
+    pub(super) fn stored(&self, port: &Port) -> TokenStream {
+        let dimensions = port.stored.iter().map(|axes| self.held_axes(axes, None));
+        quote!(&[#(#dimensions),*])
+    }
+
+    pub(super) fn schedule(&self) -> Option<TokenStream> {
+        let schedule = self.model.schedule.as_ref()?;
+        let mut scope = Scope::new(self, Site::Forward);
+        let names = Schedule::ARGUMENTS.map(ident);
+        scope
+            .variables
+            .extend(schedule.variables.into_iter().zip(names.clone()));
+        let lengths = schedule.lengths.iter().map(|(axis, length)| {
+            let (label, length) = (self.label(*axis), scope.value(length));
+            quote!((#label, #length))
+        });
+        let optional = |value: &Option<Fixed>| match value.as_ref().map(|value| scope.value(value))
+        {
+            Some(value) => quote!(Some(#value)),
+            None => quote!(None),
+        };
+        let (last_sigma, mu) = (optional(&schedule.last_sigma), optional(&schedule.mu));
+        Some(quote! {
+            #[allow(unused_variables)]
+            fn schedule(&self, arguments: Arguments) -> Result<Schedule> {
+                let (Self { config, axes, .. }, Arguments { #(#names),* }) = (self, arguments);
+                Ok(Schedule { lengths: Vec::from([#(#lengths),*]), last_sigma: #last_sigma, mu: #mu })
+            }
+        })
+    }
+}

@@ -1,0 +1,189 @@
+//! Runs diffusion models. Samples do not meet, so each is a step of its own, and with several
+//! stages they follow each other through the pipeline.
+
+mod denoise;
+mod layout;
+mod scheduler;
+mod signature;
+mod trial;
+mod unipc;
+
+use std::collections::BTreeMap;
+
+pub use denoise::Denoising;
+pub(crate) use signature::Signature;
+pub use trial::Trial;
+pub(crate) use trial::sample_like;
+
+use crate::backend::{Ranks, Step};
+use crate::engine::{self, LayerOutput};
+use crate::model::{Axis, Tokens};
+use crate::program::Program;
+use crate::record::{Entry, Port, TapPlace};
+use crate::reply::Reply;
+use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Options, Result, Summary};
+
+/// A tensor in the host's memory, with its last dimension running fastest.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Array {
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+/// Tensors under the names of an entry's inputs.
+pub type Inputs = BTreeMap<String, Array>;
+
+/// A loaded diffusion model.
+pub struct Denoiser {
+    ranks: Box<dyn Ranks>,
+    /// The model as one rank would run it.
+    whole: Program,
+    /// Without lengths.
+    tokens: Tokens,
+    stages: usize,
+    summary: Summary,
+    checkpoint: Checkpoint,
+    shows_progress: bool,
+}
+
+impl Denoiser {
+    /// Loads a checkpoint with whichever of `architectures` serves it, as [`crate::Engine::load`] does.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        architectures: &[&Architecture],
+        options: &Options,
+    ) -> Result<Self> {
+        let (config, alone) = (checkpoint.config(), Mapping::default());
+        let architecture = Architecture::serving(config, architectures)?;
+        let Some(axes) = architecture.token_axes else {
+            let cause = format!(
+                "{} is a language model, not a diffusion model",
+                architecture.name
+            );
+            return Err(Error::file(config.path(), cause));
+        };
+        if options.drafts > 0 {
+            return Err(Error::Request("a diffusion model cannot draft".into()));
+        }
+        let (ranks, summary) = engine::start(checkpoint, architectures, options)?;
+        let Mapping { sp, pp, .. } = options.mapping;
+        Ok(Self {
+            ranks,
+            whole: Program::for_ranks(config, architectures, &alone, summary.dtype)?.remove(0),
+            tokens: Tokens {
+                axes,
+                sp,
+                ..Tokens::default()
+            },
+            stages: pp,
+            summary,
+            checkpoint: checkpoint.clone(),
+            shows_progress: options.progress,
+        })
+    }
+
+    /// What was loaded.
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    /// Runs the model's `entry forward` once for each sample of the batch.
+    pub fn forward(&mut self, inputs: &Inputs) -> Result<Array> {
+        let (signature, tokens, steps) = self.forward_steps(inputs)?;
+        let values = self.run(&steps, &signature.result, &tokens)?.concat();
+        Ok(Array {
+            shape: signature.result.shape(steps.len(), &tokens)?,
+            values,
+        })
+    }
+
+    /// For each sample of [`Self::forward`], the output of every layer.
+    #[doc(hidden)]
+    pub fn trace_layers(&mut self, inputs: &Inputs) -> Result<Vec<Vec<LayerOutput>>> {
+        let (_, tokens, steps) = self.forward_steps(inputs)?;
+        steps
+            .into_iter()
+            .map(|step| self.trace(step, &tokens))
+            .collect()
+    }
+
+    fn forward_steps(&self, inputs: &Inputs) -> Result<(Signature, Tokens, Vec<Step>)> {
+        let (signature, mut tokens) = (self.signature(Entry::Forward)?, self.tokens);
+        let inputs = inputs
+            .iter()
+            .map(|(name, input)| (name.as_str(), input))
+            .collect();
+        let batch = signature.measure(&inputs, &[], &mut tokens)?;
+        let steps = (0..batch)
+            .map(|sample| signature.step(&inputs, sample, &tokens))
+            .collect();
+        Ok((signature, tokens, steps))
+    }
+
+    fn signature(&self, entry: Entry) -> Result<Signature> {
+        Signature::of(&self.whole, entry)
+            .map_err(|error| error.sized_by(self.checkpoint.config().path()))
+    }
+
+    /// The result of each step, as the caller holds it.
+    fn run(&mut self, steps: &[Step], result: &Port, tokens: &Tokens) -> Result<Vec<Vec<f32>>> {
+        let (mut all, mut started) = (Vec::new(), 0);
+        for (done, step) in steps.iter().enumerate() {
+            while started < steps.len().min(done + self.stages) {
+                self.ranks.start(&steps[started])?;
+                started += 1;
+            }
+            all.push(self.ranks.finish(step)?);
+        }
+        all.into_iter()
+            .map(|replies| self.assemble(replies, result, tokens))
+            .collect()
+    }
+
+    fn assemble(&self, replies: Vec<Reply>, result: &Port, tokens: &Tokens) -> Result<Vec<f32>> {
+        let (rows, _) = Axis::rows_and_columns(&result.axes);
+        let is_split = rows.iter().any(|axis| tokens.is_split(axis.name));
+        let runs = replies
+            .into_iter()
+            .filter_map(|reply| Some(reply.result?.0));
+        let mut values = Vec::from_iter(runs.take(if is_split { tokens.sp } else { 1 })).concat();
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(Error::Request(match self.summary.dtype {
+                Dtype::F16 => "the result is not finite: f16 overflows above 65504, so try bf16",
+                _ => "the result is not finite: the inputs, the weights or the config are damaged",
+            }.into()));
+        }
+        // A rank that is timed by itself gives no result.
+        values.resize(result.shape(1, tokens)?.iter().product(), 0.0);
+        Ok(layout::reorder(
+            &values,
+            &result.axes,
+            &result.stored.concat(),
+            tokens,
+        ))
+    }
+
+    fn trace(&mut self, step: Step, tokens: &Tokens) -> Result<Vec<LayerOutput>> {
+        let step = Step {
+            traced: true,
+            ..step
+        };
+        self.ranks.start(&step)?;
+        let rows = |tap: &TapPlace, group: usize| {
+            let (own, all) = match &tap.tokens {
+                Some(axis) => (
+                    tokens.runs(axis, group).into_iter().flatten().collect(),
+                    tokens.length(axis),
+                ),
+                None => (vec![0], 1),
+            };
+            let counts = group == 0 || own.len() < all;
+            (if counts { own } else { Vec::new() }, all)
+        };
+        Ok(engine::layer_outputs(
+            &self.ranks.finish(&step)?,
+            self.stages,
+            rows,
+        ))
+    }
+}

@@ -1,0 +1,90 @@
+//! A step on made-up inputs, for `bench`, `verify` and `plan`.
+
+use super::denoise::noise;
+use super::{Array, Denoiser, Denoising, Inputs, Signature};
+use crate::backend::Step;
+use crate::engine::LayerOutput;
+use crate::model::Tokens;
+use crate::program::Program;
+use crate::record::{Entry, Op, Port};
+use crate::{Error, Result};
+
+/// What one step of the sampling loop runs, without classifier-free guidance.
+pub struct Trial {
+    steps: Vec<Step>,
+    result: Port,
+    tokens: Tokens,
+    /// Of products and attention, over all samples.
+    pub flops: f64,
+}
+
+/// The entry that `denoising` would run, or else `forward`. Any token axis that it does not size
+/// gets the length `context`.
+pub(crate) fn sample_like(
+    whole: &Program,
+    mut tokens: Tokens,
+    denoising: &Denoising,
+    context: usize,
+) -> Result<(Signature, Tokens)> {
+    let signature = match Signature::of(whole, Entry::Velocity) {
+        Err(Error::Model(_)) => Signature::of(whole, Entry::Forward),
+        outcome => outcome,
+    }?;
+    denoising.schedule(whole, &mut tokens)?;
+    for axis in signature.inputs.iter().flat_map(Port::token_axes) {
+        if tokens.length(axis) == 0 {
+            tokens.set(axis, context)?;
+        }
+    }
+    Ok((signature, tokens))
+}
+
+impl Denoiser {
+    #[doc(hidden)]
+    pub fn trial(&self, denoising: &Denoising, batch: usize, context: usize) -> Result<Trial> {
+        let (signature, tokens) = sample_like(&self.whole, self.tokens, denoising, context)?;
+        let mut inputs = Inputs::new();
+        for (seed, port) in (0..).zip(&signature.inputs) {
+            let shape = port.shape(batch, &tokens)?;
+            let values = noise(&shape, seed)?;
+            inputs.insert(port.name.to_owned(), Array { shape, values });
+        }
+        let inputs = inputs
+            .iter()
+            .map(|(name, input)| (name.as_str(), input))
+            .collect();
+        let steps =
+            Vec::from_iter((0..batch).map(|sample| signature.step(&inputs, sample, &tokens)));
+        let record = self.whole.record(steps[0].bucket())?;
+        let flops = record.ops.iter().map(|op| match op {
+            Op::AttendAll(attend) => attend.flops(),
+            _ => record.product_work(op).map_or(0.0, |(_, flops)| flops),
+        });
+        Ok(Trial {
+            flops: batch as f64 * flops.sum::<f64>(),
+            steps,
+            result: signature.result,
+            tokens,
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn run_trial(&mut self, trial: &Trial) -> Result<Vec<f32>> {
+        Ok(self
+            .run(&trial.steps, &trial.result, &trial.tokens)?
+            .concat())
+    }
+
+    /// Each layer's output for the first sample, and then the result of a step that is not traced.
+    #[doc(hidden)]
+    pub fn trace_trial(&mut self, mut trial: Trial) -> Result<Vec<LayerOutput>> {
+        let values = self.run_trial(&trial)?;
+        let mut outputs = self.trace(trial.steps.swap_remove(0), &trial.tokens)?;
+        outputs.push(LayerOutput {
+            name: trial.result.name.into(),
+            width: values.len(),
+            values,
+        });
+        Ok(outputs)
+    }
+}
