@@ -5,6 +5,9 @@ use shardwright_build::{Build, Error};
 fn main() -> Result<(), Error> {
     for name in [
         "deepseek_v3",
+        "flux",
+        "flux2",
+        "wan",
         "gpt_neox",
         "llama",
         "mamba",
@@ -17,7 +20,9 @@ fn main() -> Result<(), Error> {
     ] {
         Build::new(format!("../models/{name}.model")).compile()?;
     }
-    for name in ["auto", "dense", "maths", "nested", "routed", "stored"] {
+    for name in [
+        "auto", "canvas", "dense", "maths", "nested", "routed", "stored",
+    ] {
         Build::new(format!("models/{name}.model")).compile()?;
     }
     Build::new("models/parallel.model").unfused().compile()

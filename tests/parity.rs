@@ -1,5 +1,9 @@
-//! The shipped architectures against what transformers computes.
+//! The shipped architectures against what transformers, diffusers and PEFT compute.
 
+#[path = "parity/adapters.rs"]
+mod adapters;
+#[path = "parity/diffusion.rs"]
+mod diffusion;
 mod support;
 #[path = "parity/tutorial.rs"]
 mod tutorial;

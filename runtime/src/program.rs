@@ -41,7 +41,8 @@ impl Program {
         }
         let recorder = Recorder::new(self.rank.clone(), self.dtype, bucket, self.drafts);
         self.model.record("forward", &recorder)?;
-        let forward = self.staged(recorder.finish())?;
+        let forward = recorder.finish();
+        self.check_stages(forward.layers.is_some())?;
         if !self.drafts {
             return Ok(forward);
         }
@@ -68,26 +69,32 @@ impl Program {
             ..bucket
         };
         let mut recorder = Recorder::new(self.rank.clone(), self.dtype, bucket, false);
+        recorder.sample = shortest;
         // Every record has the slabs of both entries. One that fails says so when it is asked for.
+        let mut any_has_stages = false;
         for entry in [Entry::Forward, Entry::Velocity] {
-            recorder.sample = shortest;
             self.model.record(entry.name(), &recorder).ok();
-            recorder.follow(&recorder.finish());
+            let outline = recorder.finish();
+            any_has_stages |= outline.layers.is_some();
+            recorder.follow(&outline);
         }
-        if lengths != tokens.lengths {
+        let is_outline = lengths == tokens.lengths;
+        if !is_outline {
             recorder.sample.lengths = lengths;
         }
         self.model.record(bucket.entry.name(), &recorder)?;
-        self.staged(recorder.finish())
+        let record = recorder.finish();
+        self.check_stages(record.layers.is_some() || is_outline && any_has_stages)?;
+        Ok(record)
     }
 
-    fn staged(&self, record: Record) -> Result<Record> {
-        if self.rank.mapping.pp > 1 && record.layers.is_none() {
+    fn check_stages(&self, has_pipeline: bool) -> Result<()> {
+        if self.rank.mapping.pp > 1 && !has_pipeline {
             return Err(Error::Request(
                 "pp must be 1: the model has no `@pipeline` loop".into(),
             ));
         }
-        Ok(record)
+        Ok(())
     }
 
     /// A record to read the slabs, caches and states from, which are the same in every bucket.

@@ -10,6 +10,8 @@ use safetensors::SafeTensors;
 use crate::support::{reference, tensor};
 use crate::{F32_TOLERANCE, relative_error};
 
+pub static ARCHITECTURE: &shardwright::Architecture = &gpt2::ARCHITECTURE;
+
 fn check(folder: &Path, degrees: (usize, usize)) {
     let mut options = Options::default();
     options.device = Some(shardwright::Device::Cpu);

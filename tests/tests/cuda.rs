@@ -2,6 +2,8 @@
 //!
 //! `cargo test --test cuda -- --ignored` runs these on a GPU. `compiles` needs only NVRTC.
 
+#[path = "cuda/diffusion.rs"]
+mod diffusion;
 #[path = "cuda/experts.rs"]
 mod experts;
 #[path = "cuda/scans.rs"]

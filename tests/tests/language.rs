@@ -2,6 +2,8 @@
 
 #[path = "language/dense.rs"]
 mod decoders;
+#[path = "language/diffusion.rs"]
+mod diffusion;
 #[path = "language/experts.rs"]
 mod experts;
 #[path = "language/externs.rs"]
@@ -25,6 +27,7 @@ macro_rules! models {
 
 models! {
     auto: "../models/auto.model",
+    canvas: "../models/canvas.model",
     dense: "../models/dense.model",
     maths: "../models/maths.model",
     names: "../models/names.model",

@@ -474,6 +474,71 @@ fn entries() {
     );
 }
 
+/// A diffusion model that is sound but for `items`, and `inside` its own block.
+fn diffusion(items: &str, inside: &str) -> String {
+    format!(
+        "model M: diffusion for \"m\"
+import sizes.{{n, rope, hidden, dim, kv, group}}
+@shard(sp) axis image, text
+axis word
+{items}
+block M {{
+    {inside}
+}}"
+    )
+}
+
+#[test]
+fn diffusion_models() {
+    let entry = |name: &str, inputs: &str, body: &str| {
+        format!("entry {name}({inputs}) -> [batch, image, hidden] {{\n        {body}\n    }}")
+    };
+    let usual = "x: [batch, image, hidden], c: [batch, text, hidden], w: [batch, word, hidden]";
+    let forward = |body| diffusion("", &entry("forward", usual, body));
+    let taking = |inputs| diffusion("", &entry("forward", inputs, "x"));
+    let velocity = |inputs, body| {
+        let both = [
+            entry("forward", usual, "x"),
+            entry("velocity", inputs, body),
+        ];
+        diffusion("", &both.join("\n    "))
+    };
+    let latents = "latents: [batch, image, hidden], timestep: f32[batch]";
+    check(
+        "diffusion_models",
+        [
+            diffusion("", "layer l: Linear[hidden -> hidden]"),
+            diffusion("", "entry forward(x: [batch, image, hidden]) { x }"),
+            diffusion("", &entry("draft", usual, "x")),
+            diffusion("@shard(tp) axis pixel", &entry("forward", usual, "x")),
+            taking("x"),
+            taking("x: [tokens, hidden]"),
+            taking("x: [image, batch, hidden]"),
+            taking("x: [batch, image, word, hidden]"),
+            taking("x: [batch, image | text, hidden]"),
+            forward("c"),
+            forward("x + c"),
+            forward("let a, _ = x | w\n        a"),
+            forward("x - mean(x, image)"),
+            forward("x as [batch, text, hidden]"),
+            forward("weight table: [image, hidden]\n        x + table"),
+            forward("causal_attention(x, x, x)"),
+            forward("attention(x, c, w)"),
+            forward("rotate_at(x, position(text) * position(dim), [n], 10000)"),
+            forward("let a, _ = unstack(x, hidden)\n        a"),
+            forward("x * position(word, image)"),
+            forward("schedule(image: height)\n        x"),
+            velocity("latents: [batch, image, hidden]", "latents"),
+            velocity(
+                latents,
+                "schedule(hidden: width, image: 1.5)\n        latents * steps",
+            ),
+            body("attention(x, x, x)"),
+            items("@shard(sp) axis pixel = n"),
+        ],
+    );
+}
+
 #[test]
 fn not_implemented() {
     check(
@@ -481,7 +546,7 @@ fn not_implemented() {
         [
             body("weight w: f32[dim, hidden]\n    @schedule linear(x, w)"),
             items("axis batch\n@shard(ep) axis expert = n"),
-            body("x").replace("causal_lm", "diffusion"),
+            body("x").replace("causal_lm", "encoder"),
         ],
     );
 }

@@ -202,9 +202,16 @@ impl Checker<'_> {
                 let definition = self.definitions[n];
                 let axes = self.generic_arguments(definition, axes, callee.span)?;
                 let inputs = self.match_all(name, &input_names(definition), arguments, span)?;
-                self.inline(span, &definition.name.text, |this| {
-                    this.run(n, Frame::default(), axes, &inputs, span)
-                })
+                // What a function of layers does is cited by its own lines, as a block's is.
+                let has_layers = inputs
+                    .iter()
+                    .any(|input| matches!(input.item, Item::Layer(_) | Item::Either(..)));
+                let run = |this: &mut Self| this.run(n, Frame::default(), axes, &inputs, span);
+                if has_layers {
+                    run(self)
+                } else {
+                    self.inline(span, &definition.name.text, run)
+                }
             }
             Item::Layer(layer) => self.call_layer(name, &layer, arguments, span),
             Item::Either(condition, layers) => self.branch(condition, span, |this, n| {

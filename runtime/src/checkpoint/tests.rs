@@ -2,7 +2,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-use super::tensors::INDEX;
+use super::tensors::INDEXES;
 use super::*;
 
 const FIRST: &str = "model-00001-of-00002.safetensors";
@@ -38,7 +38,7 @@ fn assert_refused(files: &[(&str, &[u8])], expected: &str) {
 #[test]
 fn the_index_decides_what_is_read() {
     let folder = folder(&[
-        (INDEX, br#"{"weight_map": {"a": "one", "b": "two"}}"#),
+        (INDEXES[0], br#"{"weight_map": {"a": "one", "b": "two"}}"#),
         ("one", &weights(&[("a", [1, 2]), ("b", [0, 0])])),
         ("two", &weights(&[("b", [3, 4]), ("c", [0, 0])])),
         ("consolidated.safetensors", b"never opened"),
@@ -69,12 +69,12 @@ fn without_an_index_the_numbered_shards_are_read() {
 #[cfg(unix)]
 fn links_to_blobs_load() {
     let blobs = folder(&[
-        (INDEX, br#"{"weight_map": {"a": "one"}}"#),
+        (INDEXES[0], br#"{"weight_map": {"a": "one"}}"#),
         ("one", &weights(&[("a", [1, 2])])),
     ]);
     let snapshot = blobs.path().join("snapshots/main");
     std::fs::create_dir_all(&snapshot).unwrap();
-    for name in [CONFIG, INDEX, "one"] {
+    for name in [CONFIG, INDEXES[0], "one"] {
         std::os::unix::fs::symlink(format!("../../{name}"), snapshot.join(name)).unwrap();
     }
     assert_eq!(open(snapshot).unwrap().tensor("a").unwrap().bytes, [1, 2]);
@@ -92,7 +92,7 @@ fn a_wrong_index_is_refused() {
         ("null", "`weight_map` is missing"),
     ] {
         let index = format!(r#"{{"weight_map": {map}}}"#);
-        assert_refused(&[(INDEX, index.as_bytes()), ("one", &one)], expected);
+        assert_refused(&[(INDEXES[0], index.as_bytes()), ("one", &one)], expected);
     }
 }
 

@@ -196,6 +196,7 @@ fn rotary_pairs_are_halves_or_neighbours() {
 #[test]
 fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
     static SCALE_AND_SUM: Kernel = Kernel {
+        is_gelu: false,
         name: "scale_and_sum",
         origin: "test",
         outputs: &[Output::Element, Output::PerRow],

@@ -7,13 +7,13 @@ use super::schedule::Schedule;
 use super::step::Shape;
 use super::{distinct_sources, nvrtc};
 use crate::program::Program;
-use crate::record::Bucket;
+use crate::record::{Bucket, Entry};
 use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result};
 
 /// Enough that no product of a diffusion model's tokens counts as few.
 const SAMPLE_TOKENS: usize = 256;
 
-/// Compiles the kernels of the last rank's decode and prefill steps for `sm`, and returns their
+/// Compiles the kernels of the last rank's steps for `sm`, and returns their
 /// names.
 pub fn compile_kernels(
     checkpoint: &Checkpoint,
@@ -48,11 +48,15 @@ pub fn compile_kernels(
             lengths: tokens.all_of(SAMPLE_TOKENS).lengths,
             ..Bucket::default()
         };
-        shapes = vec![Shape {
-            bucket,
+        let shape = |entry| Shape {
+            bucket: Bucket { entry, ..bucket },
             decodes: false,
             ..decode(1)
-        }];
+        };
+        shapes = [Entry::Forward, Entry::Velocity].map(shape).to_vec();
+        shapes.retain(|shape| {
+            shape.bucket.entry == Entry::Forward || program.record(shape.bucket).is_ok()
+        });
     }
     for shape in shapes {
         let record = program.record(shape.bucket)?;

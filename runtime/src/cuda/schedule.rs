@@ -94,12 +94,18 @@ impl Footprint {
 fn forks(record: &Record, groups: &[Group]) -> Vec<Fork> {
     let footprints = Vec::from_iter(groups.iter().map(Footprint::of));
     // Collectives stay on the main stream, and peers take turns at memory that others write into.
-    let is_peers = |at: usize| matches!(groups[at].form, Form::BetweenPeers(_));
+    // What is mostly no launch at all gives a branch nothing to run beside.
+    let is_barrier = |at: usize| {
+        matches!(
+            groups[at].form,
+            Form::BetweenPeers(_) | Form::Alone(Op::Given(_) | Op::Stack { .. })
+        )
+    };
     let exchanges = |at: usize| {
         groups[at]
             .ops
             .iter()
-            .any(|op| matches!(op, Op::Exchange(_) | Op::AllToAll(_) | Op::Given(_)))
+            .any(|op| matches!(op, Op::Exchange(_) | Op::AllToAll(_)))
     };
     let (mut forks, mut free) = (Vec::new(), 0);
     for cut in 1..groups.len() {
@@ -107,14 +113,15 @@ fn forks(record: &Record, groups: &[Group]) -> Vec<Fork> {
             continue;
         }
         let beside = (cut..groups.len()).take(LONGEST);
-        let beside =
-            beside.take_while(|&at| !exchanges(at) && !footprints[at].needs(&footprints[cut - 1]));
+        let beside = beside.take_while(|&at| {
+            !exchanges(at) && !is_barrier(at) && !footprints[at].needs(&footprints[cut - 1])
+        });
         let side = cut..cut + beside.count();
         if side.is_empty() {
             continue;
         }
         let is_independent = |&at: &usize| {
-            !is_peers(at)
+            !is_barrier(at)
                 && !side
                     .clone()
                     .any(|later| footprints[later].needs(&footprints[at]))

@@ -13,7 +13,7 @@ const SNAPSHOT: &str = "hub/models--owner--model/snapshots/c0ffee";
 const SHARDED: &[(&str, &str)] = &[
     ("config.json", "{}"),
     ("tokenizer.json", "{}"),
-    (INDEX, r#"{"weight_map": {"a": "first.safetensors"}}"#),
+    (INDEXES[0], r#"{"weight_map": {"a": "first.safetensors"}}"#),
     ("first.safetensors", "0123456789"),
     ("consolidated.safetensors", "unwanted"),
     ("pytorch_model.bin", "unwanted"),
@@ -106,6 +106,34 @@ fn downloads_only_what_is_needed_and_then_needs_no_network() {
 
     assert_eq!(mock.fetch("owner/model", &[]).unwrap(), folder);
     assert!(mock.take_requests().is_empty());
+}
+
+#[test]
+fn of_a_pipeline_only_the_transformer_and_the_scheduler_are_downloaded() {
+    let files = [
+        ("model_index.json", "{}"),
+        ("scheduler/scheduler_config.json", "{}"),
+        ("transformer/config.json", "{}"),
+        (
+            "transformer/diffusion_pytorch_model.safetensors.index.json",
+            r#"{"weight_map": {"a": "first.safetensors"}}"#,
+        ),
+        ("transformer/first.safetensors", "0123456789"),
+        ("vae/config.json", "unwanted"),
+        ("flux1-dev.safetensors", "unwanted"),
+    ];
+    let mock = Mock::serve(&files);
+    let root = mock.home.path().join(SNAPSHOT);
+    for requests in [6, 0] {
+        assert_eq!(
+            mock.fetch("owner/model", &[]).unwrap(),
+            root.join("transformer")
+        );
+        assert_eq!(mock.take_requests().len(), requests);
+    }
+    for (name, body) in files {
+        assert_eq!(root.join(name).exists(), body != "unwanted");
+    }
 }
 
 #[test]

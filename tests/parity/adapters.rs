@@ -1,0 +1,117 @@
+//! `--lora` against PEFT.
+
+use std::path::Path;
+
+use shardwright::{Checkpoint, Device, Dtype, Engine, Options, Request};
+
+use crate::diffusion::{Case, EXACT, Tensors, edit_tensors, filled};
+use crate::support::{reference, tensor};
+use crate::{F32_TOLERANCE, relative_error, tutorial};
+
+fn engine(case: &str, adapter: &Path, tp: usize) -> shardwright::Result<Engine> {
+    let mut options = Options::default();
+    (options.device, options.dtype) = (Some(Device::Cpu), Some(Dtype::F32));
+    (options.mapping.tp, options.adapters) = (tp, vec![(adapter.to_owned(), 1.0)]);
+    let architectures = [shardwright::models::ALL, &[tutorial::ARCHITECTURE]].concat();
+    Engine::load(
+        &Checkpoint::open(reference(case).to_str().unwrap())?,
+        &architectures,
+        &options,
+    )
+}
+
+#[test]
+fn a_folder_of_peft_is_merged_into_uneven_slices() {
+    for (case, tp) in [("llama-uneven", 1), ("llama-uneven", 4), ("gpt2", 3)] {
+        let folder = reference("adapters").join(case);
+        let mut engine = engine(case, &folder, tp).unwrap();
+        let (shape, ids) = tensor::<i64>(&reference(case).join("inputs.safetensors"), "input_ids");
+        let mut last = Vec::new();
+        for prompt in ids.chunks(shape[1]) {
+            let mut request = Request::new(prompt.iter().map(|&id| id as u32).collect(), 0);
+            request.logits = true;
+            engine.add(request).unwrap();
+            let logits = engine.step().unwrap().remove(0).logits;
+            last.extend(&logits[logits.len() - engine.summary().vocabulary..]);
+        }
+        let error = relative_error(
+            &last,
+            &tensor(&folder.join("expected.safetensors"), "logits").1,
+        );
+        assert!(error < F32_TOLERANCE, "{case} at tp={tp}: {error:.1e}");
+    }
+}
+
+#[test]
+fn scales_add_up() {
+    let case = Case::new("flux-lora");
+    let error = |flags| case.error(&format!("{EXACT} {flags}"));
+    assert!(error("--lora lora.safetensors:1.5 --lora lora.safetensors:-0.5") < F32_TOLERANCE);
+    assert!(error("--lora lora.safetensors:0.9") > 10.0 * F32_TOLERANCE);
+}
+
+#[test]
+fn an_alpha_may_be_a_tensor() {
+    let case = Case::new("flux-lora");
+    // This also drops the header's settings.
+    edit_tensors(&case.path("lora.safetensors"), |tensors| {
+        let layers = tensors
+            .keys()
+            .filter_map(|name| name.strip_suffix(".lora_A.weight"));
+        let alphas =
+            Vec::from_iter(layers.map(|layer| (format!("{layer}.alpha"), filled(&[], 2.0))));
+        tensors.extend(alphas);
+    });
+    assert!(case.error(EXACT) < F32_TOLERANCE);
+}
+
+#[test]
+fn what_matches_nothing_is_refused() {
+    const DOWN: &str = "transformer.x_embedder.lora_A.weight";
+    let add = |name: &'static str, shape: &'static [usize]| {
+        move |all: &mut Tensors| _ = all.insert(name.into(), filled(shape, 1.0))
+    };
+    let refuses = |edit: &dyn Fn(&mut Tensors), cause| {
+        let case = Case::new("flux-lora");
+        edit_tensors(&case.path("lora.safetensors"), edit);
+        case.refuses("", "lora.safetensors: ");
+        case.refuses("", cause);
+    };
+    refuses(
+        &add("text_encoder.fc1.lora_A.weight", &[3, 8]),
+        "such as `text_encoder.fc1.lora_A.weight`",
+    );
+    refuses(
+        &add("transformer.x_embedder.lora_magnitude_vector", &[40]),
+        "match nothing",
+    );
+    refuses(
+        &add(DOWN, &[3, 13]),
+        "is [40, 13], but the layer is [40, 12]",
+    );
+    refuses(&add(DOWN, &[4, 12]), "cannot be multiplied");
+    refuses(&|all| _ = all.remove(DOWN), "lacks `lora_A`");
+    refuses(&Tensors::clear, "no tensors");
+    Case::new("flux-lora").refuses("--lora lora.safetensors:nan", "scale cannot be NaN");
+}
+
+#[test]
+fn a_tensor_that_the_model_does_not_read_cannot_be_adapted() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::copy(reference("adapters/gpt2/adapter_model.safetensors"), &file).unwrap();
+    edit_tensors(file.path(), |tensors| {
+        // Of the prediction module, which only drafting runs.
+        let half = |half| {
+            (
+                format!("model.layers.4.eh_proj.lora_{half}.weight"),
+                filled(&[1, 1], 1.0),
+            )
+        };
+        *tensors = ["A", "B"].map(half).into();
+    });
+    let error = engine("deepseek-v3-mtp", file.path(), 1)
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(error.contains("which the model does not read"), "{error}");
+}

@@ -1,0 +1,82 @@
+//! Unmasked attention, rotation by tables, joined tokens and GELU in a product.
+
+use std::collections::BTreeSet;
+
+use shardwright_runtime::{
+    Checkpoint, Denoiser, Denoising, Device, Dtype, Mapping, Options, compile_kernels,
+};
+
+use crate::{DEVICE, TOLERANCES};
+
+mod canvas {
+    shardwright_macros::include_model!("../../models/canvas.model", runtime = shardwright_runtime);
+}
+
+const ODD: &str = r#""hidden_size": 21, "head_width": 7"#;
+const USUAL: &str = r#""hidden_size": 64, "inner_size": 136, "head_width": 128, "kv_heads": 2,
+    "group_size": 1, "turned": [16, 112], "interleaved": true"#;
+const PARTLY_TURNED: &str =
+    r#""inner_size": 40, "head_width": 64, "turned": [8, 16], "interleaved": true"#;
+
+fn checkpoint(keys: &str) -> Checkpoint {
+    Checkpoint::random(&format!(r#"{{"model_type": "canvas", {keys}}}"#)).unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_step_matches_the_cpu() {
+    let _shared = DEVICE.read();
+    for keys in [ODD, USUAL, PARTLY_TURNED] {
+        let run = |device, dtype| {
+            let mut options = Options::default();
+            (options.device, options.dtype) = (Some(device), Some(dtype));
+            let mut model =
+                Denoiser::load(&checkpoint(keys), &[&canvas::ARCHITECTURE], &options).unwrap();
+            // Few tokens; then more than a tile, which makes the arena grow; then the first again.
+            [(1, 3, 2), (9, 15, 33), (1, 3, 2)].map(|(rows, columns, context)| {
+                let trial = model
+                    .trial(&Denoising::new(1, 16 * rows, 16 * columns), 2, context)
+                    .unwrap();
+                model.run_trial(&trial).unwrap()
+            })
+        };
+        let expected = run(Device::Cpu, Dtype::F32);
+        for (dtype, tolerance) in TOLERANCES {
+            for (found, expected) in run(Device::Cuda, dtype).iter().zip(&expected) {
+                let distance: f32 = found
+                    .iter()
+                    .zip(expected)
+                    .map(|(a, b)| (a - b).powi(2))
+                    .sum();
+                let error =
+                    (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
+                assert!(
+                    f64::from(error) < tolerance,
+                    "{keys} in {dtype}: {error:.1e}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_diffusion() {
+    for (keys, dtype, sm, rotation) in [
+        (ODD, Dtype::F32, 80, "turn"),
+        (USUAL, Dtype::Bf16, 90, "turned"),
+    ] {
+        let names = compile_kernels(
+            &checkpoint(keys),
+            &[&canvas::ARCHITECTURE],
+            &Mapping::default(),
+            dtype,
+            sm,
+        );
+        let names = BTreeSet::from_iter(names.unwrap());
+        assert!(
+            names.is_superset(&[rotation, "unmasked"].into()),
+            "{names:?}"
+        );
+    }
+}
