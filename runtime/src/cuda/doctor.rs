@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 
-use super::{blas, cubins, driver, nccl, nvrtc};
+use super::{blas, cubins, cudnn, driver, nccl, nvrtc};
 use crate::Result;
 
 /// Something that the CUDA back end needs, and what was found of it.
@@ -28,6 +28,10 @@ pub fn doctor() -> Vec<Finding> {
         finding(
             "cuBLASLt",
             blas::version().map(|(major, minor)| format!("{major}.{minor}")),
+        ),
+        finding(
+            "cuDNN, for faster diffusion",
+            cudnn::version().map(|(major, minor)| format!("{major}.{minor}")),
         ),
         finding(
             "NCCL, for several GPUs",

@@ -4,9 +4,11 @@ mod arena;
 mod blas;
 mod cards;
 mod cubins;
+mod cudnn;
 mod doctor;
 mod driver;
 mod dry_run;
+mod functions;
 mod links;
 mod lower;
 mod memory;
@@ -31,6 +33,7 @@ pub(crate) use preview::Preview;
 use rayon::prelude::*;
 
 use self::blas::Blas;
+use self::cudnn::Cudnn;
 use self::driver::{Function, Gpu, Graph, Side, Stream};
 use self::links::Links;
 use self::lower::{Launch, Lowering, Run, Source, Target};
@@ -45,7 +48,7 @@ use crate::ranks::{Job, Post};
 use crate::record::{Op, TapPlace};
 use crate::reply::{Floats, Reply, Vote};
 use crate::sampling::Candidate;
-use crate::{AllReduce, Result};
+use crate::{AllReduce, Error, Result};
 
 /// Graphs take memory, so past this many they are captured afresh.
 const MAX_PLANS: usize = 128;
@@ -63,6 +66,8 @@ pub(crate) struct Cuda {
     functions: HashMap<(&'static str, String), Function>,
     residents: Residents,
     blas: Blas,
+    /// Only a diffusion model has a use for it.
+    cudnn: Option<Cudnn>,
     gpu: Arc<Gpu>,
 }
 
@@ -83,6 +88,10 @@ impl Cuda {
         nvrtc::version()?;
         let gpu = Gpu::open(card)?;
         let blas = Blas::new(&gpu)?;
+        let cudnn = program.tokens.and_then(|_| {
+            let absent = |cause: &Error| tracing::info!(%cause, "attention runs on our own kernel");
+            Cudnn::open(&gpu).inspect_err(absent).ok()
+        });
         let largest = program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?;
         let open = |post| Links::open(&gpu, &program.rank, post, &job.options, &largest);
         let links = post.clone().map(open).transpose()?;
@@ -128,6 +137,7 @@ impl Cuda {
             functions: HashMap::new(),
             residents,
             blas,
+            cudnn,
             gpu,
         })
     }
@@ -175,6 +185,11 @@ impl Cuda {
         tracing::debug!(?shape, launches = launches.len(), "capturing");
 
         self.load_kernels(&launches)?;
+        for launch in flattened(&launches) {
+            if let (Launch::Attention(attention, _), Some(cudnn)) = (launch, &mut self.cudnn) {
+                cudnn.prepare(attention.geometry);
+            }
+        }
         let side = (!schedule.forks.is_empty())
             .then(|| Side::new(&self.gpu))
             .transpose()?;
@@ -195,7 +210,7 @@ impl Cuda {
         launches: &[Launch],
         stream: Stream,
         side: Option<&Side>,
-        mut follows_nccl: bool,
+        mut follows_library: bool,
     ) -> Result<()> {
         let links = || {
             self.links
@@ -206,18 +221,26 @@ impl Cuda {
         for launch in launches {
             match launch {
                 Launch::Kernel(kernel) => {
-                    self.functions[&key(&kernel.source)].launch(kernel, stream, !follows_nccl)
+                    self.functions[&key(&kernel.source)].launch(kernel, stream, !follows_library)
                 }
+                Launch::Attention(attention, own) => (self.cudnn.as_ref())
+                    .and_then(|cudnn| cudnn.launch(attention, stream))
+                    .unwrap_or_else(|| {
+                        self.functions[&key(&own.source)].launch(own, stream, !follows_library)
+                    }),
                 Launch::Gemm(gemm) => self.blas.launch(gemm, stream),
                 Launch::Nccl(exchange) => links().over_nccl(*exchange),
                 Launch::AllToAll(all) => links().all_to_all(all),
                 Launch::BetweenPeers(exchange) => links().between_peers(*exchange),
                 Launch::Fork(beside) => (side().fork())
-                    .and_then(|()| self.launch(beside, side().stream, None, follows_nccl)),
+                    .and_then(|()| self.launch(beside, side().stream, None, follows_library)),
                 Launch::Join => side().join(),
             }?;
             if !matches!(launch, Launch::Fork(_) | Launch::Join) {
-                follows_nccl = matches!(launch, Launch::Nccl(_) | Launch::AllToAll(_));
+                follows_library = matches!(
+                    launch,
+                    Launch::Nccl(_) | Launch::AllToAll(_) | Launch::Attention(..)
+                );
             }
         }
         Ok(())
@@ -331,13 +354,17 @@ fn key(source: &Source) -> (&'static str, String) {
 }
 
 fn distinct_sources(launches: &[Launch]) -> HashMap<(&'static str, String), &Source> {
-    let mut sources = HashMap::new();
-    for launch in launches {
-        match launch {
-            Launch::Kernel(kernel) => _ = sources.insert(key(&kernel.source), &kernel.source),
-            Launch::Fork(beside) => sources.extend(distinct_sources(beside)),
-            _ => {}
-        }
-    }
-    sources
+    let sources = flattened(launches).filter_map(|launch| match launch {
+        Launch::Kernel(kernel) | Launch::Attention(_, kernel) => Some(&kernel.source),
+        _ => None,
+    });
+    sources.map(|source| (key(source), source)).collect()
+}
+
+/// Those of both streams.
+fn flattened(launches: &[Launch]) -> impl Iterator<Item = &Launch> {
+    launches.iter().flat_map(|launch| match launch {
+        Launch::Fork(beside) => beside,
+        _ => std::slice::from_ref(launch),
+    })
 }

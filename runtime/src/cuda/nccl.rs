@@ -17,6 +17,7 @@ use cudarc::nccl::sys::{
 use libloading::Library;
 
 use super::driver::{Address, Gpu, missing_library};
+use super::functions::functions;
 use super::lower::Run;
 use crate::collectives::Collectives;
 use crate::mapping::{Among, Rank};
@@ -27,25 +28,6 @@ use crate::{Dtype, Error, Result};
 /// Newer releases have more results than an enum could list.
 type Status = c_int;
 const SUCCESS: Status = 0;
-
-macro_rules! functions {
-    ($($field:ident = $name:literal ($($parameter:ty),*) -> $result:ty;)*) => {
-        struct Api {
-            $($field: unsafe extern "C" fn($($parameter),*) -> $result,)*
-            _library: Library,
-        }
-
-        impl Api {
-            fn find(library: Library) -> Result<Self, libloading::Error> {
-                Ok(Self {
-                    // SAFETY: each signature is that of `nccl.h`, and the library stays loaded.
-                    $($field: *unsafe { library.get($name) }?,)*
-                    _library: library,
-                })
-            }
-        }
-    };
-}
 
 functions! {
     version = "ncclGetVersion" (*mut c_int) -> Status;

@@ -76,9 +76,11 @@ impl Footprint {
                     reads.push(Place::Cache(attend.cache));
                     writes.push(Place::Scratch);
                 }
-                Op::Dispatch { .. } | Op::Scan(_) | Op::Keep(_) | Op::Resume(_) => {
-                    writes.push(Place::Scratch)
-                }
+                Op::Dispatch { .. }
+                | Op::AttendAll(_)
+                | Op::Scan(_)
+                | Op::Keep(_)
+                | Op::Resume(_) => writes.push(Place::Scratch),
                 _ => {}
             }
         }

@@ -2,11 +2,15 @@
 
 use super::attention::{with_cache, with_softmax};
 use super::source::files;
-use super::{KernelLaunch, Lowering, Source};
+use super::{KernelLaunch, Launch, Lowering, Source};
 use crate::Result;
 use crate::backend::PAGE_TOKENS;
+use crate::cuda::cudnn::{Attention, Geometry};
 use crate::cuda::step::TILE_ROWS;
 use crate::record::{Attend, AttendAll, AttendRecalled, CacheShape, Matrix};
+
+/// Less takes only microseconds on any kernel, and is not worth the time that cuDNN takes to plan.
+const LEAST_LIBRARY_FLOPS: f64 = 1e9;
 
 impl Lowering<'_> {
     pub(super) fn flash(&self, attend: &Attend) -> Result<KernelLaunch> {
@@ -37,7 +41,7 @@ impl Lowering<'_> {
         Ok(launch)
     }
 
-    pub(super) fn unmasked(&self, attend: &AttendAll) -> Result<KernelLaunch> {
+    pub(super) fn unmasked(&self, attend: &AttendAll) -> Result<Launch> {
         let &AttendAll {
             q,
             k,
@@ -59,7 +63,27 @@ impl Lowering<'_> {
             .then(files!["unmasked.cu"])
             .int("K_PITCH", k.pitch)
             .int("V_PITCH", v.pitch);
-        Ok(launch)
+
+        let dtype = self.record.dtype(q);
+        let suits_library =
+            dtype.size() == 2 && q.is_aligned() && head_width == attend.head_pitch();
+        if !suits_library || attend.flops() < LEAST_LIBRARY_FLOPS {
+            return Ok(Launch::Kernel(launch));
+        }
+        let tensors = [q, k, v, out].map(|rows| [rows.width / head_width, rows.rows, rows.pitch]);
+        let geometry = Geometry {
+            dtype,
+            head_width,
+            tensors,
+        };
+        Ok(Launch::Attention(
+            Attention {
+                geometry,
+                addresses,
+                scale,
+            },
+            launch,
+        ))
     }
 
     /// `memory` is where the keys, their tails and the values lie.

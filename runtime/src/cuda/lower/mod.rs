@@ -26,6 +26,7 @@ pub(super) use source::Source;
 
 use self::source::files;
 use super::blas::Gemm;
+use super::cudnn::Attention;
 use super::driver::Address;
 use super::placement::{Form, Group};
 use super::schedule::{Fork, Schedule};
@@ -100,6 +101,8 @@ pub(super) struct Addresses {
 pub(super) enum Launch {
     Kernel(KernelLaunch),
     Gemm(Gemm),
+    /// By cuDNN if it can, or else by our kernel.
+    Attention(Attention, KernelLaunch),
     Nccl(Exchange<Run>),
     AllToAll(AllToAll<Run>),
     BetweenPeers(Exchange<Run>),
@@ -223,7 +226,7 @@ impl Lowering<'_> {
             }
             Form::Turned(region, turn) => self.turned(region, turn),
             Form::Alone(Op::Turn(turn)) => self.turn(turn),
-            Form::Alone(Op::AttendAll(attend)) => self.unmasked(attend)?,
+            Form::Alone(Op::AttendAll(attend)) => return Ok(vec![self.unmasked(attend)?]),
             Form::Alone(Op::Given(_)) => return Ok(Vec::new()),
             Form::Alone(op @ Op::Stack { .. }) if self.schedule.arena.spares(op) => {
                 return Ok(Vec::new());
