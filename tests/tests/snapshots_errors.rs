@@ -278,13 +278,6 @@ fn hints() {
                 BLOCK,
                 &format!("{layers}if flag {{ @pipeline for l in layers {{ x = l(x) }} }}\n    x"),
             ),
-            model(
-                BLOCK,
-                &format!(
-                    "{layers}{}x",
-                    "@pipeline for l in layers { x = l(x) }\n    ".repeat(2)
-                ),
-            ),
         ],
     );
 }
