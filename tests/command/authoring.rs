@@ -44,7 +44,9 @@ fn every_skeleton_passes_check() {
         .unwrap()
         .keys()
         .map(|name| reference(name));
-    for case in cases.chain([odd.path().to_owned()]) {
+    let diffusion =
+        ["flux", "flux2-denoise", "wan-i2v"].map(|name| reference("diffusion").join(name));
+    for case in cases.chain(diffusion).chain([odd.path().to_owned()]) {
         fs::write(&file, stdout(&mut shardwright("inspect", case, ""))).unwrap();
         stdout(&mut shardwright("check", &file, ""));
     }

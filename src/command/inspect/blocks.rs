@@ -20,6 +20,7 @@ const HEADS: [&str; 2] = ["head", "out"];
 
 pub struct Blocks<'k> {
     keys: &'k mut Keys,
+    is_diffusion: bool,
     /// Square matrices do not show which way round they are, so they go with the others.
     has_transposed: bool,
     text: String,
@@ -44,9 +45,15 @@ struct Scope {
 
 impl<'k> Blocks<'k> {
     /// The name of the root, and the text of all blocks.
-    pub fn write(tree: &Node, name: &str, keys: &'k mut Keys) -> (String, String) {
+    pub fn write(
+        tree: &Node,
+        name: &str,
+        is_diffusion: bool,
+        keys: &'k mut Keys,
+    ) -> (String, String) {
         let mut blocks = Self {
             keys,
+            is_diffusion,
             has_transposed: tree.has_transposed(),
             text: String::new(),
             block_names: BUILT_IN.map(String::from).to_vec(),
@@ -57,35 +64,60 @@ impl<'k> Blocks<'k> {
         let name = unique(name.to_owned(), &mut blocks.block_names);
         let mut scope = blocks.scope(true);
         let mut lines = blocks.declarations(tree, &mut scope);
-        if let Some(Table {
+        if is_diffusion {
+            blocks.add_entry(&name, lines, &mut scope);
+        } else {
+            lines.extend(blocks.logits(&mut scope));
+            blocks.add(&format!("{name}(ids: [tokens])"), &lines);
+        }
+        (name, blocks.text)
+    }
+
+    /// From the token ids to the logits.
+    fn logits(&mut self, scope: &mut Scope) -> Vec<String> {
+        let Some(Table {
             name: table,
             vocab,
             hidden,
-        }) = &blocks.table
-        {
-            let head = blocks.head.take().unwrap_or_else(|| {
-                let head = unique("lm_head".into(), &mut scope.taken);
-                lines.push(format!(
-                    "layer {head}: Linear[{hidden} -> {vocab}] tied to {table}"
-                ));
-                head
-            });
-            lines.push(format!("let x = {table}(ids)"));
-            let each = unique("each".into(), &mut scope.taken);
-            lines.extend(
-                blocks
-                    .list
-                    .iter()
-                    .map(|list| format!("@pipeline for {each} in {list} {{ x = {each}(x) }}")),
-            );
-            lines.push(format!("{head}(x)"));
-        } else {
-            lines.push(
+        }) = &self.table
+        else {
+            return vec![
                 "// No table of token embeddings was found, so the maths has no start.".into(),
-            );
-        }
-        blocks.add(&format!("{name}(ids: [tokens])"), &lines);
-        (name, blocks.text)
+            ];
+        };
+        let mut lines = Vec::new();
+        let head = self.head.take().unwrap_or_else(|| {
+            let head = unique("lm_head".into(), &mut scope.taken);
+            lines.push(format!(
+                "layer {head}: Linear[{hidden} -> {vocab}] tied to {table}"
+            ));
+            head
+        });
+        lines.push(format!("let x = {table}(ids)"));
+        let each = unique("each".into(), &mut scope.taken);
+        lines.extend(
+            self.list
+                .iter()
+                .map(|list| format!("@pipeline for {each} in {list} {{ x = {each}(x) }}")),
+        );
+        lines.push(format!("{head}(x)"));
+        lines
+    }
+
+    /// Writes a diffusion model's root, whose entry passes its input on.
+    fn add_entry(&mut self, name: &str, mut lines: Vec<String>, scope: &mut Scope) {
+        let channels = self.keys.size_of("in_channels").unwrap_or(1);
+        let channel = self.keys.axis(channels);
+        scope.taken.push(channel.clone());
+        let image = unique("image".into(), &mut scope.taken);
+        let shape = format!("[batch, {image}, {channel}]");
+        self.text += &format!("\n@shard(sp) axis {image}\n");
+        lines.extend([
+            format!("entry forward(hidden_states: {shape}) -> {shape} {{"),
+            "    hidden_states // the maths goes here".into(),
+            "}".into(),
+        ]);
+        self.add(name, &lines);
     }
 
     fn scope(&self, is_root: bool) -> Scope {
@@ -108,6 +140,7 @@ impl<'k> Blocks<'k> {
         let shape = self
             .keys
             .hidden()
+            .filter(|_| !self.is_diffusion)
             .map(|hidden| format!(": [tokens, {hidden}]"));
         self.add(&format!("{name}(x{})", shape.unwrap_or_default()), &lines);
         name
@@ -195,9 +228,11 @@ impl<'k> Blocks<'k> {
             [rows, columns] => (rows, columns),
             _ => return None,
         };
-        let has_vocab = is_root && self.keys.size_of("vocab").is_none_or(|size| size == rows);
+        let has_vocab = is_root
+            && !self.is_diffusion
+            && self.keys.size_of("vocab").is_none_or(|size| size == rows);
         let is_head = has_vocab && is_named(&HEADS);
-        let is_table = is_named(&TABLES) && !is_head && bias.is_none();
+        let is_table = is_named(&TABLES) && !is_head && !self.is_diffusion && bias.is_none();
         let first = if is_head || is_table {
             self.keys.rows(rows)
         } else {

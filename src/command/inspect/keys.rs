@@ -7,7 +7,9 @@ use serde_json::Value;
 use super::names::{declared, identifier, unique};
 
 /// A key that contains one of these has no bearing on the maths.
-const UNRELATED: [&str; 16] = [
+const UNRELATED: [&str; 18] = [
+    "_class_name",
+    "_diffusers_version",
     "_name_or_path",
     "_token_id",
     "architectures",

@@ -34,15 +34,25 @@ impl Inspect {
             "{}: a config has no tensors; give the folder that holds them",
             self.checkpoint
         );
-        let model_type: String = checkpoint.config().require("model_type")?;
+        let config = checkpoint.config();
+        let class = config.get::<String>("_class_name")?;
+        let (model_type, task) = match (config.require("model_type"), class) {
+            (Err(_), Some(class)) => (class, "diffusion"),
+            (model_type, _) => (model_type?, "causal_lm"),
+        };
         let mut keys = Keys::new(checkpoint.config_entries());
         let tree = Node::of(checkpoint.shapes())?;
-        let (root, blocks) = Blocks::write(&tree, &type_name(&model_type), &mut keys);
+        let (root, blocks) = Blocks::write(
+            &tree,
+            &type_name(&model_type),
+            task == "diffusion",
+            &mut keys,
+        );
         Ok(write!(
             stdout(),
             "// A start, guessed from names and sizes. Check each key and axis against the model's source,
 // give attention its heads (as in `kv, group, dim`), and write the maths.
-@shard(auto) model {root}: causal_lm for {}
+@shard(auto) model {root}: {task} for {}
 
 {keys}{blocks}",
             quoted(&model_type),
