@@ -54,20 +54,17 @@ def query_gpu(field: str) -> str:
     ).strip()
 
 
+def passes_cases(binary: Path, cases: str, *flags: str) -> bool:
+    command = [sys.executable, str(SCRIPTS / "conformance.py"), str(binary), "--cases", cases]
+    command += ["--device", "cuda", *flags]
+    return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
+
+
 def conforms(binary: Path, config: Path, dtypes: list[str], *case_flags: object) -> bool:
     with tempfile.TemporaryDirectory() as cases:
         output_of(sys.executable, SCRIPTS / "peers/full_size_case.py", config, cases, *case_flags)
-        command = [
-            sys.executable,
-            str(SCRIPTS / "conformance.py"),
-            str(binary),
-            "--cases",
-            cases,
-            "--device",
-            "cuda",
-        ]
-        command += ["--dtype", *dtypes, "--mappings=", "--mappings=--chunk 1 --max-batch 1"]
-        return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
+        mappings = ["--mappings=", "--mappings=--chunk 1 --max-batch 1"]
+        return passes_cases(binary, cases, "--dtype", *dtypes, *mappings)
 
 
 def peer_times(config: Path) -> dict[tuple[str, int], float]:
@@ -83,16 +80,16 @@ def bench(binary: Path, config: Path, job: Job, *more: str) -> dict[str, Any]:
     return result
 
 
-def extra_memory(binary: Path, config: Path, job: Job) -> int:
+def extra_memory(binary: Path, config: Path, job: Job, *more: str) -> int:
     """The peak bytes beyond weights and cache, in a run of its own: polling disturbs the timing."""
     idle = peak = int(query_gpu("memory.used"))
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(bench, binary, config, job)
+        running = pool.submit(bench, binary, config, job, *more)
         while not running.done():
             peak = max(peak, int(query_gpu("memory.used")))
             time.sleep(0.01)
     result = running.result()
-    return int(((peak - idle) << 20) - result["weight_bytes"] - result["cache_bytes"])
+    return int(((peak - idle) << 20) - result["weight_bytes"] - result.get("cache_bytes", 0))
 
 
 def main() -> None:

@@ -86,7 +86,9 @@ def write_model(case: DiffusionCase, folder: Path, seed: str) -> None:
 
 
 def load_model(case: DiffusionCase, folder: Path, dtype: torch.dtype) -> Any:
-    model = getattr(diffusers, case.config["_class_name"]).from_pretrained(folder, torch_dtype=dtype)
+    model = getattr(diffusers, case.config["_class_name"]).from_pretrained(
+        folder, torch_dtype=dtype
+    )
     if case.lora:
         model.load_lora_adapter(folder, weight_name=LORA)
     return model.to(DEVICE)
@@ -104,7 +106,12 @@ def is_wan(config: Keys) -> bool:
 
 
 def call_inputs(config: Keys, sizes: Keys, seed: str) -> Tensors:
-    channels, height, width, text = config["in_channels"], sizes["height"], sizes["width"], sizes["text"]
+    channels, height, width, text = (
+        config["in_channels"],
+        sizes["height"],
+        sizes["width"],
+        sizes["text"],
+    )
     if is_wan(config):
         shapes = dict(
             hidden_states=[channels, sizes["frames"], height, width],
@@ -123,7 +130,11 @@ def call_inputs(config: Keys, sizes: Keys, seed: str) -> Tensors:
     ids = torch.randint(9, (text + height * width, coordinates), generator=seeded(seed)).float()
     # Diffusers multiplies these by 1000 in the model's type, and in bfloat16 they stay exact.
     levels = dict(timestep=torch.tensor([0.25, 1.0]), guidance=torch.tensor([1.0, 2.0]))
-    return noise(seed, **shapes) | levels | dict(txt_ids=ids[:text].clone(), img_ids=ids[text:].clone())
+    return (
+        noise(seed, **shapes)
+        | levels
+        | dict(txt_ids=ids[:text].clone(), img_ids=ids[text:].clone())
+    )
 
 
 def loop_inputs(config: Keys, sizes: Keys, sampling: Keys, seed: str) -> Tensors:
@@ -196,11 +207,15 @@ def make_case(case: DiffusionCase, folder: Path) -> Keys:
         found = [it(**placed(inputs, it.dtype)).sample.float().cpu() for it in (exact, rounded)]
         facts |= dict(kind="diffusion") | (dict(lora_rank=case.lora["r"]) if case.lora else {})
     if case.variants:
-        others = {name: sample(exact, it, case.sampling, inputs) for name, it in case.variants.items()}
+        others = {
+            name: sample(exact, it, case.sampling, inputs) for name, it in case.variants.items()
+        }
         assert all(relative_error(other, found[0]) > 1e-3 for other in others.values())
         write_json(folder / "variants.json", case.variants)
         save_file(others, folder / "variants.safetensors")
-    save_file({name: value.contiguous() for name, value in inputs.items()}, folder / "inputs.safetensors")
+    save_file(
+        {name: value.contiguous() for name, value in inputs.items()}, folder / "inputs.safetensors"
+    )
     name = "latents" if case.scheduler else "sample"
     save_file({name: found[0].contiguous()}, folder / "expected.safetensors")
     return facts | dict(bf16_error=float(f"{relative_error(found[1], found[0]):.3g}"))
