@@ -20,3 +20,7 @@ pub use shardwright_runtime::{
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]
 mod rust_guide {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/diffusion.md")]
+mod diffusion_guide {}

@@ -164,7 +164,7 @@ fn the_manuals_examples_compile() {
         .collect();
     let models: Vec<_> = examples
         .iter()
-        .filter(|text| text.contains(": causal_lm"))
+        .filter(|text| text.contains(": causal_lm") || text.contains(": diffusion"))
         .collect();
     assert!(models.len() >= 5);
     for text in models {
