@@ -43,7 +43,7 @@ TARGETS = {
     "flux.1-dev": Target(1024, 1024, 1, ratio=1.05),
     "wan2.1-t2v-1.3b": Target(480, 832, 81, ratio=1.0),
 }
-# A video's activations alone are larger than the allowance.
+# A video's activations are several times larger, and have no target.
 HELD_TO_MEMORY = "flux.1-dev"
 
 
