@@ -40,6 +40,12 @@ pub enum Element {
     Cache,
 }
 
+impl Element {
+    pub(crate) fn of_floats(is_wide: bool) -> Self {
+        if is_wide { Self::Wide } else { Self::Narrow }
+    }
+}
+
 /// The body of a function, of a loop, or of an arm of an `if`.
 #[derive(Clone, Debug)]
 pub struct Body<O = Op> {

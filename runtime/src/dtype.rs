@@ -31,6 +31,11 @@ impl Dtype {
         }
     }
 
+    pub(crate) fn decode_all(self, bytes: &[u8]) -> Vec<f32> {
+        let elements = bytes.chunks_exact(self.size());
+        elements.map(|bytes| self.decode(bytes)).collect()
+    }
+
     /// Writes `value`, rounded to the nearest element.
     pub(crate) fn encode(self, value: f32, bytes: &mut [u8]) {
         match self {

@@ -158,11 +158,7 @@ impl Checker<'_> {
             return self.fail(error.help(format!("write `{text}: [batch, image, channel]`")));
         };
         let (port, axes) = self.port(text, shape)?;
-        let element = if shape.wide {
-            Element::Wide
-        } else {
-            Element::Narrow
-        };
+        let element = Element::of_floats(shape.wide);
         self.operation(Op::Input(port), &[], Type { element, axes }, *span)
             .map(Item::Tensor)
     }

@@ -140,11 +140,7 @@ impl Checker<'_> {
         let axes = self.product(&shape.axes)?;
         let axes = self.distinct(axes, shape.span)?;
         Ok(Type {
-            element: if shape.wide {
-                Element::Wide
-            } else {
-                Element::Narrow
-            },
+            element: Element::of_floats(shape.wide),
             axes: self.plain(axes, shape.span)?,
         })
     }

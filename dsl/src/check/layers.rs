@@ -81,11 +81,7 @@ impl Checker<'_> {
             Declared { contents, hint },
         )?;
         self.mark_used(&layer);
-        let element = if shape.wide {
-            Element::Wide
-        } else {
-            Element::Narrow
-        };
+        let element = Element::of_floats(shape.wide);
         let mut parts = axes.parts().into_iter().enumerate().map(|(n, part)| {
             let place = match axes.is_joined() {
                 true => layer.place.then(Step::Part(n)),

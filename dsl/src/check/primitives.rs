@@ -319,11 +319,7 @@ impl Checker<'_> {
         let is_wide = types
             .iter()
             .any(|ty| ty.element == Element::Wide && ty.axes == axes);
-        let element = if is_wide {
-            Element::Wide
-        } else {
-            Element::Narrow
-        };
+        let element = Element::of_floats(is_wide);
         self.operation(Op::Math(math), &inputs, Type { element, axes }, span)
     }
 

@@ -120,15 +120,19 @@ impl Checker<'_> {
             let help = "the parts may differ only in the first axis that has a size";
             return self.fail(Diagnostic::new(span, message).help(help));
         }
-        let is_wide = parts
-            .iter()
-            .any(|&part| self.ty(part).element == Element::Wide);
-        let element = if is_wide {
-            Element::Wide
-        } else {
-            Element::Narrow
-        };
-        let parts = every(parts.iter().map(|&part| self.cast(part, element, span)))?;
+        let (parts, element) = self.alike(parts, span)?;
         self.operation(Op::Merge, &parts, Type { element, ..ty }, span)
+    }
+
+    /// The values in one type, which is f32 if any has it.
+    pub(super) fn alike(
+        &mut self,
+        values: &[ValueId],
+        span: Span,
+    ) -> Outcome<(Vec<ValueId>, Element)> {
+        let is_wide = |&value: &ValueId| self.ty(value).element == Element::Wide;
+        let element = Element::of_floats(values.iter().any(is_wide));
+        let values = every(values.iter().map(|&value| self.cast(value, element, span)))?;
+        Ok((values, element))
     }
 }

@@ -4,7 +4,7 @@ use super::item::{Item, Operand};
 use super::{Checker, Outcome, every};
 use crate::ast::{AxisItem, Expr, ExprForm, Name};
 use crate::diagnostic::Diagnostic;
-use crate::graph::{Element, Op, Type, ValueId};
+use crate::graph::{Op, Type, ValueId};
 use crate::limits;
 use crate::model::{Axis, AxisId, Dimension, Makeup, Task, Tokens};
 use crate::source::Span;
@@ -142,17 +142,7 @@ impl Checker<'_> {
             let wanted = self.with_tokens(&types[0].axes, tokens[n]);
             self.expect_axes(values[n], &wanted, parts[n].span)
         }))?;
-        let is_wide = types.iter().any(|ty| ty.element == Element::Wide);
-        let element = if is_wide {
-            Element::Wide
-        } else {
-            Element::Narrow
-        };
-        let values = every(
-            values
-                .into_iter()
-                .map(|value| self.cast(value, element, span)),
-        )?;
+        let (values, element) = self.alike(&values, span)?;
         let joined = self.joined_axis(tokens, span)?;
         let axes = self.with_tokens(&types[0].axes, joined);
         self.operation(Op::JoinTokens, &values, Type { element, axes }, span)

@@ -40,13 +40,7 @@ impl StoredTensor<'_> {
 
     /// Empty unless it holds floats.
     pub fn values(&self) -> Vec<f32> {
-        let decode = |dtype: crate::Dtype| {
-            self.bytes
-                .chunks_exact(dtype.size())
-                .map(|bytes| dtype.decode(bytes))
-                .collect()
-        };
-        self.float_type().map_or(Vec::new(), decode)
+        (self.float_type()).map_or(Vec::new(), |dtype| dtype.decode_all(self.bytes))
     }
 
     /// Its type, or why the tensor of this `name` cannot be read.

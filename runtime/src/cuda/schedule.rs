@@ -163,9 +163,6 @@ fn pays(record: &Record, branches: [&[Group]; 2]) -> bool {
 fn microseconds(record: &Record, op: &Op) -> f64 {
     let buffers = [op.reads(), op.writes()].concat().into_iter();
     let moved: usize = buffers.map(|buffer| record.buffers[buffer].bytes()).sum();
-    let (weights, flops) = match op {
-        Op::AttendAll(attend) => (0.0, attend.flops()),
-        _ => record.product_work(op).unwrap_or_default(),
-    };
-    ((moved as f64 + weights) / BYTES_PER_MICROSECOND).max(flops / FLOPS_PER_MICROSECOND)
+    let (weights, _) = record.product_work(op).unwrap_or_default();
+    ((moved as f64 + weights) / BYTES_PER_MICROSECOND).max(record.flops(op) / FLOPS_PER_MICROSECOND)
 }

@@ -51,8 +51,5 @@ impl Uploads {
 pub(super) fn download(gpu: &Gpu, run: Run) -> Result<Floats> {
     let mut bytes = vec![0u8; run.bytes()];
     gpu.download(run.address, &mut bytes)?;
-    let elements = bytes.chunks_exact(run.dtype.size());
-    Ok(Floats(
-        elements.map(|bytes| run.dtype.decode(bytes)).collect(),
-    ))
+    Ok(Floats(run.dtype.decode_all(&bytes)))
 }

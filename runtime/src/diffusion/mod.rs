@@ -109,10 +109,7 @@ impl Denoiser {
 
     fn forward_steps(&self, inputs: &Inputs) -> Result<(Signature, Tokens, Vec<Step>)> {
         let (signature, mut tokens) = (self.signature(Entry::Forward)?, self.tokens);
-        let inputs = inputs
-            .iter()
-            .map(|(name, input)| (name.as_str(), input))
-            .collect();
+        let inputs = signature::named(inputs);
         let batch = signature.measure(&inputs, &[], &mut tokens)?;
         let steps = (0..batch)
             .map(|sample| signature.step(&inputs, sample, &tokens))

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::Array;
 use super::layout::reorder;
+use super::{Array, Inputs};
 use crate::backend::{Sample, Step};
 use crate::model::Tokens;
 use crate::program::Program;
@@ -12,6 +12,13 @@ use crate::reply::Floats;
 use crate::{Error, Result};
 
 pub(super) type Named<'a> = BTreeMap<&'a str, &'a Array>;
+
+pub(super) fn named(inputs: &Inputs) -> Named<'_> {
+    inputs
+        .iter()
+        .map(|(name, input)| (name.as_str(), input))
+        .collect()
+}
 
 pub(crate) struct Signature {
     pub entry: Entry,

@@ -1,12 +1,13 @@
 //! A step on made-up inputs, for `bench`, `verify` and `plan`.
 
 use super::denoise::noise;
+use super::signature::named;
 use super::{Array, Denoiser, Denoising, Inputs, Signature};
 use crate::backend::Step;
 use crate::engine::LayerOutput;
 use crate::model::Tokens;
 use crate::program::Program;
-use crate::record::{Entry, Op, Port};
+use crate::record::{Entry, Port};
 use crate::{Error, Result};
 
 /// What one step of the sampling loop runs, without classifier-free guidance.
@@ -49,17 +50,11 @@ impl Denoiser {
             let values = noise(&shape, seed)?;
             inputs.insert(port.name.to_owned(), Array { shape, values });
         }
-        let inputs = inputs
-            .iter()
-            .map(|(name, input)| (name.as_str(), input))
-            .collect();
+        let inputs = named(&inputs);
         let steps =
             Vec::from_iter((0..batch).map(|sample| signature.step(&inputs, sample, &tokens)));
         let record = self.whole.record(steps[0].bucket())?;
-        let flops = record.ops.iter().map(|op| match op {
-            Op::AttendAll(attend) => attend.flops(),
-            _ => record.product_work(op).map_or(0.0, |(_, flops)| flops),
-        });
+        let flops = record.ops.iter().map(|op| record.flops(op));
         Ok(Trial {
             flops: batch as f64 * flops.sum::<f64>(),
             steps,

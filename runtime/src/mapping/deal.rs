@@ -61,6 +61,12 @@ pub(super) fn apportion(units: usize, weights: &[u128]) -> Vec<usize> {
     counts
 }
 
+/// One of so many runs of `count` units. The lowest take the remainder.
+pub(crate) fn even_run(count: usize, runs: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| index * (count / runs) + index.min(count % runs);
+    start(index)..start(index + 1)
+}
+
 /// Deals runs of ranks to fewer `units`, at most `room` to each. Every unit is the same work, so
 /// each team in turn takes the size that makes it, or the mean of those to come, least light.
 fn teams(units: usize, weights: &[u128], room: usize) -> Vec<Range<usize>> {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::deal::even_run;
 pub(crate) use self::rank::{Among, Rank};
 use crate::{Error, Result};
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Mapping;
-use super::deal::{apportion, nested_parts, run};
+use super::deal::{apportion, even_run, nested_parts, run};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -115,7 +115,7 @@ impl Rank {
             )));
         }
         if pp_layers.is_empty() {
-            return Ok(run(&apportion(count, &vec![1; *pp]), self.stage));
+            return Ok(even_run(count, *pp, self.stage));
         }
         let total: u128 = pp_layers.iter().map(|&layers| layers as u128).sum();
         if total != count as u128 {

@@ -18,7 +18,7 @@ pub use layers::{CausalConv, Embedding, Joined, Linear};
 pub use listing::Layer;
 pub use loader::{LayerPath, Loader};
 pub use tokens::TokenAxis;
-pub(crate) use tokens::{Lengths, Tokens, even_run};
+pub(crate) use tokens::{Lengths, Tokens};
 pub use weight::Weight;
 
 use crate::checkpoint::ConfigFile;

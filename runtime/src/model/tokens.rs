@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::axis::MAX_SIZE;
+use crate::mapping::even_run;
 use crate::{Error, Result};
 
 /// The compiler's limit, which does not count joined axes.
@@ -176,10 +177,4 @@ impl Tokens {
         let mut declared = self.axes.iter().filter(|axis| axis.parts.is_empty());
         declared.position(|axis| axis.name == name)
     }
-}
-
-/// One of so many runs of `count` units. The lowest take the remainder.
-pub(crate) fn even_run(count: usize, runs: usize, index: usize) -> Range<usize> {
-    let start = |index: usize| index * (count / runs) + index.min(count % runs);
-    start(index)..start(index + 1)
 }

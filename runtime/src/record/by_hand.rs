@@ -1,5 +1,6 @@
 //! Recording what only Rust that a person wrote needs: the compiler has its own ways.
 
+use super::kernel::ADD;
 use super::recorder::{View, mismatch};
 use super::{Kernel, Output, Recorder, Storage, Tensor};
 use crate::model::{Axis, Embedding, Loader, Weight};
@@ -7,20 +8,6 @@ use crate::{Dtype, Error, Result};
 
 /// How many different rows a random input has.
 const RANDOM_ROWS: usize = 61;
-
-static ADD: Kernel = Kernel {
-    name: "add",
-    origin: "runtime",
-    is_gelu: false,
-    outputs: &[Output::Element],
-    cuda: "row.each([&](auto at) { at.out(0, at.in(0) + at.in(1)); });",
-    cpu: |row| {
-        let ([a, b], [], [sums]) = row.unpack();
-        for ((sum, a), b) in sums.iter_mut().zip(a).zip(b) {
-            *sum = a + b;
-        }
-    },
-};
 
 static WIDE_ADD: Kernel = Kernel {
     outputs: &[Output::WideElement],

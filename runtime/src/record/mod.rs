@@ -253,6 +253,14 @@ impl Record {
         Some((share * weight.bytes() as f64, 2.0 * rows * weights))
     }
 
+    /// The floating-point operations of a product or of unmasked attention, and 0 for the rest.
+    pub fn flops(&self, op: &Op) -> f64 {
+        match op {
+            Op::AttendAll(attend) => attend.flops(),
+            _ => self.product_work(op).map_or(0.0, |(_, flops)| flops),
+        }
+    }
+
     /// A new dense buffer.
     pub fn allocate(&mut self, rows: usize, width: usize, dtype: Dtype) -> Matrix {
         let len = rows * width;

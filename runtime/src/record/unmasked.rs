@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use super::{Kernel, Matrix, Op, Output, Recorder, Tensor};
-use crate::model::{Axis, even_run};
+use crate::mapping::even_run;
+use crate::model::Axis;
 use crate::weights::ROW_ALIGNMENT;
 use crate::{Error, Result};
 

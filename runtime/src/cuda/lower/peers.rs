@@ -81,9 +81,7 @@ impl PeerMemory {
             .int("HEAD_BYTES", HEAD_BYTES)
             .int("PATIENCE_SECONDS", PATIENCE_SECONDS)
             .flag("SHARES_GPU", self.shares_gpu);
-        let blocks = (x.len * x.dtype.size())
-            .div_ceil(BLOCK_BYTES)
-            .clamp(1, MOST_BLOCKS);
+        let blocks = x.bytes().div_ceil(BLOCK_BYTES).clamp(1, MOST_BLOCKS);
         let mut launch = KernelLaunch::new(source, blocks, threads, arguments);
         let peers = [&self.of_rank[..], &[self.given_up, self.own as u64]].concat();
         launch.arguments.insert(0, peers);
