@@ -36,13 +36,23 @@ impl Dtype {
         elements.map(|bytes| self.decode(bytes)).collect()
     }
 
+    pub(crate) fn encode_all(self, values: &[f32], bytes: &mut [u8]) {
+        fn each<const N: usize>(values: &[f32], bytes: &mut [u8], encode: impl Fn(f32) -> [u8; N]) {
+            let elements = bytes.as_chunks_mut().0.iter_mut();
+            elements
+                .zip(values)
+                .for_each(|(out, &value)| *out = encode(value));
+        }
+        match self {
+            Self::F32 => each(values, bytes, f32::to_le_bytes),
+            Self::Bf16 => each(values, bytes, |value| bf16::from_f32(value).to_le_bytes()),
+            Self::F16 => each(values, bytes, |value| f16::from_f32(value).to_le_bytes()),
+        }
+    }
+
     /// Writes `value`, rounded to the nearest element.
     pub(crate) fn encode(self, value: f32, bytes: &mut [u8]) {
-        match self {
-            Self::F32 => bytes.copy_from_slice(&value.to_le_bytes()),
-            Self::Bf16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
-            Self::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
-        }
+        self.encode_all(&[value], bytes);
     }
 }
 

@@ -268,9 +268,7 @@ impl Values<'_> {
         changes
             .iter()
             .for_each(|change| change.add_to(elements.start, &mut sums));
-        for (sum, out) in sums.into_iter().zip(out.chunks_exact_mut(to.size())) {
-            to.encode(sum, out);
-        }
+        to.encode_all(&sums, out);
     }
 
     fn copy(&self, elements: Range<usize>, to: Dtype, out: &mut [u8]) {

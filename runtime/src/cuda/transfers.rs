@@ -7,13 +7,13 @@ use rayon::prelude::*;
 use super::driver::Gpu;
 use super::lower::Run;
 use super::memory::Pinned;
-use crate::Result;
 use crate::backend::Sample;
 use crate::record::Given;
 use crate::reply::Floats;
+use crate::{Dtype, Result};
 
 /// The fewest elements that are worth handing to another thread.
-const TASK_ELEMENTS: usize = 1 << 15;
+const TASK_ELEMENTS: usize = 1 << 16;
 
 pub(super) struct Uploads {
     given: Vec<(Given, Run)>,
@@ -36,12 +36,10 @@ impl Uploads {
         for (given, run) in &self.given {
             let bytes = end..end + run.bytes();
             end = bytes.end;
-            let elements =
-                self.staging.as_mut()[bytes.clone()].par_chunks_exact_mut(run.dtype.size());
-            (elements
-                .zip(given.values(sample))
-                .with_min_len(TASK_ELEMENTS))
-            .for_each(|(out, &value)| run.dtype.encode(value, out));
+            let tasks = self.staging.as_mut()[bytes.clone()]
+                .par_chunks_mut(TASK_ELEMENTS * run.dtype.size());
+            (tasks.zip(given.values(sample).par_chunks(TASK_ELEMENTS)))
+                .for_each(|(out, values)| run.dtype.encode_all(values, out));
             self.staging.start_upload(bytes, run.address)?;
         }
         Ok(())
@@ -49,6 +47,12 @@ impl Uploads {
 }
 
 pub(super) fn download(gpu: &Gpu, run: Run) -> Result<Floats> {
+    if run.dtype == Dtype::F32 {
+        let mut values = vec![0f32; run.len];
+        return gpu
+            .download(run.address, &mut values)
+            .map(|()| Floats(values));
+    }
     let mut bytes = vec![0u8; run.bytes()];
     gpu.download(run.address, &mut bytes)?;
     Ok(Floats(run.dtype.decode_all(&bytes)))

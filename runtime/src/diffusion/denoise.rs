@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::layout::reorder;
 use super::scheduler::Scheduler;
 use super::signature::{Named, one_sample};
-use super::{Array, Denoiser, Inputs, Signature};
+use super::{Array, Denoiser, Inputs, Signature, joined};
 use crate::backend::Step;
 use crate::model::{Arguments, Schedule, Tokens};
 use crate::program::Program;
@@ -164,7 +164,7 @@ impl Denoiser {
             for (steps, latents) in steps.chunks_mut(passes.len()).zip(samples) {
                 let port = signature.input(LATENTS);
                 let latents = port.map_or(Vec::new(), |port| {
-                    reorder(latents, &result.stored.concat(), &port.axes, &tokens)
+                    reorder(latents.into(), &result.stored.concat(), &port.axes, &tokens)
                 });
                 for step in steps {
                     give(step, LATENTS, latents.clone());
@@ -225,7 +225,7 @@ fn start(
     };
     let [from, to] = [port, &signature.result].map(|port| port.stored.concat());
     Ok((0..shape[0])
-        .flat_map(|sample| reorder(one_sample(port, given, sample), &from, &to, tokens))
+        .flat_map(|sample| reorder(one_sample(port, given, sample).into(), &from, &to, tokens))
         .collect())
 }
 
@@ -253,7 +253,7 @@ fn give(step: &mut Step, name: &str, values: Vec<f32>) {
 /// With a `scale`, each sample has a positive and then a negative velocity.
 fn guided(velocities: Vec<Vec<f32>>, scale: Option<f32>) -> Vec<f32> {
     let Some(scale) = scale else {
-        return velocities.concat();
+        return joined(velocities);
     };
     let pairs = velocities
         .as_chunks()

@@ -1,5 +1,7 @@
 //! Between a tensor as its caller holds it, and as the model does: patches, grids and the batch.
 
+use std::borrow::Cow;
+
 use rayon::prelude::*;
 
 use super::Array;
@@ -98,29 +100,33 @@ fn size(axis: Axis, tokens: &Tokens) -> usize {
 }
 
 /// One sample's values, with the same axes in another order. A grid may stand for its sides.
-pub(super) fn reorder(values: &[f32], from: &[Axis], to: &[Axis], tokens: &Tokens) -> Vec<f32> {
+pub(super) fn reorder(values: Cow<[f32]>, from: &[Axis], to: &[Axis], tokens: &Tokens) -> Vec<f32> {
     let [from, to] = [from, to].map(|axes| plain_axes(axes, tokens));
     if from == to {
-        return values.to_vec();
+        return values.into_owned();
     }
     let stride = |name| {
         let inner = from.iter().skip_while(|(other, _)| *other != name).skip(1);
         inner.map(|(_, size)| size).product::<usize>()
     };
-    let steps = Vec::from_iter(to.iter().rev().map(|&(name, size)| (size, stride(name))));
-    let element = |index: usize| {
-        let (_, place) = steps
-            .iter()
-            .fold((index, 0), |(rest, place), (size, stride)| {
-                (rest / size, place + rest % size * stride)
-            });
-        values[place]
+    let places = |axes: &[(&'static str, usize)]| {
+        axes.iter().fold(vec![0], |outer, &(name, size)| {
+            let stride = stride(name);
+            let along = |first| (0..size).map(move |index| first + index * stride);
+            outer.into_iter().flat_map(along).collect()
+        })
     };
-    (0..values.len())
-        .into_par_iter()
-        .with_min_len(TASK_ELEMENTS)
-        .map(element)
-        .collect()
+    let (outer, inner) = to.split_at(to.len() / 2);
+    let (outer, inner) = (places(outer), places(inner));
+    let mut reordered = vec![0.0; values.len()];
+    let runs = reordered.par_chunks_mut(inner.len()).zip(outer);
+    runs.with_min_len(TASK_ELEMENTS.div_ceil(inner.len()))
+        .for_each(|(run, first)| {
+            run.iter_mut()
+                .zip(&inner)
+                .for_each(|(value, place)| *value = values[first + place]);
+        });
+    reordered
 }
 
 /// With each grid as its sides, where those are known, and without the axes of one element.

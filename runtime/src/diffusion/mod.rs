@@ -90,7 +90,7 @@ impl Denoiser {
     /// Runs the model's `entry forward` once for each sample of the batch.
     pub fn forward(&mut self, inputs: &Inputs) -> Result<Array> {
         let (signature, tokens, steps) = self.forward_steps(inputs)?;
-        let values = self.run(&steps, &signature.result, &tokens)?.concat();
+        let values = joined(self.run(&steps, &signature.result, &tokens)?);
         Ok(Array {
             shape: signature.result.shape(steps.len(), &tokens)?,
             values,
@@ -143,8 +143,8 @@ impl Denoiser {
         let runs = replies
             .into_iter()
             .filter_map(|reply| Some(reply.result?.0));
-        let mut values = Vec::from_iter(runs.take(if is_split { tokens.sp } else { 1 })).concat();
-        if !values.iter().all(|value| value.is_finite()) {
+        let mut values = joined(runs.take(if is_split { tokens.sp } else { 1 }));
+        if values.iter().filter(|value| !value.is_finite()).count() > 0 {
             return Err(Error::Request(match self.summary.dtype {
                 Dtype::F16 => "the result is not finite: f16 overflows above 65504, so try bf16",
                 _ => "the result is not finite: the inputs, the weights or the config are damaged",
@@ -153,7 +153,7 @@ impl Denoiser {
         // A rank that is timed by itself gives no result.
         values.resize(result.shape(1, tokens)?.iter().product(), 0.0);
         Ok(layout::reorder(
-            &values,
+            values.into(),
             &result.axes,
             &result.stored.concat(),
             tokens,
@@ -183,4 +183,12 @@ impl Denoiser {
             rows,
         ))
     }
+}
+
+/// The runs one after another, in the memory of the first.
+fn joined(runs: impl IntoIterator<Item = Vec<f32>>) -> Vec<f32> {
+    let mut runs = runs.into_iter();
+    let mut all = runs.next().unwrap_or_default();
+    runs.for_each(|run| all.extend(run));
+    all
 }

@@ -101,7 +101,12 @@ impl Signature {
             let values = one_sample(port, input, sample);
             (
                 port.name.to_owned(),
-                Floats(reorder(values, &port.stored.concat(), &port.axes, tokens)),
+                Floats(reorder(
+                    values.into(),
+                    &port.stored.concat(),
+                    &port.axes,
+                    tokens,
+                )),
             )
         };
         let (lengths, inputs) = (tokens.lengths, self.present(given).map(input).collect());

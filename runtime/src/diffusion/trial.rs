@@ -2,7 +2,7 @@
 
 use super::denoise::noise;
 use super::signature::named;
-use super::{Array, Denoiser, Denoising, Inputs, Signature};
+use super::{Array, Denoiser, Denoising, Inputs, Signature, joined};
 use crate::backend::Step;
 use crate::engine::LayerOutput;
 use crate::model::Tokens;
@@ -65,9 +65,8 @@ impl Denoiser {
 
     #[doc(hidden)]
     pub fn run_trial(&mut self, trial: &Trial) -> Result<Vec<f32>> {
-        Ok(self
-            .run(&trial.steps, &trial.result, &trial.tokens)?
-            .concat())
+        self.run(&trial.steps, &trial.result, &trial.tokens)
+            .map(joined)
     }
 
     /// Each layer's output for the first sample, and then the result of a step that is not traced.
