@@ -141,6 +141,8 @@ pub struct Kernel {
     pub names: Vec<String>,
     pub outputs: Vec<(usize, Storage)>,
     pub is_gelu: bool,
+    /// Whether it is under `@nofuse`.
+    pub stays_apart: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

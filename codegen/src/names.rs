@@ -22,7 +22,7 @@ const GENERATED_TYPES: &str = "Architecture Arguments AttentionOptions Axes Axis
 /// C++'s keywords and lower-case macros, and what kernels bind or call.
 const KERNEL_WORDS: &str = "alignas alignof and and_eq asm assert auto bitand bitor bool case catch \
     char char16_t char32_t char8_t class co_await co_return co_yield compl concept const_cast \
-    consteval constexpr constinit cosf decltype default delete double dynamic_cast erff errno \
+    consteval constexpr constinit cosf decltype default delete divide double dynamic_cast erff errno \
     expf explicit export fabsf float floorf fmaxf fminf friend goto i infinity inline int linux \
     logf long mutable namespace new noexcept not not_eq nullptr operator or or_eq powf private \
     protected public register reinterpret_cast requires restrict row rsqrtf short signed sinf \

@@ -412,7 +412,12 @@ fn flux_is_planned_with_its_fusions_and_a_third_of_its_weights() {
     assert!(whole[0]["working_bytes"].as_u64().unwrap() < 2 << 30);
 
     let text = plan("");
-    for fused in [") + rotate", "proj_mlp + gelu_tanh", "add_gated_modulate"] {
+    for fused in [
+        ") + rotate",
+        "proj_mlp + gelu_tanh",
+        "add_gated_modulate",
+        "add_gated (joint.model:47) + modulate",
+    ] {
         assert!(text.contains(fused), "{fused}: {text}");
     }
     assert!(!text.contains("arrange"), "{text}");

@@ -1,5 +1,7 @@
 //! Models quite unlike the shipped ones, run on the CPU with random weights.
 
+#[path = "language/chains.rs"]
+mod chains;
 #[path = "language/dense.rs"]
 mod decoders;
 #[path = "language/diffusion.rs"]

@@ -38,7 +38,12 @@ impl Emitter<'_> {
             .map(|(kernel, name)| {
                 let plan = Plan::new(kernel);
                 let (constant, function) = (ident(&name.to_uppercase()), ident(name));
-                let (origin, is_gelu) = (self.model.sources.cite(kernel.span), kernel.is_gelu);
+                let origin = self.model.sources.cite(kernel.span);
+                let Kernel {
+                    is_gelu,
+                    stays_apart,
+                    ..
+                } = kernel;
                 let outputs = kernel
                     .outputs
                     .iter()
@@ -61,6 +66,7 @@ impl Emitter<'_> {
                         cuda: #cuda,
                         cpu: #function,
                         is_gelu: #is_gelu,
+                        stays_apart: #stays_apart,
                     };
                     #gap
                     fn #function(row: &mut Row) { #rust }
@@ -350,6 +356,18 @@ impl<'a> Plan<'a> {
         }
     }
 
+    /// Only a divisor for each element takes time, and a last bit can matter where maths has steps.
+    fn may_divide_roughly(&self, divisor: usize) -> bool {
+        use Math::{Floor, Less, LessOrEqual, Where};
+        let jumps = |step: &Step| {
+            matches!(
+                step,
+                Step::Math(Floor | Less | LessOrEqual | Where, _) | Step::Top(_)
+            )
+        };
+        self.varies[divisor] && !self.kernel.steps.iter().any(jumps)
+    }
+
     fn math(&self, math: Math, operands: &[usize], language: Language) -> (String, u8) {
         let operand = |n: usize, precedence| self.operand(operands[n], precedence, language);
         let infix = |symbol, precedence| {
@@ -377,6 +395,10 @@ impl<'a> Plan<'a> {
             Math::Add => infix("+", SUM),
             Math::Subtract => infix("-", SUM),
             Math::Multiply => infix("*", PRODUCT),
+            Math::Divide if language == Language::Cuda && self.may_divide_roughly(operands[1]) => (
+                format!("divide({}, {})", operand(0, LOOSEST), operand(1, LOOSEST)),
+                ATOM,
+            ),
             Math::Divide => infix("/", PRODUCT),
             Math::Negate => (format!("-{}", operand(0, ATOM)), PREFIX),
             Math::Less => compare("<"),

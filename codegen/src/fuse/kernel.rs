@@ -107,10 +107,10 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
     let terms = outputs
         .iter()
         .map(|output| terms.remove(output).unwrap_or_default());
-    let same = program
-        .kernels
-        .iter()
-        .position(|other| other.steps == steps && other.outputs == stored);
+    let stays_apart = parts.iter().any(|part| !part.origin.fusion.is_allowed());
+    let same = program.kernels.iter().position(|other| {
+        (&other.steps, &other.outputs, other.stays_apart) == (&steps, &stored, stays_apart)
+    });
     let kernel = same.unwrap_or_else(|| {
         program.kernels.push(Kernel {
             name: name(&parts),
@@ -118,6 +118,7 @@ pub fn call(program: &mut Program, body: &Body, groups: &Groups, members: &[usiz
             steps,
             names,
             is_gelu: super::gelu::is_gelu(body, groups, members),
+            stays_apart,
             outputs: stored,
         });
         program.kernels.len() - 1

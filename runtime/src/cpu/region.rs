@@ -49,9 +49,9 @@ pub(super) fn run(region: &Region, inputs: &[&[f32]], dtype: Dtype, outputs: &mu
     for ((output, operand), kind) in outputs
         .iter_mut()
         .zip(&region.outputs)
-        .zip(region.kernel.outputs)
+        .zip(region.output_kinds())
     {
-        if *kind != Output::PerRow && !region.is_contiguous(operand) {
+        if kind != Output::PerRow && !region.is_contiguous(operand) {
             move_into_place(region, operand, output);
         }
     }
@@ -72,31 +72,55 @@ fn run_rows(
     mut outputs: Vec<&mut [f32]>,
 ) {
     let width = region.width();
-    let mut gathered = vec![Vec::new(); inputs.len()];
-    for (index, row) in rows.clone().enumerate() {
-        let inputs = inputs.iter().zip(&mut gathered).map(|(input, gathered)| {
+    // The rows of inputs that do not lie side by side, or that a link gives.
+    let mut copies = vec![Vec::new(); inputs.len()];
+    let mut results = Vec::from_iter(
+        region
+            .links
+            .iter()
+            .map(|link| vec![vec![0.0; width]; link.stored.len()]),
+    );
+    for (index, row) in rows.enumerate() {
+        for (input, copy) in inputs.iter().zip(&mut copies) {
             let values = &input.values[input.row_starts[row]..];
-            let Some(offsets) = &input.scattered else {
-                return &values[..width];
+            copy.clear();
+            copy.extend(
+                input
+                    .scattered
+                    .iter()
+                    .flatten()
+                    .map(|&offset| values[offset]),
+            );
+        }
+        for (link, results) in region.links.iter().zip(&mut results) {
+            let read = |&n: &usize| match &copies[n][..] {
+                [] => &inputs[n].values[inputs[n].row_starts[row]..][..width],
+                copy => copy,
             };
-            gathered.clear();
-            gathered.extend(offsets.iter().map(|&offset| values[offset]));
-            gathered
-        });
-        let outputs = outputs.iter_mut().map(|output| {
-            let width = output.len() / rows.len();
-            &mut output[index * width..][..width]
-        });
-        let (inputs, outputs) = (inputs.collect(), outputs.collect());
-        (region.kernel.cpu)(&mut Row {
-            width,
-            inputs,
-            scalars: &region.scalars,
-            outputs,
-        });
+            (link.kernel.cpu)(&mut Row {
+                width,
+                inputs: link.inputs.iter().map(read).collect(),
+                scalars: &region.scalars[link.first_scalar..],
+                outputs: results.iter_mut().map(Vec::as_mut_slice).collect(),
+            });
+            for (n, result) in results.iter().enumerate() {
+                let len = if link.kernel.outputs[n] == Output::PerRow {
+                    1
+                } else {
+                    width
+                };
+                if let Some(output) = link.stored[n] {
+                    outputs[output][index * len..][..len].copy_from_slice(&result[..len]);
+                }
+                if let Some(input) = link.carried[n] {
+                    copies[input].clear();
+                    copies[input].extend(result[..len].iter().cycle().take(width));
+                }
+            }
+        }
     }
-    for (output, kind) in outputs.into_iter().zip(region.kernel.outputs) {
-        if *kind == Output::Element {
+    for (output, kind) in outputs.into_iter().zip(region.output_kinds()) {
+        if kind == Output::Element {
             round(output, dtype);
         }
     }

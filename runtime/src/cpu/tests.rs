@@ -197,6 +197,7 @@ fn rotary_pairs_are_halves_or_neighbours() {
 fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
     static SCALE_AND_SUM: Kernel = Kernel {
         is_gelu: false,
+        stays_apart: false,
         name: "scale_and_sum",
         origin: "test",
         outputs: &[Output::Element, Output::PerRow],
@@ -217,7 +218,7 @@ fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
     };
     // The region's rows are the columns of a 2 by 3 matrix.
     let region = Region {
-        kernel: &SCALE_AND_SUM,
+        links: crate::record::Link::whole(&SCALE_AND_SUM, 2),
         outer: vec![3],
         inner: vec![2],
         reduces: true,

@@ -216,7 +216,8 @@ impl<'a> Placer<'a> {
             .iter()
             .all(|&rows| self.record.dtype(rows) != Dtype::F32);
         let suits = is_narrow && product.batches == 1 && product.x.is_aligned() && out.is_aligned();
-        (region.kernel.is_gelu && reads_all && suits && self.has_one_reader(product.out))
+        let is_gelu = matches!(&region.links[..], [only] if only.kernel.is_gelu);
+        (is_gelu && reads_all && suits && self.has_one_reader(product.out))
             .then_some((Form::Gelu(product, out), 2))
     }
 

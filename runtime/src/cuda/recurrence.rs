@@ -2,9 +2,11 @@
 
 use std::ptr;
 
-use super::placement::{Form, Placed, finishes};
+use super::placement::{self, Form, Placed, finishes};
 use crate::record::{Convolve, Matrix, Op, Region, Scan};
 
+/// Every block pays for a tail with a fence. Beyond this many tokens, a kernel of its own is quicker.
+const TAIL_TOKENS: usize = 8;
 /// Each row of a tail takes a counter.
 pub(super) const MOST_TAILS: usize = 4096;
 /// A convolution and a region for each of a scan's four inputs.
@@ -28,7 +30,7 @@ pub(super) struct Recurrence<'a> {
     pub scan: &'a Scan,
     /// Of `x`, `dt`, `b` and `c`.
     pub feeds: [Feed<'a>; 4],
-    /// A reduction over each group's results, such as that of a gated norm.
+    /// A reduction over each group's results, such as a gated norm, unless the next product takes it.
     pub tail: Option<&'a Region>,
 }
 
@@ -72,8 +74,11 @@ pub(super) fn step<'a>(ops: &'a [Op], readers: &[usize]) -> Placed<'a> {
         };
         feeds.iter().filter(has_it).count() == 1
     };
-    let tail = match after.first() {
-        Some(Op::Fused(region)) if reduces_groups(region, scan) => Some(region),
+    let tail = match after {
+        [Op::Fused(region), Op::Product(next), ..] if placement::feed(region, next.x).is_some() => {
+            None
+        }
+        [Op::Fused(region), ..] if reduces_groups(region, scan) => Some(region),
         _ => None,
     };
     let form = Form::Recurrence(Box::new(Recurrence { scan, feeds, tail }));
@@ -125,6 +130,7 @@ fn reduces_groups(region: &Region, Scan { out, groups, .. }: &Scan) -> bool {
     region.reduces
         && region.mix.is_none()
         && (region.rows(), region.width()) == (out.rows * groups, out.width / groups)
+        && out.rows <= TAIL_TOKENS
         && region.rows() <= MOST_TAILS
         && results.peek().is_some()
         && results.all(|result| region.is_contiguous(result))

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::Step;
 use crate::cuda::Preview;
 use crate::mapping::Among;
-use crate::record::{AttendRecalled, Exchange, Op, Product, Record, SlabId, Storage};
+use crate::record::{AttendRecalled, Exchange, Link, Op, Product, Record, SlabId, Storage};
 
 /// Calls that run as one kernel or one collective.
 #[derive(Debug, Serialize)]
@@ -134,10 +134,11 @@ impl Launch {
             Op::Fused(region) if region.only_mixes() => Call::Mix,
             Op::Fused(region) => {
                 self.calls.extend(region.mix.map(|_| Call::Mix));
-                Call::Region {
-                    name: region.kernel.name,
-                    origin: region.kernel.origin,
-                }
+                let call = |link: &Link| Call::Region {
+                    name: link.kernel.name,
+                    origin: link.kernel.origin,
+                };
+                return self.calls.extend(region.links.iter().map(call));
             }
             Op::Custom(custom) => Call::Region {
                 name: custom.kernel.name,

@@ -19,6 +19,7 @@ static SCALARS: Kernel = Kernel {
     name: "scalars",
     origin: "runtime",
     is_gelu: false,
+    stays_apart: false,
     outputs: &[Output::Element],
     cuda: r#"static_assert(false, "given numbers run on the CPU");"#,
     cpu: |row| row.outputs[0].copy_from_slice(row.scalars),

@@ -12,6 +12,8 @@ pub struct Kernel {
     pub cpu: fn(&mut Row),
     /// Whether it is just GELU in its form with `tanh`, which a library's product can apply.
     pub is_gelu: bool,
+    /// Whether it must not be chained to another region.
+    pub stays_apart: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +76,7 @@ pub(crate) static COPY: Kernel = Kernel {
     name: "copy",
     origin: "runtime",
     is_gelu: false,
+    stays_apart: false,
     outputs: &[Output::Element],
     cuda: "row.each([&](auto at) { at.out(0, at.in(0)); });",
     cpu: |row| {
@@ -97,6 +100,7 @@ pub(crate) static ADD: Kernel = Kernel {
     name: "add",
     origin: "runtime",
     is_gelu: false,
+    stays_apart: false,
     outputs: &[Output::Element],
     cuda: "row.each([&](auto at) { at.out(0, at.in(0) + at.in(1)); });",
     cpu: |row| {
@@ -112,6 +116,7 @@ pub(crate) static MAX: Kernel = Kernel {
     name: "max",
     origin: "runtime",
     is_gelu: false,
+    stays_apart: false,
     outputs: &[Output::PerRow],
     cuda: "
         float largest = -infinity();

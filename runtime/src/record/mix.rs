@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::kernel::MIX;
-use super::{BufferId, Matrix, Op, Operand, Record, Region, Storage};
+use super::{BufferId, Link, Matrix, Op, Operand, Record, Region, Storage};
 
 /// For each token, its `rows` times their `weights`, and `plus`. Each is a whole, dense buffer.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +31,7 @@ impl Mix {
             inner_strides: vec![1],
         };
         Region {
-            kernel: &MIX,
+            links: Link::whole(&MIX, 1),
             outer: vec![out.rows],
             inner: vec![out.width],
             reduces: false,
@@ -45,7 +45,7 @@ impl Mix {
 
 impl Region {
     pub fn only_mixes(&self) -> bool {
-        ptr::eq(self.kernel, &MIX)
+        ptr::eq(self.links[0].kernel, &MIX)
     }
 }
 

@@ -7,6 +7,7 @@ mod alone;
 mod attention;
 mod boundary;
 mod by_hand;
+mod chain;
 mod collectives;
 mod custom;
 mod draft;
@@ -27,6 +28,7 @@ mod unmasked;
 
 pub use attention::{Attention, Cache};
 pub use boundary::Stage;
+pub(crate) use chain::Link;
 pub(crate) use custom::Custom;
 pub use custom::{CustomCall, CustomKernel, CustomOperands};
 pub use experts::Routed;

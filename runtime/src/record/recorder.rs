@@ -125,6 +125,7 @@ impl Recorder {
         super::boundary::scatter(&mut record, &self.rank, &self.scattered.take());
         super::mix::fold(&mut record);
         super::ports::hoist(&mut record);
+        super::chain::join(&mut record);
         record
     }
 

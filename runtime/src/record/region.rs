@@ -1,7 +1,7 @@
 //! Recording fused regions: broadcasting by axis name becomes strides.
 
 use super::recorder::{View, mismatch};
-use super::{BufferId, Kernel, Matrix, Mix, Op, Output, Recorder, SlabId, Tensor};
+use super::{BufferId, Kernel, Link, Matrix, Mix, Op, Output, Recorder, SlabId, Tensor};
 use crate::model::Axis;
 use crate::{Dtype, Error, Result};
 
@@ -16,15 +16,15 @@ pub(crate) enum Storage {
     Positions,
 }
 
-/// A kernel, run on each row of a space of `outer` by `inner` dimensions.
+/// Kernels, run one after another on each row of a space of `outer` by `inner` dimensions.
 #[derive(Clone, Debug)]
 pub(crate) struct Region {
-    pub kernel: &'static Kernel,
+    pub links: Vec<Link>,
     /// The sizes that number the rows.
     pub outer: Vec<usize>,
     /// The sizes that number a row's elements. Reductions run over all of them.
     pub inner: Vec<usize>,
-    /// Whether the kernel has reductions. If not, a row can be cut anywhere.
+    /// Whether a kernel has reductions. If not, a row can be cut anywhere.
     pub reduces: bool,
     pub inputs: Vec<Operand>,
     /// What gives one of the inputs, whose own storage is then zeros.
@@ -131,7 +131,7 @@ impl Recorder {
         let outer = &outer[Axis::rows_and_columns(&outer).0.len().saturating_sub(1)..];
         let operand = |view: &View| Operand::new(view, outer, &inner);
         self.push(Op::Fused(Region {
-            kernel,
+            links: Link::whole(kernel, inputs.len()),
             outer: outer.iter().map(|axis| axis.len).collect(),
             inner: inner.iter().map(|axis| axis.len).collect(),
             reduces: !over.is_empty(),

@@ -56,6 +56,7 @@ static COS_AND_SIN: Kernel = Kernel {
     name: "cos_and_sin",
     origin: "runtime",
     is_gelu: false,
+    stays_apart: false,
     outputs: &[Output::PerRow, Output::PerRow],
     cuda: "
         float angle = 0.0f;

@@ -16,11 +16,12 @@ const APART: &str = recurrent!(
     r#""group_count": 1, "group_size": 77, "head_width": 1, "decays_apart": true, "normed": false"#
 );
 const HYBRID: &str = recurrent!(r#""attends": true"#);
-const SMALL: [&str; 6] = [
+const SMALL: [&str; 7] = [
     ODD,
     APART,
     HYBRID,
     recurrent!(r#""head_width": 80, "state_size": 256, "taps": 16"#),
+    recurrent!(r#""group_count": 1, "group_size": 43, "head_width": 24, "state_size": 128"#),
     recurrent!(r#""head_width": 3, "state_size": 1, "taps": 1"#),
     recurrent!(r#""state_size": 40, "decays_apart": true"#),
 ];

@@ -1,6 +1,5 @@
-// A selective scan on tensor cores, for heads with one rate each. A block takes 64 channels of one
-// head of one sequence, a chunk of 64 tokens at a time. A warp keeps the state of 16 channels in
-// its sums, so its products give the results transposed.
+// A selective scan on tensor cores, for heads with one rate each. A block takes BLOCK_DIM channels
+// of one head of one sequence, a chunk of 64 tokens at a time.
 //
 // With `age[t]` the sum of `rate * dt` up to token `t` of the chunk:
 //
@@ -8,27 +7,43 @@
 //     out[t] = exp(age[t]) * (h . c[t]) + sum of mixing[t][s] * x[s] + d * x[t]
 //     h = exp(age[last]) * h + sum of exp(age[last] - age[s]) * dt[s] * x[s] * b[s]
 //
-// Given: THREADS, the pitches of the inputs, and the X_LANES and STATE_LANES that are read at once.
+// Chunks must follow each other, so the two halves of that work run side by side. Each of the first
+// warps, the readers, gives `out` for 16 tokens. Each of the others, the keepers, has `h` for 16
+// channels in its sums. They also fetch the next chunk.
+//
+// Given: THREADS, BLOCK_DIM, the pitches of the inputs, and the X_LANES and STATE_LANES that are
+// read at once.
 
-constexpr int TOKENS = 64, BLOCK_DIM = 64, WARPS = THREADS / 32;
+constexpr int TOKENS = 64, READERS = TOKENS / 16 * 32, KEEPERS = BLOCK_DIM / 16 * 32;
 constexpr int PADDED_STATE = round_up(STATE, 16), DIM_BLOCKS = ceil_div(DIM, BLOCK_DIM);
-static_assert(TOKENS == 16 * WARPS && BLOCK_DIM == 16 * WARPS);
+static_assert(THREADS == READERS + KEEPERS);
 
 using P = Pair<T>;
 
-// A row for each token. The padding puts consecutive rows into different banks.
-template <int WIDTH>
+// A thread's number among the readers, or among the keepers.
+DEVICE u32 member() { return threadIdx.x % READERS; }
+DEVICE int first_row() { return member() / 32 * 16; }
+
+// Where element `index` of a lane's sums lies, in the warp's 16 rows.
+DEVICE int row_of(int index) { return first_row() + threadIdx.x % 32 / 4 + index / 2 * 8; }
+DEVICE int column_of(int fragment, int index) {
+    return 8 * fragment + threadIdx.x % 4 * 2 + index % 2;
+}
+
+// The padding puts consecutive rows into different banks.
+template <int ROWS, int WIDTH>
 struct Panel {
-    alignas(16) T rows[TOKENS][WIDTH + 8];
+    alignas(16) T rows[ROWS][WIDTH + 8];
 
     // What lies past `count` rows or `width` columns becomes zeros.
     template <int LANES>
-    DEVICE void start_filling(const T* first_row, int pitch, int count, int width) {
+    DEVICE void start_filling(const T* first, int pitch, int count, int width) {
         constexpr int STEP = LANES == 1 ? 1 : PER_CHUNK<T>;
-        UNROLL_BY(8) for (int at = threadIdx.x * STEP; at < TOKENS * WIDTH; at += THREADS * STEP) {
-            const int row = at / WIDTH, column = at % WIDTH;
+        UNROLL_BY(8) for (u32 done = 0; done < ROWS * WIDTH; done += KEEPERS * STEP) {
+            const int row = (done + member() * STEP) / WIDTH;
+            const int column = (done + member() * STEP) % WIDTH;
             const bool present = row < count && column < width;
-            const T* const from = first_row + (present ? row * pitch + column : 0);
+            const T* const from = first + (present ? row * pitch + column : 0);
             if constexpr (LANES == 1) {
                 rows[row][column] = present ? *from : T{};
             } else {
@@ -65,80 +80,102 @@ struct Panel {
 };
 
 struct Stage {
-    Panel<BLOCK_DIM> x;
-    Panel<PADDED_STATE> b, c;
+    Panel<TOKENS, BLOCK_DIM> x;
+    Panel<TOKENS, PADDED_STATE> b, c;
 };
+
+using Snapshot = Panel<BLOCK_DIM, PADDED_STATE>;
 
 struct Shared {
     Stage stages[2];
-    Panel<TOKENS> mixing;
+    // The state before the chunk, rounded for the readers.
+    Snapshot h;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-// Where element `index` of a lane's sums lies, in the warp's 16 rows.
-DEVICE int row_of(int index) {
-    return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + index / 2 * 8;
-}
-DEVICE int column_of(int fragment, int index) {
-    return 8 * fragment + threadIdx.x % 4 * 2 + index % 2;
-}
-
-// Each warp has a copy of its own.
-struct Clock {
+// Ages count halvings.
+struct alignas(8) Clock {
     float steps[TOKENS], ages[TOKENS];
+    // What is left of each token's input at the end of the chunk.
+    float remains[TOKENS];
 
-    // A lane brings the steps of two tokens, 32 apart.
+    // Each lane of one warp brings the steps of two neighbouring tokens.
     DEVICE void set(const float (&own)[2], float rate) {
         const int lane = threadIdx.x % 32;
-        float before = 0;
-        UNROLL for (int half = 0; half < 2; half++) {
-            float sum = own[half];
-            UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-                const float lower = __shfl_up_sync(ALL_LANES, sum, distance);
-                if (lane >= distance) sum += lower;
-            }
-            steps[32 * half + lane] = own[half];
-            ages[32 * half + lane] = rate * (before + sum);
-            before = __shfl_sync(ALL_LANES, sum, 31);
+        float sum = own[0] + own[1];
+        UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+            const float lower = __shfl_up_sync(ALL_LANES, sum, distance);
+            if (lane >= distance) sum += lower;
         }
-        __syncwarp();
+        const float sums[] = {sum - own[1], sum}, last = __shfl_sync(ALL_LANES, sum, 31);
+        UNROLL for (int side = 0; side < 2; side++) {
+            const int t = 2 * lane + side;
+            steps[t] = own[side], ages[t] = rate * sums[side];
+            remains[t] = power_of_two(rate * (last - sums[side])) * own[side];
+        }
     }
-
-    // What is left at token `t` of the input at `s`.
-    DEVICE float weight(int t, int s) const { return __expf(ages[t] - ages[s]) * steps[s]; }
 };
 
-// A warp writes 16 rows, as far as the diagonal. That takes `d` too.
-DEVICE void write_mixing(Panel<TOKENS>& mixing, const Stage& stage, const Clock& clock,
-                         float skip) {
-    const int own = threadIdx.x / 32 * 16;
-    float dots[TOKENS / 8][4] = {};
-    UNROLL for (int depth = 0; depth < PADDED_STATE; depth += 16) {
-        P c[4];
-        load_fragments<false>(c, stage.c.by_rows(own, depth));
-        UNROLL for (int s = 0; s < TOKENS; s += 16) {
-            if (s <= own) stage.b.multiply_by_rows(&dots[s / 8], c, s, depth);
+// A reader's tokens.
+struct Results {
+    float sums[BLOCK_DIM / 8][4];
+
+    DEVICE void compute(const Stage& stage, const Snapshot& h, const Clock& clock, float skip) {
+        float dots[TOKENS / 8][4] = {};
+        UNROLL for (int at = 0; at < BLOCK_DIM / 2; at++) sums[at / 4][at % 4] = 0;
+        UNROLL for (int depth = 0; depth < PADDED_STATE; depth += 16) {
+            P c[4];
+            load_fragments<false>(c, stage.c.by_rows(first_row(), depth));
+            UNROLL for (int s = 0; s < TOKENS; s += 16) {
+                stage.b.multiply_by_rows(&dots[s / 8], c, s, depth);
+            }
+            UNROLL for (int channel = 0; channel < BLOCK_DIM; channel += 16) {
+                h.multiply_by_rows(&sums[channel / 8], c, channel, depth);
+            }
         }
-    }
-    UNROLL for (int fragment = 0; fragment < TOKENS / 8; fragment++) {
-        if (fragment / 2 * 16 > own) continue;
-        UNROLL for (int index = 0; index < 4; index++) {
+        const float ages[] = {clock.ages[row_of(0)], clock.ages[row_of(2)]};
+        const float decays[] = {power_of_two(ages[0]), power_of_two(ages[1])};
+        UNROLL for (int at = 0; at < BLOCK_DIM / 2; at++) sums[at / 4][at % 4] *=
+            decays[at / 2 % 2];
+
+        // The diagonal takes `d` too.
+        const auto mixing_at = [&](int fragment, int index) {
             const int t = row_of(index), s = column_of(fragment, index);
-            float& dot = dots[fragment][index];
-            dot = s > t ? 0.0f : dot * clock.weight(t, s) + (s == t ? skip : 0.0f);
-            if (index % 2 == 1) {
-                *reinterpret_cast<P*>(&mixing.rows[t][s - 1]) =
-                    P::of(dots[fragment][index - 1], dot);
+            const float weight = power_of_two(ages[index / 2] - clock.ages[s]) * clock.steps[s];
+            const float mixed = dots[fragment][index] * weight + (s == t ? skip : 0.0f);
+            return s > t ? 0.0f : mixed;
+        };
+        UNROLL for (int s = 0; s < TOKENS; s += 16) {
+            P mixing[4];
+            UNROLL for (int pair = 0; pair < 4; pair++) {
+                const int fragment = s / 8 + pair / 2, index = pair % 2 * 2;
+                mixing[pair] = P::of(mixing_at(fragment, index), mixing_at(fragment, index + 1));
+            }
+            UNROLL for (int channel = 0; channel < BLOCK_DIM; channel += 16) {
+                stage.x.multiply_by_columns(&sums[channel / 8], mixing, s, channel);
             }
         }
     }
-}
 
-// One warp's channels.
+    DEVICE void write(T* first, int tokens, int channels) const {
+        UNROLL for (int at = 0; at < BLOCK_DIM / 2; at += 2) {
+            const int t = row_of(at % 4), channel = column_of(at / 4, 0);
+            const float* const pair = &sums[at / 4][at % 4];
+            T* const place = first + t * CHANNELS + channel;
+            if (t >= tokens || channel >= channels) continue;
+            if constexpr (DIM % 2 == 0) {
+                *reinterpret_cast<P*>(place) = P::of(pair[0], pair[1]);
+            } else {
+                place[0] = narrow<T>(pair[0]);
+                if (channel + 1 < channels) place[1] = narrow<T>(pair[1]);
+            }
+        }
+    }
+};
+
+// A keeper's channels.
 struct State {
     float h[PADDED_STATE / 8][4];
-    // The chunk's `x`, transposed.
-    P x[TOKENS / 16][4];
 
     template <class Visit>
     DEVICE void each(float* first_channel, int channels, Visit visit) {
@@ -149,74 +186,58 @@ struct State {
         }
     }
 
-    DEVICE void read(float (&results)[TOKENS / 8][4], const Stage& stage,
-                     const Panel<TOKENS>& mixing, const Clock& clock) {
-        UNROLL for (int depth = 0; depth < PADDED_STATE; depth += 16) {
-            P rounded[4];
-            UNROLL for (int pair = 0; pair < 4; pair++) {
-                const float* sums = &h[depth / 8 + pair / 2][pair % 2 * 2];
-                rounded[pair] = P::of(sums[0], sums[1]);
-            }
-            UNROLL for (int t = 0; t < TOKENS; t += 16) {
-                stage.c.multiply_by_rows(&results[t / 8], rounded, t, depth);
-            }
-        }
-        UNROLL for (int at = 0; at < TOKENS / 2; at++) {
-            results[at / 4][at % 4] *= __expf(clock.ages[column_of(at / 4, at % 4)]);
-        }
+    DEVICE void advance(const Stage& stage, const Clock& clock) {
+        const float decay = power_of_two(clock.ages[TOKENS - 1]);
+        UNROLL for (int at = 0; at < PADDED_STATE / 2; at++) h[at / 4][at % 4] *= decay;
         UNROLL for (int s = 0; s < TOKENS; s += 16) {
-            load_fragments<true>(x[s / 16], stage.x.by_columns(s, threadIdx.x / 32 * 16));
-            UNROLL for (int t = s; t < TOKENS; t += 16) {
-                mixing.multiply_by_rows(&results[t / 8], x[s / 16], t, s);
+            P x[4];
+            load_fragments<true>(x, stage.x.by_columns(s, first_row()));
+            UNROLL for (int pair = 0; pair < 4; pair++) {
+                const float* const remains = &clock.remains[s + column_of(pair / 2, 0)];
+                x[pair] = x[pair].times(remains[0], remains[1]);
+            }
+            UNROLL for (int element = 0; element < PADDED_STATE; element += 16) {
+                stage.b.multiply_by_columns(&h[element / 8], x, s, element);
             }
         }
     }
 
-    DEVICE void advance(const Stage& stage, const Clock& clock) {
-        const float decay = __expf(clock.ages[TOKENS - 1]);
-        UNROLL for (int at = 0; at < PADDED_STATE / 2; at++) h[at / 4][at % 4] *= decay;
-        UNROLL for (int s = 0; s < TOKENS; s += 16) {
-            P weighed[4];
-            UNROLL for (int pair = 0; pair < 4; pair++) {
-                const int first = s + column_of(pair / 2, 0);
-                weighed[pair] = x[s / 16][pair].times(clock.weight(TOKENS - 1, first),
-                                                      clock.weight(TOKENS - 1, first + 1));
-            }
-            UNROLL for (int element = 0; element < PADDED_STATE; element += 16) {
-                stage.b.multiply_by_columns(&h[element / 8], weighed, s, element);
-            }
+    DEVICE void show(Snapshot& snapshot) const {
+        UNROLL for (int at = 0; at < PADDED_STATE / 2; at += 2) {
+            T* const place = &snapshot.rows[row_of(at % 4)][column_of(at / 4, 0)];
+            *reinterpret_cast<P*>(place) = P::of(h[at / 4][at % 4], h[at / 4][at % 4 + 1]);
         }
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Unlike `__syncthreads`, the two roles may each reach it in their own code.
+DEVICE void meet() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     chunked(const T* x, const Step* dt, const T* b, const T* c, const Rate* a_log, const Skip* d,
             float* states, T* out, const Span* spans) {
     let_next_kernel_start();
     const Span span = spans[blockIdx.y];
     if (span.rows == 0) return leave_early();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
-    __shared__ Clock clocks[WARPS];
-    Clock& clock = clocks[threadIdx.x / 32];
+    __shared__ Clock clock;
     const int head = blockIdx.x / DIM_BLOCKS, skipped = blockIdx.x % DIM_BLOCKS * BLOCK_DIM;
-    const int channel = head * DIM + skipped, channels = min(BLOCK_DIM, DIM - skipped);
-    const int group = head / GROUP_HEADS;
+    const int channel = head * DIM + skipped;
+    const int channels = DIM % BLOCK_DIM == 0 ? BLOCK_DIM : min(BLOCK_DIM, DIM - skipped);
 
-    float steps[2];
-    const auto start_loading = [&](Stage& stage, int done) {
-        const i64 row = span.first_row + done;
-        const int count = span.rows - done;
-        stage.x.start_filling<X_LANES>(x + row * X_PITCH + channel, X_PITCH, count, channels);
-        stage.b.start_filling<STATE_LANES>(b + row * B_PITCH + group * STATE, B_PITCH, count,
-                                           STATE);
-        stage.c.start_filling<STATE_LANES>(c + row * C_PITCH + group * STATE, C_PITCH, count,
-                                           STATE);
-        end_copy_group();
-        UNROLL for (int half = 0; half < 2; half++) {
-            const int t = 32 * half + threadIdx.x % 32;
-            steps[half] = t < count ? widen(dt[(row + t) * DT_PITCH + head]) : 0.0f;
+    if (threadIdx.x < READERS) {
+        wait_for_earlier_kernels();
+        const float skip = widen(d[head]);
+        for (int done = 0, turn = 0; done < span.rows; done += TOKENS, turn ^= 1) {
+            Results results;
+            meet();
+            results.compute(shared.stages[turn], shared.h, clock, skip);
+            meet();
+            results.write(out + i64(span.first_row + done) * CHANNELS + channel, span.rows - done,
+                          channels);
         }
-    };
+        return;
+    }
 
     State state;
     float* const stored = state_of(states, span, channel);
@@ -224,28 +245,32 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         h = exists && span.first_position > 0 ? *place : 0.0f;
     });
     wait_for_earlier_kernels();
-    const float rate = rate_of(a_log, head, 0), skip = widen(d[head]);
-    start_loading(shared.stages[0], 0);
-
-    for (int done = 0, turn = 0; done < span.rows; done += TOKENS, turn ^= 1) {
-        const Stage& stage = shared.stages[turn];
-        wait_for_copies<0>();
-        __syncthreads();
-        clock.set(steps, rate);
-        if (done + TOKENS < span.rows) start_loading(shared.stages[turn ^ 1], done + TOKENS);
-        write_mixing(shared.mixing, stage, clock, skip);
-        __syncthreads();
-
-        float results[TOKENS / 8][4] = {};
-        state.read(results, stage, shared.mixing, clock);
-        T* const first = out + i64(span.first_row + done) * CHANNELS + channel;
-        UNROLL for (int at = 0; at < TOKENS / 2; at++) {
-            const int t = column_of(at / 4, at % 4), own = row_of(at % 4);
-            if (t < span.rows - done && own < channels) {
-                first[t * CHANNELS + own] = narrow<T>(results[at / 4][at % 4]);
-            }
+    const float rate = rate_of(a_log, head, 0) * LOG2_E;
+    b += head / GROUP_HEADS * STATE, c += head / GROUP_HEADS * STATE;
+    float steps[2];
+    const auto start_loading = [&](Stage& stage, int done) {
+        const i64 row = span.first_row + done;
+        const int count = span.rows - done;
+        UNROLL for (int side = 0; side < 2; side++) {
+            const int t = threadIdx.x % 32 * 2 + side;
+            const bool is_wanted = member() < 32 && t < count;
+            steps[side] = is_wanted ? widen(dt[(row + t) * DT_PITCH + head]) : 0.0f;
         }
-        state.advance(stage, clock);
+        stage.x.start_filling<X_LANES>(x + row * X_PITCH + channel, X_PITCH, count, channels);
+        stage.b.start_filling<STATE_LANES>(b + row * B_PITCH, B_PITCH, count, STATE);
+        stage.c.start_filling<STATE_LANES>(c + row * C_PITCH, C_PITCH, count, STATE);
+        end_copy_group();
+    };
+
+    start_loading(shared.stages[0], 0);
+    for (int done = 0, turn = 0; done < span.rows; done += TOKENS, turn ^= 1) {
+        state.show(shared.h);
+        if (member() < 32) clock.set(steps, rate);
+        wait_for_copies<0>();
+        meet();
+        if (done + TOKENS < span.rows) start_loading(shared.stages[turn ^ 1], done + TOKENS);
+        state.advance(shared.stages[turn], clock);
+        meet();
     }
     state.each(stored, channels, [](float h, float* place, bool exists) {
         if (exists) *place = h;

@@ -25,10 +25,17 @@ template <class A>
 constexpr bool SAME<A, A> = true;
 
 constexpr u32 ALL_LANES = 0xffffffff;
+constexpr float LOG2_E = 1.4426950408889634f;
 
 DEVICE constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 DEVICE constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+DEVICE float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
 
 DEVICE float widen(float value) { return value; }
 DEVICE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
@@ -140,7 +147,13 @@ DEVICE Value across_block(Value value, Combine combine) {
     value = across_lanes(value, combine);
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
-    value = across_lanes<THREADS / 32>(of_warp[threadIdx.x % (THREADS / 32)], combine);
+    if constexpr (THREADS & (THREADS - 1)) {
+        value = of_warp[0];
+        UNROLL for (int warp = 1; warp < THREADS / 32; warp++) value =
+            combine(value, of_warp[warp]);
+    } else {
+        value = across_lanes<THREADS / 32>(of_warp[threadIdx.x % (THREADS / 32)], combine);
+    }
     __syncthreads();
     return value;
 }

@@ -7,7 +7,7 @@
 
 static_assert(TAPS <= SEGMENT_ROWS);
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     convolve(const T* x, const float* weight, const float* bias, float* history, Out* out,
              const Tile* tiles, const Span* spans, const int* token_spans,
              const __grid_constant__ Operands<Epilogue> epilogue) {
@@ -25,9 +25,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         return in_history<TAPS, COLUMNS>(history, span, position, column);
     };
 
-    float weights[TAPS][LANES], biases[LANES] = {}, window[TAPS][LANES] = {};
-    UNROLL for (int index = 0; index < LANES * TAPS; index++) {
-        weights[index % TAPS][index / TAPS] = weight[column * TAPS + index];
+    float weights[LANES * TAPS], biases[LANES] = {}, window[TAPS][LANES] = {};
+    if constexpr (LANES > 1) {
+        load(weight + column * TAPS, weights);
+    } else {
+        UNROLL for (int tap = 0; tap < TAPS; tap++) weights[tap] = weight[column * TAPS + tap];
     }
     if (bias) load(bias + column, biases);
     wait_for_earlier_kernels();
@@ -41,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
 
     // All the loads come before any store, which they could otherwise not overtake.
-    constexpr int BATCH = SEGMENTS == 1 ? 1 : 8;
+    constexpr int BATCH = SEGMENTS == 1 ? 1 : LANES == 1 ? SEGMENT_ROWS : 8;
     for (int done = 0; done < rows; done += BATCH) {
         float inputs[BATCH][LANES];
         UNROLL for (int index = 0; index < BATCH; index++) {
@@ -55,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                 UNROLL for (int tap = 0; tap < TAPS; tap++) {
                     window[tap][lane] =
                         tap + 1 < TAPS ? window[(tap + 1) % TAPS][lane] : inputs[index][lane];
-                    sums[0][lane] += weights[tap][lane] * window[tap][lane];
+                    sums[0][lane] += weights[lane * TAPS + tap] * window[tap][lane];
                 }
             }
             finish(sums, row_of(first + done + index), column, out, epilogue);

@@ -36,14 +36,15 @@ struct Stream {
     int tile = first_column(blockIdx.x), end = first_column(blockIdx.x + 1);
     int step = 0;
 
-    // What lies past the block's columns, or past the end of a row, becomes zeros.
+    // What lies past the end of a row becomes zeros. Rows past the block's columns are never used.
     DEVICE void copy_next(Chunk (&stage)[TILE_ROWS][LINE_CHUNKS]) {
         const int lane = threadIdx.x % 32, chunk = lane % LINE_CHUNKS;
         const int depth = step * STEP_DEPTH + (threadIdx.x / 32 * LINE_CHUNKS + chunk) * CHUNK;
         if (tile < end) {
             UNROLL for (int first = 0; first < TILE_ROWS; first += 32 / LINE_CHUNKS) {
                 const int row = first + lane / LINE_CHUNKS, column = tile + row % TILE_COLUMNS;
-                const bool present = column < end && depth < WEIGHT_PITCH;
+                if (column >= end) continue;
+                const bool present = WEIGHT_PITCH % STEP_DEPTH == 0 || depth < WEIGHT_PITCH;
                 const i64 offset =
                     i64(row / TILE_COLUMNS * COLUMNS + column) * WEIGHT_PITCH + depth;
                 start_streaming_copy(&stage[row][swizzled(row, chunk)],

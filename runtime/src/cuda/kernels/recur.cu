@@ -1,20 +1,22 @@
 // One token of each sequence through a selective scan, with the convolutions and the pointwise
-// maths that give its inputs. A block takes 32 channels of one group, and works out that group's
+// maths that give its inputs. A block takes BLOCK_CHANNELS of one group, and works out its
 // `b` and `c` for itself. The last block of a group then runs the Tail, a reduction over the
 // group's results.
 //
 // The state, the history and the weights are all on their way before the earlier kernels have
 // ended.
 //
-// Given: THREADS, a Tail, and for each of X, Dt, B and C a Source: its Input type, WIDTH and PITCH,
-// the TAPS of a convolution or 0, and a Region.
+// Given: THREADS, RESIDENT_BLOCKS, BLOCK_CHANNELS, the TEAM of lanes that share a channel, a Tail,
+// and for each of X, Dt, B and C a Source: its Input type, WIDTH and PITCH, the TAPS of a
+// convolution or 0, and a Region.
 
-constexpr int BLOCK_CHANNELS = 32, GROUP_CHANNELS = CHANNELS / GROUPS;
+constexpr int GROUP_CHANNELS = CHANNELS / GROUPS;
 constexpr int GROUP_BLOCKS = ceil_div(GROUP_CHANNELS, BLOCK_CHANNELS);
-// The lanes that share a channel, the elements that each has of it, and how many channels it sees.
-constexpr int TEAM = STATE <= 8 ? 8 : STATE <= 16 ? 16 : 32;
+// The elements that a lane has of a channel, and how many channels it sees.
 constexpr int ELEMENTS = ceil_div(STATE, TEAM), TURNS = BLOCK_CHANNELS * TEAM / THREADS;
-static_assert(STATE <= THREADS && TURNS > 0);
+constexpr bool IN_CHUNKS = STATE % (TEAM * PER_CHUNK<float>) == 0;
+static_assert(STATE <= THREADS && BLOCK_CHANNELS <= THREADS &&
+              BLOCK_CHANNELS * TEAM % THREADS == 0);
 
 // Catches the one output of a region.
 struct ToRegister {
@@ -94,7 +96,7 @@ DEVICE void run_tail(const Operands<Region>& operands, int index, u32* counters)
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     recur(const Rate* a_log, const Skip* d, float* states, T* out, const Span* spans, u32* counters,
           const __grid_constant__ Feed<XSource> x, const __grid_constant__ Feed<DtSource> dt,
           const __grid_constant__ Feed<BSource> b, const __grid_constant__ Feed<CSource> c,
@@ -108,15 +110,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const int first = group * GROUP_CHANNELS + skipped;
     const int channels = min(BLOCK_CHANNELS, GROUP_CHANNELS - skipped);
     const auto channel_of = [&](int turn) { return turn * (THREADS / TEAM) + thread / TEAM; };
-    const auto element_of = [&](int index) { return index * TEAM + thread % TEAM; };
+    const auto element_of = [&](int index) {
+        return IN_CHUNKS ? thread % TEAM * ELEMENTS + index : index * TEAM + thread % TEAM;
+    };
 
-    float h[TURNS][ELEMENTS], rates[TURNS][ELEMENTS];
-    UNROLL for (int at = 0; at < TURNS * ELEMENTS; at++) {
-        const int turn = at / ELEMENTS, index = at % ELEMENTS;
+    float h[TURNS][ELEMENTS] = {}, rates[TURNS][ELEMENTS];
+    UNROLL for (int turn = 0; turn < TURNS; turn++) {
         const int channel = first + min(channel_of(turn), channels - 1);
-        const int element = min(element_of(index), STATE - 1);
-        h[turn][index] = span.first_position > 0 ? state_of(states, span, channel)[element] : 0.0f;
-        rates[turn][index] = rate_of(a_log, channel / DIM, element);
+        const float* const state = state_of(states, span, channel);
+        if constexpr (IN_CHUNKS) {
+            if (span.first_position > 0) load(state + element_of(0), h[turn]);
+        }
+        UNROLL for (int index = 0; index < ELEMENTS; index++) {
+            const int element = min(element_of(index), STATE - 1);
+            if (!IN_CHUNKS && span.first_position > 0) h[turn][index] = state[element];
+            rates[turn][index] = rate_of(a_log, channel / DIM, element) * LOG2_E;
+        }
     }
 
     // Every thread reads one of each, which takes no branch, so all the loads are under way at
@@ -132,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const Element own_x = read_x(), own_dt = read_dt(), own_b = read_b(), own_c = read_c();
 
     __shared__ float steps[BLOCK_CHANNELS], inputs[BLOCK_CHANNELS], skips[BLOCK_CHANNELS];
-    __shared__ float shared_b[STATE], shared_c[STATE];
+    __shared__ __align__(16) float shared_b[STATE], shared_c[STATE];
     if (thread < channels) {
         steps[thread] = own_dt.value, inputs[thread] = own_dt.value * own_x.value;
         skips[thread] = skip * own_x.value;
@@ -147,14 +156,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
         const int within = channel_of(turn);
+        float* const state = state_of(states, span, first + within);
         float result = 0;
         UNROLL for (int index = 0; index < ELEMENTS; index++) {
             const int n = element_of(index);
             if (within >= channels || n >= STATE) continue;
-            const float next = __expf(rates[turn][index] * steps[within]) * h[turn][index] +
-                               inputs[within] * shared_b[n];
-            state_of(states, span, first + within)[n] = next;
-            result += next * shared_c[n];
+            float& own = h[turn][index];
+            own = power_of_two(rates[turn][index] * steps[within]) * own +
+                  inputs[within] * shared_b[n];
+            if constexpr (!IN_CHUNKS) state[n] = own;
+            result += own * shared_c[n];
+        }
+        if constexpr (IN_CHUNKS) {
+            if (within < channels) store(state + element_of(0), h[turn]);
         }
         result = across_lanes<TEAM>(result, Sum());
         if (within < channels && thread % TEAM == 0) {

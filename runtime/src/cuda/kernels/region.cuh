@@ -1,7 +1,8 @@
 // The `row` that a generated region's body works on, wherever the region is placed.
 //
 // The host describes a region as a struct: its counts (INPUTS, OUTPUTS, SCALARS), a row's WIDTH,
-// the LANES that are read at once, `origin`, `read` and `write` for each operand, and the `body`.
+// the LANES that are read at once, `origin`, `read` and `write` for each operand, and the `body`,
+// which runs its LINKS one after another.
 
 // Where an input comes from. Other values number a part of the product that the region finishes.
 enum Origin { WEIGHT = -2, ACTIVATION = -1 };
@@ -29,6 +30,13 @@ struct NoRegion {
 template <int LANES>
 DEVICE void fill(float value, float (&values)[LANES]) {
     UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = value;
+}
+
+// Within two units of the last place. Exact division branches, and costs more than an exponential.
+DEVICE float divide(float dividend, float divisor) {
+    float quotient;
+    asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(dividend), "f"(divisor));
+    return quotient;
 }
 
 // A row whose weight is 0 is another rank's, and may hold anything.
@@ -60,13 +68,13 @@ DEVICE float summed(const T* own) {
     return sum[0];
 }
 
-// One row, shared by `THREADS` threads: a warp or a whole block, if the region has reductions.
+// One row, shared by `THREADS` threads: lanes of one warp or a whole block, if it has reductions.
 template <class Region, int THREADS, class Writer>
 struct Row {
     static constexpr int LANES = Region::LANES, INPUTS = Region::INPUTS, OUTPUTS = Region::OUTPUTS;
-    static constexpr int TURNS = ceil_div(Region::WIDTH, LANES* THREADS);
+    static constexpr int WIDTH = Region::WIDTH, TURNS = ceil_div(WIDTH, LANES* THREADS);
     // Inputs stay in registers between passes, unless there are too many.
-    static constexpr bool KEEPS = TURNS == 1 || TURNS * INPUTS * LANES <= 128;
+    static constexpr bool KEEPS = TURNS == 1 || Region::LINKS > 1 || TURNS * INPUTS * LANES <= 128;
 
     const Operands<Region>& operands;
     i64 index;
@@ -75,17 +83,10 @@ struct Row {
     float kept[KEEPS ? TURNS : 1][INPUTS + 1][LANES];
 
     struct Element {
-        const float (&inputs)[INPUTS + 1][LANES];
+        float (&inputs)[INPUTS + 1][LANES];
         float (&outputs)[OUTPUTS][LANES];
         bool (&written)[OUTPUTS];
         int turn, lane;
-
-        DEVICE float in(int input) const { return inputs[input][lane]; }
-
-        DEVICE void out(int output, float value) const {
-            outputs[output][lane] = value;
-            written[output] = true;
-        }
     };
 
     DEVICE Row(const Operands<Region>& operands, i64 index, int thread, Writer write)
@@ -111,9 +112,83 @@ struct Row {
         }
     }
 
-    DEVICE float scalar(int which) const { return operands.scalars[which]; }
-    DEVICE float sum(float value) const { return reduce(value, Sum()); }
-    DEVICE float max(float value) const { return reduce(value, Largest()); }
+    template <class Value, class Combine>
+    DEVICE Value reduce(Value value, Combine combine) const {
+        if constexpr (THREADS <= 32) {
+            return across_lanes<THREADS>(value, combine);
+        } else {
+            return across_block<THREADS>(value, combine);
+        }
+    }
+
+    DEVICE int column(int turn) const { return (turn * THREADS + thread) * LANES; }
+
+  private:
+    DEVICE bool is_inside(int turn) const {
+        return (turn + 1) * THREADS * LANES <= WIDTH || column(turn) < WIDTH;
+    }
+
+    DEVICE void read(Origin origin, int turn, float (&inputs)[INPUTS + 1][LANES]) const {
+        UNROLL for (int input = 0; input < INPUTS; input++) {
+            if (Region::origin(input) == origin && is_inside(turn)) {
+                Region::read(input, operands.inputs[input], operands.mixed, index, column(turn),
+                             inputs[input]);
+            }
+        }
+    }
+
+    template <class Visit>
+    DEVICE void take_turn(int turn, float (&inputs)[INPUTS + 1][LANES], Visit& visit) const {
+        if (!is_inside(turn)) return;
+        float outputs[OUTPUTS][LANES];
+        bool written[OUTPUTS] = {};
+        UNROLL for (int lane = 0; lane < LANES; lane++)
+            visit(Element{inputs, outputs, written, turn, lane});
+        UNROLL for (int output = 0; output < OUTPUTS; output++) {
+            if (written[output]) write(output, index, column(turn), outputs[output]);
+        }
+    }
+};
+
+constexpr int NOWHERE = -1;
+
+template <int... PLACES>
+struct Places {
+    static DEVICE constexpr int of(int wanted) {
+        int index = 0, found = NOWHERE;
+        ((found = index++ == wanted ? PLACES : found), ...);
+        return found;
+    }
+};
+
+// The row as one generated kernel sees it. The lists give the row's input for each of its inputs,
+// and the row's output and input, if any, that each of its results becomes.
+template <class Row, int FIRST_SCALAR, class Inputs, class Stored, class Carried>
+struct Link {
+    static constexpr int LANES = Row::LANES, TURNS = Row::TURNS;
+
+    Row& row;
+
+    struct Element : Row::Element {
+        DEVICE float in(int input) const { return this->inputs[Inputs::of(input)][this->lane]; }
+
+        DEVICE void out(int result, float value) const {
+            const int output = Stored::of(result), input = Carried::of(result);
+            if (input != NOWHERE) this->inputs[input][this->lane] = value;
+            if (output == NOWHERE) return;
+            this->outputs[output][this->lane] = value;
+            this->written[output] = true;
+        }
+    };
+
+    template <class Visit>
+    DEVICE void each(Visit visit) {
+        row.each([&](const typename Row::Element& at) { visit(Element{at}); });
+    }
+
+    DEVICE float scalar(int which) const { return row.operands.scalars[FIRST_SCALAR + which]; }
+    DEVICE float sum(float value) const { return row.reduce(value, Sum()); }
+    DEVICE float max(float value) const { return row.reduce(value, Largest()); }
 
     // 1 for the elements that `top` chose, and 0 for the others.
     struct Chosen {
@@ -128,55 +203,22 @@ struct Row {
     DEVICE Chosen top(float count, Value value) {
         Chosen chosen;
         each([&](const Element& at) {
-            chosen.keys[at.turn * LANES + at.lane] = rank_key(value(at), column(at.turn) + at.lane);
+            chosen.keys[at.turn * LANES + at.lane] =
+                rank_key(value(at), row.column(at.turn) + at.lane);
         });
-        UNROLL_BY(1) for (int found = 0; found < min(int(count), Region::WIDTH); found++) {
-            chosen.least = reduce(largest_below(chosen.least, chosen.keys), Largest());
+        UNROLL_BY(1) for (int found = 0; found < min(int(count), Row::WIDTH); found++) {
+            chosen.least = row.reduce(largest_below(chosen.least, chosen.keys), Largest());
         }
         return chosen;
     }
 
-    DEVICE void put(int output, float value) const {
+    DEVICE void put(int result, float value) const {
+        const int output = Stored::of(result), input = Carried::of(result);
         float values[LANES];
         fill(value, values);
-        if (thread == 0) write(output, index, 0, values);
-    }
-
-  private:
-    DEVICE int column(int turn) const { return (turn * THREADS + thread) * LANES; }
-
-    DEVICE bool is_inside(int turn) const {
-        return (turn + 1) * THREADS * LANES <= Region::WIDTH || column(turn) < Region::WIDTH;
-    }
-
-    DEVICE void read(Origin origin, int turn, float (&inputs)[INPUTS + 1][LANES]) const {
-        UNROLL for (int input = 0; input < INPUTS; input++) {
-            if (Region::origin(input) == origin && is_inside(turn)) {
-                Region::read(input, operands.inputs[input], operands.mixed, index, column(turn),
-                             inputs[input]);
-            }
-        }
-    }
-
-    template <class Visit>
-    DEVICE void take_turn(int turn, const float (&inputs)[INPUTS + 1][LANES], Visit& visit) const {
-        if (!is_inside(turn)) return;
-        float outputs[OUTPUTS][LANES];
-        bool written[OUTPUTS] = {};
-        UNROLL for (int lane = 0; lane < LANES; lane++)
-            visit(Element{inputs, outputs, written, turn, lane});
-        UNROLL for (int output = 0; output < OUTPUTS; output++) {
-            if (written[output]) write(output, index, column(turn), outputs[output]);
-        }
-    }
-
-    template <class Value, class Combine>
-    DEVICE Value reduce(Value value, Combine combine) const {
-        if constexpr (THREADS <= 32) {
-            return across_lanes(value, combine);
-        } else {
-            return across_block<THREADS>(value, combine);
-        }
+        if (output != NOWHERE && row.thread == 0) row.write(output, row.index, 0, values);
+        if (input == NOWHERE) return;
+        UNROLL for (int turn = 0; turn < TURNS; turn++) fill(value, row.kept[turn][input]);
     }
 };
 
@@ -196,9 +238,10 @@ template <class Region, int THREADS, int ROW_THREADS, class Writer>
 DEVICE void run_region(const Operands<Region>& operands, i64 rows, Writer write) {
     let_next_kernel_start();
     const i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x;
-    if (thread >= rows * ROW_THREADS) return;
-    Row<Region, ROW_THREADS, Writer> row(operands, thread / ROW_THREADS, thread % ROW_THREADS,
-                                         write);
+    if (thread / 32 * 32 >= rows * ROW_THREADS) return;
+    // A warp stays whole for its shuffles, so its spare lanes do the last row again.
+    Row<Region, ROW_THREADS, Writer> row(operands, min(thread / ROW_THREADS, rows - 1),
+                                         thread % ROW_THREADS, write);
     row.fetch(WEIGHT);
     wait_for_earlier_kernels();
     row.fetch(ACTIVATION);

@@ -6,16 +6,10 @@
 constexpr float NO_SCORE = -1e30f;
 
 // A score is `capped(q . k)`, and its weight is 2 to the power of `TO_EXPONENT` times that.
-constexpr float TO_EXPONENT = (SOFT_CAP > 0 ? SOFT_CAP : SCALE) * 1.4426950408889634f;
+constexpr float TO_EXPONENT = (SOFT_CAP > 0 ? SOFT_CAP : SCALE) * LOG2_E;
 constexpr float TO_CAP = SCALE / (SOFT_CAP > 0 ? SOFT_CAP : 1.0f);
 
 DEVICE float capped(float dot) { return SOFT_CAP > 0 ? tanhf(dot * TO_CAP) : dot; }
-
-DEVICE float power_of_two(float exponent) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return power;
-}
 
 DEVICE float weight_of(float score, float largest) {
     return power_of_two((score - largest) * TO_EXPONENT);

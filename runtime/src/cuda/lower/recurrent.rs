@@ -9,9 +9,12 @@ use crate::record::{Convolve, Matrix, Scan, Storage};
 
 /// The tokens that a thread of `convolve.cu` takes. No convolution has more taps.
 const SEGMENT_ROWS: usize = 16;
-/// The channels that a block of `scan.cu` or of `recur.cu` takes.
+/// With fewer channels, threads that each took a vector of them would leave the GPU nearly empty.
+const LEAST_VECTOR_CHANNELS: usize = 1024;
+const CONVOLVE_THREADS: usize = 128;
+/// The channels that a block of `scan.cu` takes, and the fewest for `recur.cu`.
 const BLOCK_CHANNELS: usize = 32;
-/// The tokens and the channels that a block of `chunked.cu` takes at a time.
+/// The tokens that a block of `chunked.cu` takes at a time.
 const CHUNK: usize = 64;
 /// A head with fewer channels would fill less than half of a tensor-core fragment.
 const LEAST_CHUNKED_DIM: usize = 8;
@@ -27,7 +30,9 @@ impl Lowering<'_> {
         };
         // A thread has a weight and an input for each tap of each lane.
         let lanes = match taps {
-            ..=4 => lanes([x.offset, x.pitch, epilogue.map_or(x.width, region_lanes)]),
+            ..=4 if x.width >= LEAST_VECTOR_CHANNELS => {
+                lanes([x.offset, x.pitch, epilogue.map_or(x.width, region_lanes)])
+            }
             _ => 1,
         };
         let feed = region::Feed::Product(out.buffer);
@@ -52,8 +57,8 @@ impl Lowering<'_> {
             &lists,
         ]
         .concat();
-        let mut launch = KernelLaunch::new(source, tiles * segments, THREADS, &arguments);
-        launch.grid.1 = (x.width / lanes).div_ceil(THREADS);
+        let mut launch = KernelLaunch::new(source, tiles * segments, CONVOLVE_THREADS, &arguments);
+        launch.grid.1 = (x.width / lanes).div_ceil(CONVOLVE_THREADS);
         launch.arguments.push(self.operands(epilogue));
         launch
     }
@@ -75,15 +80,17 @@ impl Lowering<'_> {
                 .fold(source, |source, (name, rows)| source.int(name, rows.pitch))
                 .int("STATE_LANES", lanes(vectors))
         };
-        let mut launch = match self.chunked_bytes(scan) {
-            Some(bytes) => {
+        let mut launch = match self.chunked_block(scan) {
+            Some((channels, bytes)) => {
                 let source = source(
                     "chunked",
                     files!["tensor_cores.cuh", "scan.cuh", "chunked.cu"],
                 )
+                .int("BLOCK_DIM", channels)
                 .int("X_LANES", lanes([x.offset, x.pitch, scan.dim()]));
-                let blocks = scan.heads() * scan.dim().div_ceil(CHUNK);
-                KernelLaunch::new(source, blocks, CHUNK / 16 * 32, &arguments).with_shared(bytes)
+                let blocks = scan.heads() * scan.dim().div_ceil(channels);
+                KernelLaunch::new(source, blocks, (CHUNK + channels) / 16 * 32, &arguments)
+                    .with_shared(bytes)
             }
             None => {
                 let source = source("scan", files!["scan.cuh", "scan.cu"]);
@@ -99,24 +106,35 @@ impl Lowering<'_> {
         launch
     }
 
-    /// The shared memory of `chunked.cu`, if that can run the scan.
-    fn chunked_bytes(&self, scan: &Scan) -> Option<usize> {
-        let (square, state) = (CHUNK + 8, scan.state_width().next_multiple_of(16) + 8);
-        let elements = CHUNK * (2 * (square + 2 * state) + square);
-        let bytes = elements * self.record.dtype(scan.x).size();
-        let fits = bytes + STATIC_SHARED_BYTES <= self.target.shared_bytes;
-        (fits && !scan.decays_apart && scan.dim() >= LEAST_CHUNKED_DIM).then_some(bytes)
+    /// The channels and the shared memory of a block of `chunked.cu`, if that can run the scan.
+    fn chunked_block(&self, scan: &Scan) -> Option<(usize, usize)> {
+        let state = scan.state_width().next_multiple_of(16) + 8;
+        let block = |channels: usize| {
+            let elements = 2 * CHUNK * (channels + 8 + 2 * state) + channels * state;
+            (channels, elements * self.record.dtype(scan.x).size())
+        };
+        let suits = |&(channels, bytes): &(usize, usize)| {
+            channels < 2 * scan.dim().max(16)
+                && bytes + STATIC_SHARED_BYTES <= self.target.shared_bytes
+        };
+        let found = [64, 32, 16].map(block).into_iter().find(suits);
+        found.filter(|_| !scan.decays_apart && scan.dim() >= LEAST_CHUNKED_DIM)
     }
 
     pub(super) fn recur(&self, Recurrence { scan, feeds, tail }: &Recurrence) -> KernelLaunch {
         let tail_lanes = tail.map_or(1, region_lanes);
         let source = Source::new("recur", files!["history.cuh", "scan.cuh", "recur.cu"]);
-        let mut source = self.with_scan(source, scan).line(self.describe_any(
-            "Tail",
-            *tail,
-            tail_lanes,
-            region::Feed::Memory,
-        ));
+        let team = scan.state_width().next_power_of_two().clamp(8, 32);
+        // A second block on a multiprocessor would take the registers of the products around it.
+        let channels = (scan.x.width.div_ceil(self.target.multiprocessors))
+            .clamp(BLOCK_CHANNELS, 2 * BLOCK_CHANNELS)
+            .next_multiple_of(THREADS / team);
+        let mut source = self
+            .with_scan(source, scan)
+            .int("TEAM", team)
+            .int("BLOCK_CHANNELS", channels)
+            .int("RESIDENT_BLOCKS", if tail.is_some() { 2 } else { 3 })
+            .line(self.describe_any("Tail", *tail, tail_lanes, region::Feed::Memory));
         let mut arguments = Vec::new();
         for (
             name,
@@ -146,7 +164,7 @@ impl Lowering<'_> {
                 .concat(),
             );
         }
-        let blocks = scan.groups * (scan.x.width / scan.groups).div_ceil(BLOCK_CHANNELS);
+        let blocks = scan.groups * (scan.x.width / scan.groups).div_ceil(channels);
         let words = [&self.scan_words(scan)[..], &[self.addresses.counters]].concat();
         let mut launch = KernelLaunch::new(source, blocks, THREADS, &words);
         launch.grid.1 = scan.x.rows;

@@ -5,10 +5,11 @@ use std::fmt::Write;
 use super::source::files;
 use super::{KernelLaunch, Lowering, Source, THREADS, lanes};
 use crate::Dtype;
-use crate::record::{BufferId, Mix, Operand, Region, Storage};
+use crate::record::{BufferId, Link, Mix, Operand, Region, Storage};
 
 /// A row that a warp covers in this many turns does not get a whole block.
 const WARP_TURNS: usize = 2;
+const MOST_ROW_THREADS: usize = 512;
 /// With up to this many narrow rows, a region takes as long as one thread takes to fetch and run its
 /// instructions. So each thread gets single elements, and no vectors.
 const FEW_ROWS: usize = 32;
@@ -32,16 +33,21 @@ impl Lowering<'_> {
 
     /// A launch of a kernel whose first parameters are those of `region.cu`.
     pub(super) fn region_in(&self, source: Source, region: &Region, lanes: usize) -> KernelLaunch {
-        let row_threads = match region.width() / lanes {
-            vectors if !region.reduces => vectors,
-            vectors if vectors <= 32 * WARP_TURNS => 32,
-            _ => THREADS,
+        let vectors = region.width() / lanes;
+        let (row_threads, threads) = if !region.reduces {
+            (vectors, THREADS)
+        } else if vectors <= 32 * WARP_TURNS {
+            (vectors.next_power_of_two().min(32), THREADS)
+        } else {
+            let turns = vectors.div_ceil(MOST_ROW_THREADS);
+            let threads = vectors.div_ceil(turns).next_multiple_of(32);
+            (threads, threads)
         };
         let source = source
             .line(self.describe("Region", region, lanes, Feed::Memory))
             .int("ROW_THREADS", row_threads);
-        let blocks = (region.rows() * row_threads).div_ceil(THREADS);
-        let mut launch = KernelLaunch::new(source, blocks, THREADS, &[]);
+        let blocks = (region.rows() * row_threads).div_ceil(threads);
+        let mut launch = KernelLaunch::new(source, blocks, threads, &[]);
         launch.arguments = vec![self.operands(Some(region)), vec![region.rows() as u64]];
         launch
     }
@@ -111,22 +117,22 @@ impl Lowering<'_> {
         format!(
             "struct {name} {{
     static constexpr int INPUTS = {inputs}, OUTPUTS = {outputs}, SCALARS = {scalars};
-    static constexpr int WIDTH = {width}, LANES = {lanes};
+    static constexpr int WIDTH = {width}, LANES = {lanes}, LINKS = {links};
     static DEVICE constexpr int origin(int input) {{ return {origins}WEIGHT; }}
     static DEVICE void read(int input, const void* base, const Mixed& mixed, i64 row, int column, float (&values)[LANES]) {{{reads}
     }}
     static DEVICE void write(int output, void* base, i64 row, int column, const float (&values)[LANES]) {{{writes}
     }}
     template <class Row>
-    static DEVICE void body(Row& row) {{
-{body}
+    static DEVICE void body(Row& whole) {{{body}
     }}
 }};",
             inputs = region.inputs.len(),
             outputs = region.outputs.len(),
             scalars = region.scalars.len(),
             width = region.width(),
-            body = region.kernel.cuda,
+            links = region.links.len(),
+body = String::from_iter(region.links.iter().map(call)),
         )
     }
 
@@ -178,6 +184,25 @@ impl Lowering<'_> {
             place + &terms("i64(column)", &region.inner, &operand.inner_strides)
         }
     }
+}
+
+/// A link's kernel, in a scope where `row` has its operands.
+fn call(link: &Link) -> String {
+    let list = |places: Vec<Option<usize>>| {
+        let place = |place: Option<usize>| place.map_or("NOWHERE".into(), |n| n.to_string());
+        format!(
+            "Places<{}>",
+            Vec::from_iter(places.into_iter().map(place)).join(", ")
+        )
+    };
+    let inputs = link.inputs.iter().copied().map(Some).collect();
+    let lists = [inputs, link.stored.clone(), link.carried.clone()].map(list);
+    format!(
+        "\n        {{\n            Link<Row, {}, {}> row{{whole}};{}}}",
+        link.first_scalar,
+        lists.join(", "),
+        link.kernel.cuda
+    )
 }
 
 /// The terms that turn a flat index into an offset. The first size does not appear in them, so
