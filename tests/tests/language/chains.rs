@@ -4,7 +4,7 @@ use shardwright_runtime::plan::{Call, Planner};
 use shardwright_runtime::testing::Check;
 use shardwright_runtime::{Architecture, Checkpoint, Device, Mapping};
 
-mod chains {
+mod model {
     shardwright_macros::include_model!(
         "../../models/chains.model",
         runtime = shardwright_runtime,
@@ -23,7 +23,7 @@ fn check(device: Device) {
     for config in configs() {
         let check = Check::new(&config).unwrap().on(device);
         check
-            .same(&chains::ARCHITECTURE, &chains::unfused::ARCHITECTURE)
+            .same(&model::ARCHITECTURE, &model::unfused::ARCHITECTURE)
             .unwrap();
     }
 }
@@ -48,14 +48,14 @@ fn chained_regions_give_what_single_operations_give() {
     check(Device::Cpu);
     Check::new(&configs()[0])
         .unwrap()
-        .split(&chains::ARCHITECTURE)
+        .split(&model::ARCHITECTURE)
         .unwrap();
 }
 
 #[test]
 fn regions_are_chained_unless_fusion_is_forbidden() {
-    assert_eq!(most_regions_in_a_launch(&chains::ARCHITECTURE), 4);
-    assert_eq!(most_regions_in_a_launch(&chains::unfused::ARCHITECTURE), 1);
+    assert_eq!(most_regions_in_a_launch(&model::ARCHITECTURE), 4);
+    assert_eq!(most_regions_in_a_launch(&model::unfused::ARCHITECTURE), 1);
 }
 
 #[test]
