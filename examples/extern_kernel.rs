@@ -131,7 +131,7 @@ fn main() -> Result<()> {
 #[cfg(test)]
 mod tests {
     use shardwright::layer::Block;
-    use shardwright::{Checkpoint, Dtype, Mapping};
+    use shardwright::{Checkpoint, Dtype};
 
     use super::*;
 
@@ -157,11 +157,12 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC"]
     fn compiles() -> Result<()> {
-        let (checkpoint, mapping) = (Checkpoint::random(CONFIG)?, Mapping::default());
+        let (checkpoint, mut options) =
+            (Checkpoint::random(CONFIG)?, shardwright::Options::default());
         for (dtype, sm) in [(Dtype::F32, 80), (Dtype::Bf16, 90)] {
             let model = [&scanner::ARCHITECTURE];
-            let names =
-                shardwright_runtime::compile_kernels(&checkpoint, &model, &mapping, dtype, sm)?;
+            options.dtype = Some(dtype);
+            let names = shardwright_runtime::compile_kernels(&checkpoint, &model, &options, sm)?;
             assert!(names.contains(&"custom"));
         }
         Ok(())

@@ -13,8 +13,9 @@ pub use shardwright_models as models;
 pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
     Acceptance, AllReduce, Architecture, Array, Boundary, Checkpoint, Denoiser, Denoising, Device,
-    Dtype, Engine, Error, Event, Finish, Inputs, Mapping, Message, Options, Request, Result,
-    Sampling, SequenceId, Summary, TextStream, Tokenizer, layer, serve_if_rank, testing,
+    Dtype, Engine, Error, Event, Finish, Inputs, Mapping, Message, Options, Quantize,
+    QuantizeActivations, Request, Result, Sampling, SequenceId, Summary, TextStream, Tokenizer,
+    layer, serve_if_rank, testing,
 };
 
 #[cfg(doctest)]

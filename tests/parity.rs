@@ -243,14 +243,15 @@ fn split_on_one_gpu() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn compiles_for_the_gpu() {
+    let mut options = Options::default();
+    options.dtype = Some(shardwright::Dtype::Bf16);
     for name in cases() {
         let checkpoint = Checkpoint::open(reference(&name).to_str().unwrap()).unwrap();
         for sm in [80, 90] {
             let names = shardwright_runtime::compile_kernels(
                 &checkpoint,
                 shardwright::models::ALL,
-                &shardwright::Mapping::default(),
-                shardwright::Dtype::Bf16,
+                &options,
                 sm,
             );
             assert!(names.unwrap().contains(&"product"));

@@ -21,6 +21,7 @@ mod model;
 #[doc(hidden)]
 pub mod plan;
 mod program;
+mod quant;
 mod ranks;
 mod record;
 mod reply;
@@ -49,6 +50,7 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use mapping::{Boundary, Mapping};
 pub use model::Architecture;
+pub use quant::{Quantize, QuantizeActivations};
 pub use ranks::serve_if_rank;
 #[doc(hidden)]
 pub use ranks::{check_launcher, tell_other_ranks};

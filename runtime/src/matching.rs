@@ -62,8 +62,13 @@ pub(crate) fn check<'w>(
             continue;
         };
         unexpected.remove(name);
-        if !weight.fits(tensor.shape) {
-            misshapen.insert(name, (tensor.shape, needed));
+        let found = checkpoint.unpacked_shape(tensor);
+        if !weight.fits(&found) {
+            misshapen.insert(name, (found, needed));
+        } else if let Some(coded) = checkpoint.coded(name, tensor)? {
+            for name in &coded.scale_names {
+                unexpected.remove(name.as_str());
+            }
         }
     }
     let shape = |name| {

@@ -1,11 +1,14 @@
 //! A model as one rank of a mapping sees it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::mapping::{MAX_RANKS, Rank};
-use crate::model::{Architecture, Loader, Model, Tokens};
+use crate::model::{Architecture, Grains, Loader, Model, Tokens};
+use crate::quant::Quantization;
 use crate::record::{Bucket, Entry, Record, Recorder};
-use crate::{ConfigFile, Dtype, Error, Mapping, Result};
+use crate::weights::Slab;
+use crate::{Checkpoint, ConfigFile, Dtype, Error, Mapping, Options, Result};
 
 /// How many other arrangements of the same ranks a refusal offers.
 const SUGGESTIONS: usize = 2;
@@ -16,6 +19,7 @@ pub(crate) struct Program {
     pub model: Arc<dyn Model>,
     pub rank: Rank,
     pub dtype: Dtype,
+    pub quantization: Arc<Quantization>,
     /// Whether this rank drafts after each step.
     pub drafts: bool,
     /// Only a diffusion model has them. They have no lengths yet.
@@ -25,21 +29,30 @@ pub(crate) struct Program {
 impl Program {
     /// Each rank's program, from whichever architecture serves the config's `model_type`.
     pub fn for_ranks(
-        config: &ConfigFile,
+        checkpoint: &Checkpoint,
         architectures: &[&Architecture],
-        mapping: &Mapping,
-        dtype: Dtype,
+        options: &Options,
     ) -> Result<Vec<Self>> {
-        let family = Family::new(config, architectures, dtype)?;
-        family.check(mapping)?;
-        family.programs(mapping.ranks()?)
+        let family = Family::new(checkpoint, architectures, options)?;
+        family.check(&options.mapping)?;
+        family.programs(options.mapping.ranks()?)
+    }
+
+    fn recorder(&self, bucket: Bucket) -> Recorder {
+        Recorder::new(
+            self.rank.clone(),
+            self.dtype,
+            self.quantization.clone(),
+            bucket,
+            self.drafts && self.tokens.is_none(),
+        )
     }
 
     pub fn record(&self, bucket: Bucket) -> Result<Record> {
         if let Some(tokens) = self.tokens {
             return self.record_sample(tokens, bucket);
         }
-        let recorder = Recorder::new(self.rank.clone(), self.dtype, bucket, self.drafts);
+        let recorder = self.recorder(bucket);
         self.model.record("forward", &recorder)?;
         let forward = recorder.finish();
         self.check_stages(forward.layers.is_some())?;
@@ -68,7 +81,7 @@ impl Program {
             tokens: 1,
             ..bucket
         };
-        let mut recorder = Recorder::new(self.rank.clone(), self.dtype, bucket, false);
+        let mut recorder = self.recorder(bucket);
         recorder.sample = shortest;
         // Every record has the slabs of both entries. One that fails says so when it is asked for.
         let mut any_has_stages = false;
@@ -132,20 +145,47 @@ pub(crate) struct Family<'a> {
     config: &'a ConfigFile,
     pub architecture: &'a Architecture,
     pub dtype: Dtype,
+    pub quantization: Arc<Quantization>,
+    grains: Grains,
 }
 
 impl<'a> Family<'a> {
+    /// Of the options, only those about types matter.
     pub fn new(
-        config: &'a ConfigFile,
+        checkpoint: &'a Checkpoint,
         architectures: &[&'a Architecture],
-        dtype: Dtype,
+        options: &Options,
     ) -> Result<Self> {
-        let architecture = Architecture::serving(config, architectures)?;
-        Ok(Self {
+        let config = checkpoint.config();
+        let mut family = Self {
             config,
-            architecture,
-            dtype,
-        })
+            dtype: options.dtype.map_or_else(|| checkpoint.dtype(), Ok)?,
+            architecture: Architecture::serving(config, architectures)?,
+            quantization: Arc::new(Quantization::new(checkpoint, options)?),
+            grains: Grains::default(),
+        };
+        if let Some(format) = family.quantization.format() {
+            family.grains = Grains {
+                axes: family.quantized_axes()?.into(),
+                block: format.block(),
+            };
+        }
+        Ok(family)
+    }
+
+    /// The axes along which quantised layers have their blocks.
+    fn quantized_axes(&self) -> Result<Vec<&'static str>> {
+        let whole = self.program(Mapping::default().ranks()?.remove(0))?;
+        let slabs = whole
+            .outline()
+            .map_err(|error| error.sized_by(self.config.path()))?
+            .slabs;
+        let weights = slabs
+            .iter()
+            .filter(|slab| slab.packed().is_some())
+            .flat_map(Slab::weights);
+        let axes = weights.filter_map(|weight| Some(weight.shape.last()?.last()?.name));
+        Ok(Vec::from_iter(BTreeSet::from_iter(axes)))
     }
 
     pub fn programs(&self, ranks: Vec<Rank>) -> Result<Vec<Program>> {
@@ -222,7 +262,7 @@ impl<'a> Family<'a> {
     }
 
     pub fn program(&self, rank: Rank) -> Result<Program> {
-        let at = Loader::new(rank.clone());
+        let at = Loader::new(rank.clone()).with_grains(self.grains.clone());
         let model = (self.architecture.load)(self.config, &at);
         let model = model.map_err(|error| error.sized_by(self.config.path()))?;
         if rank.mapping.ep > 1 && !at.has_found_experts() {
@@ -253,6 +293,7 @@ impl<'a> Family<'a> {
             tokens,
             rank,
             dtype: self.dtype,
+            quantization: self.quantization.clone(),
             drafts: false,
         })
     }

@@ -1,17 +1,18 @@
 //! The flags of every command that loads a model.
 
 use std::convert::Infallible;
-use std::fmt::Display;
+
 use std::path::PathBuf;
 
 use clap::Args;
 use shardwright::{
-    AllReduce, Architecture, Checkpoint, Denoiser, Device, Dtype, Engine, Mapping, Options, Result,
+    AllReduce, Architecture, Checkpoint, Denoiser, Device, Engine, Mapping, Options, Result,
     Summary,
 };
 
 use super::build::ModelFlag;
 use super::mapping::MappingFlags;
+use super::types::TypeFlags;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -22,9 +23,8 @@ pub struct Load {
     /// cpu or cuda [default: cuda when there is a GPU]
     #[arg(long)]
     device: Option<Device>,
-    /// f32, bf16 or f16 [default: the checkpoint's]
-    #[arg(long)]
-    dtype: Option<Dtype>,
+    #[command(flatten)]
+    pub types: TypeFlags,
     /// Merge a LoRA adapter into the weights: a safetensors file or PEFT's folder. May be repeated
     #[arg(long, value_name = "FILE[:SCALE]", value_parser = adapter)]
     pub lora: Vec<(PathBuf, f32)>,
@@ -74,19 +74,20 @@ impl Load {
     pub fn engine(&self, checkpoint: &Checkpoint, options: Options) -> Result<Engine> {
         let options = self.options(options)?;
         let engine = Engine::load(checkpoint, super::architectures(), &options)?;
-        self.comment(checkpoint, engine.summary(), &options);
+        self.comment(engine.summary(), &options);
         Ok(engine)
     }
 
     pub fn denoiser(&self, checkpoint: &Checkpoint, options: Options) -> Result<Denoiser> {
         let options = self.options(options)?;
         let denoiser = Denoiser::load(checkpoint, super::architectures(), &options)?;
-        self.comment(checkpoint, denoiser.summary(), &options);
+        self.comment(denoiser.summary(), &options);
         Ok(denoiser)
     }
 
-    fn options(&self, mut options: Options) -> Result<Options> {
-        (options.device, options.dtype) = (self.device, self.dtype.or(options.dtype));
+    fn options(&self, options: Options) -> Result<Options> {
+        let mut options = self.types.apply(options);
+        options.device = self.device;
         options.mapping = self.mapping.0.clone();
         (options.devices, options.all_reduce) = (self.devices.clone(), self.all_reduce);
         (options.drafts, options.overlap) = (self.draft, !self.no_overlap);
@@ -96,8 +97,7 @@ impl Load {
         Ok(options)
     }
 
-    fn comment(&self, checkpoint: &Checkpoint, summary: &Summary, options: &Options) {
-        note_quantization(checkpoint, summary.dtype);
+    fn comment(&self, summary: &Summary, options: &Options) {
         // Published checkpoints have harmless extras, but for a new model one may be a forgotten bias.
         if self.model.file.is_some() && options.only_rank.is_none() {
             for tensor in &summary.unread_tensors {
@@ -124,11 +124,4 @@ pub fn room_for(sequences: usize, length: usize) -> Options {
     let mut options = Options::default();
     (options.max_batch, options.max_length) = (sequences, Some(length));
     options
-}
-
-/// A config stands for its sizes alone, so figures that come from one are not those of its weights.
-pub fn note_quantization(checkpoint: &Checkpoint, dtype: impl Display) {
-    if checkpoint.is_quantized() {
-        eprintln!("note: the config is of quantised weights, but these figures are for {dtype}");
-    }
 }

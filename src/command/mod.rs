@@ -16,6 +16,7 @@ mod load;
 mod lsp;
 mod mapping;
 mod plan;
+mod types;
 mod verify;
 mod work;
 

@@ -91,7 +91,8 @@ impl Verify {
         Ok((summary, [found, trace(alone)?]))
     }
 
-    fn alone(&self, split: &Summary, mut options: Options) -> Options {
+    fn alone(&self, split: &Summary, options: Options) -> Options {
+        let mut options = self.load.types.apply(options);
         (options.device, options.dtype) = (self.against.or(Some(split.device)), Some(split.dtype));
         (options.adapters, options.progress) = (self.load.lora.clone(), true);
         options

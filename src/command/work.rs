@@ -29,9 +29,9 @@ impl Rate {
         let [body, head] = [summary.body_weights, summary.head_weights].map(|count| count as f64);
         let [experts, picked] =
             [summary.expert_weights, summary.picked_weights].map(|count| count as f64);
-        let reached =
-            experts * (1.0 - (1.0 - picked / experts.max(1.0)).powf(batch * (end - start)));
-        let bytes = (body + reached + head) * summary.dtype.size() as f64
+        let reached = 1.0 - (1.0 - picked / experts.max(1.0)).powf(batch * (end - start));
+        let bytes = summary.multiplied_bytes as f64
+            + reached * summary.expert_bytes as f64
             + own * (end * summary.position_bytes as f64 + 2.0 * summary.state_bytes as f64);
         let pairs = (end - start) * (start + end + 1.0) / 2.0;
         let products = (end - start) * body + head + 2.0 * pairs * summary.query_width as f64;

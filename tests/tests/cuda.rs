@@ -2,10 +2,14 @@
 //!
 //! `cargo test --test cuda -- --ignored` runs these on a GPU. `compiles` needs only NVRTC.
 
+#[path = "cuda/codes.rs"]
+mod codes;
 #[path = "cuda/diffusion.rs"]
 mod diffusion;
 #[path = "cuda/experts.rs"]
 mod experts;
+#[path = "cuda/packed.rs"]
+mod packed;
 #[path = "cuda/scans.rs"]
 mod scans;
 
@@ -13,8 +17,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::RwLock;
 
 use shardwright_runtime::{
-    AllReduce, Architecture, Checkpoint, Device, Dtype, Engine, Finish, Mapping, Options, Request,
-    Sampling, compile_kernels,
+    AllReduce, Architecture, Checkpoint, Device, Dtype, Engine, Finish, Options,
+    QuantizeActivations, Request, Sampling, compile_kernels,
 };
 
 mod kernels {
@@ -69,15 +73,29 @@ fn checkpoint(keys: &str) -> Checkpoint {
     Checkpoint::open(file.path().to_str().unwrap()).unwrap()
 }
 
-/// On the GPU, `tp` ranks run on streams of their own.
-fn engine(keys: &str, device: Device, dtype: Dtype, chunk: usize, tp: usize) -> Engine {
+fn options(dtype: Dtype, tp: usize) -> Options {
     let mut options = Options::default();
+    (options.dtype, options.mapping.tp) = (Some(dtype), tp);
+    options
+}
+
+/// On the GPU, `tp` ranks run on streams of their own.
+fn options_on(device: Device, dtype: Dtype, chunk: usize, tp: usize) -> Options {
+    let mut options = options(dtype, 1);
     if device == Device::Cuda && tp > 1 {
         (options.mapping.tp, options.all_reduce) = (tp, AllReduce::Streams);
     }
-    (options.device, options.dtype) = (Some(device), Some(dtype));
-    (options.chunk, options.cache_tokens) = (chunk, Some(8192));
-    Engine::load(&checkpoint(keys), MODEL, &options).unwrap()
+    (options.device, options.chunk, options.cache_tokens) = (Some(device), chunk, Some(8192));
+    options
+}
+
+fn engine(keys: &str, device: Device, dtype: Dtype, chunk: usize, tp: usize) -> Engine {
+    Engine::load(
+        &checkpoint(keys),
+        MODEL,
+        &options_on(device, dtype, chunk, tp),
+    )
+    .unwrap()
 }
 
 fn prompts(lengths: &[usize]) -> impl Iterator<Item = Vec<u32>> {
@@ -109,7 +127,30 @@ fn run(engine: &mut Engine, requests: impl Iterator<Item = Request>) -> Vec<(Vec
     results.into_values().collect()
 }
 
-/// Compares the logits of every position, for each batch of prompt lengths.
+/// The logits of every position, for each batch of prompt lengths.
+fn logits(engine: &mut Engine, batches: &[&[usize]]) -> Vec<Vec<f32>> {
+    let (width, mut rows) = (engine.summary().vocabulary, Vec::new());
+    for lengths in batches {
+        let requests = prompts(lengths).map(|prompt| {
+            let mut request = Request::new(prompt, 0);
+            request.logits = true;
+            request
+        });
+        for (logits, _) in run(engine, requests) {
+            rows.extend(logits.chunks(width).map(<[f32]>::to_vec));
+        }
+    }
+    assert_eq!(rows.len(), batches.concat().iter().sum::<usize>());
+    rows
+}
+
+fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
+    let square = |value: f32| f64::from(value).powi(2);
+    let distance: f64 = found.iter().zip(expected).map(|(a, b)| square(a - b)).sum();
+    (distance / expected.iter().copied().map(square).sum::<f64>()).sqrt()
+}
+
+/// Compares each row of logits.
 fn check(keys: &str, chunk: usize, batches: &[&[usize]]) {
     let _shared = DEVICE.read();
     check_split(keys, chunk, batches, 1);
@@ -117,20 +158,12 @@ fn check(keys: &str, chunk: usize, batches: &[&[usize]]) {
 
 fn check_split(keys: &str, chunk: usize, batches: &[&[usize]], tp: usize) {
     let logits = |device, dtype, chunk| {
-        let mut engine = engine(keys, device, dtype, chunk, tp);
-        let (width, mut rows) = (engine.summary().vocabulary, Vec::new());
-        for lengths in batches {
-            let requests = prompts(lengths).map(|prompt| {
-                let mut request = Request::new(prompt, 0);
-                request.logits = true;
-                request
-            });
-            for (logits, _) in run(&mut engine, requests) {
-                rows.extend(logits.chunks(width).map(<[f32]>::to_vec));
-            }
-        }
-        assert_eq!(rows.len(), batches.concat().iter().sum::<usize>());
-        rows
+        let mut options = options_on(device, dtype, chunk, tp);
+        options.quantize_activations = QuantizeActivations::Never;
+        logits(
+            &mut Engine::load(&checkpoint(keys), MODEL, &options).unwrap(),
+            batches,
+        )
     };
     let expected = logits(Device::Cpu, Dtype::F32, WHOLE);
     for (dtype, tolerance) in TOLERANCES {
@@ -139,14 +172,7 @@ fn check_split(keys: &str, chunk: usize, batches: &[&[usize]], tp: usize) {
             .zip(&expected)
             .enumerate()
         {
-            let norm = |values: &mut dyn Iterator<Item = f32>| {
-                values
-                    .map(|value| f64::from(value).powi(2))
-                    .sum::<f64>()
-                    .sqrt()
-            };
-            let error = norm(&mut found.iter().zip(expected).map(|(a, b)| a - b))
-                / norm(&mut expected.iter().copied());
+            let error = relative_error(found, expected);
             assert!(
                 error < tolerance,
                 "{dtype}, chunk {chunk}, row {row}: {error:.1e} with {keys}"
@@ -290,8 +316,7 @@ fn compiles() {
     ];
     for sm in [80, 90] {
         for (keys, dtype) in cases {
-            let names =
-                compile_kernels(&checkpoint(keys), MODEL, &Mapping::default(), dtype, sm).unwrap();
+            let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, 1), sm).unwrap();
             let all = [
                 "choose",
                 "decode",
@@ -310,10 +335,8 @@ fn compiles() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn compiles_for_peers() {
-    let mut mapping = Mapping::default();
-    mapping.tp = 3;
     for (keys, dtype, sm) in [(ODD, Dtype::F16, 80), (WIDE, Dtype::Bf16, 90)] {
-        let names = compile_kernels(&checkpoint(keys), MODEL, &mapping, dtype, sm).unwrap();
+        let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, 3), sm).unwrap();
         for name in ["arrange", "exchange", "reduce"] {
             assert!(names.contains(&name), "{name} with {keys}");
         }

@@ -1,9 +1,11 @@
 //! Checkpoints as they are published: a config and safetensors files, in a folder or on the hub.
 
 mod adapter;
+mod coded;
 mod config;
 mod hub;
 mod random;
+mod scheme;
 mod tensors;
 #[cfg(test)]
 mod tests;
@@ -13,8 +15,10 @@ use std::sync::Arc;
 
 use adapter::Adapter;
 pub(crate) use adapter::Update;
+pub(crate) use coded::CodedTensor;
 pub use config::{ConfigFile, ConfigValue};
 pub(crate) use config::{is_present, read_text};
+pub(crate) use scheme::{InputScale, Scheme};
 pub(crate) use tensors::StoredTensor;
 use tensors::Tensors;
 
@@ -33,6 +37,7 @@ const QUANTIZATION_CONFIG: &str = "hf_quant_config.json";
 pub struct Checkpoint {
     folder: PathBuf,
     config: ConfigFile,
+    scheme: Option<Arc<Scheme>>,
     /// `None` for a bare config.
     tensors: Option<Arc<Tensors>>,
     adapters: Arc<[Adapter]>,
@@ -49,12 +54,7 @@ impl Checkpoint {
         if path.is_dir() {
             Self::open_folder(&model_folder(path))
         } else if path.is_file() && is_json {
-            Ok(Self {
-                folder: path.parent().unwrap_or(path).to_owned(),
-                config: ConfigFile::open(path)?,
-                tensors: None,
-                adapters: Arc::default(),
-            })
+            Self::of_config(ConfigFile::open(path)?, path.parent().unwrap_or(path))
         } else if path.exists() {
             let cause = "expected a checkpoint's folder, or a config whose name ends in .json";
             Err(Error::file(path, cause))
@@ -77,19 +77,28 @@ impl Checkpoint {
         } else {
             return Self::open(source);
         };
+        let bare = Self::of_config(ConfigFile::open(&folder.join(CONFIG))?, &folder)?;
+        // Which layers are quantised is surest from the tensors' types.
+        let tensors = bare
+            .scheme
+            .as_ref()
+            .and_then(|_| Tensors::open(&folder).ok());
         Ok(Self {
-            config: ConfigFile::open(&folder.join(CONFIG))?,
-            folder,
-            tensors: None,
-            adapters: Arc::default(),
+            tensors: tensors.map(Arc::new),
+            ..bare
         })
     }
 
-    /// Whether the config is of quantised weights. Only one that is opened without them can be.
-    #[doc(hidden)]
-    pub fn is_quantized(&self) -> bool {
-        self.config.json("quantization_config").is_some()
-            || self.tensors.is_none() && is_present(&self.folder.join(QUANTIZATION_CONFIG))
+    /// Other files in the folder speak only of its `config.json`.
+    fn of_config(config: ConfigFile, folder: &Path) -> Result<Self> {
+        let described = config.path().ends_with(CONFIG).then_some(folder);
+        Ok(Self {
+            folder: folder.to_owned(),
+            scheme: Scheme::read(&config, described)?.map(Arc::new),
+            config,
+            tensors: None,
+            adapters: Arc::default(),
+        })
     }
 
     fn open_folder(folder: &Path) -> Result<Self> {
@@ -97,12 +106,15 @@ impl Checkpoint {
             let cause = "not a checkpoint: expected config.json and safetensors weights";
             return Err(Error::file(folder, cause));
         }
+        let bare = Self::of_config(ConfigFile::open(&folder.join(CONFIG))?, folder)?;
         Ok(Self {
-            folder: folder.to_owned(),
-            config: open_folder_config(folder)?,
             tensors: Some(Arc::new(Tensors::open(folder)?)),
-            adapters: Arc::default(),
+            ..bare
         })
+    }
+
+    pub(crate) fn scheme(&self) -> Option<&Scheme> {
+        self.scheme.as_deref()
     }
 
     /// The model's `config.json`.
@@ -274,27 +286,6 @@ fn model_folder(folder: &Path) -> PathBuf {
 
 fn names_config(source: &str) -> bool {
     source.to_ascii_lowercase().ends_with(".json")
-}
-
-fn open_folder_config(folder: &Path) -> Result<ConfigFile> {
-    let quantization = folder.join(QUANTIZATION_CONFIG);
-    if let Some(config) = ConfigFile::open_if_present(&quantization)? {
-        return Err(quantized(&config, "quantization", "quant_algo"));
-    }
-    let config = ConfigFile::open(&folder.join(CONFIG))?;
-    match config.json("quantization_config") {
-        Some(_) => Err(quantized(&config, "quantization_config", "quant_method")),
-        None => Ok(config),
-    }
-}
-
-fn quantized(config: &ConfigFile, section: &str, key: &str) -> Error {
-    let scheme = config
-        .json(section)
-        .and_then(|json| json.get(key)?.as_str());
-    let scheme = scheme.unwrap_or("an unnamed scheme");
-    let complaint = format!("says the weights are quantised ({scheme}), which is not implemented");
-    config.error_at(section, &complaint)
 }
 
 fn eos_tokens(config: &ConfigFile) -> Result<Vec<u32>> {

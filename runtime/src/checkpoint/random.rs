@@ -1,6 +1,6 @@
 //! A checkpoint that exists only in memory.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::{Checkpoint, ConfigFile};
 use crate::Result;
@@ -10,11 +10,9 @@ impl Checkpoint {
     /// shapes. Ranks in other processes cannot open it.
     pub fn random(config: &str) -> Result<Self> {
         let text = config.trim_start_matches('\u{feff}');
-        Ok(Self {
-            folder: PathBuf::new(),
-            config: ConfigFile::parse(Path::new("<config>"), text)?,
-            tensors: None,
-            adapters: Default::default(),
-        })
+        Self::of_config(
+            ConfigFile::parse(Path::new("<config>"), text)?,
+            Path::new(""),
+        )
     }
 }

@@ -47,7 +47,7 @@ impl StoredTensor<'_> {
     pub fn readable_type(&self, name: &str) -> Result<crate::Dtype> {
         self.float_type().ok_or_else(|| {
             let cause = format!(
-                "the tensor `{name}` is {:?}; only BF16, F16 and F32 are implemented",
+                "the tensor `{name}` is {:?}; only BF16, F16 and F32 are implemented, and the codes of a quantisation that the config names",
                 self.dtype
             );
             Error::file(self.file, cause)
@@ -101,6 +101,14 @@ impl Tensors {
                     .unchecked_advise(memmap2::UncheckedAdvice::DontNeed)
             };
         }
+    }
+
+    pub fn names_under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+        let names = self
+            .file_of_tensor
+            .range(prefix.to_owned()..)
+            .map(|(name, _)| name.as_str());
+        names.take_while(move |name| name.starts_with(prefix))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

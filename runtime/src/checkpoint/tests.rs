@@ -112,11 +112,38 @@ fn unusable_weights_are_explained() {
 }
 
 #[test]
-fn quantised_checkpoints_are_refused_by_name() {
-    let config = br#"{"quantization_config": {"quant_method": "gptq"}}"#;
-    assert_refused(&[(CONFIG, config)], "quantised (gptq)");
-    let modelopt = br#"{"quantization": {"quant_algo": "NVFP4"}}"#;
-    assert_refused(&[(QUANTIZATION_CONFIG, modelopt)], "quantised (NVFP4)");
+fn other_quantised_formats_are_refused_by_name() {
+    let modelopt = br#"{"quantization": {"quant_algo": "W4A16_AWQ"}}"#;
+    assert_refused(&[(QUANTIZATION_CONFIG, modelopt)], "quantised (W4A16_AWQ)");
+    let groups = |groups: &str| format!(r#""compressed-tensors", "config_groups": {{{groups}}}"#);
+    for (method, expected) in [
+        (r#""gptq""#.into(), "quantised (gptq)"),
+        (r#""mxfp4""#.into(), "quantised (mxfp4)"),
+        (r#""fp8", "fmt": "e5m2""#.into(), r#"fmt` is "e5m2""#),
+        (
+            r#""fp8", "weight_block_size": [64, 64]"#.into(),
+            "[128,128]",
+        ),
+        (
+            r#""modelopt", "quant_algo": "NVFP4", "group_size": 32"#.into(),
+            "group_size` is 32",
+        ),
+        (
+            r#""compressed-tensors", "format": "pack-quantized""#.into(),
+            "pack-quantized",
+        ),
+        (
+            groups(r#""a": {"weights": {"type": "int"}}"#),
+            r#"type` is "int""#,
+        ),
+        (
+            groups(r#""a": {"weights": {}}, "b": {"weights": {"strategy": "block"}}"#),
+            "mixed schemes",
+        ),
+    ] {
+        let config = format!(r#"{{"quantization_config": {{"quant_method": {method}}}}}"#);
+        assert_refused(&[(CONFIG, config.as_bytes())], expected);
+    }
 }
 
 #[test]

@@ -12,6 +12,7 @@ use super::rotary::Turns;
 use super::softmax::{QUERIES, RunningSoftmax, transposed};
 use super::tiles::{self, Tile};
 use crate::backend::{PAGE_TOKENS, Span};
+use crate::quant::FP8;
 use crate::record::{Attend, CacheShape};
 use crate::{Dtype, Result};
 
@@ -45,6 +46,7 @@ impl Cache {
             value_width,
             ..
         } = self.shape;
+        let scales = self.shape.scales();
         let places = spans.iter().flat_map(|span| {
             let positions = span.start..span.start + span.tokens.len();
             positions.map(|at| (span.pages[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS))
@@ -62,7 +64,10 @@ impl Cache {
                     Some(turns) => turns.rotate(token, k, dtype, key),
                     None => key.copy_from_slice(k),
                 }
-                head[PAGE_TOKENS * width + slot * value_width..][..value_width].copy_from_slice(v);
+                round_to_fp8(key, scales.map(|[keys, _]| keys));
+                let value = &mut head[PAGE_TOKENS * width + slot * value_width..][..value_width];
+                value.copy_from_slice(v);
+                round_to_fp8(value, scales.map(|[_, values]| values));
             }
         }
         Ok(())
@@ -177,5 +182,13 @@ impl Cache {
             softmax.add(scores, values);
         }
         softmax.finish(tile);
+    }
+}
+
+fn round_to_fp8(values: &mut [f32], scale: Option<f32>) {
+    if let Some(scale) = scale {
+        values
+            .iter_mut()
+            .for_each(|value| *value = FP8.round(*value, scale));
     }
 }

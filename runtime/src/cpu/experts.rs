@@ -34,12 +34,13 @@ pub(super) fn multiply(
         product: op,
         routing,
     }: &ExpertProduct,
+    (x, scales): (Rows, &[f32]),
     buffers: &Buffers,
     weights: &[Weights],
     dtype: Dtype,
     out: &mut [f32],
 ) {
-    let (x, columns) = (buffers.rows(op.x), op.out.width);
+    let columns = op.out.width;
     let mut slots_of = vec![Vec::new(); routing.held];
     for (slot, &expert) in buffers.values(routing.order.buffer)[..routing.slots()]
         .iter()
@@ -58,9 +59,9 @@ pub(super) fn multiply(
         .enumerate()
         .filter(|(_, slots)| !slots.is_empty())
     {
-        let rows = slots
-            .iter()
-            .map(|slot| x.row(slot / (op.out.rows / x.rows)));
+        let indices = slots.iter().map(|slot| slot / (op.out.rows / x.rows));
+        let scales = Vec::from_iter(indices.clone().filter_map(|row| scales.get(row).copied()));
+        let rows = indices.map(|row| x.row(row));
         let gathered = Rows {
             values: &Vec::from_iter(rows).concat(),
             rows: slots.len(),
@@ -69,7 +70,14 @@ pub(super) fn multiply(
         };
         let mut results = vec![0.0; slots.len() * columns];
         let run = expert * columns..(expert + 1) * columns;
-        product(gathered, (slab, run), bias, 1, dtype, &mut results);
+        product(
+            (gathered, &scales),
+            (slab, run),
+            bias,
+            1,
+            dtype,
+            &mut results,
+        );
         for (slot, result) in slots.iter().zip(results.chunks(columns)) {
             out[slot * columns..][..columns].copy_from_slice(result);
         }

@@ -10,6 +10,7 @@ mod lanes;
 mod links;
 mod memory;
 mod product;
+mod quantize;
 mod recurrent;
 mod region;
 mod replay;

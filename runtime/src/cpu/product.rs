@@ -24,8 +24,9 @@ const STREAMS: usize = 4;
 const MIN_TASK_WEIGHTS: usize = 1 << 15;
 
 /// Multiplies by a `run` of the slab's rows. The bias has an element for each row of the slab.
+/// Any `row_scales` multiply the rows of `x`.
 pub(super) fn product(
-    x: Rows,
+    (x, row_scales): (Rows, &[f32]),
     (weights, run): (&Weights, Range<usize>),
     bias: Option<&[f32]>,
     batches: usize,
@@ -37,7 +38,7 @@ pub(super) fn product(
     let tasks = 4 * rayon::current_num_threads();
     let (height, width) = if batches > 1 {
         (x.rows, columns / batches)
-    } else if x.rows <= FEW_ROWS {
+    } else if x.rows <= FEW_ROWS && weights.packed.is_none() {
         let width = columns.div_ceil(tasks).max(MIN_TASK_WEIGHTS / x.width);
         (x.rows, width.next_multiple_of(STREAMS))
     } else {
@@ -57,13 +58,28 @@ pub(super) fn product(
         tile.first_column += run.start;
         match weights.elements() {
             _ if x.rows > FEW_ROWS => {
-                SCRATCH.with_borrow_mut(|scratch| packed(x, weights, scratch, &mut tile))
+                SCRATCH.with_borrow_mut(|scratch| blocked(x, weights, scratch, &mut tile))
             }
             Elements::F32(elements) => streamed(x, elements, weights.pitch, &mut tile),
             Elements::Bf16(elements) => streamed(x, elements, weights.pitch, &mut tile),
             Elements::F16(elements) => streamed(x, elements, weights.pitch, &mut tile),
+            Elements::Packed(_) => SCRATCH.with_borrow_mut(|Scratch { panel, .. }| {
+                let (pitch, values) = (weights.pitch, widened(weights, &tile, panel));
+                Arch::new().dispatch(Streamed {
+                    x,
+                    weights: values,
+                    pitch,
+                    out: &mut tile.rows,
+                });
+            }),
         }
-        for row in tile.rows {
+        for (index, row) in (tile.first_row..).zip(tile.rows) {
+            if weights.packed.is_some() {
+                let scale = row_scales.get(index).copied().unwrap_or(1.0);
+                for (column, sum) in (tile.first_column..).zip(&mut *row) {
+                    *sum *= scale * weights.row_scale(column);
+                }
+            }
             if let Some(bias) = bias {
                 row.iter_mut()
                     .zip(&bias[tile.first_column..])
@@ -85,15 +101,17 @@ struct Scratch {
     sums: Vec<f32>,
 }
 
-fn packed(x: Rows, weights: &Weights, Scratch { panel, sums }: &mut Scratch, tile: &mut Tile) {
+fn widened<'a>(weights: &Weights, tile: &Tile, panel: &'a mut Vec<f32>) -> &'a [f32] {
+    panel.resize(tile.width() * weights.pitch, 0.0);
+    weights.widen_into(tile.first_column, panel);
+    panel
+}
+
+fn blocked(x: Rows, weights: &Weights, Scratch { panel, sums }: &mut Scratch, tile: &mut Tile) {
     let (width, pitch) = (tile.width(), weights.pitch);
     let values = match weights.elements() {
         Elements::F32(elements) => &elements[tile.first_column * pitch..],
-        _ => {
-            panel.resize(width * pitch, 0.0);
-            weights.widen_into(tile.first_column, panel);
-            panel
-        }
+        _ => widened(weights, tile, panel),
     };
     let panel = Rows {
         values,

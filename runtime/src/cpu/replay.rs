@@ -6,6 +6,7 @@ use super::experts;
 use super::lanes::round;
 use super::links::Links;
 use super::product::product;
+use super::quantize::{quantize, with_input};
 use super::recurrent::States;
 use super::region;
 use super::rotary::{self, Turns};
@@ -57,21 +58,33 @@ impl Replay<'_> {
                 let bias = op.bias.map(|bias| self.weights[bias].as_f32());
                 let dtype = self.record.buffers[op.out.buffer].dtype;
                 let weights = &self.weights[op.weight];
-                product(
-                    buffers.rows(op.x),
-                    (weights, 0..weights.rows()),
-                    bias,
-                    op.batches,
-                    dtype,
-                    &mut outputs[0],
-                );
+                with_input(op, buffers, |x, scales| {
+                    product(
+                        (x, scales),
+                        (weights, 0..weights.rows()),
+                        bias,
+                        op.batches,
+                        dtype,
+                        &mut outputs[0],
+                    )
+                });
             }
+            Op::Quantize(op) => quantize(op, buffers, self.weights, &mut outputs[0]),
             Op::Dispatch { gates, routing } => {
                 experts::dispatch(buffers.rows(*gates), *routing, outputs)
             }
             Op::Experts(op) => {
                 let dtype = self.record.dtype(op.product.out);
-                experts::multiply(op, buffers, self.weights, dtype, &mut outputs[0]);
+                with_input(&op.product, buffers, |x, scales| {
+                    experts::multiply(
+                        op,
+                        (x, scales),
+                        buffers,
+                        self.weights,
+                        dtype,
+                        &mut outputs[0],
+                    )
+                });
             }
             Op::Fused(op) => {
                 let zeros = vec![0.0; op.width()];

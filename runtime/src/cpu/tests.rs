@@ -76,7 +76,7 @@ fn products_match_for_any_number_of_rows() {
                 };
                 let mut out = vec![f32::NAN; rows * to];
                 product::product(
-                    x,
+                    (x, &[]),
                     (&weights, 0..weights.rows()),
                     Some(&bias),
                     1,
@@ -123,6 +123,7 @@ fn attention_matches_across_chunks_pages_and_windows() {
             out: unused,
         };
         let mut cache = Cache::new(CacheShape {
+            exponents: None,
             heads,
             head_width: width,
             value_width: width,
@@ -239,6 +240,7 @@ fn a_model_that_does_not_fit_is_an_error() {
     let outlines = [Record {
         slabs: vec![matrix(1024, 1024, Dtype::Bf16)],
         caches: vec![CacheShape {
+            exponents: None,
             heads: 2,
             head_width: 1024,
             value_width: 1024,

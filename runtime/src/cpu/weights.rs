@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 use half::{bf16, f16};
 use memmap2::MmapMut;
 
-use super::lanes::widen;
+use super::lanes::{vectorized, widen};
+use crate::quant::Packed;
 use crate::weights::{Slab, WeightSource};
 use crate::{Dtype, Result};
 
@@ -14,6 +15,8 @@ pub(super) struct Weights {
     memory: MmapMut,
     dtype: Dtype,
     pub pitch: usize,
+    rows: usize,
+    pub packed: Option<Packed>,
     widened: OnceLock<Vec<f32>>,
 }
 
@@ -21,6 +24,7 @@ pub(super) enum Elements<'a> {
     F32(&'a [f32]),
     Bf16(&'a [bf16]),
     F16(&'a [f16]),
+    Packed(Packed),
 }
 
 impl Weights {
@@ -34,16 +38,35 @@ impl Weights {
             memory,
             dtype: slab.dtype,
             pitch: slab.pitch,
+            rows: slab.rows(),
+            packed: slab.packed(),
             widened: OnceLock::new(),
         })
     }
 
     pub fn rows(&self) -> usize {
-        self.memory.len() / self.dtype.size() / self.pitch
+        self.rows
+    }
+
+    /// The static scale of a packed slab's inputs.
+    pub fn input_scale(&self) -> Option<f32> {
+        Some(self.packed?.input_scale(&self.memory))
+    }
+
+    /// What [`Self::widen_into`] leaves out.
+    pub fn row_scale(&self, row: usize) -> f32 {
+        self.packed.map_or(1.0, |packed| {
+            packed.row_scale(self.matrix_with(packed, row), row % packed.rows)
+        })
+    }
+
+    fn matrix_with(&self, packed: Packed, row: usize) -> &[u8] {
+        &self.memory[row / packed.rows * packed.bytes()..]
     }
 
     pub fn elements(&self) -> Elements<'_> {
         match self.dtype {
+            _ if let Some(packed) = self.packed => Elements::Packed(packed),
             Dtype::F32 => Elements::F32(bytemuck::cast_slice(&self.memory)),
             Dtype::Bf16 => Elements::Bf16(bytemuck::cast_slice(&self.memory)),
             Dtype::F16 => Elements::F16(bytemuck::cast_slice(&self.memory)),
@@ -57,6 +80,14 @@ impl Weights {
             Elements::F32(elements) => widen(&elements[start..], out),
             Elements::Bf16(elements) => widen(&elements[start..], out),
             Elements::F16(elements) => widen(&elements[start..], out),
+            Elements::Packed(packed) => vectorized(
+                #[inline(always)]
+                || {
+                    for (row, out) in (row..).zip(out.chunks_mut(self.pitch)) {
+                        packed.widen(self.matrix_with(packed, row), row % packed.rows, out);
+                    }
+                },
+            ),
         }
     }
 

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{
     self, cublasLtEpilogue_t as Epilogue, cublasLtMatmulDescAttributes_t as Setting,
-    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as Layout,
+    cublasLtMatmulMatrixScale_t as Scaling, cublasLtMatmulPreferenceAttributes_t as Preference,
+    cublasLtMatrixLayoutAttribute_t as Layout,
 };
 
 use super::driver::{Address, Gpu, Stream, missing_library};
@@ -16,6 +17,8 @@ use crate::{Dtype, Error, Result};
 
 /// What NVIDIA recommends for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
+/// The first release with [`Scales`], which only Hopper has.
+pub(super) const SCALED_VERSION: (usize, usize) = (12, 9);
 /// `CUBLAS_OP_T`, which cuBLASLt shares with cuBLAS.
 const TRANSPOSED: u32 = 1;
 
@@ -60,6 +63,16 @@ pub(super) struct Gemm {
     pub batches: usize,
     /// Whether the result goes through GELU, in its form with `tanh`.
     pub gelu: bool,
+    /// With these, `x` and `weight` are FP8.
+    pub scales: Option<Scales>,
+}
+
+/// In f32: one for each row, or for each block of 128 x 128 weights and of 128 inputs.
+#[derive(Clone, Copy)]
+pub(super) struct Scales {
+    pub of_blocks: bool,
+    pub weight: Address,
+    pub x: Address,
 }
 
 pub(super) struct Blas {
@@ -101,8 +114,12 @@ impl Blas {
         } else {
             WORKSPACE_BYTES
         };
-        let layout = |rows| layout(rows, gemm.batches);
-        let (weight, x, out) = (layout(gemm.weight)?, layout(gemm.x)?, layout(gemm.out)?);
+        let factor = |rows| layout(rows, gemm.batches, gemm.scales.is_some());
+        let (weight, x, out) = (
+            factor(gemm.weight)?,
+            factor(gemm.x)?,
+            layout(gemm.out, gemm.batches, false)?,
+        );
         let (product, preferences) = (product(gemm)?, preferences(gemm)?);
         let pointer = |address: Address| address as *mut std::ffi::c_void;
         // SAFETY: the descriptors are alive, and describe buffers that the plan has allocated.
@@ -147,8 +164,13 @@ impl Drop for Blas {
     }
 }
 
-fn layout(rows: Rows, batches: usize) -> Result<Descriptor<sys::cublasLtMatrixLayout_t>> {
+fn layout(
+    rows: Rows,
+    batches: usize,
+    is_fp8: bool,
+) -> Result<Descriptor<sys::cublasLtMatrixLayout_t>> {
     let dtype = match rows.dtype {
+        _ if is_fp8 => sys::cudaDataType::CUDA_R_8F_E4M3,
         Dtype::F32 => sys::cudaDataType::CUDA_R_32F,
         Dtype::Bf16 => sys::cudaDataType::CUDA_R_16BF,
         Dtype::F16 => sys::cudaDataType::CUDA_R_16F,
@@ -192,6 +214,36 @@ fn product(gemm: &Gemm) -> Result<Descriptor<sys::cublasLtMatmulDesc_t>> {
         Setting::CUBLASLT_MATMUL_DESC_TRANSA,
         &TRANSPOSED.to_ne_bytes(),
     )?;
+    if let Some(Scales {
+        of_blocks,
+        weight,
+        x,
+    }) = gemm.scales
+    {
+        let modes = match of_blocks {
+            true => [
+                Scaling::CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F,
+                Scaling::CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
+            ],
+            false => [Scaling::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F; 2],
+        };
+        set(
+            Setting::CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+            &(modes[0] as u32).to_ne_bytes(),
+        )?;
+        set(
+            Setting::CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+            &(modes[1] as u32).to_ne_bytes(),
+        )?;
+        set(
+            Setting::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+            &weight.to_ne_bytes(),
+        )?;
+        set(
+            Setting::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+            &x.to_ne_bytes(),
+        )?;
+    }
     let epilogue = match (gemm.bias, gemm.gelu) {
         (None, false) => Epilogue::CUBLASLT_EPILOGUE_DEFAULT,
         (None, true) => Epilogue::CUBLASLT_EPILOGUE_GELU,

@@ -98,6 +98,7 @@ pub(super) fn cards() -> Result<Vec<Card>> {
             shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             peer_bytes: 0,
             overlaps: false,
+            has_scaled_gemm: false,
         };
         // SAFETY: as above.
         let bytes = unsafe { result::device::total_mem(device) }?;

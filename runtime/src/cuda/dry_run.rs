@@ -8,7 +8,7 @@ use super::step::Shape;
 use super::{distinct_sources, nvrtc};
 use crate::program::Program;
 use crate::record::{Bucket, Entry};
-use crate::{Architecture, Checkpoint, Dtype, Error, Mapping, Result};
+use crate::{Architecture, Checkpoint, Error, Options, Result};
 
 /// Enough that no product of a diffusion model's tokens counts as few.
 const SAMPLE_TOKENS: usize = 256;
@@ -18,15 +18,18 @@ const SAMPLE_TOKENS: usize = 256;
 pub fn compile_kernels(
     checkpoint: &Checkpoint,
     architectures: &[&Architecture],
-    mapping: &Mapping,
-    dtype: Dtype,
+    options: &Options,
     sm: usize,
 ) -> Result<Vec<&'static str>> {
-    let programs = Program::for_ranks(checkpoint.config(), architectures, mapping, dtype)?;
-    let (program, target) = (
-        &programs[programs.len() - 1],
+    let (mut programs, mapping) = (
+        Program::for_ranks(checkpoint, architectures, options)?,
+        &options.mapping,
+    );
+    let (mut program, target) = (
+        programs.remove(programs.len() - 1),
         Target::typical(sm, mapping.sharers()),
     );
+    target.adapt(&mut program);
     let peers = PeerMemory {
         of_rank: vec![0; mapping.sharers()],
         ..PeerMemory::default()

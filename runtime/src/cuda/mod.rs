@@ -83,11 +83,12 @@ struct Plan {
 
 impl Cuda {
     /// Loads the rank that is number `local` on its machine.
-    pub fn load(job: &Job, program: Program, post: Option<Post>, local: usize) -> Result<Self> {
+    pub fn load(job: &Job, mut program: Program, post: Option<Post>, local: usize) -> Result<Self> {
         let card = cards::card(&job.options, program.rank.index(), local)?;
         nvrtc::version()?;
         let gpu = Gpu::open(card)?;
         let blas = Blas::new(&gpu)?;
+        gpu.card.target.adapt(&mut program);
         let cudnn = program.tokens.and_then(|_| {
             let absent = |cause: &Error| tracing::info!(%cause, "attention runs on our own kernel");
             Cudnn::open(&gpu).inspect_err(absent).ok()
@@ -100,6 +101,7 @@ impl Cuda {
             peer_bytes: peers.slot_bytes,
             // Ranks that wait for each other on one GPU need all of its few queues.
             overlaps: job.options.overlap && job.options.all_reduce != AllReduce::Streams,
+            has_scaled_gemm: gpu.card.target.sm == 90 && blas::version()? >= blas::SCALED_VERSION,
             ..gpu.card.target
         };
 

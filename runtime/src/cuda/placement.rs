@@ -1,12 +1,14 @@
 //! Groups a record's operations into launches.
 
-use super::lower::{Target, VECTOR_LANES, has_few_rows, region_lanes, stream_stages};
+use super::lower::{
+    Target, VECTOR_LANES, has_few_rows, region_lanes, stream_stages, suits_scaled_gemm,
+};
 use super::recurrence::{self, Convolution, Recurrence};
 use crate::Dtype;
 use crate::mapping::Among;
 use crate::record::{
-    Attend, BufferId, Exchange, ExpertProduct, Matrix, Op, Operand, Product, Record, Region, Store,
-    Turn,
+    Attend, BufferId, Exchange, ExpertProduct, Matrix, Op, Operand, Product, Quantize, Record,
+    Region, Store, Turn,
 };
 
 /// Every block of a product repeats its prologue, token by token. Beyond this many tokens, a
@@ -44,6 +46,10 @@ pub(super) enum Form<'a> {
     BetweenPeers(PeerTurn<'a>),
     /// A product of many tokens, whose GELU cuBLASLt applies and writes to the matrix.
     Gelu(&'a Product, Matrix),
+    /// A product by packed weights that neither streams nor suits cuBLASLt, and any epilogue.
+    Packed(&'a Product, Option<&'a Region>),
+    /// The input of a product is quantised, by the region that gives it if that can.
+    Quantized(Option<&'a Region>, &'a Quantize),
     /// A region, such as the norm of queries, whose result is rotated before it is stored.
     Turned(&'a Region, &'a Turn),
 }
@@ -58,6 +64,8 @@ pub(super) struct PeerTurn<'a> {
     pub out: Matrix,
     /// The only reader of an all-reduce, which runs in the same launch.
     pub then: Option<&'a Region>,
+    /// Of what that gives.
+    pub quantize: Option<&'a Quantize>,
     pub slot: usize,
     /// Whether what gives `x` writes it straight into the slot. If not, it is copied there.
     pub is_in_place: bool,
@@ -71,10 +79,15 @@ impl PeerTurn<'_> {
     }
 }
 
-pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group<'_>> {
+pub(super) fn place<'a>(
+    record: &'a Record,
+    readers: &[usize],
+    decodes: bool,
+    target: Target,
+) -> Vec<Group<'a>> {
     let mut placer = Placer {
         record,
-        readers: record.readers(),
+        readers: readers.to_vec(),
         target,
         turns: 0,
         since: 0,
@@ -83,6 +96,8 @@ pub(super) fn place(record: &Record, decodes: bool, target: Target) -> Vec<Group
     while let rest @ [first, ..] = &record.ops[at..] {
         let (form, len) = (placer.between_peers(at))
             .or_else(|| placer.product(rest))
+            .or_else(|| placer.packed(rest))
+            .or_else(|| quantized(rest))
             .or_else(|| placer.gelu(rest))
             .or_else(|| placer.turned(rest))
             .or_else(|| placer.experts(rest, groups.last()))
@@ -140,7 +155,7 @@ impl<'a> Placer<'a> {
             (record.ops[self.since..at].iter()).any(|op| op.writes().contains(&x.buffer));
         let is_whole = x.elements() == record.buffers[x.buffer].len;
         let is_in_place = is_fresh && is_whole && self.has_one_reader(x);
-        let gives_rows = |first: &Region| {
+        let feeds_rows = |first: &Region| {
             let reads_rows = |then: &Region| {
                 let mut sums = then
                     .inputs
@@ -152,19 +167,24 @@ impl<'a> Placer<'a> {
                 && first.outputs[0].buffer() == Some(x.buffer)
                 && then.is_some_and(reads_rows)
         };
-        if exchange.among() != Some(Among::Shares) || !is_small || !first.is_none_or(gives_rows) {
+        if exchange.among() != Some(Among::Shares) || !is_small || !first.is_none_or(feeds_rows) {
             return None;
         }
+        let quantize = then.and_then(|region| quantizes(region, &others[1..]));
         let turn = PeerTurn {
             first,
             exchange,
             x,
             out,
             then,
+            quantize,
             slot: self.turns % 2,
             is_in_place,
         };
-        (self.turns, self.since) = (self.turns + 1, at + 1 + then.iter().len());
+        (self.turns, self.since) = (
+            self.turns + 1,
+            at + 1 + then.iter().len() + quantize.iter().len(),
+        );
         Some((Form::BetweenPeers(turn), self.since - start))
     }
 
@@ -181,11 +201,7 @@ impl<'a> Placer<'a> {
             return (prologue.is_none() && has_few_rows(product))
                 .then_some((Form::Batches(product), 1));
         }
-        stream_stages(
-            product.x,
-            self.record.slabs[product.weight].dtype,
-            self.target,
-        )?;
+        stream_stages(product, &self.record.slabs[product.weight], self.target)?;
         let epilogue = (self.epilogue(product.out, next))
             .filter(|region| !prologue.is_some_and(|first| reads_from(region, first)));
         let len = 1 + prologue.iter().chain(&epilogue).count();
@@ -197,6 +213,19 @@ impl<'a> Placer<'a> {
             },
             len,
         ))
+    }
+
+    fn packed(&self, ops: &'a [Op]) -> Placed<'a> {
+        let [Op::Product(product), next @ ..] = ops else {
+            return None;
+        };
+        let weights = self.record.slabs[product.weight].packed()?;
+        if suits_scaled_gemm(product, weights, self.target) {
+            // What follows, even GELU, does best in the launch that quantises its result.
+            return Some((Form::Alone(&ops[0]), 1));
+        }
+        let epilogue = self.epilogue(product.out, next);
+        Some((Form::Packed(product, epilogue), 1 + epilogue.iter().len()))
     }
 
     /// The library's `tanh` is not exact enough for f32.
@@ -279,14 +308,33 @@ impl<'a> Placer<'a> {
     }
 }
 
+fn quantized(ops: &[Op]) -> Placed<'_> {
+    match ops {
+        [Op::Quantize(op), ..] => Some((Form::Quantized(None, op), 1)),
+        [Op::Fused(region), next @ ..] => {
+            Some((Form::Quantized(Some(region), quantizes(region, next)?), 2))
+        }
+        _ => None,
+    }
+}
+
+/// The next operation, if it quantises rows that the region's threads hold in vectors.
+fn quantizes<'a>(region: &Region, next: &'a [Op]) -> Option<&'a Quantize> {
+    let [Op::Quantize(op), ..] = next else {
+        return None;
+    };
+    (gives_rows(region, op.x).is_some() && region_lanes(region) == VECTOR_LANES).then_some(op)
+}
+
+/// Which output of the region is `x`, row for row.
+fn gives_rows(region: &Region, x: Matrix) -> Option<usize> {
+    let index = region.output_in(x.buffer)?;
+    (region.width() == x.width && region.lies_in_rows(&region.outputs[index], x)).then_some(index)
+}
+
 /// Which output of the region is `x`, if the region can be the prologue that makes it.
 pub(super) fn feed(region: &Region, x: Matrix) -> Option<usize> {
-    let index = region
-        .outputs
-        .iter()
-        .position(|output| output.buffer() == Some(x.buffer))?;
-    let same_rows = region.width() == x.width && region.lies_in_rows(&region.outputs[index], x);
-    (same_rows && x.rows <= PROLOGUE_TOKENS).then_some(index)
+    gives_rows(region, x).filter(|_| x.rows <= PROLOGUE_TOKENS)
 }
 
 /// Whether the region can be an epilogue: it is pointwise, and reads equal parts of `out` that

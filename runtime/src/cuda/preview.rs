@@ -36,6 +36,7 @@ impl Preview {
             groups,
             forks,
             arena,
+            ..
         } = Schedule::new(&self.record, self.decodes, self.target);
         let mut is_beside = vec![false; groups.len()];
         forks
@@ -60,6 +61,6 @@ impl Preview {
 
     /// The keys and values of one position.
     pub fn position_bytes(cache: CacheShape, dtype: Dtype) -> usize {
-        cache.heads * cache_pitches(cache).iter().sum::<usize>() * dtype.size()
+        cache.heads * cache_pitches(cache).iter().sum::<usize>() * cache.element_bytes(dtype)
     }
 }

@@ -72,7 +72,7 @@ impl Needs {
 
 /// The keys and the values of one page.
 fn page_bytes(shape: CacheShape, dtype: Dtype) -> [usize; 2] {
-    cache_pitches(shape).map(|pitch| shape.heads * PAGE_TOKENS * pitch * dtype.size())
+    cache_pitches(shape).map(|pitch| shape.heads * PAGE_TOKENS * pitch * shape.element_bytes(dtype))
 }
 
 pub(super) struct Residents {
@@ -148,16 +148,17 @@ fn upload(
     addresses: &Addresses,
     weights: &WeightSource,
 ) -> Result<()> {
-    let needed = |slab: &Slab| slab.bytes().min(STAGING_BYTES).max(slab.row_bytes());
+    let needed = |slab: &Slab| slab.bytes().min(STAGING_BYTES).max(slab.pieces().1);
     let bytes = slabs.iter().map(needed).max().unwrap_or(0);
     let (mut filling, mut leaving) = (Pinned::zeroed(gpu, bytes)?, Pinned::zeroed(gpu, bytes)?);
     for (slab, address) in slabs.iter().zip(&addresses.slabs) {
-        let rows = bytes / slab.row_bytes();
-        for first in (0..slab.rows()).step_by(rows) {
-            let len = rows.min(slab.rows() - first) * slab.row_bytes();
+        let (pieces, piece_bytes) = slab.pieces();
+        let at_once = bytes / piece_bytes;
+        for first in (0..pieces).step_by(at_once) {
+            let len = at_once.min(pieces - first) * piece_bytes;
             weights.read(slab, first, &mut filling.as_mut()[..len])?;
             gpu.synchronize()?;
-            filling.start_upload(0..len, address + (first * slab.row_bytes()) as u64)?;
+            filling.start_upload(0..len, address + (first * piece_bytes) as u64)?;
             std::mem::swap(&mut filling, &mut leaving);
         }
     }

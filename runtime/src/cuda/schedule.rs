@@ -25,6 +25,8 @@ pub(super) struct Schedule<'a> {
     pub groups: Vec<Group<'a>>,
     pub forks: Vec<Fork>,
     pub arena: Arena,
+    /// How many operations read each buffer.
+    pub readers: Vec<usize>,
 }
 
 /// Two runs of groups, of which the second has a stream of its own.
@@ -35,7 +37,8 @@ pub(super) struct Fork {
 
 impl<'a> Schedule<'a> {
     pub fn new(record: &'a Record, decodes: bool, target: Target) -> Self {
-        let groups = place(record, decodes, target);
+        let readers = record.readers();
+        let groups = place(record, &readers, decodes, target);
         let forks = match target.overlaps {
             true => forks(record, &groups),
             false => Vec::new(),
@@ -45,6 +48,7 @@ impl<'a> Schedule<'a> {
             groups,
             forks,
             arena,
+            readers,
         }
     }
 }

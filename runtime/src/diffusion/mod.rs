@@ -53,7 +53,13 @@ impl Denoiser {
         architectures: &[&Architecture],
         options: &Options,
     ) -> Result<Self> {
-        let (config, alone) = (checkpoint.config(), Mapping::default());
+        let (config, alone) = (
+            checkpoint.config(),
+            Options {
+                mapping: Mapping::default(),
+                ..options.clone()
+            },
+        );
         let architecture = Architecture::serving(config, architectures)?;
         let Some(axes) = architecture.token_axes else {
             let cause = format!(
@@ -69,7 +75,7 @@ impl Denoiser {
         let Mapping { sp, pp, .. } = options.mapping;
         Ok(Self {
             ranks,
-            whole: Program::for_ranks(config, architectures, &alone, summary.dtype)?.remove(0),
+            whole: Program::for_ranks(checkpoint, architectures, &alone)?.remove(0),
             tokens: Tokens {
                 axes,
                 sp,

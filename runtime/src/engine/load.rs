@@ -71,9 +71,9 @@ impl Job {
         architectures: &[&Architecture],
         options: &Options,
     ) -> Result<(Self, Vec<Program>)> {
-        let (device, config) = (options.check()?, checkpoint.config());
-        let dtype = options.dtype.map_or_else(|| checkpoint.dtype(), Ok)?;
-        let mut programs = Program::for_ranks(config, architectures, &options.mapping, dtype)?;
+        let device = options.check()?;
+        let checkpoint = &checkpoint.with_adapters(&options.adapters)?;
+        let mut programs = Program::for_ranks(checkpoint, architectures, options)?;
         if let Some(rank) = options.only_rank {
             programs = vec![programs.swap_remove(rank)];
         }
@@ -97,7 +97,7 @@ impl Job {
             slots,
         };
         let job = Self {
-            checkpoint: checkpoint.with_adapters(&options.adapters)?,
+            checkpoint: checkpoint.clone(),
             options: options.clone(),
             device,
             capacity: Capacity {

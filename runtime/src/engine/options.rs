@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::MAX_STEP_TOKENS;
-use crate::{Dtype, Error, Mapping, Result, cuda};
+use crate::{Dtype, Error, Mapping, Quantize, QuantizeActivations, Result, cuda};
 
 /// Each draft is a run of the prediction module, and few are right beyond the first several.
 const MAX_DRAFTS: usize = 16;
@@ -42,6 +42,11 @@ pub struct Options {
     pub device: Option<Device>,
     /// By default the checkpoint's own.
     pub dtype: Option<Dtype>,
+    /// Converts the linear layers of the model's body as they are read.
+    pub quantize: Option<Quantize>,
+    pub quantize_activations: QuantizeActivations,
+    /// The type of cached keys, values and latents. By default `dtype`.
+    pub kv_dtype: Option<Quantize>,
     /// LoRA files, each with a scale. They are merged into the weights as those are read.
     pub adapters: Vec<(PathBuf, f32)>,
     pub mapping: Mapping,
@@ -73,6 +78,9 @@ impl Default for Options {
         Self {
             device: None,
             dtype: None,
+            quantize: None,
+            quantize_activations: QuantizeActivations::default(),
+            kv_dtype: None,
             adapters: Vec::new(),
             mapping: Mapping::default(),
             devices: Vec::new(),

@@ -32,6 +32,10 @@ pub struct Summary {
     pub picked_weights: usize,
     /// Weights in the product that gives the logits.
     pub head_weights: usize,
+    /// Bytes of the weights of the body and the head.
+    pub multiplied_bytes: usize,
+    /// Bytes of the routed experts' weights.
+    pub expert_bytes: usize,
     /// The mean of one token's query and result elements, over all attentions.
     pub query_width: usize,
     /// A line for each kind of tensor that the checkpoint has and the model does not read.
@@ -68,6 +72,8 @@ impl Summary {
             expert_weights: 0,
             picked_weights: 0,
             head_weights: 0,
+            multiplied_bytes: 0,
+            expert_bytes: 0,
             query_width: 0,
             unread_tensors: Vec::new(),
         };
@@ -87,6 +93,7 @@ impl Summary {
             if let Op::Experts(ExpertProduct { product, routing }) = op {
                 let held = outline.slabs[product.weight].width * product.out.width * routing.held;
                 self.expert_weights += held;
+                self.expert_bytes += outline.slabs[product.weight].bytes();
                 self.picked_weights += held * routing.weights.width / routing.experts;
             }
         }
@@ -94,7 +101,7 @@ impl Summary {
 
     fn add_path(&mut self, outline: &Record) {
         for cache in &outline.caches {
-            self.position_bytes += cache.elements() * self.dtype.size();
+            self.position_bytes += cache.elements() * cache.element_bytes(self.dtype);
         }
         self.state_bytes += outline.state_bytes();
         let mut head = outline.logits.is_some();
@@ -102,6 +109,7 @@ impl Summary {
             match op {
                 Op::Product(product) => {
                     let weights = product.x.width / product.batches * product.out.width;
+                    self.multiplied_bytes += outline.slabs[product.weight].bytes();
                     match std::mem::take(&mut head) {
                         true => self.head_weights += weights,
                         false => self.body_weights += weights,

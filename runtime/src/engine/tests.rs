@@ -74,6 +74,8 @@ fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
         vocabulary: 1000,
         context: 400,
         weight_bytes: 0,
+        multiplied_bytes: 0,
+        expert_bytes: 0,
         cache_positions: 0,
         position_bytes: 0,
         state_sequences: 0,

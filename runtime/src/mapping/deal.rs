@@ -11,14 +11,25 @@ const LEAST_GRAINS: usize = 32;
 /// The range of each nested axis that rank `index` holds, among ranks of these weights.
 ///
 /// Whole outer units are dealt out while there are enough. Beyond that, ranks are dealt to the
-/// units, and those that share one split the next axis.
-pub(super) fn nested_parts(sizes: &[usize], weights: &[u128], index: usize) -> Vec<Range<usize>> {
+/// units, and those that share one split the next axis. The last is cut at multiples of `block`, if that
+/// leaves each rank something.
+pub(super) fn nested_parts(
+    sizes: &[usize],
+    block: usize,
+    weights: &[u128],
+    index: usize,
+) -> Vec<Range<usize>> {
     let Some((&units, inner)) = sizes.split_first() else {
         return Vec::new();
     };
     let (outer, sharers) = if weights.len() <= units {
         let is_long = units >= GRAIN * LEAST_GRAINS * weights.len();
-        let grain = if is_long { GRAIN } else { 1 };
+        let has_blocks = block > 1 && inner.is_empty() && units.div_ceil(block) >= weights.len();
+        let grain = match (has_blocks, is_long) {
+            (true, _) => block,
+            (_, true) => GRAIN,
+            _ => 1,
+        };
         let grains = run(&apportion(units.div_ceil(grain), weights), index);
         (
             grains.start * grain..units.min(grains.end * grain),
@@ -32,7 +43,12 @@ pub(super) fn nested_parts(sizes: &[usize], weights: &[u128], index: usize) -> V
         let unit = teams.partition_point(|team| team.end <= index);
         (unit..unit + 1, teams[unit].clone())
     };
-    let mut parts = nested_parts(inner, &weights[sharers.clone()], index - sharers.start);
+    let mut parts = nested_parts(
+        inner,
+        block,
+        &weights[sharers.clone()],
+        index - sharers.start,
+    );
     parts.insert(0, outer);
     parts
 }
@@ -103,7 +119,7 @@ mod tests {
     /// The heads of each rank, of `kv` groups of `group`.
     fn heads(kv: usize, group: usize, weights: &[u128]) -> Vec<Range<usize>> {
         let of_rank = |index| {
-            let [outer, inner] = &nested_parts(&[kv, group], weights, index)[..] else {
+            let [outer, inner] = &nested_parts(&[kv, group], 1, weights, index)[..] else {
                 panic!("a range for each axis")
             };
             assert!(outer.len() == 1 || inner.len() == group);

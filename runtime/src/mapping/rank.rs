@@ -56,9 +56,9 @@ impl Rank {
     }
 
     /// The range of each nested axis that any `share` of this group holds.
-    pub fn parts(&self, share: usize, sizes: &[usize]) -> Vec<Range<usize>> {
+    pub fn parts(&self, share: usize, sizes: &[usize], block: usize) -> Vec<Range<usize>> {
         let weights = Vec::from_iter(self.group_ranks().map(|rank| self.weight(rank) as u128));
-        nested_parts(sizes, &weights, share)
+        nested_parts(sizes, block, &weights, share)
     }
 
     /// This rank's run of `count` experts.

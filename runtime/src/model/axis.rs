@@ -32,12 +32,14 @@ struct Nest {
     /// Outermost first, then zeros.
     sizes: [usize; MAX_NESTED],
     level: usize,
+    /// What the innermost is best cut at multiples of.
+    block: usize,
 }
 
 impl Nest {
     fn parts(&self, rank: &Rank, share: usize) -> Vec<Range<usize>> {
         let depth = self.sizes.partition_point(|&size| size > 0);
-        rank.parts(share, &self.sizes[..depth])
+        rank.parts(share, &self.sizes[..depth], self.block)
     }
 }
 
@@ -91,13 +93,17 @@ impl Axis {
     }
 
     /// This rank's runs of nested axes, which have a unit for every rank.
-    pub(super) fn deal<const N: usize>(nested: [Self; N], rank: &Rank) -> [Self; N] {
+    pub(super) fn deal<const N: usize>(nested: [Self; N], rank: &Rank, block: usize) -> [Self; N] {
         const { assert!(N <= MAX_NESTED) };
         let sizes = std::array::from_fn(|level| nested.get(level).map_or(0, |axis| axis.whole));
         std::array::from_fn(|level| {
             let axis = Self {
                 dealt: true,
-                nest: Nest { sizes, level },
+                nest: Nest {
+                    sizes,
+                    level,
+                    block,
+                },
                 ..nested[level]
             };
             let divided =

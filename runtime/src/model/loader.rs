@@ -15,6 +15,14 @@ pub struct Loader {
     pub(super) experts: Option<Axis>,
     /// Whether experts have been loaded anywhere in the tree.
     found_experts: Arc<AtomicBool>,
+    grains: Grains,
+}
+
+/// Axes that are best cut at multiples of a block.
+#[derive(Clone, Default)]
+pub(crate) struct Grains {
+    pub axes: Arc<[&'static str]>,
+    pub block: usize,
 }
 
 /// A block's place in the checkpoint, under which a trace shows its result.
@@ -33,7 +41,12 @@ impl Loader {
             rank,
             experts: None,
             found_experts: Arc::default(),
+            grains: Grains::default(),
         }
+    }
+
+    pub(crate) fn with_grains(self, grains: Grains) -> Self {
+        Self { grains, ..self }
     }
 
     /// The place of any one of the `count` experts that are listed here.
@@ -64,6 +77,7 @@ impl Loader {
             rank: self.rank.clone(),
             experts: self.experts,
             found_experts: self.found_experts.clone(),
+            grains: self.grains.clone(),
         }
     }
 
@@ -110,7 +124,13 @@ impl Loader {
                 "tp={tp} is too many ranks for the axis `{names}`: tp can be at most {most}"
             )));
         }
-        Ok(Axis::deal(nested, &self.rank))
+        let Grains { axes, block } = &self.grains;
+        let has_blocks = names.last().is_some_and(|name| axes.contains(name));
+        Ok(Axis::deal(
+            nested,
+            &self.rank,
+            if has_blocks { *block } else { 1 },
+        ))
     }
 
     /// Splits an axis for single layers, which are not worth refusing a mapping over.

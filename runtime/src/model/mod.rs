@@ -16,6 +16,7 @@ pub use dimension::Dimension;
 pub use experts::Experts;
 pub use layers::{CausalConv, Embedding, Joined, Linear};
 pub use listing::Layer;
+pub(crate) use loader::Grains;
 pub use loader::{LayerPath, Loader};
 pub use tokens::TokenAxis;
 pub(crate) use tokens::{Lengths, Tokens};

@@ -145,6 +145,25 @@ impl Weight {
         self.output_dimension == Some(1)
     }
 
+    /// If its rows are rows of the stored tensor's last two dimensions: their sizes, and its offset
+    /// and strides.
+    pub(crate) fn stored_matrix(&self) -> Option<([usize; 2], usize, &[usize])> {
+        let sizes = *self.stored_shape.last_chunk()?;
+        (self.output_dimension == Some(0)).then_some((sizes, self.offset, &self.strides))
+    }
+
+    /// The same rows, with the columns of all ranks.
+    pub(crate) fn with_whole_rows(&self) -> Self {
+        let mut whole = self.clone();
+        whole
+            .shape
+            .iter_mut()
+            .skip(1)
+            .flatten()
+            .for_each(|axis| *axis = axis.replicated());
+        whole
+    }
+
     /// Tells the parts of a joined tensor apart.
     pub(crate) fn part(&self) -> usize {
         self.offset

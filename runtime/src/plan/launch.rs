@@ -7,7 +7,9 @@ use serde::Serialize;
 use super::Step;
 use crate::cuda::Preview;
 use crate::mapping::Among;
+use crate::quant::{Format, Packed, Quantized};
 use crate::record::{AttendRecalled, Exchange, Link, Op, Product, Record, SlabId, Storage};
+use crate::weights::Slab;
 
 /// Calls that run as one kernel or one collective.
 #[derive(Debug, Serialize)]
@@ -28,12 +30,22 @@ pub enum Call {
     /// The linear layers that run as one product.
     Product {
         layers: Vec<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        quantized: Option<Packing>,
+    },
+    /// Quantises the input of a product.
+    Quantize {
+        format: String,
+        /// Whether something else reads it unquantised, as a router does.
+        keeps_input: bool,
     },
     /// Gives each token its experts.
     Dispatch,
     /// The same layers of the experts that tokens chose.
     Experts {
         layers: Vec<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        quantized: Option<Packing>,
     },
     /// Weighs and adds each token's experts, and any shared one.
     Mix,
@@ -62,6 +74,37 @@ pub enum Call {
     },
 }
 
+/// How a rank holds quantised weights.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Packing {
+    pub format: String,
+    /// What is done with a slice that does not fall on the format's blocks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slower_path: Option<String>,
+}
+
+impl Packing {
+    fn of(slab: &Slab) -> Option<Self> {
+        let Quantized { format, packed, .. } = slab.quantized?;
+        let slower_path = match packed {
+            None => Some(format!("expanded to {} while loading", slab.dtype)),
+            Some(Packed { block_rows, .. })
+                if format == Format::Fp8Blocks && block_rows < format.block() =>
+            {
+                Some(format!(
+                    "scales repeated for blocks of {block_rows} x {}",
+                    format.block()
+                ))
+            }
+            Some(_) => None,
+        };
+        Some(Self {
+            format: format.to_string(),
+            slower_path,
+        })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Collective {
@@ -74,7 +117,12 @@ pub enum Collective {
 }
 
 impl Launch {
-    pub(super) fn new((ops, beside): (&[Op], bool), record: &Record, step: Step) -> Self {
+    pub(super) fn new(
+        (ops, beside): (&[Op], bool),
+        record: &Record,
+        readers: &[usize],
+        step: Step,
+    ) -> Self {
         let mut buffers =
             Vec::from_iter(ops.iter().flat_map(|op| [op.reads(), op.writes()].concat()));
         buffers.sort_unstable();
@@ -86,7 +134,8 @@ impl Launch {
             memory_bytes: buffers.into_iter().map(buffer_bytes).sum::<usize>() as f64,
             flops: 0.0,
         };
-        ops.iter().for_each(|op| launch.add(op, record, step));
+        ops.iter()
+            .for_each(|op| launch.add(op, record, readers, step));
         launch
     }
 
@@ -102,7 +151,7 @@ impl Launch {
         })
     }
 
-    fn add(&mut self, op: &Op, record: &Record, step: Step) {
+    fn add(&mut self, op: &Op, record: &Record, readers: &[usize], step: Step) {
         let (weights, flops) = record.product_work(op).unwrap_or_else(|| {
             let slabs = slabs_of(op).into_iter();
             (
@@ -126,10 +175,16 @@ impl Launch {
             Op::Embed { .. } => Call::Embed,
             Op::Product(product) => Call::Product {
                 layers: layers(product),
+                quantized: Packing::of(&record.slabs[product.weight]),
             },
             Op::Dispatch { .. } => Call::Dispatch,
             Op::Experts(experts) => Call::Experts {
                 layers: layers(&experts.product),
+                quantized: Packing::of(&record.slabs[experts.product.weight]),
+            },
+            Op::Quantize(op) => Call::Quantize {
+                format: op.out.packed.format.to_string(),
+                keeps_input: readers[op.x.buffer] > 1,
             },
             Op::Fused(region) if region.only_mixes() => Call::Mix,
             Op::Fused(region) => {

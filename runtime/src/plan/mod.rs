@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use serde::Serialize;
 
-pub use self::launch::{Call, Collective, Launch};
+pub use self::launch::{Call, Collective, Launch, Packing};
 pub use self::section::Section;
 use crate::backend::{
     MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Places, Sample, Span, step_tokens,
@@ -23,7 +23,7 @@ use crate::model::{Axis, Tokens};
 use crate::program::{Family, Program};
 use crate::record::{Entry, Record};
 use crate::weights::Slab;
-use crate::{Architecture, Checkpoint, Denoising, Dtype, Error, Mapping, Result};
+use crate::{Architecture, Checkpoint, Denoising, Error, Mapping, Options, Result};
 
 /// The context that is planned for unless one is stated, or the model's is shorter.
 const USUAL_CONTEXT: usize = 4096;
@@ -46,6 +46,9 @@ pub struct Step {
 pub struct Plan {
     pub model: &'static str,
     pub dtype: String,
+    /// The format of the quantised layers, if there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantized: Option<String>,
     pub mapping: Mapping,
     pub step: Step,
     /// Stage by stage.
@@ -96,11 +99,10 @@ impl<'a> Planner<'a> {
     pub fn new(
         checkpoint: &'a Checkpoint,
         architectures: &[&'a Architecture],
-        dtype: Option<Dtype>,
+        options: &Options,
         (batch, tokens, context): (usize, usize, Option<usize>),
     ) -> Result<Self> {
-        let dtype = dtype.map_or_else(|| checkpoint.dtype(), Ok)?;
-        let family = Family::new(checkpoint.config(), architectures, dtype)?;
+        let family = Family::new(checkpoint, architectures, options)?;
         let limit = checkpoint.context_limit()?.unwrap_or(usize::MAX);
         let context = context.unwrap_or(USUAL_CONTEXT.min(limit));
         let refusal = if !(1..=MAX_STEP_TOKENS).contains(&batch.saturating_mul(tokens))
@@ -134,11 +136,11 @@ impl<'a> Planner<'a> {
     pub fn for_sample(
         checkpoint: &'a Checkpoint,
         architectures: &[&'a Architecture],
-        dtype: Option<Dtype>,
+        options: &Options,
         denoising: &Denoising,
         context: usize,
     ) -> Result<Self> {
-        let mut planner = Self::new(checkpoint, architectures, dtype, (1, 1, Some(context)))?;
+        let mut planner = Self::new(checkpoint, architectures, options, (1, 1, Some(context)))?;
         let whole = planner
             .family
             .program(Mapping::default().ranks()?.remove(0))?;
@@ -202,6 +204,11 @@ impl<'a> Planner<'a> {
         Ok(Plan {
             model: self.family.architecture.name,
             dtype: self.family.dtype.to_string(),
+            quantized: self
+                .family
+                .quantization
+                .format()
+                .map(|format| format.to_string()),
             mapping: mapping.clone(),
             step: self.step,
             ranks: ranks.collect::<Result<_>>()?,

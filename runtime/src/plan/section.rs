@@ -23,7 +23,7 @@ type Layer<'a> = (&'a str, usize);
 /// A record does not mark its layers, so a launch belongs to the layer whose weights it reads. One
 /// that reads none goes with the next that does, unless it precedes them all.
 pub(super) fn fold(preview: &Preview, step: Step) -> Vec<Section> {
-    let record = &preview.record;
+    let (record, readers) = (&preview.record, preview.record.readers());
     let mut launches: Vec<(Option<Layer>, _)> = Vec::new();
     let mut unclaimed = None;
     for launch @ (ops, _) in preview.launches() {
@@ -42,7 +42,7 @@ pub(super) fn fold(preview: &Preview, step: Step) -> Vec<Section> {
         let (list, index) = run[0].0.unzip();
         let launches = Vec::from_iter(
             run.iter()
-                .map(|&(_, launch)| Launch::new(launch, record, step)),
+                .map(|&(_, launch)| Launch::new(launch, record, &readers, step)),
         );
         let section = Section {
             list: list.map(str::to_owned),

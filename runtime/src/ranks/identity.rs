@@ -23,6 +23,17 @@ impl Identity {
             ),
             ("devices", job.device.to_string()),
             ("dtypes", program.dtype.to_string()),
+            (
+                "quantisations",
+                format!(
+                    "{:?}",
+                    (
+                        options.quantize,
+                        options.quantize_activations,
+                        options.kv_dtype
+                    )
+                ),
+            ),
             ("all-reduces", format!("{:?}", options.all_reduce)),
             ("drafts", options.drafts.to_string()),
             ("adapters", job.checkpoint.adapters_digest()),

@@ -51,7 +51,8 @@ impl Recorder {
             || queries.heads % keys.heads != 0
         {
             return Err(Error::Model(format!(
-                "attention cannot pair the queries' {queries:?} with the keys' {keys:?}"
+                "attention cannot pair {} query heads of width {} with {} heads of keys and values of widths {} and {}",
+                queries.heads, queries.head_width, keys.heads, keys.head_width, keys.value_width
             )));
         }
         if options.window.is_some_and(|window| window < 1)
@@ -96,8 +97,14 @@ impl Recorder {
     fn store(&self, k: Tensor, v: Tensor, rotation: Option<Rotation>) -> Result<Cache> {
         let (k_axes, v_axes) = (self.view(k).axes, self.view(v).axes);
         let (keys, values) = (heads(&k_axes)?, heads(&v_axes)?);
+        let exponents = {
+            let slabs = &self.record.borrow().slabs;
+            self.quantization
+                .cache_exponents(slabs.last().and_then(|slab| slab.weights().next()))
+        };
         let shape = CacheShape {
             value_width: values.value_width,
+            exponents,
             ..keys
         };
         if keys.heads != values.heads {
@@ -123,6 +130,7 @@ fn heads(axes: &[Axis]) -> Result<CacheShape> {
             heads: Axis::held(heads),
             head_width: width.len,
             value_width: width.len,
+            exponents: None,
         }),
         _ => Err(Error::Model(
             "attention needs an axis of tokens and one of head width".into(),

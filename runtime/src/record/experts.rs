@@ -129,18 +129,23 @@ impl Recorder {
 
     /// Notes a product, which inside an expert is a grouped one.
     pub(super) fn push_product(&self, mut product: Product) {
-        let Some(within) = self.within else {
-            return self.push(Op::Product(product));
-        };
-        if product.x == within.by_slot {
+        if let Some(within) = self.within
+            && product.x == within.by_slot
+        {
             product.x = within.by_token;
         }
-        let (x, pitch) = (product.x, self.record.borrow().slabs[product.weight].pitch);
-        if !x.is_aligned() {
-            product.x = self.arrange(vec![(0, x)], pitch);
+        let (pitch, is_packed) = {
+            let slab = &self.record.borrow().slabs[product.weight];
+            (slab.pitch, slab.packed().is_some())
+        };
+        // Only cuBLASLt and the streaming kernel read rows that start anywhere.
+        if (self.within.is_some() || is_packed) && !product.x.is_aligned() {
+            product.x = self.arrange(vec![(0, product.x)], pitch);
         }
-        let routing = within.routing;
-        self.push(Op::Experts(ExpertProduct { product, routing }));
+        self.push(match self.within {
+            Some(Within { routing, .. }) => Op::Experts(ExpertProduct { product, routing }),
+            None => Op::Product(product),
+        });
     }
 
     fn dispatch(&self, held: Axis, gates: Tensor, picks: i64) -> Result<Routing> {

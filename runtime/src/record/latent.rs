@@ -10,7 +10,8 @@ use super::{
 };
 use crate::backend::PAGE_TOKENS;
 use crate::model::{Axis, Joined, Linear};
-use crate::weights::{ROW_ALIGNMENT, Slab};
+use crate::quant::Role;
+use crate::weights::ROW_ALIGNMENT;
 use crate::{Error, Result};
 
 /// The widest query that flash attention keeps in registers.
@@ -61,7 +62,7 @@ impl Recorder {
         }
         // Every bucket has the slabs of both forms.
         let [to_keys, from_queries, values] = [keys, &keys.as_matrix(heads, key_width), values]
-            .map(|weight| self.slab(Slab::matrix([weight], self.dtype)));
+            .map(|weight| self.layer_slab([weight], Role::Batched));
         let q = [self.narrow_matrix(plain)?, self.narrow_matrix(rotary)?];
         let (mixed, out) = self.allocate(&[&[self.tokens()], &value_axes[..]].concat(), self.dtype);
         let latent = Latent {
@@ -151,6 +152,7 @@ impl Latent {
 fn product(x: Matrix, weight: SlabId, batches: usize, out: Matrix) -> Op {
     Op::Product(Product {
         x,
+        coded: None,
         weight,
         bias: None,
         batches,

@@ -18,6 +18,7 @@ mod mix;
 mod ops;
 mod ports;
 mod products;
+mod quantize;
 mod recorder;
 mod recurrent;
 mod region;
@@ -40,6 +41,7 @@ pub(crate) use ops::{
     Routing, Store,
 };
 pub(crate) use ports::{Given, Port};
+pub(crate) use quantize::{Coded, Quantize};
 pub(crate) use recorder::TOKENS;
 pub use recorder::{Recorder, Tensor};
 pub(crate) use recurrent::{Convolve, Scan};
@@ -169,9 +171,20 @@ pub(crate) struct CacheShape {
     pub heads: usize,
     pub head_width: usize,
     pub value_width: usize,
+    /// If it holds FP8, the powers of two that scale its keys and its values.
+    pub exponents: Option<[i8; 2]>,
 }
 
 impl CacheShape {
+    /// In a run of this type.
+    pub fn element_bytes(self, dtype: Dtype) -> usize {
+        self.exponents.map_or(dtype.size(), |_| 1)
+    }
+
+    pub fn scales(self) -> Option<[f32; 2]> {
+        Some(self.exponents?.map(|exponent| 2f32.powi(exponent.into())))
+    }
+
     pub fn elements(self) -> usize {
         self.heads * (self.head_width + self.value_width)
     }

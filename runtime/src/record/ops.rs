@@ -1,8 +1,8 @@
 //! The operations of a record.
 
 use super::{
-    AllToAll, AttendAll, BufferId, CacheId, Convolve, Custom, Given, Matrix, Operand, Region, Scan,
-    SlabId, Storage, Turn,
+    AllToAll, AttendAll, BufferId, CacheId, Coded, Convolve, Custom, Given, Matrix, Operand,
+    Quantize, Region, Scan, SlabId, Storage, Turn,
 };
 use crate::mapping::Among;
 
@@ -31,6 +31,7 @@ pub(crate) enum Op {
         out: Matrix,
     },
     Product(Product),
+    Quantize(Quantize),
     /// Gives each token the experts whose `gates` are largest in magnitude.
     Dispatch {
         gates: Matrix,
@@ -113,6 +114,8 @@ pub(crate) enum Exchange<M = Matrix> {
 #[derive(Clone, Debug)]
 pub(crate) struct Product {
     pub x: Matrix,
+    /// If present, what is read in place of `x`.
+    pub coded: Option<Coded>,
     pub weight: SlabId,
     pub bias: Option<SlabId>,
     /// The columns of `x`, the rows of the weight and the columns of `out` each fall into this many
@@ -189,6 +192,12 @@ pub(crate) struct AttendRecalled {
     pub out: Matrix,
 }
 
+impl Product {
+    pub fn input(&self) -> BufferId {
+        self.coded.map_or(self.x.buffer, |coded| coded.buffer)
+    }
+}
+
 impl Routing {
     /// The fewest slots that a back end lists as one tile, unless they are an expert's last.
     pub const LEAST_TILE: usize = 8;
@@ -200,6 +209,11 @@ impl Routing {
 
     pub fn slots(self) -> usize {
         self.weights.elements()
+    }
+
+    /// Whether experts get more than a least tile each, if tokens pick evenly.
+    pub fn is_crowded(self) -> bool {
+        self.slots() > Self::LEAST_TILE * self.experts
     }
 
     /// How many slots fall to this rank, and how many of its experts get any, if tokens pick evenly.
@@ -237,14 +251,16 @@ impl Op {
                     .collect();
             }
             Self::Stack { parts, .. } => return parts.clone(),
+            Self::Product(product) => return vec![product.input()],
+            Self::Experts(op) => return vec![op.product.input(), op.routing.order.buffer],
             Self::Embed { .. } | Self::Recall { .. } | Self::Resume(_) | Self::Given(_) => vec![],
             Self::Turn(op) => vec![op.x, op.cos, op.sin],
             Self::AttendAll(op) => vec![op.q, op.k, op.v],
             Self::AllToAll(op) => op.sends.clone(),
-            Self::Experts(op) => vec![op.product.x, op.routing.order],
+
             Self::Attend(op) => [op.q].into_iter().chain(op.absorbed).collect(),
             Self::AttendRecalled(op) => [&op.q[..], &op.k, &[op.v]].concat(),
-            Self::Product(Product { x, .. })
+            Self::Quantize(Quantize { x, .. })
             | Self::Rotate(Rotation { x, .. })
             | Self::Dispatch { gates: x, .. }
             | Self::Convolve(Convolve { x, .. })
@@ -281,6 +297,7 @@ impl Op {
             Self::Experts(op) => vec![op.product.out.buffer],
             Self::Recall { keys, values, .. } => vec![keys.buffer, values.buffer],
             Self::Keep(_) => vec![],
+            Self::Quantize(op) => vec![op.out.buffer],
             Self::Stack { out, .. } => vec![*out],
             Self::AllToAll(op) => {
                 let mut buffers = Vec::from_iter(op.receives.iter().map(|run| run.buffer));

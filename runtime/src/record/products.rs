@@ -1,8 +1,9 @@
 //! Recording embeddings, linear layers and batched products.
 
 use super::recorder::{View, matrix_axes, mismatch};
-use super::{Op, Product, Recorder, Storage, Tensor};
+use super::{Op, Product, Recorder, SlabId, Storage, Tensor};
 use crate::model::{Axis, Embedding, Linear, Weight};
+use crate::quant::Role;
 use crate::weights::{Part, Slab};
 use crate::{Dtype, Error, Result};
 
@@ -59,15 +60,27 @@ impl Recorder {
         Ok(rows)
     }
 
-    /// Several layers of one input, as one product. Partial sums where the input is split.
+    /// Several layers of one input, as one product unless only some are quantised. Partial sums
+    /// where the input is split.
     pub fn linear<const N: usize>(&self, x: Tensor, layers: [&Linear; N]) -> Result<[Tensor; N]> {
-        self.multiply(x, 0, layers)
+        let is_quantized = |layer: &Linear| self.quantization.covers(&layer.weight, Role::Ordinary);
+        if layers
+            .iter()
+            .all(|layer| is_quantized(layer) == is_quantized(layers[0]))
+        {
+            return self.multiply(x, 0, layers, Role::Ordinary);
+        }
+        let mut outputs = [x; N];
+        for (output, layer) in outputs.iter_mut().zip(layers) {
+            [*output] = self.multiply(x, 0, [layer], Role::Ordinary)?;
+        }
+        Ok(outputs)
     }
 
     /// One layer, with a result in f32. Where it can be, that is not rounded on the way.
     #[doc(hidden)]
     pub fn wide_linear(&self, x: Tensor, layer: &Linear) -> Result<Tensor> {
-        let [product] = self.linear(x, [layer])?;
+        let [product] = self.multiply(x, 0, [layer], Role::Precise)?;
         if self.widen(self.matrix(product)?) {
             return Ok(product);
         }
@@ -86,8 +99,15 @@ impl Recorder {
             weight: weight.as_matrix(batch, over),
             bias: None,
         };
-        let [product] = self.multiply(x, batch.len(), [&layer])?;
+        let [product] = self.multiply(x, batch.len(), [&layer], Role::Batched)?;
         Ok(product)
+    }
+
+    pub(super) fn layer_slab<const N: usize>(&self, weights: [&Weight; N], role: Role) -> SlabId {
+        self.slab(Slab {
+            quantized: self.quantization.of(&weights, role),
+            ..Slab::matrix(weights, self.dtype)
+        })
     }
 
     /// The `batch_axes` that follow `tokens` in `x` also start the rows of each weight.
@@ -96,6 +116,7 @@ impl Recorder {
         x: Tensor,
         batch_axes: usize,
         layers: [&Linear; N],
+        role: Role,
     ) -> Result<[Tensor; N]> {
         let axes = self.view(x).axes;
         let (tokens, rest) = matrix_axes(&axes);
@@ -109,7 +130,7 @@ impl Recorder {
         }
 
         let x = self.narrow_matrix(x)?;
-        let weight = self.slab(Slab::matrix(layers.map(|layer| &layer.weight), self.dtype));
+        let weight = self.layer_slab(layers.map(|layer| &layer.weight), role);
         // The bias is one more term of the sum, so only one of the ranks that share the sum adds it.
         let adds_bias = self.rank.share == 0 || !from.iter().any(|axis| axis.divided);
         let bias = (adds_bias && layers.iter().any(|layer| layer.bias.is_some())).then(|| {
@@ -126,6 +147,7 @@ impl Recorder {
         let (_, out) = self.allocate(&[tokens, &[merged]].concat(), self.dtype);
         self.push_product(Product {
             x,
+            coded: None,
             weight,
             bias,
             batches: Axis::held(batch),

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::boundary::Crossing;
 use super::experts::Within;
@@ -12,6 +13,7 @@ use super::unmasked::Turns;
 use super::{Arrange, Bucket, BufferId, Logits, Matrix, Op, Product, Record, SlabId, Storage};
 use crate::mapping::Rank;
 use crate::model::{Axis, Tokens, Weight, missing};
+use crate::quant::Quantization;
 use crate::weights::Slab;
 use crate::{Dtype, Error, Result};
 
@@ -71,6 +73,7 @@ pub(super) fn matrix_axes(axes: &[Axis]) -> (&[Axis], &[Axis]) {
 pub struct Recorder {
     pub(super) rank: Rank,
     pub(super) dtype: Dtype,
+    pub(super) quantization: Arc<Quantization>,
     pub(super) bucket: Bucket,
     /// Whether drafts follow the rank's steps.
     pub(super) drafts: bool,
@@ -89,10 +92,17 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn new(rank: Rank, dtype: Dtype, bucket: Bucket, drafts: bool) -> Self {
+    pub(crate) fn new(
+        rank: Rank,
+        dtype: Dtype,
+        quantization: Arc<Quantization>,
+        bucket: Bucket,
+        drafts: bool,
+    ) -> Self {
         Self {
             rank,
             dtype,
+            quantization,
             bucket,
             drafts,
             sample: Tokens::default(),
@@ -113,7 +123,13 @@ impl Recorder {
             record: self.record.clone(),
             views: self.views.clone(),
             slab_ids: self.slab_ids.clone(),
-            ..Self::new(self.rank.clone(), self.dtype, self.bucket, self.drafts)
+            ..Self::new(
+                self.rank.clone(),
+                self.dtype,
+                self.quantization.clone(),
+                self.bucket,
+                self.drafts,
+            )
         }
     }
 
@@ -126,6 +142,9 @@ impl Recorder {
         super::mix::fold(&mut record);
         super::ports::hoist(&mut record);
         super::chain::join(&mut record);
+        if self.dtype != Dtype::F32 {
+            super::quantize::insert(&mut record, &self.quantization);
+        }
         record
     }
 

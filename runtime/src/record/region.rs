@@ -1,5 +1,6 @@
 //! Recording fused regions: broadcasting by axis name becomes strides.
 
+use super::kernel::COPY;
 use super::recorder::{View, mismatch};
 use super::{BufferId, Kernel, Link, Matrix, Mix, Op, Output, Recorder, SlabId, Tensor};
 use crate::model::Axis;
@@ -44,6 +45,32 @@ pub(crate) struct Operand {
 }
 
 impl Region {
+    /// A region that writes the rows to where they are, for a launch that sends them elsewhere.
+    pub fn copy_of(x: Matrix) -> Self {
+        let rows = Operand {
+            storage: Storage::Buffer(x.buffer),
+            offset: x.offset,
+            outer_strides: vec![x.pitch],
+            inner_strides: vec![1],
+        };
+        Self {
+            links: Link::whole(&COPY, 1),
+            outer: vec![x.rows],
+            inner: vec![x.width],
+            reduces: false,
+            inputs: vec![rows.clone()],
+            mix: None,
+            scalars: Vec::new(),
+            outputs: vec![rows],
+        }
+    }
+
+    pub fn output_in(&self, buffer: BufferId) -> Option<usize> {
+        self.outputs
+            .iter()
+            .position(|output| output.buffer() == Some(buffer))
+    }
+
     pub fn rows(&self) -> usize {
         self.outer.iter().product()
     }

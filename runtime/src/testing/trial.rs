@@ -4,6 +4,7 @@ use super::Subject;
 use crate::backend::{Capacity, PAGE_TOKENS, Places, Span, Step};
 use crate::model::Loader;
 use crate::program::Program;
+use crate::quant::Quantization;
 use crate::ranks::{self, Job};
 use crate::reply::answers;
 use crate::{AllReduce, Checkpoint, Device, Dtype, Error, Mapping, Options, Result};
@@ -32,6 +33,7 @@ impl<'a> Trial<'a> {
                 model: model.into(),
                 rank,
                 dtype: Dtype::F32,
+                quantization: Quantization::new(checkpoint, &Options::default())?.into(),
                 drafts: false,
             };
             let outline = program.outline()?;

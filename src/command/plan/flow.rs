@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use serde::Serialize;
-use shardwright_runtime::plan::{Call, Collective, Launch, Plan, RankPlan};
+use shardwright_runtime::plan::{Call, Collective, Launch, Packing, Plan, RankPlan};
 
 use super::words::{bytes, count, runs};
 
@@ -104,7 +104,19 @@ fn flow(ranks: &[&RankPlan]) -> Flow {
 fn line(launch: &Launch) -> Line {
     let label = |call: &Call| {
         let (text, family, note) = match call {
-            Call::Product { layers } => (layers.join(" | "), "product", None),
+            Call::Product { layers, quantized } => (
+                layers.join(" | "),
+                "product",
+                quantized.as_ref().map(packing),
+            ),
+            Call::Quantize {
+                format,
+                keeps_input,
+            } => (
+                format!("quantize to {format}"),
+                "region",
+                keeps_input.then(|| "also kept unquantised".into()),
+            ),
             Call::Region { name, origin } => (name.to_string(), "region", Some(origin.to_string())),
             Call::Exchange {
                 collective,
@@ -118,9 +130,11 @@ fn line(launch: &Launch) -> Line {
                     Some(bytes(*size)),
                 )
             }
-            Call::Experts { layers } => {
-                (format!("experts' {}", layers.join(" | ")), "product", None)
-            }
+            Call::Experts { layers, quantized } => (
+                format!("experts' {}", layers.join(" | ")),
+                "product",
+                quantized.as_ref().map(packing),
+            ),
             Call::Dispatch => ("dispatch".into(), "other", None),
             Call::Mix => ("mix".into(), "other", None),
             Call::Convolve => ("convolve".into(), "other", None),
@@ -138,5 +152,17 @@ fn line(launch: &Launch) -> Line {
     Line {
         calls: launch.calls.iter().map(label).collect(),
         beside: launch.beside,
+    }
+}
+
+fn packing(
+    Packing {
+        format,
+        slower_path,
+    }: &Packing,
+) -> String {
+    match slower_path {
+        Some(path) => format!("{format}, slower path: {path}"),
+        None => format.clone(),
     }
 }

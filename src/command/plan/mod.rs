@@ -15,24 +15,24 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use serde::Serialize;
-use shardwright::{Checkpoint, Dtype};
+use shardwright::{Checkpoint, Options};
 use shardwright_runtime::plan::Planner;
 
 use self::cost::Hardware;
 use self::ranking::Ranking;
 use super::build::ModelFlag;
 use super::canvas::{Canvas, PROMPT_TOKENS};
-use super::load::{is_diffusion, note_quantization};
+use super::load::is_diffusion;
 use super::mapping::MappingFlags;
+use super::types::TypeFlags;
 
 #[derive(Args)]
 pub struct Plan {
-    /// A checkpoint folder, a config.json or a Hugging Face id. Only the config is read
+    /// A checkpoint folder, a config.json or a Hugging Face id. No weight is read
     #[arg(value_name = "CKPT_OR_CONFIG")]
     checkpoint: String,
-    /// f32, bf16 or f16 [default: the checkpoint's]
-    #[arg(long)]
-    dtype: Option<Dtype>,
+    #[command(flatten)]
+    types: TypeFlags,
     /// Sequences in the step
     #[arg(long, value_name = "N", default_value = "1")]
     batch: NonZero<usize>,
@@ -72,6 +72,7 @@ pub struct Plan {
 impl Plan {
     pub fn run(self) -> Result<()> {
         let checkpoint = Checkpoint::open_without_weights(&self.checkpoint)?;
+        let options = self.types.apply(Options::default());
         let context = self.context.map(NonZero::get);
         let step = (self.batch.get(), self.tokens.get(), context);
         let planner = if is_diffusion(&checkpoint)? {
@@ -86,17 +87,17 @@ impl Plan {
             Planner::for_sample(
                 &checkpoint,
                 super::architectures(),
-                self.dtype,
+                &options,
                 &denoising,
                 context,
             )?
         } else {
             self.canvas.refuse_for_language()?;
-            Planner::new(&checkpoint, super::architectures(), self.dtype, step)?
+            Planner::new(&checkpoint, super::architectures(), &options, step)?
         };
         let Some((gpus, memory)) = self.gpus.zip(self.memory) else {
             let plan = planner.plan(&self.mapping.0)?;
-            note_quantization(&checkpoint, &plan.dtype);
+
             if let Some(path) = &self.html {
                 picture::write(&plan, &self.checkpoint, path)?;
             }
@@ -104,7 +105,7 @@ impl Plan {
         };
         let plans = planner.arrangements(gpus.get(), &self.mapping.0);
         let plans = plans.with_context(|| format!("no mapping has exactly {gpus} ranks"))?;
-        note_quantization(&checkpoint, &plans[0].dtype);
+
         let ranking = Ranking::new(&plans, memory.0.try_into()?, &self.hardware)?;
         if let Some(path) = &self.html {
             let best = planner.plan(&ranking.fitting[0].mapping)?;

@@ -2,7 +2,7 @@
 
 use comfy_table::{CellAlignment, Table, presets};
 use itertools::Itertools;
-use shardwright_runtime::plan::{Plan, RankPlan};
+use shardwright_runtime::plan::{Call, Plan, RankPlan};
 
 use super::cost::{Hardware, LAUNCH_MICROSECONDS};
 use super::flow::{Flow, flows};
@@ -20,7 +20,22 @@ pub fn of_plan(plan: &Plan) -> String {
     let paragraphs = [heading, of_ranks(plan)].into_iter();
     paragraphs
         .chain(flows(plan).iter().map(of_flow))
+        .chain(of_inputs(plan))
         .join("\n\n")
+}
+
+/// Says why a step with quantised layers quantises nothing.
+fn of_inputs(plan: &Plan) -> Option<String> {
+    let launches = plan.ranks.iter().flat_map(RankPlan::launches);
+    let mut calls = launches.flat_map(|(launch, _)| &launch.calls);
+    let format = plan
+        .quantized
+        .as_ref()
+        .filter(|_| !calls.any(|call| matches!(call, Call::Quantize { .. })))?;
+    Some(format!(
+        "In this step the {format} layers read {} inputs. FP8 inputs are quantised in steps of more than 8\ntokens (see --tokens), and all inputs with --quantize-activations always.",
+        plan.dtype
+    ))
 }
 
 pub fn of_ranking(ranking: &Ranking) -> String {

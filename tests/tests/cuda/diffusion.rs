@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use shardwright_runtime::{
-    Checkpoint, Denoiser, Denoising, Device, Dtype, Mapping, Options, compile_kernels,
+    Checkpoint, Denoiser, Denoising, Device, Dtype, Options, compile_kernels,
 };
 
-use crate::{DEVICE, TOLERANCES};
+use crate::{DEVICE, TOLERANCES, options, relative_error};
 
 mod canvas {
     shardwright_macros::include_model!("../../models/canvas.model", runtime = shardwright_runtime);
@@ -43,17 +43,8 @@ fn a_step_matches_the_cpu() {
         let expected = run(Device::Cpu, Dtype::F32);
         for (dtype, tolerance) in TOLERANCES {
             for (found, expected) in run(Device::Cuda, dtype).iter().zip(&expected) {
-                let distance: f32 = found
-                    .iter()
-                    .zip(expected)
-                    .map(|(a, b)| (a - b).powi(2))
-                    .sum();
-                let error =
-                    (distance / expected.iter().map(|value| value * value).sum::<f32>()).sqrt();
-                assert!(
-                    f64::from(error) < tolerance,
-                    "{keys} in {dtype}: {error:.1e}"
-                );
+                let error = relative_error(found, expected);
+                assert!(error < tolerance, "{keys} in {dtype}: {error:.1e}");
             }
         }
     }
@@ -69,8 +60,7 @@ fn compiles_for_diffusion() {
         let names = compile_kernels(
             &checkpoint(keys),
             &[&canvas::ARCHITECTURE],
-            &Mapping::default(),
-            dtype,
+            &options(dtype, 1),
             sm,
         );
         let names = BTreeSet::from_iter(names.unwrap());

@@ -1,8 +1,8 @@
 //! The kernels of experts and of latent attention, with a routing that rounding cannot change.
 
-use shardwright_runtime::{Device, Dtype, Engine, Mapping, Options, Request, compile_kernels};
+use shardwright_runtime::{Device, Dtype, Engine, Options, Request, compile_kernels};
 
-use super::{DEVICE, MODEL, WHOLE, check, check_split, checkpoint, prompts, run};
+use super::{DEVICE, MODEL, WHOLE, check, check_split, checkpoint, options, prompts, run};
 
 macro_rules! routed {
     ($($keys:literal),*) => { concat!(r#""model_type": "test""#, $(", ", $keys),*) };
@@ -102,9 +102,7 @@ fn compiles() {
         (REAL, Dtype::Bf16, 80, 1),
         (REAL, Dtype::Bf16, 90, 2),
     ] {
-        let mut mapping = Mapping::default();
-        mapping.tp = tp;
-        let names = compile_kernels(&checkpoint(keys), MODEL, &mapping, dtype, sm).unwrap();
+        let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, tp), sm).unwrap();
         for name in ["dispatch", "few_rows", "grouped", "latent", "latent_merge"] {
             assert!(names.contains(&name), "{name} with {keys}");
         }

@@ -1,8 +1,8 @@
 //! The kernels of convolutions and scans, with memories that outlast a chunk.
 
-use shardwright_runtime::{Device, Dtype, Engine, Mapping, Options, Request, compile_kernels};
+use shardwright_runtime::{Device, Dtype, Engine, Options, Request, compile_kernels};
 
-use super::{DEVICE, MODEL, WHOLE, check, check_split, checkpoint, prompts, run};
+use super::{DEVICE, MODEL, WHOLE, check, check_split, checkpoint, options, prompts, run};
 
 macro_rules! recurrent {
     ($($keys:literal),*) => { concat!(r#""model_type": "recurrent""#, $(", ", $keys),*) };
@@ -88,9 +88,7 @@ fn compiles() {
         (REAL, Dtype::Bf16, 80, 3, "chunked"),
         (REAL, Dtype::Bf16, 90, 1, "chunked"),
     ] {
-        let mut mapping = Mapping::default();
-        mapping.tp = tp;
-        let names = compile_kernels(&checkpoint(keys), MODEL, &mapping, dtype, sm).unwrap();
+        let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, tp), sm).unwrap();
         for name in ["convolve", "recur", prefill] {
             assert!(names.contains(&name), "{name} with {keys}");
         }

@@ -2,7 +2,7 @@
 
 use shardwright_runtime::plan::{Call, Planner};
 use shardwright_runtime::testing::Check;
-use shardwright_runtime::{Architecture, Checkpoint, Device, Mapping};
+use shardwright_runtime::{Architecture, Checkpoint, Device, Mapping, Options};
 
 mod model {
     shardwright_macros::include_model!(
@@ -30,7 +30,7 @@ fn check(device: Device) {
 
 fn most_regions_in_a_launch(model: &Architecture) -> usize {
     let checkpoint = Checkpoint::random(&configs()[0]).unwrap();
-    let planner = Planner::new(&checkpoint, &[model], None, (1, 64, None)).unwrap();
+    let planner = Planner::new(&checkpoint, &[model], &Options::default(), (1, 64, None)).unwrap();
     let plan = planner.plan(&Mapping::default()).unwrap();
     let launches = plan.ranks[0]
         .sections

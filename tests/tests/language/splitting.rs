@@ -51,9 +51,15 @@ pub fn check_mappings(model: &Architecture, keys: &str, mappings: Vec<Mapping>) 
     }
 }
 
+fn in_bf16() -> Options {
+    let mut options = Options::default();
+    options.dtype = Some(Bf16);
+    options
+}
+
 pub fn plan(model: &Architecture, keys: &str, mapping: &Mapping) -> Plan {
     let config = config(keys);
-    let planner = Planner::new(&config, &[model], Some(Bf16), (1, 1, Some(64))).unwrap();
+    let planner = Planner::new(&config, &[model], &in_bf16(), (1, 1, Some(64))).unwrap();
     planner.plan(mapping).unwrap()
 }
 
@@ -306,7 +312,9 @@ fn joined_weights_are_read_where_they_are_stored() {
 #[ignore = "needs NVRTC"]
 fn what_uneven_ranks_exchange_compiles() {
     let model = [&nested::ARCHITECTURE];
-    let names = compile_kernels(&config(""), &model, &mapping((3, 1)), Bf16, 90).unwrap();
+    let mut options = in_bf16();
+    options.mapping = mapping((3, 1));
+    let names = compile_kernels(&config(""), &model, &options, 90).unwrap();
     assert!(names.contains(&"arrange") && names.contains(&"reduce"));
 }
 

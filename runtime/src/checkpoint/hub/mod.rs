@@ -11,7 +11,10 @@ use std::time::Duration;
 use hf_hub::{Cache, CacheRepo};
 
 use super::tensors::{INDEXES, Layout, list_folder};
-use super::{CONFIG, GENERATION_CONFIG, PIPELINE, QUANTIZATION_CONFIG, SCHEDULER, TRANSFORMER};
+use super::{
+    CONFIG, ConfigFile, GENERATION_CONFIG, PIPELINE, QUANTIZATION_CONFIG, SCHEDULER, Scheme,
+    TRANSFORMER,
+};
 use crate::{Error, Result};
 use client::{Client, Listing};
 
@@ -126,7 +129,7 @@ impl Hub {
         snapshot.fetch_present(&SMALL_FILES)?;
         // Refuse what cannot be run before spending an hour on its weights.
         let folder = snapshot.folder();
-        super::open_folder_config(&folder)?;
+        Scheme::read(&ConfigFile::open(&folder.join(CONFIG))?, Some(&folder))?;
         for name in Layout::find(&folder, &snapshot.names())?.files {
             snapshot.fetch(&format!("{}{name}", snapshot.inside))?;
         }

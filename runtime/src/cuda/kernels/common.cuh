@@ -75,7 +75,7 @@ struct alignas(16) Chunk {
 template <class T>
 constexpr int PER_CHUNK = 16 / sizeof(T);
 
-// Reads one element, or eight that start on a chunk.
+// Reads one element, or whole chunks of them.
 template <class T, int LANES>
 DEVICE void load(const T* from, float (&values)[LANES]) {
     if constexpr (LANES == 1) {
@@ -119,6 +119,10 @@ DEVICE void store(T* to, const float (&values)[LANES]) {
 DEVICE Chunk load_chunk(const void* from) {
     const uint4 loaded = *static_cast<const uint4*>(from);
     return {{loaded.x, loaded.y, loaded.z, loaded.w}};
+}
+
+DEVICE void store_chunk(void* to, const Chunk& chunk) {
+    *static_cast<uint4*>(to) = {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]};
 }
 
 template <int LANES, class T>

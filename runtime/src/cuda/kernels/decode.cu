@@ -31,15 +31,16 @@ static_assert(sizeof(Shared) == SHARED_BYTES && VALUE_WIDTH == HEAD_WIDTH);
 
 // The keys and values of 16 positions, as one lane holds them.
 struct Run {
-    Chunk keys[2][WIDTH_CHUNKS / 4];
-    Chunk values[4][WIDTH_CHUNKS / 8];
+    CachedChunk keys[2][WIDTH_CHUNKS / 4];
+    CachedChunk values[4][WIDTH_CHUNKS / 8];
 
     // Positions from `count` on read as zeros, since the cache may hold anything there.
-    DEVICE void load(const T* first_key, const T* first_value, int count) {
+    DEVICE void load(const Cached* first_key, const Cached* first_value, int count) {
         const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-        const auto chunk_of = [&](const T* first, int position, int chunk) {
+        const auto chunk_of = [&](const Cached* first, int position, int chunk) {
             const bool present = position < count && chunk * CHUNK < KEY_PITCH;
-            return present ? load_chunk(first + position * KEY_PITCH + chunk * CHUNK) : Chunk{};
+            return present ? load_cached(first + position * KEY_PITCH + chunk * CHUNK)
+                           : CachedChunk{};
         };
         UNROLL for (int half = 0; half < 2; half++) {
             UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
@@ -65,14 +66,14 @@ struct Accumulator {
     float mixed[WIDTH_CHUNKS / 8][CHUNK][2] = {};
 
     // Takes in the positions of `run` from `from` up to `to`.
-    DEVICE void add(const Shared& shared, const Run& run, int from, int to) {
+    DEVICE void add(const Shared& shared, const Run& run, CacheScales scales, int from, int to) {
         const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         float dots[2][4] = {};
         UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
             const Chunk q =
                 quad < HEADS ? load_chunk(&shared.q[quad][(4 * index + member) * CHUNK]) : Chunk{};
             UNROLL for (int half = 0; half < 2; half++) {
-                mma_chunks<T>(dots[half], q, Chunk{}, run.keys[half][index]);
+                mma_chunks<T>(dots[half], q, Chunk{}, run.keys[half][index].expanded(scales.keys));
             }
         }
 
@@ -94,11 +95,14 @@ struct Accumulator {
         using P = Pair<T>;
         const P weights[] = {P::of(scores[0], scores[1]), P{}, P::of(scores[2], scores[3]), P{}};
         UNROLL for (int index = 0; index < WIDTH_CHUNKS / 8; index++) {
+            Chunk values[4];
+            UNROLL for (int which = 0; which < 4; which++) values[which] =
+                run.values[which][index].expanded(scales.values);
             UNROLL for (int element = 0; element < CHUNK; element++) {
                 float (&kept)[2] = mixed[index][element];
                 float sums[4] = {kept[0] * decay, kept[1] * decay};
-                mma(sums, weights, P::across(run.values[0][index], run.values[1][index], element),
-                    P::across(run.values[2][index], run.values[3][index], element));
+                mma(sums, weights, P::across(values[0], values[1], element),
+                    P::across(values[2], values[3], element));
                 kept[0] = sums[0];
                 kept[1] = sums[1];
             }
@@ -176,13 +180,17 @@ DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new) {
 
 // Puts the new token's rotated queries and key, and its value, into shared memory.
 DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads, const T* k,
-                        const T* v) {
+                        const T* v, CacheScales scales) {
     for (int at = threadIdx.x * LANES; at < (HEADS + 2) * PADDED_WIDTH; at += THREADS * LANES) {
         const int row = at / PADDED_WIDTH, column = at % PADDED_WIDTH;
         float elements[LANES] = {};
         if (column < HEAD_WIDTH && row == HEADS + 1) load(v + column, elements);
         if (column < HEAD_WIDTH && (row < heads || row == HEADS)) {
             turn.load_rotated(row == HEADS ? k : q + row * HEAD_WIDTH, column, elements);
+        }
+        if (IS_FP8 && row >= HEADS) {
+            UNROLL for (float& element : elements) element =
+                round_to_fp8(widen(narrow<T>(element)), row == HEADS ? scales.keys : scales.values);
         }
         store((row < HEADS    ? shared.q[row]
                : row == HEADS ? shared.k
@@ -194,8 +202,9 @@ DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    decode(const T* q, const T* k, const T* v, T* keys, T* values, T* out, const Tile* tiles,
-           const int* page_lists, Partial* partials, u32* counters) {
+    decode(const T* q, const T* k, const T* v, Cached* keys, Cached* values, T* out,
+           const Tile* tiles, const int* page_lists, Partial* partials, u32* counters,
+           CacheScales scales) {
     let_next_kernel_start();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
     __shared__ Turn turn;
@@ -225,7 +234,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const auto prefetch_run = [&](int start) {
         if (start >= end) return;
         const i64 offset = offset_of(start);
-        for (int at = lane * 4 * CHUNK; at < RUN * KEY_PITCH; at += 32 * 4 * CHUNK) {
+        constexpr int HALF_LINE = 4 * PER_CHUNK<Cached>;
+        for (int at = lane * HALF_LINE; at < RUN * KEY_PITCH; at += 32 * HALF_LINE) {
             prefetch(keys + offset + at);
             prefetch(values + offset + at);
         }
@@ -237,17 +247,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     wait_for_earlier_kernels();
 
     stage_token(shared, turn, q + row * Q_PITCH + first_head * HEAD_WIDTH, heads,
-                k + row * K_PITCH + kv_head * HEAD_WIDTH, v + row * V_PITCH + kv_head * HEAD_WIDTH);
+                k + row * K_PITCH + kv_head * HEAD_WIDTH, v + row * V_PITCH + kv_head * HEAD_WIDTH,
+                scales);
     if (split == 0 && in_group == 0) {
         for (int column = threadIdx.x * 8; column < KEY_PITCH; column += THREADS * 8) {
-            copy<8>(keys + new_offset + column, shared.k + column);
-            copy<8>(values + new_offset + column, shared.v + column);
+            float elements[8];
+            load(shared.k + column, elements);
+            store_cached(keys + new_offset + column, elements, scales.keys);
+            load(shared.v + column, elements);
+            store_cached(values + new_offset + column, elements, scales.values);
         }
     }
 
     Accumulator accumulator;
     while (first < end) {
-        accumulator.add(shared, run, visible - first, end - first);
+        accumulator.add(shared, run, scales, visible - first, end - first);
         first += WARPS * RUN;
         load_run();
         prefetch_run(first + WARPS * RUN);

@@ -1,10 +1,10 @@
-// Products of a few rows with one of many matrices: the experts that tokens chose, or a matrix for
-// each head. The time goes into reading the weights.
+// Products of a few rows with the experts that tokens chose, a matrix for each head, or a packed
+// one. The time goes into reading the weights.
 //
 // A block takes 16 weight rows for up to 8 rows of `x`, and its warps split the depth. Weights go
 // straight into fragments, so the kernel leaves shared memory to the products on either side.
 //
-// Given: T, THREADS, DEPTH, which is also the weight's pitch, X_PITCH, and either BATCHES or, where
+// Given: T, THREADS, the DEPTH of `x`, X_PITCH, and either BATCHES or, where
 // that is 0, the SLOTS_PER_ROW of `x`. TILES_ARE_READY if they can be read before earlier kernels
 // end.
 
@@ -14,17 +14,19 @@ constexpr int TILE_ROWS = 8, WEIGHT_ROWS = 16;
 constexpr int TILE_COLUMNS = WEIGHT_ROWS / PARTS;
 constexpr int COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
 // A lane takes two chunks of each cache line, and has up to eight of each row under way.
-constexpr int LINES = ceil_div(DEPTH, 8 * CHUNK);
-constexpr int ROUND_CHUNKS = 2 * (LINES < 4 * WARPS ? ceil_div(LINES, WARPS) : 4);
+constexpr int ROUND_LINES = FORMAT == PLAIN ? 4 : 2;
+constexpr int LINES = ceil_div(ROW_CHUNKS, 8);
+constexpr int ROUND_CHUNKS =
+    2 * (LINES < ROUND_LINES * WARPS ? ceil_div(LINES, WARPS) : ROUND_LINES);
 constexpr int ROUNDS = ceil_div(2 * LINES, WARPS* ROUND_CHUNKS);
 
-DEVICE int depth_of(int round, int index) {
+DEVICE int chunk_of(int round, int index) {
     const int line = (round * ROUND_CHUNKS + index) / 2 * WARPS + threadIdx.x / 32;
-    return (8 * line + index % 2 * 4 + threadIdx.x % 4) * CHUNK;
+    return 8 * line + index % 2 * 4 + threadIdx.x % 4;
 }
 
 // For data that is read once, and so should not push anything else out of the caches.
-DEVICE Chunk load_streaming(const T* from) {
+DEVICE Chunk load_streaming(const Chunk* from) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     Chunk chunk;
@@ -37,22 +39,31 @@ DEVICE Chunk load_streaming(const T* from) {
 
 // A lane's part of the two weight rows of its quad.
 struct Weights {
-    const T* rows[2];
+    Matrix matrix;
+    int rows[2];
     Chunk chunks[ROUND_CHUNKS][2];
+    u32 scales[ROUND_CHUNKS][2];
 
-    DEVICE Weights(const T* matrix, int first_column) {
+    DEVICE Weights(Matrix matrix, int first_column) : matrix(matrix) {
         UNROLL for (int side = 0; side < 2; side++) {
             const int row = 8 * side + threadIdx.x % 32 / 4;
-            const int column = min(first_column + row % TILE_COLUMNS, COLUMNS - 1);
-            rows[side] = matrix + i64(row / TILE_COLUMNS * COLUMNS + column) * DEPTH;
+            rows[side] =
+                row / TILE_COLUMNS * COLUMNS + min(first_column + row % TILE_COLUMNS, COLUMNS - 1);
         }
     }
 
     DEVICE void load(int round) {
         UNROLL for (int index = 0; index < ROUND_CHUNKS; index++) {
-            const int depth = depth_of(round, index);
+            const int chunk = chunk_of(round, index);
             UNROLL for (int side = 0; side < 2; side++) {
-                chunks[index][side] = depth < DEPTH ? load_streaming(rows[side] + depth) : Chunk{};
+                chunks[index][side] =
+                    chunk < ROW_CHUNKS ? load_streaming(matrix.row(rows[side]) + chunk) : Chunk{};
+                // Lanes multiply by the scale of their whole line, even if their own chunk is past
+                // the end.
+                const bool has_scales =
+                    FORMAT == FP8_BLOCKS ? chunk / 8 < LINES : chunk < ROW_CHUNKS;
+                scales[index][side] =
+                    has_scales ? scales_of_chunk(matrix.block_scales(rows[side]), chunk) : 0;
             }
         }
     }
@@ -60,12 +71,14 @@ struct Weights {
 
 // `count` is that of the tiles, or with batches that of the rows.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    few_rows(const T* x, const T* weight, const T* bias, Out* out, const ExpertTile* tiles,
+    few_rows(const T* x, const u8* weight, const T* bias, Out* out, const ExpertTile* tiles,
              int count, const __grid_constant__ Operands<Epilogue> epilogue) {
     if constexpr (!TILES_ARE_READY) wait_for_earlier_kernels();
     let_next_kernel_start();
-    const int number = blockIdx.x / COLUMN_TILES;
-    const int first_column = blockIdx.x % COLUMN_TILES * TILE_COLUMNS;
+    // The tiles of a lone matrix take turns, so that its weights come from memory only once.
+    const int turns = BATCHES == 1 ? ceil_div(count, TILE_ROWS) : 1;
+    const int number = BATCHES == 1 ? blockIdx.x % turns : blockIdx.x / COLUMN_TILES;
+    const int first_column = blockIdx.x / turns % COLUMN_TILES * TILE_COLUMNS;
     ExpertTile tile;
     if constexpr (BATCHES > 0) {
         const int first = number / BATCHES * TILE_ROWS;
@@ -79,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         return BATCHES > 0 ? at : __ldcg(reinterpret_cast<const int*>(tiles + count) + at);
     };
 
-    Weights weights(weight + i64(tile.expert) * PARTS * COLUMNS * DEPTH, first_column);
+    Weights weights(Matrix(weight, tile.expert), first_column);
     weights.load(0);
     const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     const i64 own_row = row_of(min(quad, tile.rows - 1));
@@ -93,13 +106,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     float sums[4] = {};
     UNROLL_BY(1) for (int round = 0; round < ROUNDS; round++) {
         if (round > 0) weights.load(round);
-        Chunk rows[ROUND_CHUNKS];
-        UNROLL for (int index = 0; index < ROUND_CHUNKS; index++) {
-            const int depth = depth_of(round, index);
-            rows[index] = quad < tile.rows && depth < DEPTH ? load_chunk(x + depth) : Chunk{};
+        Chunk rows[ROUND_CHUNKS][EXPANSION];
+        UNROLL for (int at = 0; at < ROUND_CHUNKS * EXPANSION; at++) {
+            const int depth =
+                chunk_of(round, at / EXPANSION) * CHUNK_DEPTH + at % EXPANSION * CHUNK;
+            rows[at / EXPANSION][at % EXPANSION] =
+                quad < tile.rows && depth < DEPTH ? load_chunk(x + depth) : Chunk{};
         }
         UNROLL for (int index = 0; index < ROUND_CHUNKS; index++) {
-            mma_chunks<T>(sums, weights.chunks[index][0], weights.chunks[index][1], rows[index]);
+            multiply_chunks(sums, weights.chunks[index], weights.scales[index],
+                            [&](int at) { return rows[index][at]; });
         }
     }
 
@@ -114,11 +130,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         if (column >= COLUMNS) continue;
         float parts[PARTS][1];
         UNROLL for (int part = 0; part < PARTS; part++) {
+            float sum = 0.0f;
+            UNROLL for (const auto& sums : of_warp) sum += sums[row][part * TILE_COLUMNS + within];
             parts[part][0] =
-                bias ? widen(bias[(tile.expert * PARTS + part) * COLUMNS + column]) : 0;
-            UNROLL for (const auto& sums : of_warp) {
-                parts[part][0] += sums[row][part * TILE_COLUMNS + within];
-            }
+                sum * weights.matrix.row_scale(part * COLUMNS + column) +
+                (bias ? widen(bias[(tile.expert * PARTS + part) * COLUMNS + column]) : 0);
         }
         finish(parts, out_rows[row], column, out, epilogue);
     }

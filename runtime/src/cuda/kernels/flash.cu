@@ -6,7 +6,7 @@
 
 // Where the keys and values lie.
 struct Memory {
-    const T *keys, *key_tails, *values;
+    const Cached *keys, *key_tails, *values;
 };
 
 struct Stage {
@@ -18,9 +18,9 @@ struct Stage {
         constexpr int APART = RECALLED ? KV_HEADS : 1, OWN_PITCH = KEY_PITCH - TAIL_WIDTH;
         const i64 recalled = i64(page) * PAGE_TOKENS + position % PAGE_TOKENS;
         const i64 row = RECALLED ? recalled * KV_HEADS + head : cache_row(page, head, position);
-        const T* const first_key = memory.keys + row * OWN_PITCH;
-        const T* const first_tail = memory.key_tails + recalled * TAIL_WIDTH;
-        const T* const first_value = memory.values + row * VALUE_PITCH;
+        const Cached* const first_key = memory.keys + row * OWN_PITCH;
+        const Cached* const first_tail = memory.key_tails + recalled * TAIL_WIDTH;
+        const Cached* const first_value = memory.values + row * VALUE_PITCH;
         start_filling<KEY_PITCH>(keys, count, [&](int key, int column) {
             return RECALLED && column >= OWN_WIDTH
                        ? first_tail + (key * TAIL_WIDTH + column - OWN_WIDTH)
@@ -35,8 +35,9 @@ struct Stage {
 static_assert(2 * sizeof(Stage) == SHARED_BYTES);
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    flash(const T* q, const T* q_tails, const T* keys, const T* key_tails, const T* values, T* out,
-          const Tile* tiles, const int* page_lists) {
+    flash(const T* q, const T* q_tails, const Cached* keys, const Cached* key_tails,
+          const Cached* values, T* out, const Tile* tiles, const int* page_lists,
+          CacheScales scales) {
     let_next_kernel_start();
     extern __shared__ Stage stages[];
     const Tile tile = tiles[blockIdx.x / (KV_HEADS * GROUP)];
@@ -64,6 +65,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 
     for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
+        finish_filling(stages[stage].keys, scales.keys);
+        finish_filling(stages[stage].values, scales.values);
         Keys::publish();
         __syncthreads();
         if (key + KEYS < end) start_loading(stages[stage ^ 1], page, key + KEYS);

@@ -18,16 +18,29 @@ using P = Pair<T>;
 using Keys = Panel<PADDED_WIDTH>;
 using Values = Panel<PADDED_VALUE_WIDTH>;
 
-// Positions from `count` on become zeros, since the cache may hold anything there.
-template <int STORED, int WIDTH, class Place>
-DEVICE void start_filling(Panel<WIDTH>& panel, int count, Place place) {
+// Visits the key and the column of each of the thread's chunks of a panel.
+template <int WIDTH, class Visit>
+DEVICE void each_chunk(Visit visit) {
     UNROLL for (int first = 0; first < KEYS * WIDTH; first += THREADS * CHUNK) {
         const u32 at = first + threadIdx.x * CHUNK;
         if (KEYS * WIDTH % (THREADS * CHUNK) != 0 && at >= KEYS * WIDTH) break;
-        const int key = at / WIDTH, column = at % WIDTH;
-        start_copy(panel.chunk_at(key, column), place(key, column < STORED ? column : 0),
-                   key < count && column < STORED);
+        visit(at / WIDTH, at % WIDTH);
     }
+}
+
+// Positions from `count` on become zeros, since the cache may hold anything there.
+template <int STORED, int WIDTH, class Place>
+DEVICE void start_filling(Panel<WIDTH>& panel, int count, Place place) {
+    each_chunk<WIDTH>([&](int key, int column) {
+        start_cached_copy(panel.chunk_at(key, column), place(key, column < STORED ? column : 0),
+                          key < count && column < STORED);
+    });
+}
+
+template <int WIDTH>
+DEVICE void finish_filling(Panel<WIDTH>& panel, float scale) {
+    each_chunk<WIDTH>(
+        [&](int key, int column) { finish_cached_copy(panel.chunk_at(key, column), scale); });
 }
 
 DEVICE P load_pair(const T* row, const T* tail, int column) {

@@ -1,18 +1,16 @@
-// The experts' products for many tokens. A block multiplies a tile of one expert's slots by
-// TILE_WIDTH of its weight rows, a cache line of the depth at a time, and gathers `x` as it goes.
+// Products of many tokens with experts, or with packed weights. A block multiplies a tile of one
+// expert's slots by TILE_WIDTH of its weight rows, a cache line of the depth at a time, and gathers
+// `x` as it goes.
 //
-// Given: a Stage, THREADS, STAGES, DEPTH, which is also the weight's pitch, X_PITCH, the
-// SLOTS_PER_ROW of `x`, and the LANES of a row that a thread finishes at once.
+// Given: a Loader, STAGES, either BATCHES of 1 or, where that is 0, the SLOTS_PER_ROW of `x`, and
+// the LANES of a row that a thread finishes at once.
 
-constexpr int CHUNK = PER_CHUNK<T>;
-constexpr int TILE_COLUMNS = TILE_WIDTH / PARTS;
 constexpr int COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
-constexpr int STEPS = ceil_div(DEPTH, 8 * CHUNK);
+
 // Stages that are being filled while one is multiplied.
 constexpr int AHEAD = STAGES - 1 - Stage::LINGERS;
 // Weights come from memory, which takes longer than the stages can cover. L2 makes up the rest.
-constexpr int PREFETCH_STEPS = 4;
-constexpr int ROWS_AT_ONCE = THREADS / 8;
+constexpr int PREFETCH_LINES = 4;
 
 union Shared {
     Stage stages[STAGES];
@@ -21,75 +19,42 @@ union Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && TILE_ROWS == THREADS / 2 && AHEAD > 0);
 
-// A thread's chunks of each stage.
-struct Loader {
-    const T* x[TILE_ROWS / ROWS_AT_ONCE];
-    const T* matrix;
-    int rows, first_column;
-
-    DEVICE const T* weight_row(int row) const {
-        const int column = min(first_column + row % TILE_COLUMNS, COLUMNS - 1);
-        return matrix + i64(row / TILE_COLUMNS * COLUMNS + column) * DEPTH;
-    }
-
-    DEVICE void prefetch_weights(int step) const {
-        if (step < STEPS && threadIdx.x < TILE_WIDTH) {
-            prefetch(weight_row(threadIdx.x) + step * 8 * CHUNK);
-        }
-    }
-
-    DEVICE void start(Stage& stage, int step) const {
-        const int chunk = threadIdx.x % 8, depth = (8 * step + chunk) * CHUNK;
-        const bool present = DEPTH % (8 * CHUNK) == 0 || depth < DEPTH;
-        if (step < STEPS) {
-            UNROLL for (int turn = 0; turn < TILE_WIDTH / ROWS_AT_ONCE; turn++) {
-                const int row = turn * ROWS_AT_ONCE + threadIdx.x / 8;
-                start_copy(&stage.weights[row][Stage::swizzled(row, chunk)],
-                           weight_row(row) + (present ? depth : 0), present);
-            }
-            // A row that no slot has keeps what it held, and its sums are dropped.
-            UNROLL for (int turn = 0; turn < TILE_ROWS / ROWS_AT_ONCE; turn++) {
-                const int row = turn * ROWS_AT_ONCE + threadIdx.x / 8;
-                if (row >= rows) continue;
-                start_copy(&stage.x[row][Stage::swizzled(row, chunk)],
-                           x[turn] + (present ? depth : 0), present);
-            }
-        }
-        end_copy_group();
-        prefetch_weights(step + PREFETCH_STEPS);
-    }
-};
-
+// `count` is that of the tiles, or without experts that of the rows.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    grouped(const T* x, const T* weight, const T* bias, Out* out, const ExpertTile* tiles,
-            int tile_count, const __grid_constant__ Operands<Epilogue> epilogue) {
+    grouped(const Coded x, const u8* weight, const T* bias, Out* out, const ExpertTile* tiles,
+            int count, const __grid_constant__ Operands<Epilogue> epilogue) {
     extern __shared__ Shared aligned_shared[];
     Shared& shared = aligned_shared[0];
     wait_for_earlier_kernels();
     let_next_kernel_start();
-    const ExpertTile tile = load_tile(tiles + blockIdx.x / COLUMN_TILES);
+    const int number = blockIdx.x / COLUMN_TILES, first = number * TILE_ROWS;
+    const ExpertTile tile = BATCHES > 0 ? ExpertTile{0, first, min(TILE_ROWS, count - first)}
+                                        : load_tile(tiles + number);
     if (tile.rows == 0) return;
-    const int* const slots = reinterpret_cast<const int*>(tiles + tile_count) + tile.first;
+    const auto slot_of = [&](int row) {
+        return BATCHES > 0 ? tile.first + row
+                           : reinterpret_cast<const int*>(tiles + count)[tile.first + row];
+    };
 
-    Loader loader;
-    loader.matrix = weight + i64(tile.expert) * PARTS * COLUMNS * DEPTH;
-    loader.rows = tile.rows;
-    loader.first_column = blockIdx.x % COLUMN_TILES * TILE_COLUMNS;
-    UNROLL for (int step = 0; step < PREFETCH_STEPS; step++) loader.prefetch_weights(step);
-    UNROLL for (int turn = 0; turn < TILE_ROWS / ROWS_AT_ONCE; turn++) {
-        const int row = min(turn * ROWS_AT_ONCE + int(threadIdx.x) / 8, tile.rows - 1);
-        loader.x[turn] = x + i64(slots[row] / SLOTS_PER_ROW) * X_PITCH;
-    }
-    UNROLL for (int step = 0; step < AHEAD; step++) loader.start(shared.stages[step], step);
+    const Loader loader(x, Matrix(weight, tile.expert), tile.rows,
+                        blockIdx.x % COLUMN_TILES * TILE_COLUMNS,
+                        [&](int row) { return slot_of(row) / SLOTS_PER_ROW; });
+    const auto start = [&](int step) {
+        if (step < STEPS) loader.start(shared.stages[step % STAGES], step);
+        end_copy_group();
+        if (step * STEP_CHUNKS % 8 == 0)
+            loader.prefetch_weights(step * STEP_CHUNKS / 8 + PREFETCH_LINES);
+    };
+    UNROLL for (int line = 0; line < PREFETCH_LINES; line++) loader.prefetch_weights(line);
+    UNROLL for (int step = 0; step < AHEAD; step++) start(step);
 
     float sums[TILE_WIDTH / 8][4] = {};
     UNROLL_BY(1) for (int step = 0; step < STEPS; step++) {
         wait_for_copies<AHEAD - 1>();
+        loader.finish(shared.stages[step % STAGES], step);
         Stage::publish();
         __syncthreads();
-        shared.stages[step % STAGES].multiply(sums, tile.rows, [&] {
-            loader.start(shared.stages[(step + AHEAD) % STAGES], step + AHEAD);
-        });
+        shared.stages[step % STAGES].multiply(sums, tile.rows, [&] { start(step + AHEAD); });
     }
     Stage::settle(sums);
     __syncthreads();
@@ -108,13 +73,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         const int row = at / TILE_COLUMNS, within = at % TILE_COLUMNS;
         const int column = loader.first_column + within;
         if (column >= COLUMNS) continue;
+        const int slot = slot_of(row);
+        const float x_scale =
+            X_IS_CODED && HAS_ROW_SCALES ? x.row_scales[slot / SLOTS_PER_ROW] * SHORTFALL : 1.0f;
         float parts[PARTS][LANES];
         UNROLL for (int part = 0; part < PARTS; part++) {
             float biases[LANES] = {};
             if (bias) load(bias + (tile.expert * PARTS + part) * COLUMNS + column, biases);
             load(&shared.sums[row][part * TILE_COLUMNS + within], parts[part]);
-            UNROLL for (int lane = 0; lane < LANES; lane++) parts[part][lane] += biases[lane];
+            UNROLL for (int lane = 0; lane < LANES; lane++) {
+                const float scale =
+                    x_scale * loader.matrix.row_scale(part * COLUMNS + column + lane);
+                parts[part][lane] = parts[part][lane] * scale + biases[lane];
+            }
         }
-        finish(parts, slots[row], column, out, epilogue);
+        finish(parts, slot, column, out, epilogue);
     }
 }

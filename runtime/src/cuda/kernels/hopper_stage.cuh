@@ -39,6 +39,7 @@ DEVICE void start_wide_product(float (&c)[32][4], u64 a, u64 b) {
 
 struct Stage {
     static constexpr int LINGERS = 1;
+    static constexpr bool READS_CODES = false;
 
     alignas(1024) Chunk x[TILE_ROWS][8];
     Chunk weights[TILE_WIDTH][8];

@@ -23,17 +23,30 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-// Positions from `count` on become zeros, since the cache may hold anything there.
-template <int FIRST, int WIDTH, int PITCH>
-DEVICE void start_loading(Line (&stage)[KEYS], const T* first_row, int count) {
+// Visits the key and the column of each of the thread's chunks of a part of a stage.
+template <int WIDTH, class Visit>
+DEVICE void each_chunk(Visit visit) {
     UNROLL for (int first = 0; first < KEYS * WIDTH; first += THREADS * CHUNK) {
         const u32 at = first + threadIdx.x * CHUNK;
         if (at >= KEYS * WIDTH) break;
-        const int key = at / WIDTH, column = at % WIDTH;
-        start_copy(&stage[key][FIRST + column],
-                   first_row + (key * PITCH + (column < PITCH ? column : 0)),
-                   key < count && column < PITCH);
+        visit(at / WIDTH, at % WIDTH);
     }
+}
+
+// Positions from `count` on become zeros, since the cache may hold anything there.
+template <int FIRST, int WIDTH, int PITCH>
+DEVICE void start_loading(Line (&stage)[KEYS], const Cached* first_row, int count) {
+    each_chunk<WIDTH>([&](int key, int column) {
+        start_cached_copy(&stage[key][FIRST + column],
+                          first_row + (key * PITCH + (column < PITCH ? column : 0)),
+                          key < count && column < PITCH);
+    });
+}
+
+template <int FIRST, int WIDTH>
+DEVICE void finish_loading(Line (&stage)[KEYS], float scale) {
+    each_chunk<WIDTH>(
+        [&](int key, int column) { finish_cached_copy(&stage[key][FIRST + column], scale); });
 }
 
 // Puts one part of the block's queries into shared memory, with zeros around them.
@@ -136,8 +149,9 @@ struct Accumulator {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    latent(const T* q, const T* absorbed, const T* keys, const T* latents, T* out,
-           const int* positions, const int* first_pages, const int* page_lists, Partial* partials) {
+    latent(const T* q, const T* absorbed, const Cached* keys, const Cached* latents, T* out,
+           const int* positions, const int* first_pages, const int* page_lists, Partial* partials,
+           CacheScales scales) {
     let_next_kernel_start();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
     const i64 token = blockIdx.x / HEAD_BLOCKS;
@@ -176,6 +190,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Accumulator accumulator;
     for (int key = start, stage = 0; key < end; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
+        finish_loading<0, PADDED_VALUE_WIDTH>(shared.stages[stage], scales.values);
+        finish_loading<PADDED_VALUE_WIDTH, DEPTH - PADDED_VALUE_WIDTH>(shared.stages[stage],
+                                                                       scales.keys);
         __syncthreads();
         if (key + KEYS < end) start_stage(stage ^ 1, row, key + KEYS);
         row = row_of(key + 2 * KEYS);

@@ -4,7 +4,7 @@
 // copies under way, and fills it before the earlier kernels have ended: so memory stays busy while
 // they finish, and while the prologue runs.
 //
-// Given: T, BLOCKS, THREADS, STAGES of the ring, TOKENS, DEPTH, WEIGHT_PITCH, X_PITCH, X_LANES,
+// Given: T, BLOCKS, THREADS, STAGES of the ring, TOKENS, DEPTH, X_PITCH, X_LANES,
 // STAGED_PITCH, and a Prologue whose output FEED is `x`.
 
 constexpr int WARPS = THREADS / 32;
@@ -13,11 +13,18 @@ constexpr int TILE_ROWS = 16;
 constexpr int TILE_COLUMNS = TILE_ROWS / PARTS;
 // In a step, a warp takes one cache line of each row.
 constexpr int LINE_CHUNKS = 8;
-constexpr int STEP_DEPTH = WARPS * LINE_CHUNKS * CHUNK;
+constexpr int STEP_DEPTH = WARPS * LINE_CHUNKS * CHUNK_DEPTH;
 constexpr int STEPS = ceil_div(DEPTH, STEP_DEPTH);
 
+// A line of each row, and then a chunk for the block scales of each, if there are any.
+using Stage = Chunk[TILE_ROWS + (HAS_BLOCK_SCALES ? TILE_ROWS / LINE_CHUNKS : 0)][LINE_CHUNKS];
+
+DEVICE Chunk* scales_in(Stage& stage, int row) {
+    return &stage[0][0] + TILE_ROWS * LINE_CHUNKS + row;
+}
+
 struct Shared {
-    Chunk rings[WARPS][STAGES][TILE_ROWS][LINE_CHUNKS];
+    Stage rings[WARPS][STAGES];
     alignas(16) T x[TOKENS][STAGED_PITCH];
     // Two sets, so that a tile needs only one barrier.
     float sums[2][WARPS][TOKENS][TILE_ROWS];
@@ -32,23 +39,38 @@ DEVICE int first_column(int block) { return i64(block) * COLUMNS / BLOCKS; }
 
 // The warp's way through its share of the weights.
 struct Stream {
-    const T* weight;
+    Matrix matrix;
     int tile = first_column(blockIdx.x), end = first_column(blockIdx.x + 1);
     int step = 0;
 
     // What lies past the end of a row becomes zeros. Rows past the block's columns are never used.
-    DEVICE void copy_next(Chunk (&stage)[TILE_ROWS][LINE_CHUNKS]) {
+    DEVICE void copy_next(Stage& stage) {
         const int lane = threadIdx.x % 32, chunk = lane % LINE_CHUNKS;
-        const int depth = step * STEP_DEPTH + (threadIdx.x / 32 * LINE_CHUNKS + chunk) * CHUNK;
+        const int line = step * WARPS + threadIdx.x / 32;
+        const auto is_present = [](int at) {
+            return ROW_CHUNKS % (WARPS * LINE_CHUNKS) == 0 || at < ROW_CHUNKS;
+        };
         if (tile < end) {
             UNROLL for (int first = 0; first < TILE_ROWS; first += 32 / LINE_CHUNKS) {
                 const int row = first + lane / LINE_CHUNKS, column = tile + row % TILE_COLUMNS;
                 if (column >= end) continue;
-                const bool present = WEIGHT_PITCH % STEP_DEPTH == 0 || depth < WEIGHT_PITCH;
-                const i64 offset =
-                    i64(row / TILE_COLUMNS * COLUMNS + column) * WEIGHT_PITCH + depth;
-                start_streaming_copy(&stage[row][swizzled(row, chunk)],
-                                     weight + (present ? offset : 0), present);
+                const int at = line * LINE_CHUNKS + chunk;
+                start_streaming_copy(
+                    &stage[row][swizzled(row, chunk)],
+                    matrix.row(row / TILE_COLUMNS * COLUMNS + column) + (is_present(at) ? at : 0),
+                    is_present(at));
+            }
+            const int column = tile + lane % TILE_COLUMNS;
+            if (HAS_BLOCK_SCALES && lane < TILE_ROWS && column < end) {
+                const bool present = is_present(line * LINE_CHUNKS);
+                const u8* const scales =
+                    matrix.block_scales(lane / TILE_COLUMNS * COLUMNS + column);
+                if constexpr (FORMAT == NVFP4) {
+                    start_copy(scales_in(stage, lane), scales + (present ? 16 * line : 0), present);
+                } else {
+                    start_small_copy<4>(scales_in(stage, lane), scales + (present ? 4 * line : 0),
+                                        present);
+                }
             }
         }
         end_copy_group();
@@ -92,26 +114,37 @@ DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands
     __syncthreads();
 }
 
-// Adds up the warps' sums for one tile, and writes the result or the epilogue's.
-template <class Region>
-DEVICE void finish_tile(const float (&sums)[WARPS][TOKENS][TILE_ROWS], int tile, int end,
-                        const T* bias, Out* out, const Operands<Region>& operands) {
-    const int token = threadIdx.x / TILE_COLUMNS, within = threadIdx.x % TILE_COLUMNS;
-    const int column = tile + within;
-    if (token >= TOKENS || column >= end) return;
+// A thread's element of a tile's results. It fetches its scales while the tile is multiplied.
+struct Result {
+    int token = threadIdx.x / TILE_COLUMNS, within = threadIdx.x % TILE_COLUMNS, column;
+    bool exists;
+    float scales[PARTS];
 
-    float parts[PARTS][1];
-    UNROLL for (int part = 0; part < PARTS; part++) {
-        parts[part][0] = bias ? widen(bias[part * COLUMNS + column]) : 0.0f;
-        UNROLL for (int warp = 0; warp < WARPS; warp++) {
-            parts[part][0] += sums[warp][token][part * TILE_COLUMNS + within];
+    DEVICE Result(const Stream& stream, int tile)
+        : column(tile + within), exists(token < TOKENS && column < stream.end) {
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            scales[part] = stream.matrix.row_scale(exists ? part * COLUMNS + column : 0);
         }
     }
-    finish(parts, token, column, out, operands);
-}
+
+    // Adds up the warps' sums, and writes the result or the epilogue's.
+    DEVICE void write(const float (&sums)[WARPS][TOKENS][TILE_ROWS], const T* bias, Out* out,
+                      const Operands<Epilogue>& operands) const {
+        if (!exists) return;
+        float parts[PARTS][1];
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            float sum = 0.0f;
+            UNROLL for (const auto& of_warp : sums) sum +=
+                of_warp[token][part * TILE_COLUMNS + within];
+            parts[part][0] =
+                sum * scales[part] + (bias ? widen(bias[part * COLUMNS + column]) : 0.0f);
+        }
+        finish(parts, token, column, out, operands);
+    }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    product(const T* x, const T* weight, const T* bias, Out* out,
+    product(const T* x, const u8* weight, const T* bias, Out* out,
             const __grid_constant__ Operands<Prologue> prologue,
             const __grid_constant__ Operands<Epilogue> epilogue) {
     let_next_kernel_start();
@@ -126,16 +159,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     int stage = 0;
     for (int tile = first_column(blockIdx.x), set = 0; tile < stream.end;
          tile += TILE_COLUMNS, set ^= 1) {
+        const Result result(stream, tile);
         float sums[4] = {};
         for (int step = 0; step < STEPS; step++) {
             wait_for_copies<STAGES - 1>();
             __syncwarp();
             UNROLL for (int half = 0; half < 2; half++) {
                 const int chunk = 4 * half + member, place = swizzled(quad, chunk);
-                const int depth = step * STEP_DEPTH + (warp * LINE_CHUNKS + chunk) * CHUNK;
-                const Chunk tokens = quad < TOKENS ? load_chunk(&shared.x[quad][depth]) : Chunk{};
-                mma_chunks<T>(sums, load_chunk(&ring[stage][quad][place]),
-                              load_chunk(&ring[stage][quad + 8][place]), tokens);
+                const int depth = step * STEP_DEPTH + (warp * LINE_CHUNKS + chunk) * CHUNK_DEPTH;
+                const Chunk weights[] = {load_chunk(&ring[stage][quad][place]),
+                                         load_chunk(&ring[stage][quad + 8][place])};
+                const u32 scales[] = {scales_of_chunk(scales_in(ring[stage], quad), chunk),
+                                      scales_of_chunk(scales_in(ring[stage], quad + 8), chunk)};
+                // A quad without a token repeats the last, which spares it a branch.
+                const T* const tokens = &shared.x[min(quad, TOKENS - 1)][depth];
+                multiply_chunks(sums, weights, scales,
+                                [&](int index) { return load_chunk(tokens + index * CHUNK); });
             }
             __syncwarp();
             stream.copy_next(ring[stage]);
@@ -146,6 +185,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             if (token < TOKENS) shared.sums[set][warp][token][quad + index / 2 * 8] = sums[index];
         }
         __syncthreads();
-        finish_tile(shared.sums[set], tile, stream.end, bias, out, epilogue);
+        result.write(shared.sums[set], bias, out, epilogue);
     }
 }

@@ -1,4 +1,5 @@
-// An all-reduce and the region that reads it, such as residual and norm. The sum is never stored.
+// An all-reduce and the region that reads it, such as residual and norm. The sum is never stored,
+// and a result may be quantised.
 //
 // Given: Region, the THREADS that share a row, and a First region that makes this rank's term.
 
@@ -18,14 +19,17 @@ DEVICE void make_term(const Operands<Term>& operands, i64 rows) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     reduce(const __grid_constant__ Peers peers, const __grid_constant__ Operands<First> first,
-           const __grid_constant__ Operands<Region> operands, i64 rows) {
-    Row<Region, THREADS, ToMemory<Region>> row(operands, blockIdx.x, threadIdx.x, {operands});
+           const __grid_constant__ Operands<Region> operands, const __grid_constant__ Coded coded,
+           const float* static_scale, i64 rows) {
+    Row<Region, THREADS, Quantizer<THREADS>> row(operands, blockIdx.x, threadIdx.x,
+                                                 {operands, coded, static_scale});
     if (row.index < rows) row.fetch(WEIGHT);
     make_term(first, rows);
     meet(peers);
     while (row.index < rows) {
         row.fetch(ACTIVATION);
         Region::body(row);
+        finish_row(row.write, row);
         row.index += gridDim.x;
         if (row.index < rows) row.fetch(WEIGHT);
     }

@@ -233,6 +233,10 @@ struct ToMemory {
     }
 };
 
+// What a writer has left to do once the body has run.
+template <class Writer, class Row>
+DEVICE void finish_row(const Writer&, const Row&) {}
+
 // The whole of a kernel that only runs a region, with ROW_THREADS for each of its rows.
 template <class Region, int THREADS, int ROW_THREADS, class Writer>
 DEVICE void run_region(const Operands<Region>& operands, i64 rows, Writer write) {
@@ -246,4 +250,5 @@ DEVICE void run_region(const Operands<Region>& operands, i64 rows, Writer write)
     wait_for_earlier_kernels();
     row.fetch(ACTIVATION);
     Region::body(row);
+    finish_row(row.write, row);
 }

@@ -6,6 +6,8 @@
 struct Stage {
     // How many stages may still be in use when `multiply` has returned.
     static constexpr int LINGERS = 0;
+    // Whether it multiplies FP8 as it is.
+    static constexpr bool READS_CODES = false;
 
     Chunk x[TILE_ROWS][8], weights[TILE_WIDTH][8];
 

@@ -4,8 +4,8 @@
 // Given: THREADS, LANES, Q_HEADS, Q_PITCH, K_PITCH, V_PITCH.
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    store_heads(const T* q, const T* k, const T* v, T* rotated, T* keys, T* values,
-                const int* positions, const int* token_pages) {
+    store_heads(const T* q, const T* k, const T* v, T* rotated, Cached* keys, Cached* values,
+                const int* positions, const int* token_pages, CacheScales scales) {
     let_next_kernel_start();
     __shared__ Turn turn;
     const i64 token = blockIdx.x;
@@ -23,10 +23,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int at = threadIdx.x * LANES; at < KV_HEADS * HEAD_WIDTH; at += THREADS * LANES) {
         const int column = at % HEAD_WIDTH;
         turn.load_rotated(k + token * K_PITCH + at - column, column, elements);
-        store(keys + cache_row(page, at / HEAD_WIDTH, position) * KEY_PITCH + column, elements);
+        store_cached(keys + cache_row(page, at / HEAD_WIDTH, position) * KEY_PITCH + column,
+                     elements, scales.keys);
     }
     for (int at = threadIdx.x * LANES; at < KV_HEADS * VALUE_WIDTH; at += THREADS * LANES) {
         const i64 row = cache_row(page, at / VALUE_WIDTH, position);
-        copy<LANES>(values + row * VALUE_PITCH + at % VALUE_WIDTH, v + token * V_PITCH + at);
+        load(v + token * V_PITCH + at, elements);
+        store_cached(values + row * VALUE_PITCH + at % VALUE_WIDTH, elements, scales.values);
     }
 }

@@ -150,6 +150,14 @@ DEVICE void start_streaming_copy(void* to, const void* from, bool present) {
                  : "memory");
 }
 
+// The same for 4 or 8 bytes.
+template <int BYTES>
+DEVICE void start_small_copy(void* to, const void* from, bool present) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+                 "l"(from), "n"(BYTES), "r"(present ? BYTES : 0)
+                 : "memory");
+}
+
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `PENDING` of this thread's groups are still under way.

@@ -46,6 +46,7 @@ impl Lowering<'_> {
                     heads: 0,
                     head_width,
                     value_width: head_width,
+                    exponents: None,
                 }
             }
         };
@@ -77,6 +78,7 @@ impl Lowering<'_> {
             values,
             self.step(at.positions),
             self.step(at.token_pages),
+            cache_scales(shape),
         ];
         KernelLaunch::new(source, self.shape.bucket.tokens, THREADS, &arguments)
     }
@@ -133,6 +135,7 @@ impl Lowering<'_> {
             page_lists,
             partials,
             counters,
+            cache_scales(shape),
         ];
         let blocks = self.shape.tiles * shape.heads * group.div_ceil(heads);
         let mut launch = KernelLaunch::new(
@@ -175,7 +178,12 @@ impl Lowering<'_> {
         inputs: [Option<Matrix>; 3],
         rotary: Option<&Rotary>,
     ) -> Source {
-        let mut source = with_cache(source, shape);
+        let first = inputs
+            .into_iter()
+            .flatten()
+            .next()
+            .expect("there are queries or keys");
+        let mut source = with_cache(source.dtype("T", self.record.dtype(first)), shape);
         for (name, input) in ["Q_PITCH", "K_PITCH", "V_PITCH"].into_iter().zip(inputs) {
             source = source.int(name, input.map_or(0, |input| input.pitch));
         }
@@ -187,7 +195,6 @@ impl Lowering<'_> {
             .map(|frequency| format!("{frequency:e}f, "))
             .collect();
         source
-            .dtype("T", self.record.dtype(inputs[0]))
             .int(
                 "LANES",
                 lanes(starts.chain([shape.head_width, shape.value_width, frequencies.len()])),
@@ -204,9 +211,15 @@ impl Lowering<'_> {
     }
 }
 
+/// The memory of a `CacheScales`.
+pub(super) fn cache_scales(shape: CacheShape) -> u64 {
+    bytemuck::cast(shape.scales().unwrap_or([1.0; 2]))
+}
+
 pub(super) fn with_cache(source: Source, shape: CacheShape) -> Source {
     let [key_pitch, value_pitch] = cache_pitches(shape);
     source
+        .cached("Cached", shape.exponents.is_some())
         .int("HEAD_WIDTH", shape.head_width)
         .int("VALUE_WIDTH", shape.value_width)
         .int("KV_HEADS", shape.heads)

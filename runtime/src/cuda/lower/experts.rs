@@ -1,8 +1,9 @@
-//! Routing, and products with one of many matrices.
+//! Routing, and products with one of many matrices or with a packed one.
 
 use super::region::region_lanes;
 use super::source::files;
 use super::{KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, VECTOR_LANES, lanes};
+use crate::quant::{Format, Packed};
 use crate::record::{ExpertProduct, Matrix, Product, Region, Routing};
 
 /// The slots in a tile of `few_rows.cu`, which reads an expert's weights again for each, and in one
@@ -22,10 +23,10 @@ pub(in crate::cuda) fn has_few_rows(Product { x, batches, .. }: &Product) -> boo
 /// The slots in a tile, and the most tiles that there can be.
 fn tiles(routing: Routing) -> (usize, usize) {
     let slots = routing.slots();
-    let rows = if slots <= FEW_ROWS * routing.experts {
-        FEW_ROWS
-    } else {
+    let rows = if routing.is_crowded() {
         MANY_ROWS
+    } else {
+        FEW_ROWS
     };
     // No token picks an expert twice.
     let most_slots = slots.min(routing.weights.rows * routing.held);
@@ -66,11 +67,22 @@ impl Lowering<'_> {
         )
     }
 
-    pub(super) fn batches(&self, product: &Product) -> KernelLaunch {
-        let tiles = product.batches * product.x.rows.div_ceil(FEW_ROWS);
-        let mut launch = self.few_rows(product, None, tiles, true);
+    /// Without experts, the tiles follow from the number of rows.
+    pub(super) fn unrouted(&self, product: &Product, epilogue: Option<&Region>) -> KernelLaunch {
+        let rows = product.x.rows;
+        let mut launch = match has_few_rows(product) && product.coded.is_none() {
+            true => self.few_rows(
+                product,
+                epilogue,
+                product.batches * rows.div_ceil(FEW_ROWS),
+                true,
+            ),
+            false => self.grouped(product, epilogue, rows.div_ceil(MANY_ROWS)),
+        };
         launch.source = launch.source.int("BATCHES", product.batches);
-        launch.arguments = self.arguments(product, [0, product.x.rows as u64], None);
+        launch
+            .arguments
+            .extend(self.arguments(product, [0, rows as u64], epilogue));
         launch
     }
 
@@ -82,15 +94,17 @@ impl Lowering<'_> {
     ) -> KernelLaunch {
         let (tile_rows, count) = tiles(*routing);
         let mut launch = match tile_rows {
-            FEW_ROWS => self.few_rows(product, epilogue, count, follows_experts),
+            FEW_ROWS if product.coded.is_none() => {
+                self.few_rows(product, epilogue, count, follows_experts)
+            }
             _ => self.grouped(product, epilogue, count),
         };
         launch.source = launch.source.int("BATCHES", 0);
-        launch.arguments = self.arguments(
+        launch.arguments.extend(self.arguments(
             product,
             [self.address(routing.order), count as u64],
             epilogue,
-        );
+        ));
         launch
     }
 
@@ -103,59 +117,81 @@ impl Lowering<'_> {
     ) -> KernelLaunch {
         let files = files![
             "tensor_cores.cuh",
+            "weights.cuh",
             "routing.cuh",
             "epilogue.cuh",
             "few_rows.cu"
         ];
         let source = self
             .with_matrices(Source::new("few_rows", files), product, epilogue, 1)
+            .int("X_PITCH", product.x.pitch)
             .flag("TILES_ARE_READY", tiles_are_ready);
-        let bytes = product.x.width / product.batches * self.record.dtype(product.x).size();
+        let slab = &self.record.slabs[product.weight];
+        let bytes = slab
+            .packed()
+            .map_or(slab.pitch * slab.dtype.size(), Packed::row_bytes);
         // A warp takes at least two cache lines of each row.
         let threads = (32 * bytes.div_ceil(2 * LINE_BYTES)).min(THREADS);
         let blocks = tiles * (product.out.width / product.batches).div_ceil(WEIGHT_ROWS);
-        KernelLaunch::new(source, blocks, threads, &[])
+        KernelLaunch::new(source, blocks, threads, &[self.address(product.x)])
     }
 
     fn grouped(&self, product: &Product, epilogue: Option<&Region>, tiles: usize) -> KernelLaunch {
-        let wgmma = self.target.sm == 90 && self.record.dtype(product.x).size() == 2;
-        let (width, files): (usize, &[_]) = match wgmma {
-            true => (
-                256,
-                files![
-                    "tensor_cores.cuh",
-                    "hopper.cuh",
-                    "hopper_stage.cuh",
-                    "routing.cuh",
-                    "epilogue.cuh",
-                    "grouped.cu"
-                ],
-            ),
-            false => (
+        let (dtype, coded) = (
+            self.record.dtype(product.x),
+            product.coded.map(|coded| coded.packed),
+        );
+        let wgmma = self.target.sm == 90 && dtype.size() == 2;
+        let has_fp8 = coded.is_some_and(|packed| packed.format != Format::Nvfp4);
+        // The width of a tile, and the bytes that a stage has for each row.
+        let (width, row_bytes, stage): (usize, usize, &[_]) = match (wgmma, has_fp8) {
+            (true, true) => (
                 128,
-                files![
-                    "tensor_cores.cuh",
-                    "stage.cuh",
-                    "routing.cuh",
-                    "epilogue.cuh",
-                    "grouped.cu"
-                ],
+                LINE_BYTES + size_of::<f32>(),
+                files!["hopper.cuh", "fp8_stage.cuh"],
             ),
+            (true, false) => (256, LINE_BYTES, files!["hopper.cuh", "hopper_stage.cuh"]),
+            (false, _) => (128, LINE_BYTES, files!["stage.cuh"]),
         };
-        let stage_bytes = (MANY_ROWS + width) * LINE_BYTES;
+        let source = Source::new("grouped", files!["tensor_cores.cuh", "weights.cuh"])
+            .then(stage)
+            .then(files![
+                "loader.cuh",
+                "routing.cuh",
+                "epilogue.cuh",
+                "grouped.cu"
+            ]);
+        let stage_bytes = (MANY_ROWS + width) * row_bytes;
         let stages =
             ((self.target.shared_bytes - STATIC_SHARED_BYTES) / stage_bytes).min(MOST_STAGES);
         let sums_bytes = MANY_ROWS * (width + 8) * size_of::<f32>();
         let lanes = epilogue.map_or(lanes([product.out.width]), region_lanes);
         let source = self
-            .with_matrices(Source::new("grouped", files), product, epilogue, lanes)
+            .with_matrices(source, product, epilogue, lanes)
+            .flag("X_IS_CODED", coded.is_some())
+            .int(
+                "X_ROW_BYTES",
+                coded.map_or(product.x.pitch * dtype.size(), Packed::row_bytes),
+            )
+            .int(
+                "X_SCALE_PITCH",
+                coded
+                    .filter(|packed| !packed.by_block)
+                    .map_or(size_of::<f32>(), Packed::scale_pitch),
+            )
             .int("TILE_ROWS", MANY_ROWS)
             .int("TILE_WIDTH", width)
             .int("STAGES", stages)
             .int("LANES", lanes);
         let blocks = tiles * product.out.width.div_ceil(width);
-        KernelLaunch::new(source, blocks, THREADS, &[])
-            .with_shared(sums_bytes.max(stages * stage_bytes))
+        let x = product
+            .coded
+            .map_or([self.address(product.x), 0, 0, 0], |coded| {
+                self.coded(coded)
+            });
+        let mut launch = KernelLaunch::new(source, blocks, THREADS, &[]);
+        launch.arguments.push(x.to_vec());
+        launch.with_shared(sums_bytes.max(stages * stage_bytes))
     }
 
     fn with_matrices(
@@ -167,10 +203,10 @@ impl Lowering<'_> {
     ) -> Source {
         self.with_epilogue(source, product, epilogue, lanes)
             .int("DEPTH", self.record.slabs[product.weight].pitch)
-            .int("X_PITCH", product.x.pitch)
             .int("SLOTS_PER_ROW", product.out.rows / product.x.rows)
     }
 
+    /// Those after `x`.
     fn arguments(
         &self,
         product: &Product,
@@ -178,7 +214,6 @@ impl Lowering<'_> {
         epilogue: Option<&Region>,
     ) -> Vec<Vec<u64>> {
         let matrices = [
-            self.address(product.x),
             self.addresses.slabs[product.weight],
             product.bias.map_or(0, |bias| self.addresses.slabs[bias]),
             self.address(product.out),

@@ -1,6 +1,6 @@
 //! Attention for many tokens of a sequence, over the cache, over recalled positions, or unmasked.
 
-use super::attention::{with_cache, with_softmax};
+use super::attention::{cache_scales, with_cache, with_softmax};
 use super::source::files;
 use super::{KernelLaunch, Launch, Lowering, Source};
 use crate::Result;
@@ -34,6 +34,7 @@ impl Lowering<'_> {
             heads,
             head_width: k[0].width / heads + k[1].width,
             value_width: v.width / heads,
+            exponents: None,
         };
         let memory = [k[0], k[1], v].map(|matrix| self.address(matrix));
         let mut launch = self.any_flash(shape, (q[0], Some(q[1])), memory, out)?;
@@ -54,6 +55,7 @@ impl Lowering<'_> {
             heads: attend.key_heads(),
             head_width,
             value_width: head_width,
+            exponents: None,
         };
         let addresses = [q, k, v, out].map(|rows| self.address(rows));
         let arguments = [&addresses[..], &[q.rows as u64, k.rows as u64]].concat();
@@ -99,6 +101,7 @@ impl Lowering<'_> {
             self.address(out),
             self.step(0),
             self.step(self.shape.layout().page_lists),
+            cache_scales(shape),
         ];
         let arguments = [&queries[..], &memory, &rest].concat();
         let mut launch =
@@ -143,7 +146,12 @@ impl Lowering<'_> {
         };
         let source = Source::new(
             name,
-            files!["tensor_cores.cuh", "attention.cuh", "softmax.cuh"],
+            files![
+                "tensor_cores.cuh",
+                "attention.cuh",
+                "cache_copy.cuh",
+                "softmax.cuh"
+            ],
         )
         .then(panel)
         .then(files!["flash.cuh"]);

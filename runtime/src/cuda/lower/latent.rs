@@ -1,6 +1,6 @@
 //! Latent attention in its absorbed form, and the copy out of the cache for its expanded form.
 
-use super::attention::{MAX_HEAD_WIDTH, with_cache, with_softmax};
+use super::attention::{MAX_HEAD_WIDTH, cache_scales, with_cache, with_softmax};
 use super::source::files;
 use super::{KernelLaunch, Lowering, Source, Target, lanes};
 use crate::Result;
@@ -53,6 +53,7 @@ impl Lowering<'_> {
         let files = files![
             "tensor_cores.cuh",
             "attention.cuh",
+            "cache_copy.cuh",
             "softmax.cuh",
             "latent.cuh",
             "latent.cu"
@@ -75,6 +76,7 @@ impl Lowering<'_> {
             first_pages,
             page_lists,
             partials,
+            cache_scales(shape),
         ];
         let blocks = q.rows * heads.div_ceil(BLOCK_HEADS);
         let splits = (RESIDENT_BLOCKS * self.target.multiprocessors / blocks).clamp(1, MAX_SPLITS);
@@ -99,7 +101,8 @@ impl Lowering<'_> {
 
     /// A page is one long row of a table.
     pub(super) fn recall(&self, cache: CacheId, outs: [Matrix; 2]) -> Vec<KernelLaunch> {
-        let copy = |(table, out): (_, Matrix)| {
+        let scales = self.record.caches[cache].scales();
+        let copy = |(side, (table, out)): (usize, (_, Matrix))| {
             let width = PAGE_TOKENS * out.width;
             let pages = Matrix {
                 rows: out.rows / PAGE_TOKENS,
@@ -108,7 +111,7 @@ impl Lowering<'_> {
                 ..out
             };
             self.gather(
-                table,
+                (table, scales.map(|scales| scales[side])),
                 0..i32::MAX.into(),
                 [0, width],
                 self.shape.layout().page_lists,
@@ -118,6 +121,7 @@ impl Lowering<'_> {
         self.addresses.caches[cache]
             .into_iter()
             .zip(outs)
+            .enumerate()
             .map(copy)
             .collect()
     }

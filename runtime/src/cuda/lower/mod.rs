@@ -10,6 +10,7 @@ mod flash;
 mod latent;
 mod peers;
 mod product;
+mod quantize;
 mod recurrent;
 mod region;
 mod sample;
@@ -19,10 +20,12 @@ mod turn;
 pub(super) use attention::{cache_pitches, scratch_bytes};
 pub(super) use experts::has_few_rows;
 pub(super) use peers::{MOST_PEERS, PATIENCE_SECONDS, PeerMemory};
-pub(super) use product::stream_stages;
+pub(super) use product::{stream_stages, suits_scaled_gemm};
 pub(super) use region::region_lanes;
 pub(super) use sample::TALLY_BYTES;
 pub(super) use source::Source;
+
+use std::sync::Arc;
 
 use self::source::files;
 use super::blas::Gemm;
@@ -32,6 +35,7 @@ use super::placement::{Form, Group};
 use super::schedule::{Fork, Schedule};
 use super::step::Shape;
 use crate::backend::MAX_STEP_TOKENS;
+use crate::program::Program;
 use crate::record::{AllToAll, BufferId, Exchange, Matrix, Op, Product, Record};
 use crate::{Dtype, Result};
 
@@ -53,9 +57,18 @@ pub(super) struct Target {
     pub peer_bytes: usize,
     /// Whether branches may have a second stream.
     pub overlaps: bool,
+    /// Whether cuBLASLt multiplies FP8 with a scale for each row or block.
+    pub has_scaled_gemm: bool,
 }
 
 impl Target {
+    /// Only on Hopper are FP8 tensor cores used.
+    pub fn adapt(self, program: &mut Program) {
+        if self.sm != 90 {
+            Arc::make_mut(&mut program.quantization).forgo_fp8_products();
+        }
+    }
+
     /// An H100, or a card with the least of what an older `sm` may have, among `tp` peers.
     pub fn typical(sm: usize, tp: usize) -> Self {
         Self {
@@ -64,6 +77,7 @@ impl Target {
             shared_bytes: if sm == 90 { 227 << 10 } else { 99 << 10 },
             peer_bytes: one_shot_bytes(tp),
             overlaps: true,
+            has_scaled_gemm: sm == 90,
         }
     }
 }
@@ -224,6 +238,8 @@ impl Lowering<'_> {
                 let gemm = self.gemm(&Product { out, ..*product });
                 return Ok(vec![Launch::Gemm(Gemm { gelu: true, ..gemm })]);
             }
+            Form::Quantized(region, quantize) => self.quantized(region, quantize),
+            Form::Packed(product, epilogue) => self.unrouted(product, epilogue),
             Form::Turned(region, turn) => self.turned(region, turn),
             Form::Alone(Op::Turn(turn)) => self.turn(turn),
             Form::Alone(Op::AttendAll(attend)) => return Ok(vec![self.unmasked(attend)?]),
@@ -248,13 +264,13 @@ impl Lowering<'_> {
             }
             Form::Recurrence(ref step) => self.recur(step),
             Form::Alone(Op::Scan(scan)) => self.scan(scan),
-            Form::Batches(product) => self.batches(product),
+            Form::Batches(product) => self.unrouted(product, None),
             Form::Experts {
                 product,
                 epilogue,
                 follows_experts,
             } => self.experts(product, epilogue, follows_experts),
-            Form::Alone(Op::Experts(_) | Op::Convolve(_)) => {
+            Form::Alone(Op::Experts(_) | Op::Convolve(_) | Op::Quantize(_)) => {
                 unreachable!("it has a form of its own")
             }
             Form::Alone(&Op::Dispatch { gates, routing }) => self.dispatch(gates, routing),
@@ -272,7 +288,7 @@ impl Lowering<'_> {
             Form::Alone(&Op::Resume(out)) => {
                 let kept = 0..MAX_STEP_TOKENS as i64;
                 self.gather(
-                    self.addresses.kept,
+                    (self.addresses.kept, None),
                     kept,
                     [0, out.width],
                     at.state_rows,
@@ -293,7 +309,7 @@ impl Lowering<'_> {
                 let first = first_id as i64 - position_offset.unwrap_or(0) as i64;
                 let held = first..first + slab.rows() as i64;
                 self.gather(
-                    self.addresses.slabs[table],
+                    (self.addresses.slabs[table], None),
                     held,
                     [0, slab.pitch],
                     position_offset.map_or(at.ids, |_| at.positions),
@@ -301,7 +317,7 @@ impl Lowering<'_> {
                 )
             }
             Form::Alone(&Op::Select { x, out }) => self.gather(
-                self.address(x),
+                (self.address(x), None),
                 0..x.rows as i64,
                 [x.offset, x.pitch],
                 at.wanted,
@@ -318,9 +334,10 @@ impl Lowering<'_> {
         Ok(vec![Launch::Kernel(kernel)])
     }
 
+    /// A table with a `scale` holds FP8.
     fn gather(
         &self,
-        table: Address,
+        (table, scale): (Address, Option<f32>),
         held: std::ops::Range<i64>,
         [offset, pitch]: [usize; 2],
         indices: usize,
@@ -328,6 +345,7 @@ impl Lowering<'_> {
     ) -> KernelLaunch {
         let source = Source::new("gather", files!["gather.cu"])
             .dtype("T", self.record.dtype(out))
+            .cached("Element", scale.is_some())
             .int("WIDTH", out.width)
             .int("PITCH", pitch)
             .int("LANES", lanes([offset, pitch, out.width]));
@@ -337,6 +355,7 @@ impl Lowering<'_> {
             held.start as u64,
             (held.end - held.start) as u64,
             self.address(out),
+            scale.unwrap_or(1.0).to_bits().into(),
         ];
         KernelLaunch::new(source, out.rows, THREADS, &arguments)
     }

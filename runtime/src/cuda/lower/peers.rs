@@ -6,7 +6,7 @@ use super::{KernelLaunch, Launch, Lowering, Run, Source, THREADS};
 use crate::Dtype;
 use crate::cuda::driver::Address;
 use crate::cuda::placement::PeerTurn;
-use crate::record::{Matrix, Region};
+use crate::record::{Matrix, Quantize, Region};
 
 /// The most ranks that meet on our kernels.
 pub(in crate::cuda) const MOST_PEERS: usize = 16;
@@ -97,6 +97,7 @@ impl Lowering<'_> {
             x,
             out,
             then,
+            quantize,
             slot,
             is_in_place,
         } = *turn;
@@ -110,18 +111,28 @@ impl Lowering<'_> {
             launches.extend(kernels.into_iter().map(Launch::Kernel));
         }
         launches.push(match then {
-            Some(region) => Launch::Kernel(self.reduce(first, input, out, region)),
+            Some(region) => Launch::Kernel(self.reduce(first, input, out, region, quantize)),
             None => Launch::BetweenPeers(exchange.map(|_| input, |out| self.run(out))),
         });
         launches
     }
 
-    fn reduce(&self, first: Option<&Region>, x: Run, sum: Matrix, region: &Region) -> KernelLaunch {
+    fn reduce(
+        &self,
+        first: Option<&Region>,
+        x: Run,
+        sum: Matrix,
+        region: &Region,
+        quantize: Option<&Quantize>,
+    ) -> KernelLaunch {
         let lanes = region_lanes(region);
         let threads = (region.width() / lanes)
             .next_power_of_two()
             .clamp(32, MOST_THREADS);
-        let source = Source::new("reduce", files!["peers.cuh", "reduce.cu"])
+        let source = Source::new("reduce", files!["peers.cuh", "quantizer.cuh", "reduce.cu"]);
+        let keeps_plain = quantize.is_some_and(|op| self.schedule.readers[op.x.buffer] > 1);
+        let source = self
+            .with_quantizer(source, region, quantize, keeps_plain)
             .line(self.describe("Region", region, lanes, Feed::Ranks(sum.buffer)))
             .line(self.describe_any("First", first, first.map_or(1, region_lanes), Feed::Memory));
         let mut launch = self
@@ -129,7 +140,12 @@ impl Lowering<'_> {
             .peers
             .launch(source, x, threads, &[region.rows() as u64]);
         let operands = [first, Some(region)].map(|region| self.operands(region));
-        launch.arguments.splice(1..1, operands);
+        launch.arguments.splice(
+            1..1,
+            operands
+                .into_iter()
+                .chain(self.quantizer_arguments(quantize)),
+        );
         launch
     }
 }

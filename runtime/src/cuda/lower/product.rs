@@ -5,15 +5,17 @@ use std::ops::RangeInclusive;
 use super::region::{Feed, region_lanes};
 use super::source::files;
 use super::{KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, lanes};
-use crate::Dtype;
-use crate::cuda::blas::{Gemm, Rows};
+use crate::cuda::blas::{Gemm, Rows, Scales};
 use crate::cuda::placement::feed;
+use crate::quant::{Format, Packed};
 use crate::record::{Matrix, Product, Region};
+use crate::weights::Slab;
 
 /// The width of a tensor-core fragment.
 const MOST_TOKENS: usize = 8;
 const TILE_ROWS: usize = 16;
 const LINE_BYTES: usize = 128;
+const CHUNK_BYTES: usize = 16;
 const WARPS: usize = THREADS / 32;
 /// Copies in flight for each warp. Fewer leave memory idle, and more gain nothing.
 const STAGES: RangeInclusive<usize> = 3..=6;
@@ -24,11 +26,16 @@ const ATTENTION_BYTES: usize = 19 << 10;
 ///
 /// It is quickest with two products on each multiprocessor: one that works, and the next, whose
 /// first copies keep memory busy whenever the earlier one waits.
-pub(in crate::cuda) fn stream_stages(x: Matrix, dtype: Dtype, target: Target) -> Option<usize> {
+pub(in crate::cuda) fn stream_stages(
+    product: &Product,
+    slab: &Slab,
+    target: Target,
+) -> Option<usize> {
+    let x = product.x;
     let deepest = |room| {
         STAGES
             .rev()
-            .find(|&stages| shared_bytes(x, dtype, stages) <= room)
+            .find(|&stages| shared_bytes(x, slab, stages) <= room)
     };
     let (half, whole) = (
         (target.shared_bytes - ATTENTION_BYTES) / 2,
@@ -36,18 +43,42 @@ pub(in crate::cuda) fn stream_stages(x: Matrix, dtype: Dtype, target: Target) ->
     );
     deepest(half)
         .or_else(|| deepest(whole))
-        .filter(|_| x.rows <= MOST_TOKENS)
+        .filter(|_| x.rows <= MOST_TOKENS && product.coded.is_none())
 }
 
-/// Bytes from one token to the next in shared memory: whole steps, and half a line so that two
-/// tokens are read without a bank conflict.
-fn staged_pitch(x: Matrix, dtype: Dtype) -> usize {
-    (x.width * dtype.size()).next_multiple_of(WARPS * LINE_BYTES) + LINE_BYTES / 2
+/// Whether cuBLASLt can multiply by packed weights.
+pub(in crate::cuda) fn suits_scaled_gemm(
+    product: &Product,
+    weights: Packed,
+    target: Target,
+) -> bool {
+    let block = weights.format.block();
+    let has_its_scales = match weights.format {
+        Format::Fp8 => true,
+        Format::Fp8Blocks => weights.block_rows == block && weights.width.is_multiple_of(block),
+        Format::Nvfp4 => false,
+    };
+    let is_aligned = weights.rows.is_multiple_of(16) && product.x.rows.is_multiple_of(4);
+    target.has_scaled_gemm && product.coded.is_some() && has_its_scales && is_aligned
 }
 
-fn shared_bytes(x: Matrix, dtype: Dtype, stages: usize) -> usize {
+/// Bytes from one token to the next in shared memory: whole steps, and a gap against bank conflicts.
+fn staged_pitch(x: Matrix, slab: &Slab) -> usize {
+    let (expansion, gap) = match slab.packed() {
+        Some(packed) => (
+            packed.format.codes_per_byte() * slab.dtype.size(),
+            CHUNK_BYTES,
+        ),
+        None => (1, LINE_BYTES / 2),
+    };
+    (x.width * slab.dtype.size()).next_multiple_of(WARPS * LINE_BYTES * expansion) + gap
+}
+
+fn shared_bytes(x: Matrix, slab: &Slab, stages: usize) -> usize {
+    let has_block_scales = slab.packed().is_some_and(|packed| packed.scale_pitch() > 0);
+    let row = LINE_BYTES + if has_block_scales { CHUNK_BYTES } else { 0 };
     let sums = 2 * WARPS * TILE_ROWS * size_of::<f32>();
-    stages * WARPS * TILE_ROWS * LINE_BYTES + x.rows * (staged_pitch(x, dtype) + sums)
+    stages * WARPS * TILE_ROWS * row + x.rows * (staged_pitch(x, slab) + sums)
 }
 
 impl Lowering<'_> {
@@ -64,24 +95,29 @@ impl Lowering<'_> {
             out,
             ..
         } = self.gemm(product);
-        let stages = stream_stages(product.x, x.dtype, self.target).expect("placement has checked");
+        let slab = &self.record.slabs[product.weight];
+        let stages = stream_stages(product, slab, self.target).expect("placement has checked");
         let columns = epilogue.map_or(out.width, Region::width);
         let blocks = columns.min(self.target.multiprocessors);
         let source = Source::new(
             "product",
-            files!["tensor_cores.cuh", "epilogue.cuh", "product.cu"],
+            files![
+                "tensor_cores.cuh",
+                "weights.cuh",
+                "epilogue.cuh",
+                "product.cu"
+            ],
         );
         let source = self
             .with_epilogue(source, product, epilogue, 1)
             .int("STAGES", stages)
             .int("TOKENS", x.rows)
             .int("DEPTH", x.width)
-            .int("WEIGHT_PITCH", weight.pitch)
             .int("X_PITCH", x.pitch)
             .int("X_LANES", lanes([product.x.offset, x.width, x.pitch]))
             .int(
                 "STAGED_PITCH",
-                staged_pitch(product.x, x.dtype) / x.dtype.size(),
+                staged_pitch(product.x, slab) / x.dtype.size(),
             )
             .int("BLOCKS", blocks)
             .int(
@@ -101,13 +137,13 @@ impl Lowering<'_> {
         launch
             .arguments
             .extend([prologue, epilogue].map(|region| self.operands(region)));
-        let mut launch = launch.with_shared(shared_bytes(product.x, x.dtype, stages));
+        let mut launch = launch.with_shared(shared_bytes(product.x, slab, stages));
         // With room for three, some multiprocessors would get two blocks of one product.
         launch.shared_bytes = launch.shared_bytes.max(self.target.shared_bytes / 3 + 1024);
         launch
     }
 
-    /// The constants of `epilogue.cuh`, and the type of the factors.
+    /// The constants of `weights.cuh` and `epilogue.cuh`.
     pub(super) fn with_epilogue(
         &self,
         source: Source,
@@ -117,7 +153,19 @@ impl Lowering<'_> {
     ) -> Source {
         let width = product.out.width / product.batches;
         let columns = epilogue.map_or(width, Region::width);
+        let slab = &self.record.slabs[product.weight];
+        let (packed, row_bytes) = (slab.packed(), slab.pitch * slab.dtype.size());
         source
+            .format(packed.map(|packed| packed.format))
+            .int("ROW_BYTES", packed.map_or(row_bytes, Packed::row_bytes))
+            .long(
+                "MATRIX_BYTES",
+                packed.map_or(width * row_bytes, Packed::bytes),
+            )
+            .long("BLOCK_SCALES_AT", packed.map_or(0, Packed::block_scales_at))
+            .long("ROW_SCALES_AT", packed.map_or(0, Packed::row_scales_at))
+            .int("BLOCK_ROWS", packed.map_or(1, |packed| packed.block_rows))
+            .int("SCALE_PITCH", packed.map_or(0, Packed::scale_pitch))
             .dtype("T", self.record.dtype(product.x))
             .dtype("Out", self.record.dtype(product.out))
             .int("COLUMNS", columns)
@@ -145,8 +193,27 @@ impl Lowering<'_> {
             }
         };
         let slab = &self.record.slabs[product.weight];
+        let (mut x, mut scales) = (rows(product.x), None);
+        if let Some((coded, weights)) = product.coded.zip(slab.packed()) {
+            let [codes, block_scales, row_scales, _] = self.coded(coded);
+            let at = |offset: usize| self.addresses.slabs[product.weight] + offset as u64;
+            (x.address, x.pitch) = (codes, coded.packed.row_bytes());
+            scales = Some(match weights.format {
+                Format::Fp8Blocks => Scales {
+                    of_blocks: true,
+                    weight: at(weights.block_scales_at()),
+                    x: block_scales,
+                },
+                _ => Scales {
+                    of_blocks: false,
+                    weight: at(weights.row_scales_at()),
+                    x: row_scales,
+                },
+            });
+        }
         Gemm {
-            x: rows(product.x),
+            x,
+            scales,
             weight: Rows {
                 address: self.addresses.slabs[product.weight],
                 dtype: slab.dtype,

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use crate::Dtype;
+use crate::quant::Format;
 
 /// A file in `kernels/`, as its name and its text.
 pub(super) type File = (&'static str, &'static str);
@@ -14,7 +15,7 @@ macro_rules! files {
 }
 pub(super) use files;
 
-const COMMON: &[File] = files!["common.cuh", "step.cuh", "region.cuh"];
+const COMMON: &[File] = files!["common.cuh", "codes.cuh", "step.cuh", "region.cuh"];
 
 #[derive(Clone, Debug)]
 pub(in crate::cuda) struct Source {
@@ -46,6 +47,28 @@ impl Source {
 
     pub(super) fn int(self, name: &str, value: usize) -> Self {
         self.line(format_args!("constexpr int {name} = {value};"))
+    }
+
+    pub(super) fn long(self, name: &str, value: usize) -> Self {
+        self.line(format_args!("constexpr i64 {name} = {value};"))
+    }
+
+    pub(super) fn format(self, format: Option<Format>) -> Self {
+        let name = match format {
+            None => "PLAIN",
+            Some(Format::Fp8) => "FP8",
+            Some(Format::Fp8Blocks) => "FP8_BLOCKS",
+            Some(Format::Nvfp4) => "NVFP4",
+        };
+        self.line(format_args!("constexpr Format FORMAT = {name};"))
+    }
+
+    /// The run's type, or FP8 in its place.
+    pub(super) fn cached(self, name: &str, is_fp8: bool) -> Self {
+        self.line(format_args!(
+            "using {name} = {};",
+            if is_fp8 { "fp8" } else { "T" }
+        ))
     }
 
     pub(super) fn float(self, name: &str, value: f32) -> Self {
