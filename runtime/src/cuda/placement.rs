@@ -1,8 +1,6 @@
 //! Groups a record's operations into launches.
 
-use super::lower::{
-    Target, VECTOR_LANES, has_few_rows, region_lanes, stream_stages, suits_scaled_gemm,
-};
+use super::lower::{Staging, Target, VECTOR_LANES, has_few_rows, region_lanes, suits_scaled_gemm};
 use super::recurrence::{self, Convolution, Recurrence};
 use crate::Dtype;
 use crate::mapping::Among;
@@ -201,7 +199,7 @@ impl<'a> Placer<'a> {
             return (prologue.is_none() && has_few_rows(product))
                 .then_some((Form::Batches(product), 1));
         }
-        stream_stages(product, &self.record.slabs[product.weight], self.target)?;
+        Staging::of(product, &self.record.slabs[product.weight], self.target)?;
         let epilogue = (self.epilogue(product.out, next))
             .filter(|region| !prologue.is_some_and(|first| reads_from(region, first)));
         let len = 1 + prologue.iter().chain(&epilogue).count();

@@ -4,7 +4,9 @@
 // copies under way, and fills it before the earlier kernels have ended: so memory stays busy while
 // they finish, and while the prologue runs.
 //
-// Given: T, BLOCKS, THREADS, STAGES of the ring, TOKENS, DEPTH, X_PITCH, X_LANES,
+// The warps meet only after a round of tiles, to add up their sums.
+//
+// Given: T, BLOCKS, THREADS, STAGES of the ring, ROUND_TILES, TOKENS, DEPTH, X_PITCH, X_LANES,
 // STAGED_PITCH, and a Prologue whose output FEED is `x`.
 
 constexpr int WARPS = THREADS / 32;
@@ -26,8 +28,7 @@ DEVICE Chunk* scales_in(Stage& stage, int row) {
 struct Shared {
     Stage rings[WARPS][STAGES];
     alignas(16) T x[TOKENS][STAGED_PITCH];
-    // Two sets, so that a tile needs only one barrier.
-    float sums[2][WARPS][TOKENS][TILE_ROWS];
+    float sums[ROUND_TILES][WARPS][TOKENS][TILE_ROWS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && STAGED_PITCH >= STEPS * STEP_DEPTH);
 
@@ -37,46 +38,83 @@ DEVICE int swizzled(int row, int chunk) { return chunk ^ (row % 2 * 4); }
 // Each block has an equal run of the columns, so that no multiprocessor finishes late.
 DEVICE int first_column(int block) { return i64(block) * COLUMNS / BLOCKS; }
 
-// The warp's way through its share of the weights.
+// How far a row of a tile lies from its first, in the matrix.
+DEVICE constexpr int distance_of(int row) {
+    return row / TILE_COLUMNS * COLUMNS + row % TILE_COLUMNS;
+}
+
+// The warp's way through its share of the weights. Lanes keep their pointers from step to step,
+// since packed weights leave few instructions to spare.
 struct Stream {
+    static constexpr int ROWS_AT_ONCE = 32 / LINE_CHUNKS;
+    static constexpr int LINE_SCALE_BYTES = FORMAT == NVFP4 ? 16 : 4;
+
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int own_row = lane / LINE_CHUNKS, chunk = lane % LINE_CHUNKS;
+    const int end = first_column(blockIdx.x + 1);
     Matrix matrix;
-    int tile = first_column(blockIdx.x), end = first_column(blockIdx.x + 1);
-    int step = 0;
+    int tile, step;
+    const Chunk* codes;
+    const u8* scales;
+
+    DEVICE Stream(Matrix matrix) : matrix(matrix) { enter(first_column(blockIdx.x)); }
+
+    DEVICE void enter(int column) {
+        tile = column;
+        step = 0;
+        codes = matrix.row(tile + distance_of(own_row)) + warp * LINE_CHUNKS + chunk;
+        scales = matrix.block_scales(tile + distance_of(lane)) + warp * LINE_SCALE_BYTES;
+    }
+
+    DEVICE bool is_present(int chunk) const {
+        return ROW_CHUNKS % (WARPS * LINE_CHUNKS) == 0 ||
+               (step * WARPS + warp) * LINE_CHUNKS + chunk < ROW_CHUNKS;
+    }
 
     // What lies past the end of a row becomes zeros. Rows past the block's columns are never used.
     DEVICE void copy_next(Stage& stage) {
-        const int lane = threadIdx.x % 32, chunk = lane % LINE_CHUNKS;
-        const int line = step * WARPS + threadIdx.x / 32;
-        const auto is_present = [](int at) {
-            return ROW_CHUNKS % (WARPS * LINE_CHUNKS) == 0 || at < ROW_CHUNKS;
-        };
-        if (tile < end) {
-            UNROLL for (int first = 0; first < TILE_ROWS; first += 32 / LINE_CHUNKS) {
-                const int row = first + lane / LINE_CHUNKS, column = tile + row % TILE_COLUMNS;
-                if (column >= end) continue;
-                const int at = line * LINE_CHUNKS + chunk;
-                start_streaming_copy(
-                    &stage[row][swizzled(row, chunk)],
-                    matrix.row(row / TILE_COLUMNS * COLUMNS + column) + (is_present(at) ? at : 0),
-                    is_present(at));
-            }
-            const int column = tile + lane % TILE_COLUMNS;
-            if (HAS_BLOCK_SCALES && lane < TILE_ROWS && column < end) {
-                const bool present = is_present(line * LINE_CHUNKS);
-                const u8* const scales =
-                    matrix.block_scales(lane / TILE_COLUMNS * COLUMNS + column);
-                if constexpr (FORMAT == NVFP4) {
-                    start_copy(scales_in(stage, lane), scales + (present ? 16 * line : 0), present);
-                } else {
-                    start_small_copy<4>(scales_in(stage, lane), scales + (present ? 4 * line : 0),
-                                        present);
-                }
+        UNROLL for (int first = 0; first < TILE_ROWS; first += ROWS_AT_ONCE) {
+            if (own_row % TILE_COLUMNS + first % TILE_COLUMNS >= end - tile) continue;
+            const Chunk* const from = codes + i64(distance_of(first)) * ROW_CHUNKS;
+            start_streaming_copy(&stage[first + own_row][swizzled(own_row, chunk)],
+                                 is_present(chunk) ? from : matrix.row(0), is_present(chunk));
+        }
+        if (HAS_BLOCK_SCALES && lane < TILE_ROWS && lane % TILE_COLUMNS < end - tile) {
+            const u8* const from = is_present(0) ? scales : matrix.first;
+            if constexpr (FORMAT == NVFP4) {
+                start_copy(scales_in(stage, lane), from, is_present(0));
+            } else {
+                start_small_copy<4>(scales_in(stage, lane), from, is_present(0));
             }
         }
         end_copy_group();
-        if (++step == STEPS) {
-            step = 0;
-            tile += TILE_COLUMNS;
+        codes += WARPS * LINE_CHUNKS;
+        scales += WARPS * LINE_SCALE_BYTES;
+        if (++step == STEPS) enter(tile + TILE_COLUMNS);
+    }
+};
+
+// A lane's part of a stage: in each half of the line, a chunk of its quad's two rows.
+struct Fragments {
+    Chunk weights[2][2];
+    u32 scales[2][2];
+
+    static DEVICE int chunk_in(int half) { return 4 * half + threadIdx.x % 4; }
+
+    DEVICE Fragments(Stage& stage) {
+        UNROLL for (int at = 0; at < 4; at++) {
+            const int half = at / 2, row = at % 2 * 8 + threadIdx.x % 32 / 4;
+            weights[half][at % 2] = load_chunk(&stage[row][swizzled(row, chunk_in(half))]);
+            scales[half][at % 2] = scales_of_chunk(scales_in(stage, row), chunk_in(half));
+        }
+    }
+
+    // `x` is at the start of the line.
+    DEVICE void multiply(float (&sums)[4], const T* x) const {
+        UNROLL for (int half = 0; half < 2; half++) {
+            multiply_chunks(sums, weights[half], scales[half], [&](int index) {
+                return load_chunk(x + chunk_in(half) * CHUNK_DEPTH + index * CHUNK);
+            });
         }
     }
 };
@@ -114,36 +152,39 @@ DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands
     __syncthreads();
 }
 
-// A thread's element of a tile's results. It fetches its scales while the tile is multiplied.
+// A thread's element of a round's results. It fetches its scales while the round is multiplied.
 struct Result {
-    int token = threadIdx.x / TILE_COLUMNS, within = threadIdx.x % TILE_COLUMNS, column;
+    int within = threadIdx.x % TILE_COLUMNS, token = threadIdx.x / TILE_COLUMNS % TOKENS;
+    int tile = threadIdx.x / TILE_COLUMNS / TOKENS, column;
     bool exists;
     float scales[PARTS];
 
-    DEVICE Result(const Stream& stream, int tile)
-        : column(tile + within), exists(token < TOKENS && column < stream.end) {
+    DEVICE Result(const Stream& stream, int first)
+        : column(first + tile * TILE_COLUMNS + within),
+          exists(tile < ROUND_TILES && column < stream.end) {
         UNROLL for (int part = 0; part < PARTS; part++) {
             scales[part] = stream.matrix.row_scale(exists ? part * COLUMNS + column : 0);
         }
     }
 
     // Adds up the warps' sums, and writes the result or the epilogue's.
-    DEVICE void write(const float (&sums)[WARPS][TOKENS][TILE_ROWS], const T* bias, Out* out,
+    DEVICE void write(const Shared& shared, const T* bias, Out* out,
                       const Operands<Epilogue>& operands) const {
         if (!exists) return;
         float parts[PARTS][1];
         UNROLL for (int part = 0; part < PARTS; part++) {
             float sum = 0.0f;
-            UNROLL for (const auto& of_warp : sums) sum +=
-                of_warp[token][part * TILE_COLUMNS + within];
-            parts[part][0] =
-                sum * scales[part] + (bias ? widen(bias[part * COLUMNS + column]) : 0.0f);
+            UNROLL for (const auto& of_warp : shared.sums[tile]) {
+                sum += of_warp[token][part * TILE_COLUMNS + within];
+            }
+            parts[part][0] = sum * scales[part] +
+                             (bias ? widen(bias[part * COLUMNS + column]) : 0.0f);
         }
         finish(parts, token, column, out, operands);
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     product(const T* x, const u8* weight, const T* bias, Out* out,
             const __grid_constant__ Operands<Prologue> prologue,
             const __grid_constant__ Operands<Epilogue> epilogue) {
@@ -152,39 +193,37 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
     auto& ring = shared.rings[warp];
 
-    Stream stream{weight};
+    Stream stream(weight);
     UNROLL for (int stage = 0; stage < STAGES; stage++) stream.copy_next(ring[stage]);
+    int column = first_column(blockIdx.x), stage = 0;
+    Result result(stream, column);
     stage_x(shared, x, prologue);
 
-    int stage = 0;
-    for (int tile = first_column(blockIdx.x), set = 0; tile < stream.end;
-         tile += TILE_COLUMNS, set ^= 1) {
-        const Result result(stream, tile);
-        float sums[4] = {};
-        for (int step = 0; step < STEPS; step++) {
-            wait_for_copies<STAGES - 1>();
-            __syncwarp();
-            UNROLL for (int half = 0; half < 2; half++) {
-                const int chunk = 4 * half + member, place = swizzled(quad, chunk);
-                const int depth = step * STEP_DEPTH + (warp * LINE_CHUNKS + chunk) * CHUNK_DEPTH;
-                const Chunk weights[] = {load_chunk(&ring[stage][quad][place]),
-                                         load_chunk(&ring[stage][quad + 8][place])};
-                const u32 scales[] = {scales_of_chunk(scales_in(ring[stage], quad), chunk),
-                                      scales_of_chunk(scales_in(ring[stage], quad + 8), chunk)};
-                // A quad without a token repeats the last, which spares it a branch.
-                const T* const tokens = &shared.x[min(quad, TOKENS - 1)][depth];
-                multiply_chunks(sums, weights, scales,
-                                [&](int index) { return load_chunk(tokens + index * CHUNK); });
+    // A quad without a token repeats the last, which spares it a branch.
+    const T* const own_x = &shared.x[min(quad, TOKENS - 1)][warp * LINE_CHUNKS * CHUNK_DEPTH];
+    while (true) {
+        UNROLL_BY(1)
+        for (int tile = 0; tile < ROUND_TILES && column < stream.end;
+             tile++, column += TILE_COLUMNS) {
+            float sums[4] = {};
+            UNROLL_BY(1) for (int step = 0; step < STEPS; step++) {
+                wait_for_copies<STAGES - 1>();
+                __syncwarp();
+                const Fragments fragments(ring[stage]);
+                __syncwarp();
+                stream.copy_next(ring[stage]);
+                fragments.multiply(sums, own_x + step * STEP_DEPTH);
+                stage = stage + 1 == STAGES ? 0 : stage + 1;
             }
-            __syncwarp();
-            stream.copy_next(ring[stage]);
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
-        }
-        UNROLL for (int index = 0; index < 4; index++) {
-            const int token = 2 * member + index % 2;
-            if (token < TOKENS) shared.sums[set][warp][token][quad + index / 2 * 8] = sums[index];
+            UNROLL for (int index = 0; index < 4; index++) {
+                const int token = 2 * member + index % 2, row = quad + index / 2 * 8;
+                if (token < TOKENS) shared.sums[tile][warp][token][row] = sums[index];
+            }
         }
         __syncthreads();
-        result.write(shared.sums[set], bias, out, epilogue);
+        result.write(shared, bias, out, epilogue);
+        if (column >= stream.end) return;
+        result = Result(stream, column);
+        __syncthreads();
     }
 }

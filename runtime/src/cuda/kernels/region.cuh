@@ -39,6 +39,12 @@ DEVICE float divide(float dividend, float divisor) {
     return quotient;
 }
 
+// Near 0 its error is small only beside 1, which is what GELU adds to it. It is a third as long as
+// `tanhf`, which would leave memory idle.
+DEVICE float tanh_for_gelu(float x) {
+    return 1.0f - __fdividef(2.0f, 1.0f + power_of_two(2.0f * LOG2_E * x));
+}
+
 // A row whose weight is 0 is another rank's, and may hold anything.
 template <class T, int PICKS, int WIDTH, bool PLUS, int LANES>
 DEVICE void load_mixed(const Mixed& mixed, i64 token, int column, float (&sums)[LANES]) {

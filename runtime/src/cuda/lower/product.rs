@@ -22,28 +22,43 @@ const STAGES: RangeInclusive<usize> = 3..=6;
 /// The shared memory that attention needs beside two products.
 const ATTENTION_BYTES: usize = 19 << 10;
 
-/// How deep the streaming kernel's rings are, if it is the kernel to use.
-///
-/// It is quickest with two products on each multiprocessor: one that works, and the next, whose
-/// first copies keep memory busy whenever the earlier one waits.
-pub(in crate::cuda) fn stream_stages(
-    product: &Product,
-    slab: &Slab,
-    target: Target,
-) -> Option<usize> {
-    let x = product.x;
-    let deepest = |room| {
-        STAGES
-            .rev()
-            .find(|&stages| shared_bytes(x, slab, stages) <= room)
-    };
-    let (half, whole) = (
-        (target.shared_bytes - ATTENTION_BYTES) / 2,
-        target.shared_bytes - STATIC_SHARED_BYTES,
-    );
-    deepest(half)
-        .or_else(|| deepest(whole))
-        .filter(|_| x.rows <= MOST_TOKENS && product.coded.is_none())
+/// How the streaming kernel divides its shared memory.
+#[derive(Clone, Copy)]
+pub(in crate::cuda) struct Staging {
+    stages: usize,
+    /// The tiles whose sums it keeps.
+    round_tiles: usize,
+}
+
+impl Staging {
+    /// `None` if the streaming kernel is not the one to use.
+    ///
+    /// It is quickest with two products on each multiprocessor: one that works, and the next, whose
+    /// first copies keep memory busy whenever the earlier one waits.
+    pub fn of(product: &Product, slab: &Slab, target: Target) -> Option<Self> {
+        let x = product.x;
+        if x.rows > MOST_TOKENS || product.coded.is_some() {
+            return None;
+        }
+        // A thread finishes one element of a round.
+        let rounds = 2..=THREADS / TILE_ROWS / x.rows.max(1);
+        let choices = STAGES.rev().flat_map(|stages| {
+            (rounds.clone().rev()).map(move |round_tiles| Self {
+                stages,
+                round_tiles,
+            })
+        });
+        let largest = |room| choices.clone().find(|choice| choice.bytes(x, slab) <= room);
+        largest((target.shared_bytes - ATTENTION_BYTES) / 2)
+            .or_else(|| largest(target.shared_bytes - STATIC_SHARED_BYTES))
+    }
+
+    fn bytes(self, x: Matrix, slab: &Slab) -> usize {
+        let has_block_scales = slab.packed().is_some_and(|packed| packed.scale_pitch() > 0);
+        let row = LINE_BYTES + if has_block_scales { CHUNK_BYTES } else { 0 };
+        let sums = self.round_tiles * WARPS * TILE_ROWS * size_of::<f32>();
+        self.stages * WARPS * TILE_ROWS * row + x.rows * (staged_pitch(x, slab) + sums)
+    }
 }
 
 /// Whether cuBLASLt can multiply by packed weights.
@@ -74,13 +89,6 @@ fn staged_pitch(x: Matrix, slab: &Slab) -> usize {
     (x.width * slab.dtype.size()).next_multiple_of(WARPS * LINE_BYTES * expansion) + gap
 }
 
-fn shared_bytes(x: Matrix, slab: &Slab, stages: usize) -> usize {
-    let has_block_scales = slab.packed().is_some_and(|packed| packed.scale_pitch() > 0);
-    let row = LINE_BYTES + if has_block_scales { CHUNK_BYTES } else { 0 };
-    let sums = 2 * WARPS * TILE_ROWS * size_of::<f32>();
-    stages * WARPS * TILE_ROWS * row + x.rows * (staged_pitch(x, slab) + sums)
-}
-
 impl Lowering<'_> {
     pub(super) fn stream(
         &self,
@@ -96,7 +104,7 @@ impl Lowering<'_> {
             ..
         } = self.gemm(product);
         let slab = &self.record.slabs[product.weight];
-        let stages = stream_stages(product, slab, self.target).expect("placement has checked");
+        let staging = Staging::of(product, slab, self.target).expect("placement has checked");
         let columns = epilogue.map_or(out.width, Region::width);
         let blocks = columns.min(self.target.multiprocessors);
         let source = Source::new(
@@ -110,7 +118,8 @@ impl Lowering<'_> {
         );
         let source = self
             .with_epilogue(source, product, epilogue, 1)
-            .int("STAGES", stages)
+            .int("STAGES", staging.stages)
+            .int("ROUND_TILES", staging.round_tiles)
             .int("TOKENS", x.rows)
             .int("DEPTH", x.width)
             .int("X_PITCH", x.pitch)
@@ -137,7 +146,7 @@ impl Lowering<'_> {
         launch
             .arguments
             .extend([prologue, epilogue].map(|region| self.operands(region)));
-        let mut launch = launch.with_shared(shared_bytes(product.x, slab, stages));
+        let mut launch = launch.with_shared(staging.bytes(product.x, slab));
         // With room for three, some multiprocessors would get two blocks of one product.
         launch.shared_bytes = launch.shared_bytes.max(self.target.shared_bytes / 3 + 1024);
         launch

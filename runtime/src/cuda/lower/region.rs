@@ -197,8 +197,12 @@ fn call(link: &Link) -> String {
     };
     let inputs = link.inputs.iter().copied().map(Some).collect();
     let lists = [inputs, link.stored.clone(), link.carried.clone()].map(list);
+    let tanh = match link.kernel.is_gelu {
+        true => " const auto tanhf = tanh_for_gelu;",
+        false => "",
+    };
     format!(
-        "\n        {{\n            Link<Row, {}, {}> row{{whole}};{}}}",
+        "\n        {{\n            Link<Row, {}, {}> row{{whole}};{tanh}{}}}",
         link.first_scalar,
         lists.join(", "),
         link.kernel.cuda
