@@ -4,6 +4,10 @@
 mod adapters;
 #[path = "parity/diffusion.rs"]
 mod diffusion;
+#[path = "parity/edits.rs"]
+mod edits;
+#[path = "parity/quantized.rs"]
+mod quantized;
 mod support;
 #[path = "parity/tutorial.rs"]
 mod tutorial;
@@ -17,9 +21,18 @@ use tempfile::TempDir;
 
 const F32_TOLERANCE: f64 = 1e-4;
 
+/// What is known of each language model's case, by its folder.
+fn index() -> Value {
+    let in_folder = |folder| {
+        let cases = json(&reference(folder).join("cases.json"));
+        let cases = cases.as_object().unwrap().clone().into_iter();
+        cases.map(move |(name, facts)| (format!("{folder}{name}"), facts))
+    };
+    ["", "quantized/"].into_iter().flat_map(in_folder).collect()
+}
+
 fn cases() -> impl Iterator<Item = String> {
-    let index = json(&reference("cases.json"));
-    Vec::from_iter(index.as_object().unwrap().keys().cloned()).into_iter()
+    Vec::from_iter(index().as_object().unwrap().keys().cloned()).into_iter()
 }
 
 /// The cases that a debug build can afford to run many times.
@@ -28,7 +41,7 @@ fn small_cases() -> impl Iterator<Item = String> {
 }
 
 fn cases_with_experts() -> impl Iterator<Item = String> {
-    let index = json(&reference("cases.json"));
+    let index = index();
     cases().filter(move |name| index[name]["experts"] != 0)
 }
 
@@ -54,7 +67,7 @@ fn forward(checkpoint: &Path, case: &str, flags: &str) -> tempfile::TempPath {
 
 /// Runs reference cases, with the tolerances of `reference/README.md`.
 fn check(names: impl Iterator<Item = String>, device: &str, dtype: &str, flags: &str) {
-    let index = json(&reference("cases.json"));
+    let index = index();
     for name in names {
         let expected = reference(&name).join("expected.safetensors");
         let more = if dtype == "f32" { "--generate 16" } else { "" };
@@ -73,6 +86,7 @@ fn check(names: impl Iterator<Item = String>, device: &str, dtype: &str, flags: 
                 .unwrap();
             let allowed = match dtype {
                 "f32" => 0.0..F32_TOLERANCE,
+_ if let Some(own) = index[&name]["quantized_error"].as_f64() => 2e-5..1.3 * own,
                 "f16" if index[&name]["experts"] == 0 => 2e-5..0.5 * bf16_error,
                 _ => 2e-5..2.0 * bf16_error,
             };
@@ -106,7 +120,7 @@ fn on_one_rank() {
 
 #[test]
 fn split_over_ranks() {
-    let index = json(&reference("cases.json"));
+    let index = index();
     for name in cases() {
         let heads = index[&name]["heads"].as_u64().filter(|&heads| heads > 0);
         let tp = heads.map_or(5, |heads| heads.min(5));

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use shardwright::{Checkpoint, Device, Dtype, Engine, Options, Request};
 
-use crate::diffusion::{Case, EXACT, Tensors, edit_tensors, filled};
+use crate::diffusion::{Case, EXACT};
+use crate::edits::{Tensors, edit_tensors, filled};
 use crate::support::{reference, tensor};
 use crate::{F32_TOLERANCE, relative_error, tutorial};
 

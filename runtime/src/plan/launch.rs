@@ -36,7 +36,7 @@ pub enum Call {
     /// Quantises the input of a product.
     Quantize {
         format: String,
-        /// Whether something else reads it unquantised, as a router does.
+        /// Whether the launch also stores it unquantised, as for a router.
         keeps_input: bool,
     },
     /// Gives each token its experts.
@@ -184,7 +184,7 @@ impl Launch {
             },
             Op::Quantize(op) => Call::Quantize {
                 format: op.out.packed.format.to_string(),
-                keeps_input: readers[op.x.buffer] > 1,
+                keeps_input: !self.calls.is_empty() && readers[op.x.buffer] > 1,
             },
             Op::Fused(region) if region.only_mixes() => Call::Mix,
             Op::Fused(region) => {
