@@ -86,7 +86,7 @@ fn check(names: impl Iterator<Item = String>, device: &str, dtype: &str, flags: 
                 .unwrap();
             let allowed = match dtype {
                 "f32" => 0.0..F32_TOLERANCE,
-_ if let Some(own) = index[&name]["quantized_error"].as_f64() => 2e-5..1.3 * own,
+                _ if let Some(own) = index[&name]["quantized_error"].as_f64() => 2e-5..1.3 * own,
                 "f16" if index[&name]["experts"] == 0 => 2e-5..0.5 * bf16_error,
                 _ => 2e-5..2.0 * bf16_error,
             };

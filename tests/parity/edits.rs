@@ -41,4 +41,3 @@ pub fn filled(shape: &[usize], value: f32) -> (Dtype, Vec<usize>, Vec<u8>) {
         value.to_le_bytes().repeat(shape.iter().product()),
     )
 }
-

@@ -59,7 +59,11 @@ impl Case {
     fn refuses(&self, flags: &str, cause: &str) {
         let mut command = shardwright("forward", &self.folder, flags);
         let files = ["--inputs", "inputs.safetensors", "--output", "found"];
-        let output = command.current_dir(&self.folder).args(files).output().unwrap();
+        let output = command
+            .current_dir(&self.folder)
+            .args(files)
+            .output()
+            .unwrap();
         let error = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(1), "{cause}: {error}");
         assert!(error.contains(cause), "{cause}: {error}");
@@ -67,7 +71,11 @@ impl Case {
 }
 
 fn floats(shape: &[usize], values: &[f32]) -> (Dtype, Vec<usize>, Vec<u8>) {
-    (Dtype::F32, shape.to_vec(), bytemuck::cast_slice(values).to_vec())
+    (
+        Dtype::F32,
+        shape.to_vec(),
+        bytemuck::cast_slice(values).to_vec(),
+    )
 }
 
 fn layers_with(tensors: &Tensors, ending: &str) -> Vec<String> {
@@ -195,11 +203,13 @@ fn an_adapter_is_merged_into_the_expanded_weights() {
         .into();
     });
     let flags = format!("{EXACT} --tp 2 --lora {}", adapter.path().display());
-    let plain = Case::new(FP8).with_scheme(Value::Null).with_tensors(|tensors| {
-        for layer in layers_with(tensors, ".input_scale") {
-            expand(tensors, &layer);
-        }
-    });
+    let plain = Case::new(FP8)
+        .with_scheme(Value::Null)
+        .with_tensors(|tensors| {
+            for layer in layers_with(tensors, ".input_scale") {
+                expand(tensors, &layer);
+            }
+        });
     assert!(plain.error(&flags) > 100.0 * F32_TOLERANCE);
     assert!(relative_error(&Case::new(FP8).logits(&flags), &plain.logits(&flags)) < F32_TOLERANCE);
 }
@@ -215,15 +225,42 @@ fn wrong_scales_are_refused() {
         case.refuses(EXACT, "model.safetensors: ");
         case.refuses(EXACT, cause);
     };
-    refuses(FP8, "weight_scale", None, "up_proj.weight_scale_inv` is missing");
+    refuses(
+        FP8,
+        "weight_scale",
+        None,
+        "up_proj.weight_scale_inv` is missing",
+    );
     refuses(FP8, "input_scale", None, "up_proj.input_scale` or");
-    refuses(FP8, "input_scale", Some(filled(&[], 0.0)), "expected a positive number");
-    refuses(FP8, "weight_scale", Some(filled(&[], f32::NAN)), "holds NaN");
-    refuses(BLOCKS, "weight_scale_inv", Some(filled(&[2, 1], 1.0)), "the format needs [2, 2]");
-    refuses(NVFP4, "weight_scale", Some(filled(&[352, 16], 1.0)), "expected F8_E4M3");
+    refuses(
+        FP8,
+        "input_scale",
+        Some(filled(&[], 0.0)),
+        "expected a positive number",
+    );
+    refuses(
+        FP8,
+        "weight_scale",
+        Some(filled(&[], f32::NAN)),
+        "holds NaN",
+    );
+    refuses(
+        BLOCKS,
+        "weight_scale_inv",
+        Some(filled(&[2, 1], 1.0)),
+        "the format needs [2, 2]",
+    );
+    refuses(
+        NVFP4,
+        "weight_scale",
+        Some(filled(&[352, 16], 1.0)),
+        "expected F8_E4M3",
+    );
     refuses(NVFP4, "weight_scale_2", None, "weight_scale_2` is missing");
 
-    Case::new(FP8).with_scheme(Value::Null).refuses(EXACT, "F8_E4M3");
+    Case::new(FP8)
+        .with_scheme(Value::Null)
+        .refuses(EXACT, "F8_E4M3");
     Case::new(FP8).refuses("--device cpu --quantize fp8", "already quantised (fp8)");
 }
 
@@ -231,17 +268,23 @@ fn wrong_scales_are_refused() {
 fn round_rows(path: &Path) {
     let numbers = Vec::from_iter((0..0x7f).map(e4m3));
     let nearest = |value: f32| {
-        let above = numbers.partition_point(|&number| number < value.abs()).clamp(1, 0x7e);
+        let above = numbers
+            .partition_point(|&number| number < value.abs())
+            .clamp(1, 0x7e);
         let distance = |code: usize| ((numbers[code] - value.abs()).abs(), code % 2);
         numbers[above - usize::from(distance(above - 1) < distance(above))].copysign(value)
     };
     edit_tensors(path, |tensors| {
-        for (_, tensor) in tensors.iter_mut().filter(|(name, _)| name.contains("_proj")) {
+        for (_, tensor) in tensors
+            .iter_mut()
+            .filter(|(name, _)| name.contains("_proj"))
+        {
             let stored: Vec<bf16> = bytemuck::pod_collect_to_vec(&tensor.2);
             let mut values = Vec::from_iter(stored.into_iter().map(f32::from));
             for row in values.chunks_mut(tensor.1[1]) {
                 let scale = row.iter().fold(0.0, |peak, value| value.abs().max(peak)) / 448.0;
-                row.iter_mut().for_each(|value| *value = nearest(*value * scale.recip()) * scale);
+                row.iter_mut()
+                    .for_each(|value| *value = nearest(*value * scale.recip()) * scale);
             }
             *tensor = floats(&tensor.1, &values);
         }
@@ -268,7 +311,10 @@ fn an_fp8_cache_costs_no_more_than_its_missing_bits() {
         let limit = 16.0 * index()[name]["bf16_error"].as_f64().unwrap();
         for flags in ["", "--tp 3 --chunk 1"] {
             let error = Case::new(name).error(&format!("{EXACT} --kv-dtype fp8 {flags}"));
-            assert!((F32_TOLERANCE..limit).contains(&error), "{name} {flags}: {error:.1e}");
+            assert!(
+                (F32_TOLERANCE..limit).contains(&error),
+                "{name} {flags}: {error:.1e}"
+            );
         }
     }
 }

@@ -204,21 +204,25 @@ DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads,
 extern "C" __global__ void __launch_bounds__(THREADS)
     decode(const T* q, const T* k, const T* v, Cached* keys, Cached* values, T* out,
            const Tile* tiles, const int* page_lists, Partial* partials, u32* counters,
-           CacheScales scales) {
+           CacheScales scales, i64 units, i64 most_splits) {
     let_next_kernel_start();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
     __shared__ Turn turn;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, split = blockIdx.y;
-    const Tile tile = tiles[blockIdx.x / (KV_HEADS * BLOCKS_PER_GROUP)];
-    const int kv_head = blockIdx.x / BLOCKS_PER_GROUP % KV_HEADS;
-    const int in_group = blockIdx.x % BLOCKS_PER_GROUP * HEADS;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    // A unit is the heads that a block serves, of one sequence.
+    const int unit = blockIdx.x % int(units), split = blockIdx.x / int(units);
+    const Tile tile = tiles[unit / (KV_HEADS * BLOCKS_PER_GROUP)];
+    const int kv_head = unit / BLOCKS_PER_GROUP % KV_HEADS;
+    const int in_group = unit % BLOCKS_PER_GROUP * HEADS;
     const int first_head = kv_head * GROUP + in_group, heads = min(HEADS, GROUP - in_group);
 
     const int position = tile.first_position, visible = first_visible(position);
     const int origin = visible / RUN * RUN;
-    const int length = max(LEAST_SPLIT, round_up(ceil_div(position - origin, gridDim.y), RUN));
+    const int length = max(LEAST_SPLIT, round_up(ceil_div(position - origin, most_splits), RUN));
     const int splits = max(1, ceil_div(position - origin, length));
-    if (tile.rows == 0 || split >= splits) return leave_early();
+    // A block with no work keeps its place. The next product would take it, and then put two blocks
+    // on some multiprocessors, because attention leaves no registers for one on others.
+    if (tile.rows == 0 || split >= splits) return wait_for_earlier_kernels();
     const int end = min(position, origin + (split + 1) * length);
     const auto offset_of = [&](int at) {
         return cache_row(page_lists[tile.first_page + at / PAGE_TOKENS], kv_head, at) * KEY_PITCH;
@@ -271,12 +275,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     // From here on, a warp has one head.
     T* const result = out + (row * KV_HEADS * GROUP + first_head + warp) * HEAD_WIDTH;
-    Partial* const of_split = partials + (i64(blockIdx.x) * HEADS + warp) * gridDim.y;
+    Partial* const of_split = partials + (i64(unit) * HEADS + warp) * most_splits;
     if (warp < heads) {
         const Merged merged = merge_warps(shared, warp, split == 0);
         splits == 1 ? merged.write(result) : merged.write(of_split[split]);
     }
-    if (splits == 1 || !arrives_last(&counters[blockIdx.x], splits) || warp >= heads) return;
+    if (splits == 1 || !arrives_last(&counters[unit], splits) || warp >= heads) return;
     const float largest = lane < splits ? __ldcg(&of_split[lane].largest) : NO_SCORE;
     const float total = lane < splits ? __ldcg(&of_split[lane].total) : 0.0f;
     Merged(splits, largest, total, [&](int term, int column) {

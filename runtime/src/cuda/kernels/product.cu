@@ -177,8 +177,8 @@ struct Result {
             UNROLL for (const auto& of_warp : shared.sums[tile]) {
                 sum += of_warp[token][part * TILE_COLUMNS + within];
             }
-            parts[part][0] = sum * scales[part] +
-                             (bias ? widen(bias[part * COLUMNS + column]) : 0.0f);
+            parts[part][0] =
+                sum * scales[part] + (bias ? widen(bias[part * COLUMNS + column]) : 0.0f);
         }
         finish(parts, token, column, out, operands);
     }

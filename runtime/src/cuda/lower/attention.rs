@@ -124,6 +124,8 @@ impl Lowering<'_> {
         let [keys, values] = self.addresses.caches[attend.cache];
         let (tiles, page_lists) = (self.step(0), self.step(self.shape.layout().page_lists));
         let (partials, counters) = (self.addresses.partials, self.addresses.counters);
+        let units = self.shape.tiles * shape.heads * group.div_ceil(heads);
+        let splits = (self.target.multiprocessors / units).clamp(1, MAX_SPLITS);
         let arguments = [
             q,
             k,
@@ -136,15 +138,16 @@ impl Lowering<'_> {
             partials,
             counters,
             cache_scales(shape),
+            units as u64,
+            splits as u64,
         ];
-        let blocks = self.shape.tiles * shape.heads * group.div_ceil(heads);
-        let mut launch = KernelLaunch::new(
+        let blocks = units.max(self.target.multiprocessors);
+        let launch = KernelLaunch::new(
             with_softmax(source, attend.scale, attend.window, attend.soft_cap),
             blocks,
             THREADS,
             &arguments,
         );
-        launch.grid.1 = (self.target.multiprocessors / blocks).clamp(1, MAX_SPLITS);
         Ok(launch.with_shared(shared_bytes(heads)))
     }
 
