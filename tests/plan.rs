@@ -1,5 +1,7 @@
 //! `plan`, and the mappings that every command refuses.
 
+#[path = "plan/quantized.rs"]
+mod quantized;
 #[allow(dead_code, reason = "these tests read no tensors")]
 mod support;
 

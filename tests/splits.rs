@@ -4,6 +4,8 @@
 mod drafts;
 #[path = "splits/experts.rs"]
 mod experts;
+#[path = "splits/quantized.rs"]
+mod quantized;
 #[path = "splits/scans.rs"]
 mod scans;
 

@@ -22,18 +22,16 @@ impl Dtype {
         }
     }
 
-    /// Reads one little-endian element.
-    pub(crate) fn decode(self, bytes: &[u8]) -> f32 {
-        match self {
-            Self::F32 => bytemuck::pod_read_unaligned(bytes),
-            Self::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f32(),
-            Self::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).to_f32(),
-        }
-    }
-
+    /// Elements are little-endian.
     pub(crate) fn decode_all(self, bytes: &[u8]) -> Vec<f32> {
-        let elements = bytes.chunks_exact(self.size());
-        elements.map(|bytes| self.decode(bytes)).collect()
+        fn each<const N: usize>(bytes: &[u8], decode: impl Fn([u8; N]) -> f32) -> Vec<f32> {
+            bytes.as_chunks().0.iter().copied().map(decode).collect()
+        }
+        match self {
+            Self::F32 => each(bytes, f32::from_le_bytes),
+            Self::Bf16 => each(bytes, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            Self::F16 => each(bytes, |bytes| f16::from_le_bytes(bytes).to_f32()),
+        }
     }
 
     pub(crate) fn encode_all(self, values: &[f32], bytes: &mut [u8]) {
@@ -48,11 +46,6 @@ impl Dtype {
             Self::Bf16 => each(values, bytes, |value| bf16::from_f32(value).to_le_bytes()),
             Self::F16 => each(values, bytes, |value| f16::from_f32(value).to_le_bytes()),
         }
-    }
-
-    /// Writes `value`, rounded to the nearest element.
-    pub(crate) fn encode(self, value: f32, bytes: &mut [u8]) {
-        self.encode_all(&[value], bytes);
     }
 }
 

@@ -1,9 +1,8 @@
 //! Flux and Wan against diffusers, through the command.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

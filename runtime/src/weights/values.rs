@@ -72,8 +72,7 @@ impl<'a> Values<'a> {
                 if dtype == to {
                     return out.copy_from_slice(bytes);
                 }
-                let values = bytes.chunks_exact(dtype.size());
-                encode(values.map(|stored| dtype.decode(stored)), to, out);
+                to.encode_all(&dtype.decode_all(bytes), out);
             }
             Self::Random { seed, mean, spread } => {
                 encode(
@@ -88,9 +87,7 @@ impl<'a> Values<'a> {
 }
 
 fn encode(values: impl Iterator<Item = f32>, to: Dtype, out: &mut [u8]) {
-    for (value, out) in values.zip(out.chunks_exact_mut(to.size())) {
-        to.encode(value, out);
-    }
+    to.encode_all(&Vec::from_iter(values), out);
 }
 
 impl Codes<'_> {

@@ -184,7 +184,8 @@ struct Result {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+// These bounds allow 96 registers, which leaves attention the 160 that it needs to start beside it.
+extern "C" __global__ void __launch_bounds__(THREADS * 5 / 4, 2)
     product(const T* x, const u8* weight, const T* bias, Out* out,
             const __grid_constant__ Operands<Prologue> prologue,
             const __grid_constant__ Operands<Epilogue> epilogue) {

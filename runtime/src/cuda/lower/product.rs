@@ -19,6 +19,7 @@ const CHUNK_BYTES: usize = 16;
 const WARPS: usize = THREADS / 32;
 /// Copies in flight for each warp. Fewer leave memory idle, and more gain nothing.
 const STAGES: RangeInclusive<usize> = 3..=6;
+const PACKED_STAGES: RangeInclusive<usize> = 3..=4;
 /// The shared memory that attention needs beside two products.
 const ATTENTION_BYTES: usize = 19 << 10;
 
@@ -42,7 +43,8 @@ impl Staging {
         }
         // A thread finishes one element of a round.
         let rounds = 2..=THREADS / TILE_ROWS / x.rows.max(1);
-        let choices = STAGES.rev().flat_map(|stages| {
+        let depths = slab.packed().map_or(STAGES, |_| PACKED_STAGES);
+        let choices = depths.rev().flat_map(|stages| {
             (rounds.clone().rev()).map(move |round_tiles| Self {
                 stages,
                 round_tiles,

@@ -10,6 +10,8 @@ use crate::record::{BufferId, Link, Mix, Operand, Region, Storage};
 /// A row that a warp covers in this many turns does not get a whole block.
 const WARP_TURNS: usize = 2;
 const MOST_ROW_THREADS: usize = 512;
+const MANY_ROWS: usize = 1024;
+const MOST_KEPT_VALUES: usize = 96;
 /// With up to this many narrow rows, a region takes as long as one thread takes to fetch and run its
 /// instructions. So each thread gets single elements, and no vectors.
 const FEW_ROWS: usize = 32;
@@ -39,7 +41,11 @@ impl Lowering<'_> {
         } else if vectors <= 32 * WARP_TURNS {
             (vectors.next_power_of_two().min(32), THREADS)
         } else {
-            let turns = vectors.div_ceil(MOST_ROW_THREADS);
+            // Smaller blocks keep more rows under way, if there are that many and registers hold them.
+            let turns = Some(vectors.div_ceil(THREADS))
+                .filter(|_| region.rows() > MANY_ROWS)
+                .filter(|turns| turns * lanes * region.inputs.len() <= MOST_KEPT_VALUES)
+                .unwrap_or(vectors.div_ceil(MOST_ROW_THREADS));
             let threads = vectors.div_ceil(turns).next_multiple_of(32);
             (threads, threads)
         };
