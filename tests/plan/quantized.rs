@@ -65,8 +65,8 @@ fn cuts_fall_on_blocks() {
 fn slower_paths_are_named() {
     let table = table(reference("quantized/deepseek-v3-fp8"), "--tp 3");
     for line in [
-        "q_b_proj (fp8 blocks, slower path: scales repeated for blocks of 32 x 128)",
-        "o_proj (fp8 blocks, slower path: expanded to bf16 while loading)",
+        "q_b_proj (fp8 blocks, slower path: scales repeated for blocks of 16 x 128)",
+        "down_proj (fp8 blocks, slower path: expanded to bf16 while loading)",
     ] {
         assert!(table.contains(line), "{line:?} is not in: {table}");
     }
@@ -105,16 +105,17 @@ fn layers_and_caches_shrink() {
 fn norms_activations_and_all_reduces_quantise_their_results() {
     const SUMMED: &str = "all-reduce + region + quantize";
     const FUSED: &str = "region + quantize";
-    for (scheme, when) in [(blocks(), "auto"), (nvfp4(), "always")] {
+    // Our own products, which NVFP4 takes, have the activation as their epilogue.
+    for (scheme, when, activated) in [(blocks(), "auto", FUSED), (nvfp4(), "always", "quantize")] {
         let config = llama(json!({"quantization_config": scheme}));
         let ranks = |flags| {
             let flags = format!("--tokens 64 --quantize-activations {when} {flags}");
             plan(&config, &flags)["ranks"].take()
         };
-        // Only attention's result takes a launch of its own.
+        // Attention's result takes a launch of its own.
         let (alone, split) = (
-            [FUSED, "quantize", FUSED, FUSED],
-            [SUMMED, "quantize", SUMMED, FUSED],
+            [FUSED, "quantize", FUSED, activated],
+            [SUMMED, "quantize", SUMMED, activated],
         );
         assert_eq!(quantizing(&ranks("")[0]), alone);
         assert_eq!(quantizing(&ranks("--tp 3")[2]), split);
@@ -134,7 +135,7 @@ fn a_router_keeps_the_unquantised_norm() {
     for (flags, launch) in [
         ("--tokens 64", "region + quantize and keep"),
         (
-            "--tokens 64 --tp 8",
+            "--tokens 16 --tp 8",
             "all-reduce + region + quantize and keep",
         ),
     ] {
@@ -153,7 +154,8 @@ fn inputs_stay_unquantised_where_nothing_would_be_gained() {
         ),
         (nvfp4(), "--tokens 64"),
     ] {
-        let plan = plan(llama(json!({"quantization_config": scheme})), flags);
+        let config = llama(json!({"quantization_config": scheme}));
+        let plan = plan(&config, flags);
         assert!(quantizing(&plan["ranks"][0]).is_empty(), "{flags}");
     }
 }
