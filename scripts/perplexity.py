@@ -2,7 +2,7 @@
 """Measures a language model's perplexity on a text, unquantised and with each FP8 flag.
 
 The start of the text is cut into windows that do not overlap. Each token but a window's first is
-predicted from those before it. Needs numpy, safetensors and tokenizers.
+predicted from those before it. Needs numpy, safetensors and tokenizers 1.0 or later.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=1024, help="tokens in each")
     arguments = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(str(arguments.checkpoint / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(arguments.checkpoint / "tokenizer.json")).compile()
     ids = tokenizer.encode(arguments.text.read_text("utf-8-sig"), add_special_tokens=False).ids
     count, size = arguments.windows, arguments.window
     if min(count, size) < 2 or len(ids) < count * size:
