@@ -3,7 +3,7 @@
 //! `cargo run --example extern_kernel [-- --device cuda]`
 
 use shardwright::layer::{
-    Axis, CustomCall, CustomKernel, CustomOperands, Layer, Recorder, Tensor, Weight,
+    Axis, CustomCall, CustomKernel, CustomOperands, CustomTactic, Layer, Recorder, Tensor, Weight,
 };
 use shardwright::testing::Check;
 use shardwright::{Device, Error, Result};
@@ -75,7 +75,13 @@ impl RunningSum {
             blocks: rows.div_ceil(THREADS),
             threads: THREADS,
         };
-        let [y] = cx.custom(&RUNNING_SUM, call, [&cx.axes(x)])?;
+        // Smaller blocks reach more multiprocessors. Tuning finds out whether that pays.
+        let tactics = [32, 64].map(|threads| CustomTactic {
+            function: RUNNING_SUM.name,
+            blocks: rows.div_ceil(threads),
+            threads,
+        });
+        let [y] = cx.custom_tuned(&RUNNING_SUM, call, &tactics, [&cx.axes(x)])?;
         Ok(y)
     }
 }
@@ -164,6 +170,8 @@ mod tests {
             options.dtype = Some(dtype);
             let names = shardwright_runtime::compile_kernels(&checkpoint, &model, &options, sm)?;
             assert!(names.contains(&"custom"));
+            let tactics = shardwright_runtime::compile_tactics(&checkpoint, &model, &options, sm)?;
+            assert!(tactics.contains("running_sum: running_sum on 1 x 32"));
         }
         Ok(())
     }

@@ -14,8 +14,8 @@ pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
     Acceptance, AllReduce, Architecture, Array, Boundary, Checkpoint, Denoiser, Denoising, Device,
     Dtype, Engine, Error, Event, Finish, Inputs, Mapping, Message, Options, Quantize,
-    QuantizeActivations, Request, Result, Sampling, SequenceId, Summary, TextStream, Tokenizer,
-    layer, serve_if_rank, testing,
+    QuantizeActivations, Request, Result, Sampling, SequenceId, Strategy, Summary, TextStream,
+    Tokenizer, Tuned, Tuning, layer, serve_if_rank, testing,
 };
 
 #[cfg(doctest)]

@@ -233,6 +233,29 @@ fn bench_times_a_bare_config() {
 }
 
 #[test]
+fn tune_has_nothing_to_do_on_the_cpu_and_checks_its_flags() {
+    let tune = |flags| shardwright("tune", reference("llama"), &format!("--device cpu {flags}"));
+    assert_fails(
+        &mut tune("--tp 2 --strategy merge"),
+        0,
+        &["nothing to tune"],
+    );
+    assert_fails(
+        &mut tune("--strategy fast"),
+        2,
+        &["broadcast, merge or parallel"],
+    );
+    assert_fails(
+        &mut tune("--graph-tokens 64,100"),
+        1,
+        &["multiple of 8", "not 100"],
+    );
+    assert_fails(&mut tune("--graph-tokens 4096"), 1, &["to 2048"]);
+    assert_fails(&mut tune("--no-tuning"), 1, &["--again"]);
+    assert_fails(&mut tune("--height 64"), 1, &["for diffusion models"]);
+}
+
+#[test]
 fn check_and_emit_read_model_files() {
     assert_eq!(stdout(&mut shardwright("check", LLAMA, "")), "");
     assert!(stdout(&mut shardwright("emit", LLAMA, "")).contains("pub struct Decoder"));

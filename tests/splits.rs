@@ -8,6 +8,8 @@ mod experts;
 mod quantized;
 #[path = "splits/scans.rs"]
 mod scans;
+#[path = "splits/tuning.rs"]
+mod tuning;
 
 use std::collections::BTreeMap;
 use std::path::Path;

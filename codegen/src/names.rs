@@ -16,7 +16,7 @@ const GENERATED_VALUES: &str = "at axes checked config cx erf exp indices layer_
 /// The prelude's types and the runtime's, and those that every generated module defines.
 const GENERATED_TYPES: &str = "Architecture Arguments AttentionOptions Axes Axis Box CausalConv Config ConfigFile \
     Default Dimension Embedding Err Experts Joined Kernel LayerPath Linear Loaded Loader Model None Ok \
-    Option Output Recorder Result Rope Routed Row Schedule Self Some String Tensor TokenAxis \
+    Option Output Recorder Result Rope Routed Row Schedule Self Some Strategy String Tensor TokenAxis \
     Vec Weight";
 
 /// C++'s keywords and lower-case macros, and what kernels bind or call.

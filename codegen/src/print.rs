@@ -142,6 +142,12 @@ impl Printer<'_> {
             if statement.origin.overlaps {
                 line += " @overlap";
             }
+            line.extend(
+                statement
+                    .origin
+                    .strategy
+                    .map(|name| format!(" @tune({name})")),
+            );
             for (n, inner) in statement.bodies.iter().enumerate() {
                 let parameters = self.define(&inner.parameters);
                 let parameters = if parameters.is_empty() {

@@ -93,6 +93,8 @@ pub struct Origin {
     pub fusion: Fusion,
     /// Whether it is under `@overlap`.
     pub overlaps: bool,
+    /// The argument of the innermost `@tune` that it is under.
+    pub strategy: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::Lengths;
 use crate::record::{Bucket, Entry};
 use crate::reply::{Floats, Reply};
-use crate::{Result, Sampling};
+use crate::{Result, Sampling, Tuning};
 
 /// Positions in one page of the cache.
 pub(crate) const PAGE_TOKENS: usize = 64;
@@ -22,6 +22,16 @@ pub(crate) const MAX_WANTED_ROWS: usize = 1024;
 /// The most tokens in one of so many micro-batches, or in one of so many groups of ranks.
 pub(crate) fn step_tokens(ways: usize) -> usize {
     (MAX_STEP_TOKENS / ways).max(LEAST_STEP_TOKENS)
+}
+
+/// The GPU's bucket for so many rows: a power of two up to 8, and above that a multiple of 8 that
+/// adds at most an eighth.
+pub(crate) fn padded(count: usize) -> usize {
+    match count {
+        0 => 0,
+        1..=8 => count.next_power_of_two(),
+        _ => count.next_multiple_of((count.next_power_of_two() / 16).max(8)),
+    }
 }
 
 /// What sequences take up on a rank: a page for each run of positions in the cache, and a slot for
@@ -102,6 +112,8 @@ pub(crate) struct Step {
     pub sample: Option<Sample>,
     /// Whether replies carry the output of each layer.
     pub traced: bool,
+    /// If present, the ranks then tune its operations, and may run parts of it again.
+    pub tuning: Option<Tuning>,
 }
 
 impl Step {

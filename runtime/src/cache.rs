@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-/// Where compiled kernels and models are kept. Anything in it can be deleted at any time.
+/// Where compiled kernels, models and tuning are kept. Anything in it can be deleted at any time.
 pub fn cache_folder() -> Option<PathBuf> {
     let chosen = std::env::var_os("SHARDWRIGHT_CACHE").filter(|folder| !folder.is_empty());
     chosen

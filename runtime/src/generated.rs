@@ -15,3 +15,4 @@ pub use crate::record::{
     Row, Stage, Tensor,
 };
 pub use crate::rope::Rope;
+pub use crate::tune::Strategy;

@@ -29,6 +29,7 @@ mod rope;
 mod sampling;
 pub mod testing;
 mod text;
+mod tune;
 mod weights;
 
 #[doc(hidden)]
@@ -37,7 +38,7 @@ pub use checkpoint::Checkpoint;
 #[doc(hidden)]
 pub use checkpoint::{ConfigFile, ConfigValue};
 #[doc(hidden)]
-pub use cuda::{Finding, compile_kernels, doctor};
+pub use cuda::{Finding, compile_kernels, compile_tactics, doctor};
 #[doc(hidden)]
 pub use diffusion::Trial;
 pub use diffusion::{Array, Denoiser, Denoising, Inputs};
@@ -58,3 +59,4 @@ pub use ranks::{check_launcher, tell_other_ranks};
 pub use rope::Rope;
 pub use sampling::Sampling;
 pub use text::{Message, TextStream, Tokenizer};
+pub use tune::{Strategy, Tuned, Tuning};

@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::Tuned;
 use crate::backend::{Span, Step};
 use crate::record::TapPlace;
 use crate::sampling::Candidate;
@@ -17,6 +18,7 @@ pub(crate) struct Reply {
     pub taps: Vec<(TapPlace, Floats)>,
     /// A diffusion model's result for the group's tokens, from the first of the ranks that have it.
     pub result: Option<Floats>,
+    pub tuned: Vec<Tuned>,
 }
 
 /// What one rank's run of the vocabulary says about one span.

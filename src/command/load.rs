@@ -34,6 +34,12 @@ pub struct Load {
     /// Keep independent branches on one GPU stream
     #[arg(long)]
     no_overlap: bool,
+    /// Run on the defaults, whatever `tune` has found
+    #[arg(long)]
+    pub no_tuning: bool,
+    /// Pad prompts and mixed batches to these token counts, so that a GPU needs fewer graphs
+    #[arg(long, value_name = "N,..", value_delimiter = ',', action = clap::ArgAction::Set)]
+    graph_tokens: Vec<usize>,
     #[command(flatten)]
     pub model: ModelFlag,
     #[command(flatten)]
@@ -92,6 +98,7 @@ impl Load {
         (options.devices, options.all_reduce) = (self.devices.clone(), self.all_reduce);
         (options.drafts, options.overlap) = (self.draft, !self.no_overlap);
         (options.adapters, options.progress) = (self.lora.clone(), true);
+        (options.tuned, options.graph_tokens) = (!self.no_tuning, self.graph_tokens.clone());
         // Otherwise each of a launcher's processes would do the whole job by itself.
         shardwright_runtime::check_launcher(&options.mapping)?;
         Ok(options)

@@ -16,6 +16,7 @@ mod load;
 mod lsp;
 mod mapping;
 mod plan;
+mod tune;
 mod types;
 mod verify;
 mod work;
@@ -100,6 +101,8 @@ enum Command {
     Verify(verify::Verify),
     /// Time a job. CKPT may also be a bare config.json, which gets random weights
     Bench(bench::Bench),
+    /// Measure the ways in which a GPU can run each operation, and keep the quickest for later starts
+    Tune(tune::Tune),
     /// List the devices and libraries, and what is missing
     Doctor,
 }
@@ -112,6 +115,7 @@ impl Command {
             Self::Denoise(denoise) => &denoise.load.model,
             Self::Verify(verify) => &verify.load.model,
             Self::Bench(bench) => &bench.load.model,
+            Self::Tune(tune) => &tune.load.model,
             Self::Plan(plan) => &plan.model,
             _ => return None,
         };
@@ -133,6 +137,7 @@ impl Command {
             Self::Plan(plan) => plan.run(),
             Self::Verify(verify) => verify.run(),
             Self::Bench(bench) => bench.run(),
+            Self::Tune(tune) => tune.run(),
             Self::Doctor => doctor::run(),
         }
     }

@@ -12,6 +12,8 @@ mod experts;
 mod packed;
 #[path = "cuda/scans.rs"]
 mod scans;
+#[path = "cuda/tuning.rs"]
+mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::RwLock;
@@ -75,7 +77,7 @@ fn checkpoint(keys: &str) -> Checkpoint {
 
 fn options(dtype: Dtype, tp: usize) -> Options {
     let mut options = Options::default();
-    (options.dtype, options.mapping.tp) = (Some(dtype), tp);
+    (options.dtype, options.mapping.tp, options.tuned) = (Some(dtype), tp, false);
     options
 }
 

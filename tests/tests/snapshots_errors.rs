@@ -365,6 +365,25 @@ fn joins_and_products() {
 }
 
 #[test]
+fn tuning() {
+    let tuned = |hint| {
+        body(&format!(
+            "layer a: Linear[hidden -> hidden]\n    {hint} a(x)"
+        ))
+    };
+    check(
+        "tuning",
+        [
+            tuned("@tune"),
+            tuned("@tune(paralel)"),
+            tuned("@tune(merge, parallel)"),
+            body("@tune(merge) silu(x)"),
+            items("@tune(merge) axis a = n"),
+        ],
+    );
+}
+
+#[test]
 fn fusion() {
     check(
         "fusion",

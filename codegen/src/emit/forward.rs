@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use heck::ToUpperCamelCase;
 use proc_macro2::{Ident, TokenStream};
 use quote::{ToTokens, format_ident, quote};
-use shardwright_dsl::graph::{Element, Loop, Op as Written, Sequence, ValueId};
+use shardwright_dsl::graph::{Element, Loop, Op as Written, Origin, Sequence, ValueId};
 
 use super::fixed::{Scope, Site};
 use super::{Emitter, Method, ident, layout, mentions, parameter};
@@ -179,8 +180,7 @@ impl Writer<'_> {
                 }
                 Op::IfStage(End::First) => self.branch(statement, quote!(stage.first)),
                 Op::IfStage(End::Last) => self.branch(statement, quote!(stage.last)),
-                _ if statement.origin.overlaps => self.call(statement).overlapping(),
-                _ => self.call(statement),
+                _ => self.call(statement).hinted(&statement.origin),
             };
             self.release(&statement.inputs);
             if n + 1 == body.statements.len() && statement.outputs == body.results && !call.is_array
@@ -301,15 +301,16 @@ impl Writer<'_> {
 
 impl Call {
     /// What cannot fail launches nothing.
-    fn overlapping(self) -> Self {
-        let expression = &self.expression;
-        match self.can_fail {
-            true => Self {
-                expression: quote!(cx.overlapping(|| #expression)),
-                ..self
-            },
-            false => self,
+    fn hinted(mut self, origin: &Origin) -> Self {
+        if self.can_fail && origin.overlaps {
+            let expression = self.expression;
+            self.expression = quote!(cx.overlapping(|| #expression));
         }
+        if let Some(name) = origin.strategy.filter(|_| self.can_fail) {
+            let (strategy, expression) = (ident(&name.to_upper_camel_case()), self.expression);
+            self.expression = quote!(cx.tuned(Strategy::#strategy, || #expression));
+        }
+        self
     }
 
     fn value(&self) -> TokenStream {

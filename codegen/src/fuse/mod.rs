@@ -91,11 +91,13 @@ fn linears(parts: &[&Statement]) -> Statement {
         _ => None,
     });
     let outputs = parts.iter().map(|part| part.outputs[0]).collect();
-    Statement {
+    let mut merged = Statement {
         op: Op::Linears(layers.collect()),
         outputs,
         ..parts[0].clone()
-    }
+    };
+    merged.origin.strategy = parts.iter().find_map(|part| part.origin.strategy);
+    merged
 }
 
 /// Finds attention whose queries and keys are rotated alike, the keys for the cache alone.

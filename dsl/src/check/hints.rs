@@ -8,7 +8,7 @@ use crate::ast::Hint;
 use crate::diagnostic::Diagnostic;
 use crate::graph::{Fusion, Op, Statement, ValueId};
 
-const PLACES: [(&str, &str); 9] = [
+const PLACES: [(&str, &str); 10] = [
     (
         "shard",
         "`model`, an `axis` at the top level, a layer or a weight",
@@ -21,7 +21,9 @@ const PLACES: [(&str, &str); 9] = [
     ("fuse", "an expression, a `let`, a block or a function"),
     ("nofuse", "an expression, a `let`, a block or a function"),
     ("overlap", "an expression or a `let`"),
+    ("tune", "an expression or a `let`"),
 ];
+const STRATEGIES: [&str; 4] = ["independent", "broadcast", "merge", "parallel"];
 
 pub const FUSION: [&str; 2] = ["fuse", "nofuse"];
 const OPPOSITES: [[&str; 2]; 2] = [FUSION, ["shard", "replicated"]];
@@ -63,7 +65,7 @@ impl Checker<'_> {
                         error(format!("`@{name}` does not belong here"))
                             .help(format!("it goes before {place}"))
                     }
-                    _ if !["shard", "collectives", "passes", "sums"].contains(&name)
+                    _ if !["shard", "collectives", "passes", "sums", "tune"].contains(&name)
                         && !hint.arguments.is_empty() =>
                     {
                         error(format!("`@{name}` takes no arguments"))
@@ -96,7 +98,37 @@ impl Checker<'_> {
         hints: &[Hint],
         inner: impl FnOnce(&mut Self) -> Outcome<T>,
     ) -> Outcome<T> {
-        self.check_hints(hints, &[&FUSION[..], &["overlap"]].concat());
+        self.check_hints(hints, &[&FUSION[..], &["overlap", "tune"]].concat());
+        let Some(hint) = find(hints, &["tune"]) else {
+            return self.with_overlap(hints, inner);
+        };
+        let named = match &hint.arguments[..] {
+            [only] => only.name.text.as_str(),
+            _ => "",
+        };
+        let strategy = STRATEGIES.into_iter().find(|&known| known == named);
+        if strategy.is_none() {
+            let error = Diagnostic::new(hint.span, "`@tune` takes one strategy");
+            let help = format!("the strategies are `{}`", STRATEGIES.join("`, `"));
+            self.report(error.help(help).suggest(named, STRATEGIES));
+        }
+        let start = self.draft.statements.len();
+        let outer = mem::replace(&mut self.draft.strategy, strategy);
+        let outcome = self.with_overlap(hints, inner);
+        self.draft.strategy = outer;
+        let mut added = (self.draft.statements[start..].iter()).flat_map(Statement::walk);
+        if outcome.is_ok() && added.all(|statement| statement.op.is_maths()) {
+            let error = Diagnostic::new(hint.span, "there is nothing here for `@tune` to tune");
+            return self.fail(error.help("it is about layers, attention and experts"));
+        }
+        outcome
+    }
+
+    fn with_overlap<T>(
+        &mut self,
+        hints: &[Hint],
+        inner: impl FnOnce(&mut Self) -> Outcome<T>,
+    ) -> Outcome<T> {
         let Some(hint) = find(hints, &["overlap"]) else {
             return self.with_fusion(hints, inner);
         };

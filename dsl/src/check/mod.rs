@@ -119,6 +119,7 @@ struct Draft {
     inlining: Option<(Span, String)>,
     fusion: Fusion,
     overlaps: bool,
+    strategy: Option<&'static str>,
     /// Whether it is an `entry` inside the model's own block.
     is_entry: bool,
 }
@@ -281,6 +282,7 @@ impl Checker<'_> {
             ends: None,
             fusion: self.draft.fusion,
             overlaps: self.draft.overlaps,
+            strategy: self.draft.strategy,
         };
         self.draft.statements.push(Statement {
             op,

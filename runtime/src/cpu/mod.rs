@@ -131,6 +131,7 @@ impl Backend for Cpu {
             .filter(|logits| logits.are_reported_by(self.program.rank.share));
         let tap = |tap: &Tap| (tap.place.clone(), Floats(buffers.rows(tap.rows).to_vec()));
         Ok(Reply {
+            tuned: Vec::new(),
             group,
             votes: logits.map_or_else(Vec::new, |logits| votes(spans, logits, buffers)),
             taps: record.taps.iter().map(tap).collect(),

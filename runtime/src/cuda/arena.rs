@@ -20,8 +20,8 @@ pub(super) struct Arena {
 
 impl Arena {
     /// No buffer that a launch writes overlaps one that it reads, or one that the other branch of
-    /// a fork uses.
-    pub fn assign(record: &Record, groups: &[Group], forks: &[Fork]) -> Self {
+    /// a fork uses. Those that are `kept` outlast the step.
+    pub fn assign(record: &Record, groups: &[Group], forks: &[Fork], kept: &[BufferId]) -> Self {
         let mut ends = Vec::from_iter(0..groups.len());
         for Fork { main, side } in forks {
             ends[main.start..side.end].fill(side.end - 1);
@@ -43,8 +43,9 @@ impl Arena {
                 .flat_map(|op| [op.reads(), op.writes()].concat());
             used.for_each(|buffer| last_use[owner(buffer)] = time);
         }
-        for result in record.results() {
-            last_use[owner(result.buffer)] = usize::MAX;
+        let results = record.results().map(|result| result.buffer);
+        for buffer in results.chain(kept.iter().copied()) {
+            last_use[owner(buffer)] = usize::MAX;
         }
 
         let size = |buffer: BufferId| record.buffers[buffer].bytes().next_multiple_of(ALIGNMENT);

@@ -19,6 +19,8 @@ use crate::{Dtype, Error, Result};
 const WORKSPACE_BYTES: usize = 32 << 20;
 /// The first release with [`Scales`], which only Hopper has.
 pub(super) const SCALED_VERSION: (usize, usize) = (12, 9);
+/// How many of its suggestions are tuned among.
+pub(super) const MOST_ALGORITHMS: usize = 8;
 /// `CUBLAS_OP_T`, which cuBLASLt shares with cuBLAS.
 const TRANSPOSED: u32 = 1;
 
@@ -30,6 +32,11 @@ impl From<CublasError> for Error {
 
 /// The library's version, as major and minor.
 pub(super) fn version() -> Result<(usize, usize)> {
+    release().map(|release| (release / 10_000, release % 10_000 / 100))
+}
+
+/// The same as one number, with the patch.
+pub(super) fn release() -> Result<usize> {
     // SAFETY: this only tries to load NVIDIA's library.
     if !unsafe { sys::is_culib_present() } {
         return Err(missing_library(
@@ -38,8 +45,7 @@ pub(super) fn version() -> Result<(usize, usize)> {
         ));
     }
     // SAFETY: the library is present.
-    let version = unsafe { sys::cublasLtGetVersion() };
-    Ok((version / 10_000, version % 10_000 / 100))
+    Ok(unsafe { sys::cublasLtGetVersion() })
 }
 
 /// Rows in device memory.
@@ -65,6 +71,8 @@ pub(super) struct Gemm {
     pub gelu: bool,
     /// With these, `x` and `weight` are FP8.
     pub scales: Option<Scales>,
+    /// Which of the library's suggestions to take. Past the last, the first.
+    pub algorithm: usize,
 }
 
 /// In f32: one for each row, or for each block of 128 x 128 weights and of 128 inputs.
@@ -96,6 +104,28 @@ impl<T: Copy> Drop for Descriptor<T> {
     }
 }
 
+/// cuBLASLt is column-major, so it sees `out^T = weight * x^T`.
+struct Problem {
+    weight: Descriptor<sys::cublasLtMatrixLayout_t>,
+    x: Descriptor<sys::cublasLtMatrixLayout_t>,
+    out: Descriptor<sys::cublasLtMatrixLayout_t>,
+    product: Descriptor<sys::cublasLtMatmulDesc_t>,
+    preferences: Descriptor<sys::cublasLtMatmulPreference_t>,
+}
+
+impl Problem {
+    fn new(gemm: &Gemm) -> Result<Self> {
+        let factor = |rows| layout(rows, gemm.batches, gemm.scales.is_some());
+        Ok(Self {
+            weight: factor(gemm.weight)?,
+            x: factor(gemm.x)?,
+            out: layout(gemm.out, gemm.batches, false)?,
+            product: product(gemm)?,
+            preferences: preferences(gemm)?,
+        })
+    }
+}
+
 impl Blas {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         version()?;
@@ -107,36 +137,63 @@ impl Blas {
         })
     }
 
-    /// cuBLASLt is column-major, so it sees `out^T = weight * x^T`.
+    pub fn algorithms(&self, gemm: &Gemm) -> Result<usize> {
+        Ok(self.suggest(&Problem::new(gemm)?, MOST_ALGORITHMS)?.len())
+    }
+
+    /// At least one, and first what the library expects to be quickest.
+    fn suggest(&self, problem: &Problem, most: usize) -> Result<Vec<sys::cublasLtMatmulAlgo_t>> {
+        let (mut found, mut count) = (Vec::with_capacity(most), 0);
+        // SAFETY: the descriptors are alive. The library fills `count` results, at most `most`.
+        unsafe {
+            sys::cublasLtMatmulAlgoGetHeuristic(
+                self.handle,
+                problem.product.0,
+                problem.weight.0,
+                problem.x.0,
+                problem.out.0,
+                problem.out.0,
+                problem.preferences.0,
+                most as i32,
+                found.as_mut_ptr(),
+                &mut count,
+            )
+            .result()?;
+            found.set_len(count as usize);
+        }
+        found.retain(|result| result.state.result().is_ok());
+        if found.is_empty() {
+            return Err(CublasError(sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED).into());
+        }
+        Ok(found.iter().map(|result| result.algo).collect())
+    }
+
     pub fn launch(&self, gemm: &Gemm, stream: Stream) -> Result<()> {
         let skipped = if stream == self.gpu.stream {
             0
         } else {
             WORKSPACE_BYTES
         };
-        let factor = |rows| layout(rows, gemm.batches, gemm.scales.is_some());
-        let (weight, x, out) = (
-            factor(gemm.weight)?,
-            factor(gemm.x)?,
-            layout(gemm.out, gemm.batches, false)?,
-        );
-        let (product, preferences) = (product(gemm)?, preferences(gemm)?);
+        let problem = Problem::new(gemm)?;
+        let most = if gemm.algorithm == 0 {
+            1
+        } else {
+            MOST_ALGORITHMS
+        };
+        let algorithms = self.suggest(&problem, most)?;
+        let Problem {
+            weight,
+            x,
+            out,
+            product,
+            ..
+        } = &problem;
         let pointer = |address: Address| address as *mut std::ffi::c_void;
         // SAFETY: the descriptors are alive, and describe buffers that the plan has allocated.
         unsafe {
-            let (handle, product) = (self.handle, product.0);
-            let choice = result::get_matmul_algo_heuristic(
-                handle,
-                product,
-                weight.0,
-                x.0,
-                out.0,
-                out.0,
-                preferences.0,
-            )?;
             Ok(result::matmul(
-                handle,
-                product,
+                self.handle,
+                product.0,
                 ptr::from_ref(&1f32).cast(),
                 ptr::from_ref(&0f32).cast(),
                 pointer(gemm.weight.address),
@@ -147,7 +204,7 @@ impl Blas {
                 out.0,
                 pointer(gemm.out.address),
                 out.0,
-                &choice.algo,
+                algorithms.get(gemm.algorithm).unwrap_or(&algorithms[0]),
                 pointer(self.workspaces.address + skipped as u64),
                 WORKSPACE_BYTES,
                 stream.cast(),

@@ -60,6 +60,7 @@ pub(super) struct Card {
     device: sys::CUdevice,
     pub name: String,
     pub bytes: usize,
+    pub l2_bytes: usize,
     /// The same in every process, whatever number the GPU has there.
     pub uuid: [u8; 16],
     pub target: Target,
@@ -97,6 +98,7 @@ pub(super) fn cards() -> Result<Vec<Card>> {
             multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             peer_bytes: 0,
+            has_nccl: false,
             overlaps: false,
             has_scaled_gemm: false,
         };
@@ -106,6 +108,7 @@ pub(super) fn cards() -> Result<Vec<Card>> {
             device,
             name: result::device::get_name(device)?,
             bytes,
+            l2_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
             uuid: bytemuck::cast(result::device::get_uuid(device)?.bytes),
             target,
         })
@@ -168,6 +171,12 @@ impl Gpu {
         // SAFETY: `to` stays borrowed until the copy has ended; the driver checks `from`.
         unsafe { result::memcpy_dtoh_async(to, from, self.stream) }?;
         self.synchronize()
+    }
+
+    /// Starts to write zeros.
+    pub fn clear(&self, at: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the stream lives until `drop`, and the driver checks the range.
+        Ok(unsafe { result::memset_d8_async(at, 0, bytes, self.stream) }?)
     }
 
     /// Captures what `work` puts on the stream.

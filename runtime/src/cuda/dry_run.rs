@@ -1,11 +1,17 @@
 //! Compiles a model's kernels with NVRTC alone, for checking them where there is no GPU.
 
+use std::collections::BTreeSet;
+
 use rayon::prelude::*;
 
-use super::lower::{Addresses, Launch, Lowering, PeerMemory, Source, Target};
+use super::capture::distinct_sources;
+use super::lower::{
+    Addresses, Kind, Launch, Lowering, PeerMemory, Picks, Source, Tactic, Target, sweep,
+};
+use super::nvrtc;
 use super::schedule::Schedule;
 use super::step::Shape;
-use super::{distinct_sources, nvrtc};
+use super::tuning::Excerpt;
 use crate::program::Program;
 use crate::record::{Bucket, Entry};
 use crate::{Architecture, Checkpoint, Error, Options, Result};
@@ -13,13 +19,60 @@ use crate::{Architecture, Checkpoint, Error, Options, Result};
 /// Enough that no product of a diffusion model's tokens counts as few.
 const SAMPLE_TOKENS: usize = 256;
 
-/// Compiles the kernels of the last rank's steps for `sm`, and returns their
-/// names.
+/// Compiles the kernels of the last rank's steps for `sm`, and returns their names.
 pub fn compile_kernels(
     checkpoint: &Checkpoint,
     architectures: &[&Architecture],
     options: &Options,
     sm: usize,
+) -> Result<Vec<&'static str>> {
+    compile_each(checkpoint, architectures, options, sm, |lowering| {
+        lowering.launches(&Picks::default())
+    })
+}
+
+/// Compiles the kernels that tuning adds to those, and returns each operation with each of its
+/// tactics and any hint.
+pub fn compile_tactics(
+    checkpoint: &Checkpoint,
+    architectures: &[&Architecture],
+    options: &Options,
+    sm: usize,
+) -> Result<BTreeSet<String>> {
+    let mut listed = BTreeSet::new();
+    compile_each(checkpoint, architectures, options, sm, |lowering| {
+        let mut launches = vec![Launch::Kernel(sweep(0, 0))];
+        for excerpt in Excerpt::all(&lowering) {
+            let offer = excerpt.first();
+            let hint = excerpt
+                .hint
+                .map(|hint| format!(", {hint:?}"))
+                .unwrap_or_default();
+            assert!(
+                !excerpt.results(&lowering).is_empty(),
+                "{:?} is unchecked",
+                offer.key
+            );
+            for &tactic in offer.tactics[1..]
+                .iter()
+                .filter(|_| offer.kind != Kind::Fork)
+            {
+                launches.extend(excerpt.launches(lowering, Picks::default(), tactic)?);
+            }
+            let names = offer.names().into_iter().skip(1);
+            listed.extend(names.map(|name| format!("{}: {name}{hint}", offer.key.operation)));
+        }
+        Ok(launches)
+    })?;
+    Ok(listed)
+}
+
+fn compile_each(
+    checkpoint: &Checkpoint,
+    architectures: &[&Architecture],
+    options: &Options,
+    sm: usize,
+    mut lower: impl FnMut(Lowering) -> Result<Vec<Launch>>,
 ) -> Result<Vec<&'static str>> {
     let (mut programs, mapping) = (
         Program::for_ranks(checkpoint, architectures, options)?,
@@ -76,8 +129,9 @@ pub fn compile_kernels(
                 ..Addresses::default()
             },
             share: 0,
+            tactic: Tactic::Default,
         };
-        launches.extend(lowering.launches()?);
+        launches.extend(lower(lowering)?);
     }
     let sources = distinct_sources(&launches).into_par_iter();
     sources.map(|(_, source)| compile(source, sm)).collect()

@@ -37,7 +37,7 @@ struct Seat {
 pub(super) struct Links {
     gpu: Arc<Gpu>,
     rank: Rank,
-    post: Post,
+    pub post: Post,
     seats: Vec<Seat>,
     peers: Option<Peers>,
     nccl: Option<Nccl>,
@@ -231,6 +231,14 @@ impl Links {
     /// Waits for the stage's other ranks, so that no kernel spins while one of them compiles.
     pub fn meet(&self) -> Result<()> {
         self.post.gather(self.rank.stage_ranks(), &()).map(drop)
+    }
+
+    pub fn meet_group(&self) -> Result<()> {
+        self.post.gather(self.rank.group_ranks(), &()).map(drop)
+    }
+
+    pub fn has_nccl(&self) -> bool {
+        self.nccl.is_some()
     }
 
     pub fn over_nccl(&self, exchange: Exchange<Run>) -> Result<()> {

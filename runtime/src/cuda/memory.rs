@@ -26,8 +26,7 @@ impl Memory {
             address,
             bytes,
         };
-        // SAFETY: this is exactly the allocation.
-        unsafe { result::memset_d8_async(address, 0, bytes, gpu.stream) }?;
+        gpu.clear(address, bytes)?;
         Ok(memory)
     }
 
@@ -127,10 +126,13 @@ impl Pinned {
     }
 
     /// Starts to copy these bytes to the device.
-    pub fn start_upload(&mut self, bytes: Range<usize>, to: Address) -> Result<()> {
-        let stream = self.gpu.stream;
-        // SAFETY: the source outlives the copy, as `drop` waits for the stream; the driver checks `to`.
-        Ok(unsafe { result::memcpy_htod_async(to, &self.as_mut::<u8>()[bytes], stream) }?)
+    pub fn start_upload(&self, bytes: Range<usize>, to: Address) -> Result<()> {
+        // SAFETY: the memory is initialised. It outlives the copy, as `drop` waits for the stream;
+        // the driver checks `to`.
+        unsafe {
+            let all = std::slice::from_raw_parts(self.pointer, self.bytes);
+            Ok(result::memcpy_htod_async(to, &all[bytes], self.gpu.stream)?)
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod arena;
 mod blas;
+mod capture;
 mod cards;
 mod cubins;
 mod cudnn;
@@ -21,22 +22,24 @@ mod recurrence;
 mod residents;
 mod schedule;
 mod step;
+mod stopwatch;
 mod transfers;
+mod tuning;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub(crate) use cards::{check_devices, is_present};
 pub use doctor::{Finding, doctor};
-pub use dry_run::compile_kernels;
+pub use dry_run::{compile_kernels, compile_tactics};
 pub(crate) use preview::Preview;
-use rayon::prelude::*;
 
 use self::blas::Blas;
+use self::capture::SourceKey;
 use self::cudnn::Cudnn;
-use self::driver::{Function, Gpu, Graph, Side, Stream};
+use self::driver::{Function, Gpu, Graph};
 use self::links::Links;
-use self::lower::{Launch, Lowering, Run, Source, Target};
+use self::lower::{Lowering, Picks, Run, Tactic, Target};
 use self::memory::Memory;
 use self::residents::{Needs, Residents};
 use self::schedule::Schedule;
@@ -45,9 +48,10 @@ use self::transfers::{Uploads, download};
 use crate::backend::{Backend, Places, Span, Step};
 use crate::program::Program;
 use crate::ranks::{Job, Post};
-use crate::record::{Op, TapPlace};
+use crate::record::{Op, Record, TapPlace};
 use crate::reply::{Floats, Reply, Vote};
 use crate::sampling::Candidate;
+use crate::tune::Choices;
 use crate::{AllReduce, Error, Result};
 
 /// Graphs take memory, so past this many they are captured afresh.
@@ -58,12 +62,14 @@ pub(crate) struct Cuda {
     target: Target,
     /// Whether the model has latent attention that can be expanded.
     recalls: bool,
+    graph_tokens: Vec<usize>,
+    choices: Choices,
     // Dropped before the communicators, the kernels and the memory that their graphs name.
     plans: HashMap<Shape, Plan>,
     links: Option<Links>,
     /// The shapes for which the stage's ranks have met.
     met: HashSet<Shape>,
-    functions: HashMap<(&'static str, String), Function>,
+    functions: HashMap<SourceKey, Function>,
     residents: Residents,
     blas: Blas,
     /// Only a diffusion model has a use for it.
@@ -99,11 +105,21 @@ impl Cuda {
         let peers = links.as_ref().map(Links::peer_memory).unwrap_or_default();
         let target = Target {
             peer_bytes: peers.slot_bytes,
+            has_nccl: links.as_ref().is_some_and(Links::has_nccl),
             // Ranks that wait for each other on one GPU need all of its few queues.
             overlaps: job.options.overlap && job.options.all_reduce != AllReduce::Streams,
             has_scaled_gemm: gpu.card.target.sm == 90 && blas::version()? >= blas::SCALED_VERSION,
             ..gpu.card.target
         };
+
+        let platform = tuning::platform(&gpu, cudnn.is_some(), target.has_nccl)?;
+        let mut choices = Choices::new(platform, tuning::file());
+        if job.options.tuned {
+            choices.read();
+        }
+        if let Some(post) = &post {
+            choices.agree(post, program.rank.group_ranks())?;
+        }
 
         let arena_bytes = Schedule::new(&largest, false, target).arena.bytes;
         let needs = Needs::of(&largest, program.dtype, arena_bytes);
@@ -133,6 +149,8 @@ impl Cuda {
             program,
             target,
             recalls,
+            graph_tokens: job.options.graph_tokens.clone(),
+            choices,
             plans: HashMap::new(),
             links,
             met: HashSet::new(),
@@ -144,12 +162,32 @@ impl Cuda {
         })
     }
 
-    fn plan(&mut self, shape: Shape) -> Result<Plan> {
+    fn record(&self, shape: Shape) -> Result<Record> {
         let mut record = self.program.record(shape.bucket)?;
         if self.links.is_none() {
             record.leave_out_exchanges();
         }
-        let schedule = Schedule::new(&record, shape.decodes, self.target);
+        Ok(record)
+    }
+
+    fn lowering<'a>(
+        &'a self,
+        record: &'a Record,
+        schedule: &'a Schedule,
+        shape: Shape,
+    ) -> Lowering<'a> {
+        Lowering {
+            record,
+            shape,
+            target: self.target,
+            schedule,
+            addresses: &self.residents.addresses,
+            share: self.program.rank.share,
+            tactic: Tactic::Default,
+        }
+    }
+
+    fn plan(&mut self, record: &Record, schedule: &Schedule, shape: Shape) -> Result<Plan> {
         let arena = &schedule.arena;
         // A smaller step can leave worse gaps than the largest did.
         if arena.bytes > self.residents.arena.bytes {
@@ -157,16 +195,11 @@ impl Cuda {
             self.residents.arena = Memory::zeroed(&self.gpu, arena.bytes)?;
             self.residents.addresses.arena = self.residents.arena.address;
         }
-        let share = self.program.rank.share;
-        let lowering = Lowering {
-            record: &record,
-            shape,
-            target: self.target,
-            schedule: &schedule,
-            addresses: &self.residents.addresses,
-            share,
-        };
-        let launches = lowering.launches()?;
+        let (share, lowering) = (
+            self.program.rank.share,
+            self.lowering(record, schedule, shape),
+        );
+        let launches = lowering.launches(&Picks::new(&lowering, &self.choices))?;
         let logits = record.logits.filter(|logits| logits.are_reported_by(share));
         let logits = logits.map(|logits| Run {
             len: logits.rows.width,
@@ -185,21 +218,8 @@ impl Cuda {
         let result =
             (record.result.as_ref().filter(|_| share == 0)).map(|result| lowering.run(result.rows));
         tracing::debug!(?shape, launches = launches.len(), "capturing");
-
-        self.load_kernels(&launches)?;
-        for launch in flattened(&launches) {
-            if let (Launch::Attention(attention, _), Some(cudnn)) = (launch, &mut self.cudnn) {
-                cudnn.prepare(attention.geometry);
-            }
-        }
-        let side = (!schedule.forks.is_empty())
-            .then(|| Side::new(&self.gpu))
-            .transpose()?;
-        let graph = self
-            .gpu
-            .capture(|| self.launch(&launches, self.gpu.stream, side.as_ref(), false))?;
         Ok(Plan {
-            graph,
+            graph: self.capture(&launches)?,
             logits,
             taps,
             uploads,
@@ -207,88 +227,21 @@ impl Cuda {
         })
     }
 
-    fn launch(
-        &self,
-        launches: &[Launch],
-        stream: Stream,
-        side: Option<&Side>,
-        mut follows_library: bool,
-    ) -> Result<()> {
-        let links = || {
-            self.links
-                .as_ref()
-                .expect("a rank by itself has no exchanges")
-        };
-        let side = || side.expect("a fork has a second stream");
-        for launch in launches {
-            match launch {
-                Launch::Kernel(kernel) => {
-                    self.functions[&key(&kernel.source)].launch(kernel, stream, !follows_library)
-                }
-                Launch::Attention(attention, own) => (self.cudnn.as_ref())
-                    .and_then(|cudnn| cudnn.launch(attention, stream))
-                    .unwrap_or_else(|| {
-                        self.functions[&key(&own.source)].launch(own, stream, !follows_library)
-                    }),
-                Launch::Gemm(gemm) => self.blas.launch(gemm, stream),
-                Launch::Nccl(exchange) => links().over_nccl(*exchange),
-                Launch::AllToAll(all) => links().all_to_all(all),
-                Launch::BetweenPeers(exchange) => links().between_peers(*exchange),
-                Launch::Fork(beside) => (side().fork())
-                    .and_then(|()| self.launch(beside, side().stream, None, follows_library)),
-                Launch::Join => side().join(),
-            }?;
-            if !matches!(launch, Launch::Fork(_) | Launch::Join) {
-                follows_library = matches!(
-                    launch,
-                    Launch::Nccl(_) | Launch::AllToAll(_) | Launch::Attention(..)
-                );
-            }
+    fn wait(&self) -> Result<()> {
+        match &self.links {
+            Some(links) => links.wait(),
+            None => self.gpu.synchronize(),
         }
-        Ok(())
     }
 
-    fn load_kernels(&mut self, launches: &[Launch]) -> Result<()> {
-        let mut sources = distinct_sources(launches);
-        sources.retain(|key, _| !self.functions.contains_key(key));
-        let sm = self.gpu.card.target.sm;
-        let compile = |(key, source)| Ok((key, cubins::cubin(source, sm)?));
-        for (key, cubin) in sources
-            .into_par_iter()
-            .map(compile)
-            .collect::<Result<Vec<((&str, String), _)>>>()?
-        {
-            let function = Function::load(&self.gpu, &cubin, key.0)?;
-            self.functions.insert(key, function);
-        }
-        Ok(())
-    }
-}
-
-impl Backend for Cuda {
-    fn places(&self) -> Places {
-        self.residents.places
-    }
-
-    fn run(&mut self, step: &Step) -> Result<Reply> {
-        self.gpu.bind()?;
-        let group = self.program.rank.group;
-        let shape = Shape::of(step, self.program.rank.mapping.attention_dp, self.recalls);
-        if !self.plans.contains_key(&shape) {
-            if self.plans.len() == MAX_PLANS {
-                self.plans.clear();
-            }
-            let plan = self.plan(shape)?;
-            self.plans.insert(shape, plan);
-        }
+    fn execute(&mut self, plan: &mut Plan, step: &Step, shape: Shape) -> Result<Reply> {
         // Every rank sees the same shapes in the same order, so all meet at the same steps.
         if let Some(links) = &self.links
             && self.met.insert(shape)
         {
             links.meet()?;
         }
-        let plan = self.plans.get_mut(&shape).expect("it has been captured");
-        let residents = &mut self.residents;
+        let (group, residents) = (self.program.rank.group, &mut self.residents);
         if let Some(uploads) = &mut plan.uploads {
             uploads.start(step.sample.as_ref())?;
         }
@@ -297,10 +250,7 @@ impl Backend for Cuda {
             .step
             .start_upload(0..words * size_of::<u32>(), residents.addresses.step)?;
         plan.graph.launch()?;
-        match &self.links {
-            Some(links) => links.wait()?,
-            None => self.gpu.synchronize()?,
-        }
+        self.wait()?;
 
         let mut reply = Reply {
             group,
@@ -311,7 +261,7 @@ impl Backend for Cuda {
                 &self.gpu,
                 step.spans_of(group),
                 logits,
-                residents.winners.as_mut(),
+                self.residents.winners.as_mut(),
             )?;
         }
         for (place, run) in &plan.taps {
@@ -322,6 +272,38 @@ impl Backend for Cuda {
             .map(|run| download(&self.gpu, run))
             .transpose()?;
         Ok(reply)
+    }
+}
+
+impl Backend for Cuda {
+    fn places(&self) -> Places {
+        self.residents.places
+    }
+
+    fn run(&mut self, step: &Step) -> Result<Reply> {
+        self.gpu.bind()?;
+        let groups = self.program.rank.mapping.attention_dp;
+        let shape = Shape::of(step, groups, self.recalls, &self.graph_tokens);
+        if let Some(tuning) = step.tuning {
+            return self.tune(step, shape, tuning);
+        }
+        let mut plan = match self.plans.remove(&shape) {
+            Some(plan) => plan,
+            None => {
+                if self.plans.len() == MAX_PLANS {
+                    self.plans.clear();
+                }
+                let record = self.record(shape)?;
+                self.plan(
+                    &record,
+                    &Schedule::new(&record, shape.decodes, self.target),
+                    shape,
+                )?
+            }
+        };
+        let reply = self.execute(&mut plan, step, shape);
+        self.plans.insert(shape, plan);
+        reply
     }
 }
 
@@ -349,24 +331,4 @@ fn votes(gpu: &Gpu, spans: &[Span], first_row: Run, winners: &[[u32; 2]]) -> Res
         })
     };
     spans.iter().map(vote).collect()
-}
-
-fn key(source: &Source) -> (&'static str, String) {
-    (source.name, source.given.clone())
-}
-
-fn distinct_sources(launches: &[Launch]) -> HashMap<(&'static str, String), &Source> {
-    let sources = flattened(launches).filter_map(|launch| match launch {
-        Launch::Kernel(kernel) | Launch::Attention(_, kernel) => Some(&kernel.source),
-        _ => None,
-    });
-    sources.map(|source| (key(source), source)).collect()
-}
-
-/// Those of both streams.
-fn flattened(launches: &[Launch]) -> impl Iterator<Item = &Launch> {
-    launches.iter().flat_map(|launch| match launch {
-        Launch::Fork(beside) => beside,
-        _ => std::slice::from_ref(launch),
-    })
 }

@@ -22,7 +22,7 @@ pub(crate) struct Preview {
 
 impl Preview {
     pub fn new(program: &Program, step: &Step) -> Result<Self> {
-        let shape = Shape::of(step, program.rank.mapping.attention_dp, true);
+        let shape = Shape::of(step, program.rank.mapping.attention_dp, true, &[]);
         Ok(Self {
             record: program.record(shape.bucket)?,
             decodes: shape.decodes,

@@ -1,6 +1,7 @@
 //! What stays on the GPU from step to step: weights, the cache, the states, and working memory.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
@@ -129,7 +130,9 @@ impl Residents {
             winners: winners.address(),
             peers,
         };
+        let started = Instant::now();
         upload(gpu, &outline.slabs, &addresses, weights)?;
+        tracing::info!(seconds = started.elapsed().as_secs_f64(), "weights read");
         Ok(Self {
             addresses,
             places,

@@ -43,13 +43,18 @@ impl<'a> Schedule<'a> {
             true => forks(record, &groups),
             false => Vec::new(),
         };
-        let arena = Arena::assign(record, &groups, &forks);
+        let arena = Arena::assign(record, &groups, &forks, &[]);
         Self {
             groups,
             forks,
             arena,
             readers,
         }
+    }
+
+    /// Has these buffers outlast the step.
+    pub fn keep(&mut self, record: &Record, buffers: &[BufferId]) {
+        self.arena = Arena::assign(record, &self.groups, &self.forks, buffers);
     }
 }
 
@@ -146,21 +151,22 @@ fn forks(record: &Record, groups: &[Group]) -> Vec<Fork> {
     forks
 }
 
+/// Whether a branch is under `@overlap`.
+pub(super) fn is_asked(record: &Record, branch: &[Group]) -> bool {
+    let ops = branch.iter().flat_map(|group| group.ops);
+    ops.flat_map(Op::writes)
+        .any(|buffer| record.buffers[buffer].overlaps)
+}
+
 fn pays(record: &Record, branches: [&[Group]; 2]) -> bool {
-    let is_asked = |branch: &[Group]| {
-        let mut written = branch
-            .iter()
-            .flat_map(|group| group.ops)
-            .flat_map(Op::writes);
-        written.any(|buffer| record.buffers[buffer].overlaps)
-    };
     let busy = branches.map(|branch| {
         let ops = branch.iter().flat_map(|group| group.ops);
         ops.map(|op| microseconds(record, op)).sum::<f64>()
     });
     let [first, second] = [0, 1].map(|n| busy[n] + LAUNCH * branches[n].len() as f64);
     let together = first.max(second).max(busy[0] + busy[1]) + FORK;
-    branches.into_iter().all(is_asked) || together < (1.0 - LEAST_GAIN) * (first + second)
+    branches.iter().all(|branch| is_asked(record, branch))
+        || together < (1.0 - LEAST_GAIN) * (first + second)
 }
 
 /// How long an operation would keep the whole GPU busy.

@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use crate::backend::{MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, step_tokens, wanted_rows};
+use crate::backend::{MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, padded, step_tokens, wanted_rows};
 use crate::record::Bucket;
 
 /// The most queries in a tile.
@@ -15,6 +15,8 @@ const DRAW_WORDS: usize = 6;
 pub(super) const MAX_RECALLED_PAGES: usize = 256;
 /// Expanding a position pays once about this many queries see it.
 const LEAST_QUERIES: usize = 16;
+/// So few, as in verifying drafts, stream their weights, and padding would make them slower.
+const FEW_TOKENS: usize = 8;
 const NO_PAGE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,14 +65,27 @@ impl Shape {
         }
     }
 
-    /// `recalls` is whether the model has attention that could use recalled pages.
-    pub fn of(step: &Step, groups: usize, recalls: bool) -> Self {
+    /// `recalls` is whether the model has attention that could use recalled pages. `counts` are
+    /// the tokens that graphs for prompts and mixed batches should have.
+    pub fn of(step: &Step, groups: usize, recalls: bool, counts: &[usize]) -> Self {
         let exact = step.bucket();
+        let decodes = step.sample.is_none() && step.spans.iter().all(|span| span.tokens.len() == 1);
+        let largest = Self::largest(groups);
+        let most = exact
+            .wanted
+            .map_or(largest.rows(), |_| largest.bucket.tokens);
+        let fitting = counts
+            .iter()
+            .copied()
+            .filter(|count| (exact.tokens..=most).contains(count));
+        let asked = fitting
+            .min()
+            .filter(|_| !decodes && exact.tokens > FEW_TOKENS);
         let pages = step.most(|span| span.pages.len());
         let pairs = step.most(|span| span.tokens.len() * span.pages.len());
         let expands = recalls && pages <= MAX_RECALLED_PAGES && pairs >= LEAST_QUERIES * pages;
         let bucket = Bucket {
-            tokens: padded(exact.tokens),
+            tokens: asked.unwrap_or(padded(exact.tokens)),
             wanted: exact.wanted.map(padded),
             recalled_pages: if expands {
                 pages.next_power_of_two()
@@ -79,7 +94,6 @@ impl Shape {
             },
             ..exact
         };
-        let decodes = step.sample.is_none() && step.spans.iter().all(|span| span.tokens.len() == 1);
         let tiles = step.most(|span| span.tokens.len().div_ceil(TILE_ROWS));
         Self {
             bucket,
@@ -181,15 +195,6 @@ impl Shape {
     }
 }
 
-/// A power of two up to 8; above that, a multiple of 8 that adds at most an eighth.
-fn padded(count: usize) -> usize {
-    match count {
-        0 => 0,
-        1..=8 => count.next_power_of_two(),
-        _ => count.next_multiple_of((count.next_power_of_two() / 16).max(8)),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -208,7 +213,7 @@ mod tests {
             spans,
             ..Step::default()
         };
-        let shape = Shape::of(&step, 1, false);
+        let shape = Shape::of(&step, 1, false, &[]);
         let (at, mut words) = (shape.layout(), [7; 100]);
         let end = shape.describe(&step, 0, &mut words);
         assert_eq!(
@@ -218,6 +223,33 @@ mod tests {
         assert_eq!(words[at.spans..at.ids][8..], [2, 1, 0, 0, 0, 0, 0, 0]);
         assert_eq!(words[at.token_pages..at.wanted], [5, 2, 1, NO_PAGE]);
         assert_eq!(words[at.page_lists..end], [5, 0, 2, 1]);
+    }
+
+    #[test]
+    fn prompts_and_mixed_batches_are_padded_to_the_next_graph() {
+        let tokens = |lengths: &[usize], logits, groups| {
+            let span = |&length| Span {
+                tokens: vec![0; length],
+                logits,
+                ..Span::default()
+            };
+            let step = Step {
+                spans: lengths.iter().map(span).collect(),
+                ..Step::default()
+            };
+            Shape::of(&step, groups, false, &[1536, 64, 512])
+                .bucket
+                .tokens
+        };
+        assert_eq!(tokens(&[9], false, 1), 64);
+        assert_eq!(tokens(&[1, 1, 63], false, 1), 512);
+        assert_eq!(tokens(&[600], false, 1), 1536);
+        // Few tokens, decoding, no graph as large, too many rows of logits, and too many for a group.
+        assert_eq!(tokens(&[3], false, 1), 4);
+        assert_eq!(tokens(&[1; 20], false, 1), 24);
+        assert_eq!(tokens(&[1600], false, 1), 1664);
+        assert_eq!(tokens(&[600], true, 1), 640);
+        assert_eq!(tokens(&[600], false, 2), 640);
     }
 
     #[test]

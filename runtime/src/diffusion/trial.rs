@@ -1,4 +1,4 @@
-//! A step on made-up inputs, for `bench`, `verify` and `plan`.
+//! A step on made-up inputs, for tuning, `bench`, `verify` and `plan`.
 
 use super::denoise::noise;
 use super::signature::named;
@@ -8,7 +8,8 @@ use crate::engine::LayerOutput;
 use crate::model::Tokens;
 use crate::program::Program;
 use crate::record::{Entry, Port};
-use crate::{Error, Result};
+use crate::tune::{Tour, Tuned, Tuning};
+use crate::{Device, Error, Result};
 
 /// What one step of the sampling loop runs, without classifier-free guidance.
 pub struct Trial {
@@ -41,6 +42,24 @@ pub(crate) fn sample_like(
 }
 
 impl Denoiser {
+    /// As [`crate::Engine::tune`], for samples of this size and prompts of `context` tokens.
+    pub fn tune(
+        &mut self,
+        denoising: &Denoising,
+        context: usize,
+        tuning: Tuning,
+    ) -> Result<Vec<Tuned>> {
+        let steps = self.trial(denoising, 1, context)?.steps;
+        let mut tour = Tour::new(&mut *self.ranks, tuning, steps.len(), self.shows_progress);
+        for step in steps
+            .into_iter()
+            .filter(|_| self.summary.device != Device::Cpu)
+        {
+            tour.visit("a step".into(), step)?;
+        }
+        Ok(tour.finish())
+    }
+
     #[doc(hidden)]
     pub fn trial(&self, denoising: &Denoising, batch: usize, context: usize) -> Result<Trial> {
         let (signature, tokens) = sample_like(&self.whole, self.tokens, denoising, context)?;

@@ -9,6 +9,7 @@ mod summary;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod tuning;
 
 use std::collections::VecDeque;
 
@@ -36,6 +37,8 @@ pub struct Engine {
     max_batch: usize,
     chunk: usize,
     drafts: usize,
+    graph_tokens: Vec<usize>,
+    shows_progress: bool,
     acceptance: Acceptance,
     /// One for each group of ranks.
     pools: Vec<Pool>,
@@ -64,6 +67,8 @@ impl Engine {
             max_batch: options.max_batch,
             chunk: options.chunk,
             drafts: options.drafts,
+            graph_tokens: options.graph_tokens.clone(),
+            shows_progress: options.progress,
             acceptance: Acceptance::default(),
             sequences: Vec::new(),
             added: 0,

@@ -69,6 +69,11 @@ pub struct Options {
     pub drafts: usize,
     /// Whether independent branches may run side by side on a GPU.
     pub overlap: bool,
+    /// Whether a GPU goes by the tuning cache.
+    pub tuned: bool,
+    /// The token counts of the GPU's graphs for prompts and mixed batches, each a multiple of 8. A
+    /// step of more than 8 tokens is padded to the next. Without one, padding adds at most an eighth.
+    pub graph_tokens: Vec<usize>,
     /// Whether to show a progress bar, where standard error is a terminal.
     pub progress: bool,
 }
@@ -92,6 +97,8 @@ impl Default for Options {
             cache_tokens: None,
             drafts: 0,
             overlap: true,
+            tuned: true,
+            graph_tokens: Vec::new(),
             progress: false,
         }
     }
@@ -111,6 +118,12 @@ impl Options {
             return refuse(format!(
                 "at most {MAX_DRAFTS} tokens can be drafted, not {}",
                 self.drafts
+            ));
+        }
+        let is_odd = |&&count: &&usize| !(8..=MAX_STEP_TOKENS).contains(&count) || count % 8 != 0;
+        if let Some(count) = self.graph_tokens.iter().find(is_odd) {
+            return refuse(format!(
+                "a graph takes a multiple of 8 tokens from 8 to {MAX_STEP_TOKENS}, not {count}"
             ));
         }
         if named > 0 && named != world {

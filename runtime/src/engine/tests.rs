@@ -272,3 +272,81 @@ fn a_prompt_that_cannot_run_is_refused_with_the_cause() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn tuning_leaves_running_sequences_alone() {
+    let mut engine = engine(30, 50);
+    let prompts = [70, 130, 3].map(|length| Vec::from_iter(0..length));
+    let ids = (prompts.clone()).map(|prompt| engine.add(Request::new(prompt, 100)).unwrap());
+    let (mut events, free) = (Vec::new(), engine.pools[0].free_pages());
+    while !engine.is_idle() {
+        events.extend(engine.step().unwrap());
+        if events.len() % 7 == 0 {
+            engine.tour(crate::Tuning::default()).unwrap();
+        }
+    }
+    for (id, prompt) in ids.into_iter().zip(prompts) {
+        let own = events.iter().filter(|event| event.sequence == id);
+        let tokens = Vec::from_iter(own.filter_map(|event| event.token));
+        assert_eq!(tokens, continued(prompt.clone(), 100)[prompt.len()..]);
+    }
+    assert_eq!(engine.pools[0].free_pages(), free);
+}
+
+#[test]
+fn tuning_visits_each_bucket_that_there_is_room_for() {
+    /// Reports the tokens of each span of a step that is tuned.
+    struct Visits(usize);
+    impl Ranks for Visits {
+        fn places(&self) -> Places {
+            Places {
+                pages: self.0,
+                slots: 99,
+            }
+        }
+        fn start(&mut self, _: &Step) -> Result<()> {
+            Ok(())
+        }
+        fn finish(&mut self, step: &Step) -> Result<Vec<Reply>> {
+            let tuned = step.tuning.map(|tuning| crate::Tuned {
+                operation: format!("{}x{}", step.spans.len(), step.spans[0].tokens.len()),
+                was_cached: !tuning.again,
+                ..Default::default()
+            });
+            Ok(vec![Reply {
+                tuned: tuned.into_iter().collect(),
+                ..Reply::default()
+            }])
+        }
+    }
+    let visits = |pages, graph_tokens: &[usize]| {
+        let options = Options {
+            max_batch: 20,
+            graph_tokens: graph_tokens.into(),
+            ..Options::default()
+        };
+        let mut engine = Engine::new(Box::new(Visits(pages)), engine(1, 1).summary, &options);
+        let tuned = engine.tour(crate::Tuning {
+            again: true,
+            ..Default::default()
+        })?;
+        assert!(!tuned[0].was_cached && tuned[1..].iter().all(|it| it.was_cached));
+        Ok::<_, Error>(Vec::from_iter(tuned.iter().map(|it| &*it.operation)).join(" "))
+    };
+    let decodes = "1x1 2x1 4x1 8x1 16x1";
+    assert_eq!(
+        visits(999, &[]).unwrap(),
+        format!("{decodes} 1x64 1x128 1x256")
+    );
+    assert_eq!(
+        visits(999, &[96, 512, 24]).unwrap(),
+        format!("{decodes} 1x24 1x96")
+    );
+    assert_eq!(visits(3, &[]).unwrap(), "1x64 1x128");
+    assert!(
+        visits(1, &[128])
+            .unwrap_err()
+            .to_string()
+            .contains("no room")
+    );
+}

@@ -11,6 +11,6 @@ pub use shardwright_macros::{Config, Layer};
 pub use crate::checkpoint::ConfigFile;
 pub use crate::model::{Axis, Embedding, Layer, Linear, Loader, Weight};
 pub use crate::record::{
-    Attention, Cache, CustomCall, CustomKernel, CustomOperands, Recorder, Tensor,
+    Attention, Cache, CustomCall, CustomKernel, CustomOperands, CustomTactic, Recorder, Tensor,
 };
 pub use crate::rope::Rope;

@@ -35,6 +35,7 @@ impl Identity {
                 ),
             ),
             ("all-reduces", format!("{:?}", options.all_reduce)),
+            ("graph tokens", format!("{:?}", options.graph_tokens)),
             ("drafts", options.drafts.to_string()),
             ("adapters", job.checkpoint.adapters_digest()),
         ];

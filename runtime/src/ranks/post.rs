@@ -4,6 +4,7 @@
 //! cause.
 
 use std::collections::{HashMap, VecDeque};
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
@@ -112,6 +113,23 @@ pub(crate) struct Post {
 }
 
 impl Post {
+    /// A post for each of so many ranks in this process.
+    #[cfg(test)]
+    pub fn of_threads(world: usize) -> Vec<Self> {
+        let routes = (0..=world).map(|_| Route::Here(Inbox::default()));
+        let office = Office::new(routes.collect(), Device::Cpu);
+        (0..world).map(|rank| office.post(rank)).collect()
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Stops every rank, and blames this one.
+    pub fn fail(&self, cause: impl Display) {
+        self.office.fail(&format!("rank {}: {cause}", self.address));
+    }
+
     /// The numbers of all ranks.
     pub fn world(&self) -> Range<usize> {
         0..self.engine()
@@ -162,7 +180,7 @@ impl Post {
     }
 
     /// What each of these ranks, this one among them, has to say. None goes on before all have.
-    pub fn gather<T>(&self, ranks: Range<usize>, own: &T) -> Result<Vec<T>>
+    pub fn gather<T>(&self, ranks: impl Iterator<Item = usize> + Clone, own: &T) -> Result<Vec<T>>
     where
         T: Serialize + DeserializeOwned,
     {

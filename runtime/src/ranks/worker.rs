@@ -40,7 +40,7 @@ pub fn serve_if_rank(architectures: &[&Architecture]) {
             let (source, options): (String, Options) = post.receive(post.engine())?;
             let (job, mut programs) = Checkpoint::open(&source)
                 .and_then(|checkpoint| Job::new(&checkpoint, architectures, &options))
-                .inspect_err(|error| report(&post, error))?;
+                .inspect_err(|error| post.fail(error))?;
             serve(&post, &wire, job, programs.swap_remove(rank))
         });
         // The parent shows the cause.
@@ -114,15 +114,15 @@ pub(super) fn spawn(job: Job, program: Program, post: Post) -> Option<JoinHandle
         };
         match panic::catch_unwind(AssertUnwindSafe(run)) {
             Ok(Ok(())) => {}
-            Ok(Err(error)) => report(&own_post, error),
-            Err(_) => report(&own_post, "its thread panicked"),
+            Ok(Err(error)) => own_post.fail(error),
+            Err(_) => own_post.fail("its thread panicked"),
         }
     };
     let thread = thread::Builder::new()
         .name(format!("rank {}", post.address))
         .spawn(live);
     thread
-        .inspect_err(|error| report(&post, format!("cannot start a thread: {error}")))
+        .inspect_err(|error| post.fail(format!("cannot start a thread: {error}")))
         .ok()
 }
 
@@ -132,10 +132,6 @@ fn run_steps(backend: &mut Box<dyn Backend>, post: &Post) -> Result<()> {
         post.send([post.engine()], &backend.run(&step)?)?;
     }
     Ok(())
-}
-
-fn report(post: &Post, cause: impl std::fmt::Display) {
-    post.office.fail(&format!("rank {}: {cause}", post.address));
 }
 
 pub(super) fn wait_briefly(mut is_done: impl FnMut() -> bool) {

@@ -40,6 +40,15 @@ pub struct CustomCall<'a> {
     pub threads: usize,
 }
 
+/// Another way to make a [`CustomCall`] on the GPU, which `tune` may find quicker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CustomTactic {
+    /// A function in the kernel's `cuda`, with the same parameters and results as its own.
+    pub function: &'static str,
+    pub blocks: usize,
+    pub threads: usize,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Custom {
     pub kernel: &'static CustomKernel,
@@ -48,8 +57,15 @@ pub(crate) struct Custom {
     pub outputs: Vec<Matrix>,
     pub sizes: Vec<usize>,
     pub scalars: Vec<f32>,
-    pub blocks: usize,
-    pub threads: usize,
+    pub default: CustomTactic,
+    /// The others, of which no two are the same.
+    pub tactics: Vec<CustomTactic>,
+}
+
+impl CustomTactic {
+    fn fits(self) -> bool {
+        (1..=i32::MAX as usize).contains(&self.blocks) && (1..=MOST_THREADS).contains(&self.threads)
+    }
 }
 
 impl Recorder {
@@ -70,6 +86,17 @@ impl Recorder {
         call: CustomCall,
         outputs: [&[Axis]; N],
     ) -> Result<[Tensor; N]> {
+        self.custom_tuned(kernel, call, &[], outputs)
+    }
+
+    /// As [`Self::custom`], with tactics for `tune` to try. One whose grid cannot run is left out.
+    pub fn custom_tuned<const N: usize>(
+        &self,
+        kernel: &'static CustomKernel,
+        call: CustomCall,
+        tactics: &[CustomTactic],
+        outputs: [&[Axis]; N],
+    ) -> Result<[Tensor; N]> {
         const { assert!(N > 0, "a kernel needs an output") };
         let CustomCall {
             blocks, threads, ..
@@ -78,13 +105,22 @@ impl Recorder {
         let inputs = inputs.collect::<Result<_>>()?;
         let outputs = outputs.map(|axes| self.allocate(axes, self.dtype));
         let has_work = outputs.iter().all(|(_, out)| out.elements() > 0);
-        let grid_fits =
-            (1..=i32::MAX as usize).contains(&blocks) && (1..=MOST_THREADS).contains(&threads);
-        if has_work && !grid_fits {
+        let default = CustomTactic {
+            function: kernel.name,
+            blocks,
+            threads,
+        };
+        if has_work && !default.fits() {
             return Err(Error::Model(format!(
                 "`{}` cannot run on {blocks} blocks of {threads} threads",
                 kernel.name
             )));
+        }
+        let mut others = Vec::new();
+        for &tactic in tactics {
+            if tactic.fits() && tactic != default && !others.contains(&tactic) {
+                others.push(tactic);
+            }
         }
         self.push(Op::Custom(Custom {
             kernel,
@@ -92,8 +128,8 @@ impl Recorder {
             outputs: outputs.map(|(_, out)| out).to_vec(),
             sizes: call.sizes.to_vec(),
             scalars: call.scalars.to_vec(),
-            blocks,
-            threads,
+            default,
+            tactics: others,
         }));
         Ok(outputs.map(|(tensor, _)| tensor))
     }

@@ -31,7 +31,7 @@ pub use attention::{Attention, Cache};
 pub use boundary::Stage;
 pub(crate) use chain::Link;
 pub(crate) use custom::Custom;
-pub use custom::{CustomCall, CustomKernel, CustomOperands};
+pub use custom::{CustomCall, CustomKernel, CustomOperands, CustomTactic};
 pub use experts::Routed;
 pub(crate) use kernel::largest;
 pub use kernel::{Kernel, Output, Row};
@@ -53,9 +53,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Dtype;
 use crate::model::Lengths;
 use crate::weights::{ROW_ALIGNMENT, Slab};
+use crate::{Dtype, Strategy};
 
 /// An index into [`Record::buffers`].
 pub(crate) type BufferId = usize;
@@ -145,6 +145,8 @@ pub(crate) struct Buffer {
     pub dtype: Dtype,
     /// Whether it is written under `@overlap`.
     pub overlaps: bool,
+    /// Of the `@tune` that it is written under.
+    pub strategy: Option<Strategy>,
 }
 
 impl Buffer {
@@ -283,6 +285,7 @@ impl Record {
             len,
             dtype,
             overlaps: false,
+            strategy: None,
         });
         Matrix {
             buffer: self.buffers.len() - 1,

@@ -10,12 +10,14 @@ use super::experts::Within;
 use super::kernel::{COPY, WIDE_COPY};
 use super::terms::Terms;
 use super::unmasked::Turns;
-use super::{Arrange, Bucket, BufferId, Logits, Matrix, Op, Product, Record, SlabId, Storage};
+use super::{
+    Arrange, Bucket, Buffer, BufferId, Logits, Matrix, Op, Product, Record, SlabId, Storage,
+};
 use crate::mapping::Rank;
 use crate::model::{Axis, Tokens, Weight, missing};
 use crate::quant::Quantization;
 use crate::weights::Slab;
-use crate::{Dtype, Error, Result};
+use crate::{Dtype, Error, Result, Strategy};
 
 pub(crate) const TOKENS: &str = "tokens";
 
@@ -158,10 +160,27 @@ impl Recorder {
     /// Asks for what `calls` records to run beside the other calls of an `@overlap`.
     #[doc(hidden)]
     pub fn overlapping<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.marking(calls, |buffer| buffer.overlaps = true)
+    }
+
+    /// Gives a strategy to what `calls` records, unless a `@tune` inside it has.
+    #[doc(hidden)]
+    pub fn tuned<T>(&self, strategy: Strategy, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.marking(calls, |buffer| {
+            buffer.strategy = buffer.strategy.or(Some(strategy))
+        })
+    }
+
+    fn marking<T>(
+        &self,
+        calls: impl FnOnce() -> Result<T>,
+        mark: impl Fn(&mut Buffer),
+    ) -> Result<T> {
         let first = self.record.borrow().buffers.len();
         let result = calls()?;
-        let written = &mut self.record.borrow_mut().buffers[first..];
-        written.iter_mut().for_each(|buffer| buffer.overlaps = true);
+        self.record.borrow_mut().buffers[first..]
+            .iter_mut()
+            .for_each(mark);
         Ok(result)
     }
 

@@ -6,14 +6,12 @@
 // one more term when the warps' results are merged. The last split to finish merges the splits.
 //
 // Given: THREADS, LANES, GROUP query heads for each key head, HEADS of them in a block, Q_PITCH,
-// K_PITCH, V_PITCH, PADDED_WIDTH.
+// K_PITCH, V_PITCH, PADDED_WIDTH, and the positions in the LEAST_SPLIT.
 
 constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = PER_CHUNK<T>;
 constexpr int WIDTH_CHUNKS = PADDED_WIDTH / CHUNK;
 constexpr int RUN = 16;
-// A split shorter than this would spend more on merging than it saves.
-constexpr int LEAST_SPLIT = 256;
 constexpr int BLOCKS_PER_GROUP = ceil_div(GROUP, HEADS);
 
 // Attention over some of the positions, before the division by `total`.

@@ -2,7 +2,8 @@
 
 use super::source::files;
 use super::{
-    KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, VECTOR_LANES, lanes,
+    KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Tactic, Target, VECTOR_LANES,
+    lanes,
 };
 use crate::backend::PAGE_TOKENS;
 use crate::cuda::recurrence::MOST_TAILS;
@@ -14,6 +15,8 @@ pub(super) const MAX_HEAD_WIDTH: usize = 512;
 const DECODE_HEADS: usize = 8;
 /// One for each lane of the warp that merges them.
 const MAX_SPLITS: usize = 32;
+/// A shorter split usually spends more on merging than it saves.
+const LEAST_SPLIT: usize = 256;
 
 /// Elements from one cached position to the next, for keys and for values.
 pub(in crate::cuda) fn cache_pitches(shape: CacheShape) -> [usize; 2] {
@@ -109,6 +112,10 @@ impl Lowering<'_> {
             "rotary.cuh",
             "decode.cu"
         ];
+        let least_split = match self.tactic {
+            Tactic::Split(positions) => positions,
+            _ => LEAST_SPLIT,
+        };
         let source = self
             .with_new_tokens(
                 Source::new("decode", files),
@@ -118,6 +125,7 @@ impl Lowering<'_> {
             )
             .int("GROUP", group)
             .int("HEADS", heads)
+            .int("LEAST_SPLIT", least_split)
             .int("PADDED_WIDTH", width);
 
         let [q, k, v] = inputs.map(|matrix| self.address(matrix));
@@ -149,6 +157,15 @@ impl Lowering<'_> {
             &arguments,
         );
         Ok(launch.with_shared(shared_bytes(heads)))
+    }
+
+    /// The counts of keys that a block may read at once, from `most` down.
+    pub(super) fn key_counts(&self, most: usize) -> impl Iterator<Item = usize> {
+        let most = match self.tactic {
+            Tactic::Keys(keys) => keys,
+            _ => most,
+        };
+        [64, 32, 16].into_iter().filter(move |&keys| keys <= most)
     }
 
     /// The first choice whose shared memory this GPU has.

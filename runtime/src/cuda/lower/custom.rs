@@ -1,10 +1,14 @@
 //! A user's function, inside a kernel of ours. So NVRTC checks its parameters against the call.
 
-use super::{KernelLaunch, Lowering, Source};
+use super::{KernelLaunch, Lowering, Source, Tactic};
 use crate::record::Custom;
 
 impl Lowering<'_> {
     pub(super) fn custom(&self, custom: &Custom) -> KernelLaunch {
+        let tactic = match self.tactic {
+            Tactic::Custom(tactic) => tactic,
+            _ => custom.default,
+        };
         let inputs = custom
             .inputs
             .iter()
@@ -40,10 +44,10 @@ impl Lowering<'_> {
     user::{}({});
 }}",
                 parameters.join(", "),
-                custom.kernel.name,
+                tactic.function,
                 names.join(", "),
-                threads = custom.threads,
+                threads = tactic.threads,
             ));
-        KernelLaunch::new(source, custom.blocks, custom.threads, &arguments)
+        KernelLaunch::new(source, tactic.blocks, tactic.threads, &arguments)
     }
 }

@@ -2,14 +2,16 @@
 
 use super::region::region_lanes;
 use super::source::files;
-use super::{KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, VECTOR_LANES, lanes};
+use super::{
+    KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Tactic, VECTOR_LANES, lanes,
+};
 use crate::quant::{Format, Packed};
 use crate::record::{ExpertProduct, Matrix, Product, Region, Routing};
 
 /// The slots in a tile of `few_rows.cu`, which reads an expert's weights again for each, and in one
 /// of `grouped.cu`.
-const FEW_ROWS: usize = Routing::LEAST_TILE;
-const MANY_ROWS: usize = 128;
+pub(super) const FEW_ROWS: usize = Routing::LEAST_TILE;
+pub(super) const MANY_ROWS: usize = 128;
 /// The weight rows that a block of `few_rows.cu` takes.
 const WEIGHT_ROWS: usize = 16;
 const LINE_BYTES: usize = 128;
@@ -20,22 +22,26 @@ pub(in crate::cuda) fn has_few_rows(Product { x, batches, .. }: &Product) -> boo
     x.rows <= 4 * FEW_ROWS && x.is_aligned() && (x.width / batches).is_multiple_of(VECTOR_LANES)
 }
 
-/// The slots in a tile, and the most tiles that there can be.
-fn tiles(routing: Routing) -> (usize, usize) {
-    let slots = routing.slots();
-    let rows = if routing.is_crowded() {
-        MANY_ROWS
-    } else {
-        FEW_ROWS
-    };
-    // No token picks an expert twice.
-    let most_slots = slots.min(routing.weights.rows * routing.held);
-    (rows, most_slots.min(routing.held + most_slots / rows))
-}
-
 impl Lowering<'_> {
+    /// The rows in a tile.
+    fn tile_rows(&self, are_few: bool) -> usize {
+        match self.tactic {
+            Tactic::Tiles(rows) => rows,
+            _ if are_few => FEW_ROWS,
+            _ => MANY_ROWS,
+        }
+    }
+
+    /// The slots in a tile, and the most tiles that there can be.
+    fn tiles(&self, routing: Routing) -> (usize, usize) {
+        let rows = self.tile_rows(!routing.is_crowded());
+        // No token picks an expert twice.
+        let most_slots = routing.slots().min(routing.weights.rows * routing.held);
+        (rows, most_slots.min(routing.held + most_slots / rows))
+    }
+
     pub(super) fn dispatch(&self, gates: Matrix, routing: Routing) -> KernelLaunch {
-        let (tile_rows, most_tiles) = tiles(routing);
+        let (tile_rows, most_tiles) = self.tiles(routing);
         let threads = if gates.rows <= THREADS / 32 {
             THREADS
         } else {
@@ -70,14 +76,14 @@ impl Lowering<'_> {
     /// Without experts, the tiles follow from the number of rows.
     pub(super) fn unrouted(&self, product: &Product, epilogue: Option<&Region>) -> KernelLaunch {
         let rows = product.x.rows;
-        let mut launch = match has_few_rows(product) && product.coded.is_none() {
-            true => self.few_rows(
+        let mut launch = match self.tile_rows(has_few_rows(product) && product.coded.is_none()) {
+            FEW_ROWS => self.few_rows(
                 product,
                 epilogue,
                 product.batches * rows.div_ceil(FEW_ROWS),
                 true,
             ),
-            false => self.grouped(product, epilogue, rows.div_ceil(MANY_ROWS)),
+            _ => self.grouped(product, epilogue, rows.div_ceil(MANY_ROWS)),
         };
         launch.source = launch.source.int("BATCHES", product.batches);
         launch
@@ -92,7 +98,7 @@ impl Lowering<'_> {
         epilogue: Option<&Region>,
         follows_experts: bool,
     ) -> KernelLaunch {
-        let (tile_rows, count) = tiles(*routing);
+        let (tile_rows, count) = self.tiles(*routing);
         let mut launch = match tile_rows {
             FEW_ROWS if product.coded.is_none() => {
                 self.few_rows(product, epilogue, count, follows_experts)
@@ -162,8 +168,11 @@ impl Lowering<'_> {
                 "grouped.cu"
             ]);
         let stage_bytes = (MANY_ROWS + width) * row_bytes;
-        let stages =
-            ((self.target.shared_bytes - STATIC_SHARED_BYTES) / stage_bytes).min(MOST_STAGES);
+        let most = match self.tactic {
+            Tactic::Stages(stages) => stages,
+            _ => MOST_STAGES,
+        };
+        let stages = ((self.target.shared_bytes - STATIC_SHARED_BYTES) / stage_bytes).min(most);
         let sums_bytes = MANY_ROWS * (width + 8) * size_of::<f32>();
         let lanes = epilogue.map_or(lanes([product.out.width]), region_lanes);
         let source = self

@@ -2,7 +2,7 @@
 
 use super::attention::{cache_scales, with_cache, with_softmax};
 use super::source::files;
-use super::{KernelLaunch, Launch, Lowering, Source};
+use super::{KernelLaunch, Launch, Lowering, Source, Tactic};
 use crate::Result;
 use crate::backend::PAGE_TOKENS;
 use crate::cuda::cudnn::{Attention, Geometry};
@@ -66,15 +66,12 @@ impl Lowering<'_> {
             .int("K_PITCH", k.pitch)
             .int("V_PITCH", v.pitch);
 
-        let dtype = self.record.dtype(q);
-        let suits_library =
-            dtype.size() == 2 && q.is_aligned() && head_width == attend.head_pitch();
-        if !suits_library || attend.flops() < LEAST_LIBRARY_FLOPS {
+        if !self.suits_cudnn(attend) || self.tactic == Tactic::WithoutCudnn {
             return Ok(Launch::Kernel(launch));
         }
         let tensors = [q, k, v, out].map(|rows| [rows.width / head_width, rows.rows, rows.pitch]);
         let geometry = Geometry {
-            dtype,
+            dtype: self.record.dtype(q),
             head_width,
             tensors,
         };
@@ -86,6 +83,13 @@ impl Lowering<'_> {
             },
             launch,
         ))
+    }
+
+    pub(super) fn suits_cudnn(&self, attend: &AttendAll) -> bool {
+        self.record.dtype(attend.q).size() == 2
+            && attend.q.is_aligned()
+            && attend.head_width == attend.head_pitch()
+            && attend.flops() >= LEAST_LIBRARY_FLOPS
     }
 
     /// `memory` is where the keys, their tails and the values lie.
@@ -124,19 +128,17 @@ impl Lowering<'_> {
         let [width, value_width] =
             [shape.head_width, shape.value_width].map(|width| width.next_multiple_of(16));
         let wgmma = self.target.sm == 90
+            && self.tactic != Tactic::WithoutWgmma
             && dtype.size() == 2
             && [64, 128, 192].contains(&width)
             && [64, 128].contains(&value_width);
         let padding = if wgmma { 0 } else { 2 * 8 };
         let shared_bytes = |keys: usize| 2 * keys * (width + value_width + padding) * dtype.size();
-        let keys = self.first_that_fits(shape, [PAGE_TOKENS, 32, 16], shared_bytes)?;
+        let keys = self.first_that_fits(shape, self.key_counts(PAGE_TOKENS), shared_bytes)?;
         // Narrow heads leave registers over. With wgmma they go to a second block, which multiplies
         // during the first's softmax; without, to a second band, which halves the reads of shared memory.
-        let spare = if width.max(value_width) * dtype.size() <= 128 {
-            2
-        } else {
-            1
-        };
+        let is_narrow = width.max(value_width) * dtype.size() <= 128;
+        let spare = 1 + usize::from(is_narrow && self.tactic != Tactic::Single);
         let (resident_blocks, bands) = if wgmma { (spare, 1) } else { (1, spare) };
 
         let panel: &[_] = if wgmma {

@@ -35,7 +35,7 @@ impl Lowering<'_> {
             (BLOCK_HEADS + 2 * keys) * (depth + 8) * dtype.size()
                 + BLOCK_HEADS * (keys + 8) * size_of::<f32>()
         };
-        let keys = self.first_that_fits(shape, [32, 16], shared_bytes)?;
+        let keys = self.first_that_fits(shape, self.key_counts(32), shared_bytes)?;
         let source = |name, files| {
             let source = with_cache(Source::new(name, files).dtype("T", dtype), shape);
             with_softmax(source, attend.scale, None, None)

@@ -8,6 +8,7 @@ mod custom;
 mod experts;
 mod flash;
 mod latent;
+mod offers;
 mod peers;
 mod product;
 mod quantize;
@@ -15,6 +16,7 @@ mod recurrent;
 mod region;
 mod sample;
 mod source;
+mod tactics;
 mod turn;
 
 pub(super) use attention::{cache_pitches, scratch_bytes};
@@ -23,8 +25,10 @@ pub(super) use peers::{MOST_PEERS, PATIENCE_SECONDS, PeerMemory};
 pub(super) use product::{Staging, suits_scaled_gemm};
 pub(super) use region::region_lanes;
 pub(super) use sample::TALLY_BYTES;
-pub(super) use source::Source;
+pub(super) use source::{Source, kernels_digest};
+pub(super) use tactics::{Kind, Offer, Picks, Tactic};
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use self::source::files;
@@ -55,6 +59,8 @@ pub(super) struct Target {
     pub shared_bytes: usize,
     /// Collectives with inputs up to this size run on our own kernels.
     pub peer_bytes: usize,
+    /// Whether they could also go through NCCL.
+    pub has_nccl: bool,
     /// Whether branches may have a second stream.
     pub overlaps: bool,
     /// Whether cuBLASLt multiplies FP8 with a scale for each row or block.
@@ -76,6 +82,7 @@ impl Target {
             multiprocessors: 132,
             shared_bytes: if sm == 90 { 227 << 10 } else { 99 << 10 },
             peer_bytes: one_shot_bytes(tp),
+            has_nccl: true,
             overlaps: true,
             has_scaled_gemm: sm == 90,
         }
@@ -169,6 +176,7 @@ impl KernelLaunch {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Lowering<'a> {
     pub record: &'a Record,
     pub shape: Shape,
@@ -176,21 +184,21 @@ pub(super) struct Lowering<'a> {
     pub schedule: &'a Schedule<'a>,
     pub addresses: &'a Addresses,
     pub share: usize,
+    /// Of the group that is being lowered.
+    pub tactic: Tactic,
 }
 
 impl Lowering<'_> {
     /// The whole step, sampling included.
-    pub fn launches(&self) -> Result<Vec<Launch>> {
+    pub fn launches(&self, picks: &Picks) -> Result<Vec<Launch>> {
         let Schedule { groups, forks, .. } = self.schedule;
         let (mut launches, mut at) = (Vec::new(), 0);
-        for Fork { main, side } in forks {
-            launches.extend(self.launch_each(&groups[at..main.start])?);
-            launches.push(Launch::Fork(self.launch_each(&groups[side.clone()])?));
-            launches.extend(self.launch_each(&groups[main.clone()])?);
-            launches.push(Launch::Join);
-            at = side.end;
+        for fork in forks {
+            launches.extend(self.launch_each(at..fork.main.start, picks)?);
+            launches.extend(self.launch_fork(fork, picks)?);
+            at = fork.side.end;
         }
-        launches.extend(self.launch_each(&groups[at..])?);
+        launches.extend(self.launch_each(at..groups.len(), picks)?);
         let turns = groups
             .iter()
             .filter(|group| matches!(group.form, Form::BetweenPeers(_)));
@@ -207,6 +215,15 @@ impl Lowering<'_> {
         Ok(launches)
     }
 
+    pub fn launches_of(&self, offer: &Offer, picks: &Picks) -> Result<Vec<Launch>> {
+        let is_offered =
+            |fork: &&Fork| offer.kind == Kind::Fork && fork.main.start == offer.groups[0];
+        match self.schedule.forks.iter().find(is_offered) {
+            Some(fork) => self.launch_fork(fork, picks),
+            None => self.launch_each(offer.groups.iter().copied(), picks),
+        }
+    }
+
     pub fn run(&self, matrix: Matrix) -> Run {
         Run {
             address: self.address(matrix),
@@ -219,21 +236,43 @@ impl Lowering<'_> {
         self.buffer(matrix.buffer) + (matrix.offset * self.record.dtype(matrix).size()) as u64
     }
 
-    fn launch_each(&self, groups: &[Group]) -> Result<Vec<Launch>> {
-        let launches = groups.iter().map(|group| self.launch(group));
-        Ok(launches
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-            .collect())
+    fn launch_fork(&self, fork: &Fork, picks: &Picks) -> Result<Vec<Launch>> {
+        if picks.undoes(fork) {
+            return self.launch_each(fork.main.start..fork.side.end, picks);
+        }
+        let mut launches = vec![Launch::Fork(self.launch_each(fork.side.clone(), picks)?)];
+        launches.extend(self.launch_each(fork.main.clone(), picks)?);
+        launches.push(Launch::Join);
+        Ok(launches)
+    }
+
+    fn launch_each(
+        &self,
+        groups: impl Iterator<Item = usize>,
+        picks: &Picks,
+    ) -> Result<Vec<Launch>> {
+        let mut launches = Vec::new();
+        for at in groups {
+            let tactic = picks.of_group(at);
+            launches.extend(Self { tactic, ..*self }.launch(&self.schedule.groups[at])?);
+        }
+        Ok(launches)
     }
 
     fn launch(&self, group: &Group) -> Result<Vec<Launch>> {
         let at = self.shape.layout();
         let several = |kernels: Vec<_>| Ok(kernels.into_iter().map(Launch::Kernel).collect());
+        let asks_library = matches!(self.tactic, Tactic::Library(_));
         let kernel = match group.form {
             Form::BetweenPeers(ref turn) => return Ok(self.between_peers(turn)),
-            Form::Alone(Op::Product(product)) => return Ok(vec![Launch::Gemm(self.gemm(product))]),
+            Form::Alone(Op::Product(product)) if matches!(self.tactic, Tactic::Tiles(_)) => {
+                self.unrouted(product, None)
+            }
+            Form::Alone(Op::Product(product)) => return Ok(self.by_library(product, None)),
+            Form::Batches(product) if asks_library => return Ok(self.by_library(product, None)),
+            Form::Stream {
+                product, epilogue, ..
+            } if asks_library => return Ok(self.by_library(product, epilogue)),
             Form::Gelu(product, out) => {
                 let gemm = self.gemm(&Product { out, ..*product });
                 return Ok(vec![Launch::Gemm(Gemm { gelu: true, ..gemm })]);
@@ -338,7 +377,7 @@ impl Lowering<'_> {
     fn gather(
         &self,
         (table, scale): (Address, Option<f32>),
-        held: std::ops::Range<i64>,
+        held: Range<i64>,
         [offset, pitch]: [usize; 2],
         indices: usize,
         out: Matrix,
@@ -371,6 +410,12 @@ impl Lowering<'_> {
     fn step(&self, word: usize) -> Address {
         self.addresses.step + (word * size_of::<u32>()) as u64
     }
+}
+
+/// Reads this run of zeros.
+pub(super) fn sweep(zeros: Address, bytes: usize) -> KernelLaunch {
+    let source = Source::new("sweep", files!["sweep.cu"]);
+    KernelLaunch::new(source, bytes / (16 * THREADS), THREADS, &[zeros])
 }
 
 /// How many elements can be read at once, given every offset, pitch and width involved.

@@ -2,7 +2,7 @@
 
 use super::region::{Feed, region_lanes};
 use super::source::files;
-use super::{KernelLaunch, Launch, Lowering, Run, Source, THREADS};
+use super::{KernelLaunch, Launch, Lowering, Run, Source, THREADS, Tactic};
 use crate::Dtype;
 use crate::cuda::driver::Address;
 use crate::cuda::placement::PeerTurn;
@@ -91,6 +91,9 @@ impl PeerMemory {
 
 impl Lowering<'_> {
     pub(super) fn between_peers(&self, turn: &PeerTurn) -> Vec<Launch> {
+        if self.tactic == Tactic::Nccl {
+            return self.over_nccl(turn);
+        }
         let PeerTurn {
             first,
             exchange,
@@ -115,6 +118,20 @@ impl Lowering<'_> {
             None => Launch::BetweenPeers(exchange.map(|_| input, |out| self.run(out))),
         });
         launches
+    }
+
+    /// The buffers stay in the slot, where an all-reduce may so be in place. No rank ends a collective
+    /// before all have started it, so it stands for the meeting that frees the other slot.
+    fn over_nccl(&self, turn: &PeerTurn) -> Vec<Launch> {
+        let run = |matrix| self.run(matrix);
+        let first = turn.first.map(|region| self.region(region));
+        let then = match turn.quantize {
+            Some(quantize) => Some(self.quantized(turn.then, quantize)),
+            None => turn.then.map(|region| self.region(region)),
+        };
+        let [first, then] = [first, then].map(|kernel| kernel.map(Launch::Kernel));
+        let exchange = Launch::Nccl(turn.exchange.map(run, run));
+        first.into_iter().chain([exchange]).chain(then).collect()
     }
 
     fn reduce(

@@ -4,7 +4,9 @@ use std::ops::RangeInclusive;
 
 use super::region::{Feed, region_lanes};
 use super::source::files;
-use super::{KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Target, lanes};
+use super::{
+    KernelLaunch, Launch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Tactic, Target, lanes,
+};
 use crate::cuda::blas::{Gemm, Rows, Scales};
 use crate::cuda::placement::feed;
 use crate::quant::{Format, Packed};
@@ -53,6 +55,10 @@ impl Staging {
         let largest = |room| choices.clone().find(|choice| choice.bytes(x, slab) <= room);
         largest((target.shared_bytes - ATTENTION_BYTES) / 2)
             .or_else(|| largest(target.shared_bytes - STATIC_SHARED_BYTES))
+    }
+
+    pub(super) fn fewer_stages(self) -> Option<usize> {
+        Some(self.stages - 1).filter(|stages| STAGES.contains(stages))
     }
 
     fn bytes(self, x: Matrix, slab: &Slab) -> usize {
@@ -106,7 +112,10 @@ impl Lowering<'_> {
             ..
         } = self.gemm(product);
         let slab = &self.record.slabs[product.weight];
-        let staging = Staging::of(product, slab, self.target).expect("placement has checked");
+        let mut staging = Staging::of(product, slab, self.target).expect("placement has checked");
+        if let Tactic::Stages(stages) = self.tactic {
+            staging.stages = stages;
+        }
         let columns = epilogue.map_or(out.width, Region::width);
         let blocks = columns.min(self.target.multiprocessors);
         let source = Source::new(
@@ -189,6 +198,14 @@ impl Lowering<'_> {
             ))
     }
 
+    pub(super) fn by_library(&self, product: &Product, epilogue: Option<&Region>) -> Vec<Launch> {
+        let then = epilogue.map(|region| Launch::Kernel(self.region(region)));
+        [Launch::Gemm(self.gemm(product))]
+            .into_iter()
+            .chain(then)
+            .collect()
+    }
+
     pub(super) fn gemm(&self, product: &Product) -> Gemm {
         let rows = |matrix: Matrix| {
             let Matrix {
@@ -237,6 +254,10 @@ impl Lowering<'_> {
             out: rows(product.out),
             batches: product.batches,
             gelu: false,
+            algorithm: match self.tactic {
+                Tactic::Library(algorithm) => algorithm,
+                _ => 0,
+            },
         }
     }
 }

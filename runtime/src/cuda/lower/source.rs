@@ -2,6 +2,9 @@
 
 use std::fmt::Write;
 
+use include_dir::{Dir, include_dir};
+use xxhash_rust::xxh3::xxh3_64;
+
 use crate::Dtype;
 use crate::quant::Format;
 
@@ -90,4 +93,11 @@ impl Source {
             .map(|(name, text)| format!("#line 1 \"{name}\"\n{text}"))
             .collect()
     }
+}
+
+/// It changes with any kernel.
+pub(in crate::cuda) fn kernels_digest() -> u64 {
+    static KERNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/cuda/kernels");
+    let digests = KERNELS.files().map(|file| xxh3_64(file.contents()));
+    digests.fold(0, u64::wrapping_add)
 }

@@ -1,0 +1,107 @@
+//! Turns launches into a graph.
+
+use std::collections::HashMap;
+
+use rayon::prelude::*;
+
+use super::driver::{Function, Graph, Side, Stream};
+use super::lower::{KernelLaunch, Launch, Source};
+use super::{Cuda, cubins};
+use crate::Result;
+
+/// What tells one kernel's source from another's.
+pub(super) type SourceKey = (&'static str, String);
+
+impl Cuda {
+    pub(super) fn capture(&mut self, launches: &[Launch]) -> Result<Graph> {
+        self.load_kernels(launches)?;
+        for launch in flattened(launches) {
+            if let (Launch::Attention(attention, _), Some(cudnn)) = (launch, &mut self.cudnn) {
+                cudnn.prepare(attention.geometry);
+            }
+        }
+        let forks = launches.iter().any(|it| matches!(it, Launch::Fork(_)));
+        let side = forks.then(|| Side::new(&self.gpu)).transpose()?;
+        self.gpu
+            .capture(|| self.launch(launches, self.gpu.stream, side.as_ref(), false))
+    }
+
+    /// Compiles side by side. One that fails does not keep the others from loading.
+    pub(super) fn load_kernels(&mut self, launches: &[Launch]) -> Result<()> {
+        let mut sources = distinct_sources(launches);
+        sources.retain(|key, _| !self.functions.contains_key(key));
+        let sm = self.gpu.card.target.sm;
+        let compile = |(key, source)| (key, cubins::cubin(source, sm));
+        let cubins: Vec<(SourceKey, _)> = sources.into_par_iter().map(compile).collect();
+        let mut outcome = Ok(());
+        for (key, cubin) in cubins {
+            match cubin.and_then(|cubin| Function::load(&self.gpu, &cubin, key.0)) {
+                Ok(function) => drop(self.functions.insert(key, function)),
+                Err(error) => outcome = Err(error),
+            }
+        }
+        outcome
+    }
+
+    /// Its kernel has been loaded.
+    pub(super) fn start(&self, kernel: &KernelLaunch, stream: Stream, early: bool) -> Result<()> {
+        self.functions[&key(&kernel.source)].launch(kernel, stream, early)
+    }
+
+    fn launch(
+        &self,
+        launches: &[Launch],
+        stream: Stream,
+        side: Option<&Side>,
+        mut follows_library: bool,
+    ) -> Result<()> {
+        let links = || {
+            self.links
+                .as_ref()
+                .expect("a rank by itself has no exchanges")
+        };
+        let side = || side.expect("a fork has a second stream");
+        for launch in launches {
+            match launch {
+                Launch::Kernel(kernel) => self.start(kernel, stream, !follows_library),
+                Launch::Attention(attention, own) => (self.cudnn.as_ref())
+                    .and_then(|cudnn| cudnn.launch(attention, stream))
+                    .unwrap_or_else(|| self.start(own, stream, !follows_library)),
+                Launch::Gemm(gemm) => self.blas.launch(gemm, stream),
+                Launch::Nccl(exchange) => links().over_nccl(*exchange),
+                Launch::AllToAll(all) => links().all_to_all(all),
+                Launch::BetweenPeers(exchange) => links().between_peers(*exchange),
+                Launch::Fork(beside) => (side().fork())
+                    .and_then(|()| self.launch(beside, side().stream, None, follows_library)),
+                Launch::Join => side().join(),
+            }?;
+            if !matches!(launch, Launch::Fork(_) | Launch::Join) {
+                follows_library = matches!(
+                    launch,
+                    Launch::Nccl(_) | Launch::AllToAll(_) | Launch::Attention(..)
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn key(source: &Source) -> SourceKey {
+    (source.name, source.given.clone())
+}
+
+pub(super) fn distinct_sources(launches: &[Launch]) -> HashMap<SourceKey, &Source> {
+    let sources = flattened(launches).filter_map(|launch| match launch {
+        Launch::Kernel(kernel) | Launch::Attention(_, kernel) => Some(&kernel.source),
+        _ => None,
+    });
+    sources.map(|source| (key(source), source)).collect()
+}
+
+/// Those of both streams.
+fn flattened(launches: &[Launch]) -> impl Iterator<Item = &Launch> {
+    launches.iter().flat_map(|launch| match launch {
+        Launch::Fork(beside) => beside,
+        _ => std::slice::from_ref(launch),
+    })
+}
