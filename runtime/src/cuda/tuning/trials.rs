@@ -10,7 +10,6 @@ use crate::cuda::memory::{Memory, Pinned};
 use crate::cuda::schedule::Schedule;
 use crate::cuda::step::Shape;
 use crate::cuda::stopwatch::Stopwatch;
-use crate::cuda::transfers::download;
 use crate::record::Record;
 use crate::sampling::uniform;
 use crate::tune::{Choices, Key, Operation, Subject};
@@ -25,6 +24,8 @@ pub(super) struct Trials<'a> {
     sweep: KernelLaunch,
     _swept: Memory,
     stopwatch: Stopwatch,
+    /// The last results. Fresh memory for each would take longer than the copies.
+    found: Vec<Vec<u8>>,
 }
 
 pub(super) struct Trial {
@@ -35,7 +36,7 @@ pub(super) struct Trial {
     input: Option<(Run, Pinned)>,
     results: Vec<Run>,
     /// What the default gives.
-    expected: OnceCell<Vec<Vec<f32>>>,
+    expected: OnceCell<Vec<Vec<u8>>>,
 }
 
 impl<'a> Trials<'a> {
@@ -53,6 +54,7 @@ impl<'a> Trials<'a> {
             sweep: sweep(swept.address, swept.bytes),
             _swept: swept,
             stopwatch: Stopwatch::new(&cuda.gpu)?,
+            found: Vec::new(),
             cuda,
             record,
             schedule,
@@ -132,9 +134,13 @@ impl<'a> Trials<'a> {
         self.cuda.wait()
     }
 
-    fn results(&self, trial: &Trial) -> Result<Vec<Vec<f32>>> {
-        let read = |&run| Ok(download(&self.cuda.gpu, run)?.0);
-        trial.results.iter().map(read).collect()
+    fn download(&self, trial: &Trial, mut results: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        results.resize(trial.results.len(), Vec::new());
+        for (run, bytes) in trial.results.iter().zip(&mut results) {
+            bytes.resize(run.bytes(), 0);
+            self.cuda.gpu.download(run.address, bytes)?;
+        }
+        Ok(results)
     }
 
     fn noise(&self, run: Run) -> Result<(Run, Pinned)> {
@@ -170,17 +176,20 @@ impl Subject for Trials<'_> {
     /// The default runs last, so that nothing wrong is left for other excerpts to read.
     fn fault(&mut self, trial: &Trial, default: &Trial) -> Result<Option<String>> {
         self.run(trial)?;
-        let found = self.results(trial)?;
+        let spare = std::mem::take(&mut self.found);
+        self.found = self.download(trial, spare)?;
         self.run(default)?;
         let expected = match default.expected.get() {
             Some(expected) => expected,
             None => {
-                let results = self.results(default)?;
+                let results = self.download(default, Vec::new())?;
                 default.expected.get_or_init(|| results)
             }
         };
-        let (mut pairs, dtype) = (found.iter().zip(expected), self.cuda.program.dtype);
-        Ok(pairs.find_map(|(found, expected)| compare::fault(found, expected, dtype)))
+        let mut all = self.found.iter().zip(expected).zip(&trial.results);
+        Ok(all.find_map(|((found, expected), run)| {
+            compare::fault(found, expected, run.dtype, self.cuda.program.dtype)
+        }))
     }
 
     /// The sweep also keeps the GPU busy until the host has launched the graph.
