@@ -237,6 +237,12 @@ impl Links {
         self.post.gather(self.rank.group_ranks(), &()).map(drop)
     }
 
+    /// Whether another rank runs on this GPU.
+    pub fn shares_gpu(&self) -> bool {
+        let own = &self.seats[self.rank.index()];
+        self.seats.iter().filter(|&seat| seat == own).count() > 1
+    }
+
     pub fn has_nccl(&self) -> bool {
         self.nccl.is_some()
     }

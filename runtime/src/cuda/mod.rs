@@ -112,7 +112,7 @@ impl Cuda {
             ..gpu.card.target
         };
 
-        let platform = tuning::platform(&gpu, cudnn.is_some(), target.has_nccl)?;
+        let platform = tuning::platform(&gpu, cudnn.is_some(), links.as_ref())?;
         let mut choices = Choices::new(platform, tuning::file());
         if job.options.tuned {
             choices.read();

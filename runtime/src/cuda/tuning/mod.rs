@@ -11,6 +11,7 @@ pub(super) use excerpt::Excerpt;
 
 use self::trials::Trials;
 use super::driver::{self, Gpu};
+use super::links::Links;
 use super::lower::kernels_digest;
 use super::schedule::Schedule;
 use super::step::Shape;
@@ -24,7 +25,7 @@ pub(super) fn file() -> Option<PathBuf> {
     Some(cache_folder()?.join("tuning.jsonl"))
 }
 
-pub(super) fn platform(gpu: &Gpu, has_cudnn: bool, has_nccl: bool) -> Result<Platform> {
+pub(super) fn platform(gpu: &Gpu, has_cudnn: bool, links: Option<&Links>) -> Result<Platform> {
     fn named<T: ToString>(name: &str, (major, minor): (T, T)) -> String {
         format!("{name} {}.{}", major.to_string(), minor.to_string())
     }
@@ -36,12 +37,15 @@ pub(super) fn platform(gpu: &Gpu, has_cudnn: bool, has_nccl: bool) -> Result<Pla
     if has_cudnn {
         libraries.push(named("cuDNN", cudnn::version()?));
     }
-    if has_nccl {
+    if links.is_some_and(Links::has_nccl) {
         libraries.push(named("NCCL", nccl::version()?));
     }
     let card = &gpu.card;
+    let mut device = format!("{}, {} SMs", card.name, card.target.multiprocessors);
+    // Ranks that take turns at one GPU disturb each other's times.
+    device.extend(links.is_some_and(Links::shares_gpu).then_some(", shared"));
     Ok(Platform {
-        device: format!("{}, {} SMs", card.name, card.target.multiprocessors),
+        device,
         libraries: libraries.join(", "),
         kernels: format!("{} {:016x}", env!("CARGO_PKG_VERSION"), kernels_digest()),
     })
