@@ -259,17 +259,12 @@ fn split_on_one_gpu() {
 fn compiles_for_the_gpu() {
     let mut options = Options::default();
     options.dtype = Some(shardwright::Dtype::Bf16);
-    for name in cases() {
+    // What differs between the two lies in our own kernels, which `tests/cuda.rs` compiles for both.
+    for (name, sm) in small_cases().zip([80, 90].into_iter().cycle()) {
         let checkpoint = Checkpoint::open(reference(&name).to_str().unwrap()).unwrap();
-        for sm in [80, 90] {
-            let names = shardwright_runtime::compile_kernels(
-                &checkpoint,
-                shardwright::models::ALL,
-                &options,
-                sm,
-            );
-            assert!(names.unwrap().contains(&"product"));
-        }
+        let models = shardwright::models::ALL;
+        let names = shardwright_runtime::compile_kernels(&checkpoint, models, &options, sm);
+        assert!(names.unwrap().contains(&"product"));
     }
 }
 

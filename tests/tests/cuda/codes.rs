@@ -139,6 +139,12 @@ fn compiles() {
         let (_folder, checkpoint) = identities(format, form);
         let options = options(Device::Cuda, 3, QuantizeActivations::Always);
         let names = compile_kernels(&checkpoint, &[&model::ARCHITECTURE], &options, 90).unwrap();
-        assert!(names.contains(&"reduce"), "{names:?}");
+        // The activation only scales a partial sum, so no region follows its all-reduce.
+        let quantizer = if form == FORMS[2] {
+            "quantize"
+        } else {
+            "reduce"
+        };
+        assert!(names.contains(&quantizer), "{names:?} with {form}");
     }
 }
