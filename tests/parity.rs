@@ -260,7 +260,8 @@ fn compiles_for_the_gpu() {
     let mut options = Options::default();
     options.dtype = Some(shardwright::Dtype::Bf16);
     // What differs between the two lies in our own kernels, which `tests/cuda.rs` compiles for both.
-    for (name, sm) in small_cases().zip([80, 90].into_iter().cycle()) {
+    let names = small_cases().chain(["llama", "mamba2"].map(String::from));
+    for (name, sm) in names.zip([80, 90].into_iter().cycle()) {
         let checkpoint = Checkpoint::open(reference(&name).to_str().unwrap()).unwrap();
         let models = shardwright::models::ALL;
         let names = shardwright_runtime::compile_kernels(&checkpoint, models, &options, sm);
