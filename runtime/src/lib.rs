@@ -21,6 +21,7 @@ mod model;
 #[doc(hidden)]
 pub mod plan;
 mod program;
+mod progress;
 mod quant;
 mod ranks;
 mod record;

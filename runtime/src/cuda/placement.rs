@@ -11,7 +11,7 @@ use crate::record::{
 
 /// Every block of a product repeats its prologue, token by token. Beyond this many tokens, a
 /// kernel of its own is quicker.
-const PROLOGUE_TOKENS: usize = 2;
+pub(super) const PROLOGUE_TOKENS: usize = 2;
 
 /// Neighbouring operations that run as one launch.
 pub(super) struct Group<'a> {

@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 
+use super::lower::STREAMED_TOKENS;
 use crate::backend::{MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, padded, step_tokens, wanted_rows};
 use crate::record::Bucket;
 
@@ -15,8 +16,6 @@ const DRAW_WORDS: usize = 6;
 pub(super) const MAX_RECALLED_PAGES: usize = 256;
 /// Expanding a position pays once about this many queries see it.
 const LEAST_QUERIES: usize = 16;
-/// So few, as in verifying drafts, stream their weights, and padding would make them slower.
-const FEW_TOKENS: usize = 8;
 const NO_PAGE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,9 +77,10 @@ impl Shape {
             .iter()
             .copied()
             .filter(|count| (exact.tokens..=most).contains(count));
+        // Few tokens, as in verifying drafts, stream their weights, and padding would slow them.
         let asked = fitting
             .min()
-            .filter(|_| !decodes && exact.tokens > FEW_TOKENS);
+            .filter(|_| !decodes && exact.tokens > STREAMED_TOKENS);
         let pages = step.most(|span| span.pages.len());
         let pairs = step.most(|span| span.tokens.len() * span.pages.len());
         let expands = recalls && pages <= MAX_RECALLED_PAGES && pairs >= LEAST_QUERIES * pages;

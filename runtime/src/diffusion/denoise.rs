@@ -2,8 +2,6 @@
 
 use std::f32::consts::TAU;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-
 use super::layout::reorder;
 use super::scheduler::Scheduler;
 use super::signature::{Named, one_sample};
@@ -158,7 +156,11 @@ impl Denoiser {
                     .map(|(pass, own)| signature.step(pass, sample, own)),
             );
         }
-        let progress = progress_bar(denoising.steps, self.shows_progress);
+        let progress = crate::progress::bar(
+            "denoising {wide_bar} {pos}/{len}, {eta} left",
+            denoising.steps,
+            self.shows_progress,
+        );
         for index in 0..denoising.steps {
             let samples = latents.chunks(latents.len() / batch);
             for (steps, latents) in steps.chunks_mut(passes.len()).zip(samples) {
@@ -263,15 +265,4 @@ fn guided(velocities: Vec<Vec<f32>>, scale: Option<f32>) -> Vec<f32> {
     pairs
         .map(|(positive, negative)| negative + scale * (positive - negative))
         .collect()
-}
-
-/// Drawn on standard error, and only if that is a terminal.
-fn progress_bar(steps: usize, shows: bool) -> ProgressBar {
-    if !shows {
-        return ProgressBar::hidden();
-    }
-    let style = ProgressStyle::with_template("denoising {wide_bar} {pos}/{len}, {eta} left");
-    ProgressBar::new(steps as u64)
-        .with_style(style.expect("the template is valid"))
-        .with_finish(ProgressFinish::AndClear)
 }

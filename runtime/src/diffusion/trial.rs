@@ -50,11 +50,11 @@ impl Denoiser {
         tuning: Tuning,
     ) -> Result<Vec<Tuned>> {
         let steps = self.trial(denoising, 1, context)?.steps;
+        if self.summary.device == Device::Cpu {
+            return Ok(Vec::new());
+        }
         let mut tour = Tour::new(&mut *self.ranks, tuning, steps.len(), self.shows_progress);
-        for step in steps
-            .into_iter()
-            .filter(|_| self.summary.device != Device::Cpu)
-        {
+        for step in steps {
             tour.visit("a step".into(), step)?;
         }
         Ok(tour.finish())

@@ -10,13 +10,13 @@ mod tests;
 use std::str::FromStr;
 
 pub(crate) use choices::{Choice, Choices, Key, Platform};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 pub(crate) use round::{Subject, tune};
 use serde::{Deserialize, Serialize};
 pub(crate) use task::Operation;
 
-use crate::Result;
 use crate::backend::{Ranks, Step};
+use crate::{Result, progress};
 
 /// The first of every operation's tactics: what runs without a cache.
 pub(crate) const DEFAULT: &str = "default";
@@ -71,16 +71,10 @@ pub(crate) struct Tour<'a> {
 
 impl<'a> Tour<'a> {
     pub fn new(ranks: &'a mut dyn Ranks, tuning: Tuning, steps: usize, shows: bool) -> Self {
-        let style = ProgressStyle::with_template("tuning {wide_bar} {pos}/{len} {msg}")
-            .expect("the template is fixed");
-        let progress = match shows {
-            true => ProgressBar::new(steps as u64).with_style(style),
-            false => ProgressBar::hidden(),
-        };
         Self {
             ranks,
             tuning,
-            progress: progress.with_finish(ProgressFinish::AndClear),
+            progress: progress::bar("tuning {wide_bar} {pos}/{len} {msg}", steps, shows),
             found: Vec::new(),
         }
     }

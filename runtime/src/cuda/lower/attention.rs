@@ -165,7 +165,9 @@ impl Lowering<'_> {
             Tactic::Keys(keys) => keys,
             _ => most,
         };
-        [64, 32, 16].into_iter().filter(move |&keys| keys <= most)
+        [PAGE_TOKENS, 32, 16]
+            .into_iter()
+            .filter(move |&keys| keys <= most)
     }
 
     /// The first choice whose shared memory this GPU has.

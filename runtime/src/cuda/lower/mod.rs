@@ -22,7 +22,7 @@ mod turn;
 pub(super) use attention::{cache_pitches, scratch_bytes};
 pub(super) use experts::has_few_rows;
 pub(super) use peers::{MOST_PEERS, PATIENCE_SECONDS, PeerMemory};
-pub(super) use product::{Staging, suits_scaled_gemm};
+pub(super) use product::{MOST_TOKENS as STREAMED_TOKENS, Staging, suits_scaled_gemm};
 pub(super) use region::region_lanes;
 pub(super) use sample::TALLY_BYTES;
 pub(super) use source::{Source, kernels_digest};

@@ -5,7 +5,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::experts::{FEW_ROWS, MANY_ROWS, has_few_rows};
 use super::{Kind, Lowering, Offer, Staging, Tactic};
 use crate::cuda::blas::MOST_ALGORITHMS;
-use crate::cuda::placement::{Form, Group, PeerTurn};
+use crate::cuda::placement::{Form, Group, PROLOGUE_TOKENS, PeerTurn};
 use crate::cuda::schedule::{Fork, is_asked};
 use crate::record::{Attend, Custom, Exchange, Matrix, Op, Product, Record, Routing, Storage};
 
@@ -43,7 +43,7 @@ impl Lowering<'_> {
             } => {
                 let slab = &self.record.slabs[product.weight];
                 let fewer = Staging::of(product, slab, self.target)?.fewer_stages();
-                let is_open = product.x.rows > 2 && prologue.is_none() && slab.packed().is_none();
+                let is_open = product.x.rows > PROLOGUE_TOKENS && slab.packed().is_none();
                 let others = fewer.map(Tactic::Stages).into_iter();
                 let fused = [
                     (prologue.is_some(), "prologue"),
@@ -147,8 +147,13 @@ impl Lowering<'_> {
         let is_unrepeatable = ops.any(|op| {
             matches!(
                 op,
-                Op::Exchange(_) | Op::AllToAll(_) | Op::Scan(_) | Op::Convolve(_)
-            ) || matches!(op, Op::Keep(_) | Op::Resume(_))
+                Op::Exchange(_)
+                    | Op::AllToAll(_)
+                    | Op::Scan(_)
+                    | Op::Convolve(_)
+                    | Op::Keep(_)
+                    | Op::Resume(_)
+            )
         });
         if is_unrepeatable || branches.iter().all(|branch| is_asked(self.record, branch)) {
             return None;

@@ -14,7 +14,7 @@ use crate::record::{Matrix, Product, Region};
 use crate::weights::Slab;
 
 /// The width of a tensor-core fragment.
-const MOST_TOKENS: usize = 8;
+pub(in crate::cuda) const MOST_TOKENS: usize = 8;
 const TILE_ROWS: usize = 16;
 const LINE_BYTES: usize = 128;
 const CHUNK_BYTES: usize = 16;
