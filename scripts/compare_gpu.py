@@ -13,12 +13,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import bench_diffusion
+from conformance import read_tensors
 from measure import (
     BATCH_DECODE,
     CEILING_GB_PER_S,
@@ -100,7 +101,22 @@ def conforms(binary: Path, shape: str, cases: Path) -> bool:
     sizes = ["--layers", layers, "--tokens", CHECKED_TOKENS]
     output_of(sys.executable, maker, config_of(shape), cases, *sizes)
     mappings = [f"--mappings={flags}" for flags in CHECKED_STEPS]
-    return passes_cases(binary, str(cases), "--dtype", "bf16", *mappings)
+    passed = passes_cases(binary, str(cases), "--dtype", "bf16", *mappings)
+    return passed and (shape not in OVER_PEER or draws_likeliest(binary, cases / shape))
+
+
+def draws_likeliest(binary: Path, checkpoint: Path) -> bool:
+    """Checks the prefill that is timed, which keeps no logits. Rounding may swap the top two."""
+    write_tokenizer(checkpoint)
+    ids = read_tensors(checkpoint / "inputs.safetensors")["input_ids"][2].cast("q")
+    _, (*_, width), expected = read_tensors(checkpoint / "expected.safetensors")["logits"]
+    logits = expected.cast("f")[-width:].tolist()
+    flags = ["--prompt", words_of(ids[-CHECKED_TOKENS:]), "--max-tokens", 1, "--graph-tokens", 2048]
+    word = output_of(binary, "generate", checkpoint, *ON_GPU, *flags)
+    shortfall = 1 - logits[int(word.strip("w \n"))] / max(logits)
+    case = json.loads((checkpoint.parent / "cases.json").read_text())[checkpoint.name]
+    print(f"{checkpoint.name}: the first token is {shortfall:.1e} below the top", file=sys.stderr)
+    return bool(shortfall <= 2 * case["bf16_error"])
 
 
 def beside_torch(binary: Path, shape: str) -> Iterator[Row]:
@@ -129,6 +145,10 @@ def beside_diffusers(binary: Path) -> Row:
     )
 
 
+def words_of(ids: Iterable[int]) -> str:
+    return " ".join(f"w{token}" for token in ids)
+
+
 def write_tokenizer(checkpoint: Path) -> None:
     """Each token is a word."""
     size = json.loads((checkpoint / "config.json").read_text())["vocab_size"]
@@ -142,7 +162,7 @@ def write_tokenizer(checkpoint: Path) -> None:
 def beside_bench(binary: Path, checkpoint: Path) -> Row:
     """The mean time between words, as the reader of the command's output sees it."""
     write_tokenizer(checkpoint)
-    prompt = " ".join(f"w{token}" for token in range(DECODE.context))
+    prompt = words_of(range(DECODE.context))
     command = [str(binary), "generate", str(checkpoint), *ON_GPU, "--prompt", prompt]
     command += "--max-tokens 128 --temperature 0.8 --top-p 0.9 --seed 0".split()
     arrivals: list[float] = []

@@ -72,6 +72,19 @@ fn shares_and_layer_counts_imply_the_degrees_and_set_the_slices() {
 }
 
 #[test]
+fn the_last_layer_of_a_prompt_ends_on_one_row() {
+    let flops = |flags| {
+        let plan = plan(shape("3.2-1b"), flags);
+        let last = |section: &&Value| items(&section["indices"]).any(|index| index == 15);
+        let section = items(&plan["ranks"][0]["sections"]).find(last).unwrap();
+        *column(&section["launches"], "flops").last().unwrap()
+    };
+    let down_proj = 2.0 * 8192.0 * 2048.0;
+    assert_eq!(flops("--tokens 512"), down_proj);
+    assert_eq!(flops("--tokens 512 --batch 4 --tp 2"), 2.0 * down_proj);
+}
+
+#[test]
 fn a_plan_counts_the_weights_that_are_loaded() {
     let mapping = "--shares 3,1,2,1 --pp 2 --dtype f32";
     let flags = format!("{mapping} --device cpu --job prefill --context 1 --json");

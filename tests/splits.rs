@@ -169,6 +169,27 @@ proptest! {
     }
 }
 
+#[test]
+fn dropping_unwanted_rows_changes_no_token() {
+    let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference");
+    for case in ["gpt-neox", "deepseek-v3", "mamba", "nemotron-h"] {
+        let tokens = |logits, tp| {
+            let requests = [23, 9, 2].map(|length| {
+                let mut request = request(Vec::from_iter(3..3 + length));
+                request.logits = logits;
+                request
+            });
+            let mut options = degrees(tp, 1);
+            options.chunk = 10;
+            let outcomes = run(&open(&cases.join(case)), &options, &requests);
+            Vec::from_iter(outcomes.into_iter().map(|outcome| outcome.tokens))
+        };
+        let expected = tokens(true, 1);
+        assert_eq!(tokens(false, 1), expected, "{case}");
+        assert_eq!(tokens(false, 3), expected, "{case}");
+    }
+}
+
 /// The shape and the values of each tensor.
 type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 

@@ -38,8 +38,11 @@ fn quantizing(rank: &Value) -> Vec<String> {
             .unwrap()
             .to_owned(),
     };
-    let launches = items(&rank["sections"]).flat_map(|section| items(&section["launches"]));
-    launches
+    let selects = |launch: &Value| launch["calls"][0]["kind"] == "select";
+    // A prompt's last layer ends on one row, whose inputs stay as they are.
+    let sections = items(&rank["sections"]).filter(|it| !items(&it["launches"]).any(selects));
+    sections
+        .flat_map(|section| items(&section["launches"]))
         .map(|launch| Vec::from_iter(items(&launch["calls"]).map(word)).join(" + "))
         .filter(|calls| calls.contains("quantize"))
         .collect()

@@ -14,6 +14,8 @@ mod packed;
 mod scans;
 #[path = "cuda/tuning.rs"]
 mod tuning;
+#[path = "cuda/wanted.rs"]
+mod wanted;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::RwLock;
@@ -251,6 +253,8 @@ fn sampling_draws_the_tokens_that_the_cpu_draws() {
     for (keys, tp) in [
         (r#""vocab_size": 101"#, 1),
         (r#""vocab_size": 40011"#, 1),
+        // More logits than a thread keeps in registers.
+        (r#""vocab_size": 170011"#, 1),
         (r#""vocab_size": 20011"#, 3),
     ] {
         let [cpu, gpu] = [Device::Cpu, Device::Cuda].map(|device| {

@@ -26,6 +26,7 @@ mod stacks;
 mod terms;
 mod trace;
 mod unmasked;
+mod wanted;
 
 pub use attention::{Attention, Cache};
 pub use boundary::Stage;

@@ -142,6 +142,9 @@ impl Recorder {
         self.turns.take();
         super::boundary::scatter(&mut record, &self.rank, &self.scattered.take());
         super::mix::fold(&mut record);
+        if let Some(wanted) = self.bucket.wanted {
+            super::wanted::narrow(&mut record, self.bucket.tokens, wanted);
+        }
         super::ports::hoist(&mut record);
         super::chain::join(&mut record);
         if self.dtype != Dtype::F32 {
