@@ -4,56 +4,83 @@ constexpr int DIGIT_BITS = 10, KEY_BITS = 30;
 constexpr u32 LAST_KEY = 1u << KEY_BITS;
 // No noise lifts a logit that lies this many temperatures below the top.
 constexpr float OUT_OF_REACH = 32.0f;
-static_assert(THREADS == 1 << DIGIT_BITS);
+static_assert(THREADS == 1 << DIGIT_BITS && THREADS == 32 * 32);
 
-// Those of this block.
-template <class Visit>
-DEVICE void each_logit(const float* logits, Visit visit) {
-    constexpr int AT_ONCE = 8, STRIDE = BLOCKS * THREADS;
-    for (int first = blockIdx.x % BLOCKS * THREADS + threadIdx.x; first < VOCABULARY;
-         first += AT_ONCE * STRIDE) {
-        float loaded[AT_ONCE];
-        UNROLL for (int index = 0; index < AT_ONCE; index++) {
-            loaded[index] = logits[min(first + index * STRIDE, VOCABULARY - 1)];
+// A thread's share of a row. Every pass reads it, so as much as fits stays in registers.
+struct Logits {
+    static constexpr int STRIDE = BLOCKS * THREADS, SHARE = (VOCABULARY + STRIDE - 1) / STRIDE;
+    static constexpr int HELD = SHARE < 20 ? SHARE : 20;
+    const float* row;
+    int first = blockIdx.x % BLOCKS * THREADS + threadIdx.x;
+    float held[HELD];
+
+    DEVICE Logits(const float* row) : row(row) {
+        UNROLL for (int index = 0; index < HELD; index++) {
+            held[index] = row[min(first + index * STRIDE, VOCABULARY - 1)];
         }
-        UNROLL for (int index = 0; index < AT_ONCE; index++) {
-            if (first + index * STRIDE < VOCABULARY) visit(loaded[index]);
+    }
+
+    template <class Visit>
+    DEVICE void each(Visit visit) const {
+        UNROLL for (int index = 0; index < HELD; index++) {
+            if (first + index * STRIDE < VOCABULARY) visit(held[index]);
         }
+        constexpr int AT_ONCE = 8;
+        for (int start = first + HELD * STRIDE; start < VOCABULARY; start += AT_ONCE * STRIDE) {
+            float loaded[AT_ONCE];
+            UNROLL for (int index = 0; index < AT_ONCE; index++) {
+                loaded[index] = row[min(start + index * STRIDE, VOCABULARY - 1)];
+            }
+            UNROLL for (int index = 0; index < AT_ONCE; index++) {
+                if (start + index * STRIDE < VOCABULARY) visit(loaded[index]);
+            }
+        }
+    }
+};
+
+template <bool SHOWS_WRITES>
+DEVICE void meet_row() {
+    if constexpr (BLOCKS == 1) {
+        __syncthreads();
+    } else {
+        meet_cluster<SHOWS_WRITES>();
     }
 }
 
-// Combines what each block of the row has just written to this place in its shared memory.
+// Combines what each block of the row has just written to this place in its shared memory. The
+// others may read the place until the blocks next meet.
 template <class Value, class Combine>
 DEVICE Value across_row(const Value& own, Combine combine) {
+    meet_row<true>();
     if constexpr (BLOCKS == 1) {
-        __syncthreads();
         return own;
     } else {
-        meet_cluster<true>();
         Value value = read_in(0, own);
-        UNROLL for (int block = 1; block < BLOCKS; block++) value =
-            combine(value, read_in(block, own));
-        meet_cluster<true>();
+        UNROLL for (int block = 1; block < BLOCKS; block++) {
+            value = combine(value, read_in(block, own));
+        }
         return value;
     }
 }
 
-// The sum of `value` over this thread and those before it, and over all.
-DEVICE u64 running_sum(u64 value, u64& total) {
-    __shared__ u64 of_warp[THREADS / 32];
-    const int lane = threadIdx.x % 32;
+// The sum of `value` over this lane and those before it.
+DEVICE u64 through_lane(u64 value) {
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
         const u64 earlier = __shfl_up_sync(ALL_LANES, value, distance);
-        if (lane >= distance) value += earlier;
-    }
-    if (lane == 31) of_warp[threadIdx.x / 32] = value;
-    __syncthreads();
-    total = 0;
-    for (int warp = 0; warp < THREADS / 32; warp++) {
-        if (warp == threadIdx.x / 32) value += total;
-        total += of_warp[warp];
+        if (threadIdx.x % 32 >= distance) value += earlier;
     }
     return value;
+}
+
+// The sum of `value` over this thread and those before it, and over all.
+DEVICE u64 running_sum(u64 value, u64& total) {
+    __shared__ u64 of_warp[32];
+    value = through_lane(value);
+    if (threadIdx.x % 32 == 31) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    const u64 own = of_warp[threadIdx.x % 32], through = through_lane(own);
+    total = __shfl_sync(ALL_LANES, through, 31);
+    return value + __shfl_sync(ALL_LANES, through - own, threadIdx.x / 32);
 }
 
 // In shared memory only a 32-bit atomic is one instruction, so this carries by hand.
@@ -66,15 +93,17 @@ DEVICE void add_to(u64& bin, u64 weight) {
 // The first key by which the kept logits weigh `needed(their total)`. It finds a digit a pass.
 // Weights are integers, so that the order of the atomics does not matter.
 template <class Weigh, class Needed>
-DEVICE u32 find_cutoff(const float* logits, const Tally& tally, Weigh weigh, Needed needed_of) {
-    __shared__ u64 bins[THREADS], found_before;
+DEVICE u32 find_cutoff(const Logits& logits, const Tally& tally, Weigh weigh, Needed needed_of) {
+    // Passes take turns, so that none clears what another block still reads.
+    __shared__ u64 turns[2][THREADS], found_before;
     __shared__ u32 found_digit;
     u32 prefix = 0;
     u64 needed;
     for (int shift = KEY_BITS - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        u64* const bins = turns[shift / DIGIT_BITS % 2];
         bins[threadIdx.x] = 0;
         __syncthreads();
-        each_logit(logits, [&](float logit) {
+        logits.each([&](float logit) {
             const u32 key = tally.key(logit);
             if (key <= tally.cutoff && key >> shift >> DIGIT_BITS == prefix) {
                 add_to(bins[(key >> shift) % THREADS], weigh(logit));
@@ -102,9 +131,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     wait_for_earlier_kernels();
     if (!draw.wanted || draw.temperature == 0.0f) return;
 
-    const float* logits = rows + row * VOCABULARY;
+    const Logits logits(rows + row * VOCABULARY);
     float top = -infinity(), depth = -infinity();
-    each_logit(logits, [&](float logit) { top = fmaxf(top, logit), depth = fmaxf(depth, -logit); });
+    logits.each([&](float logit) { top = fmaxf(top, logit), depth = fmaxf(depth, -logit); });
     top = across_block<THREADS>(top, Largest());
     depth = across_block<THREADS>(depth, Largest());
     __shared__ float2 bounds;
@@ -128,4 +157,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                                    [&](u64 total) { return u64(double(total) * draw.top_p); });
     }
     if (threadIdx.x == 0 && blockIdx.x % BLOCKS == 0) tallies[row] = tally;
+    // A block must outlive the reads of its shared memory.
+    meet_row<false>();
 }
