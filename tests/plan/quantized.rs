@@ -38,11 +38,8 @@ fn quantizing(rank: &Value) -> Vec<String> {
             .unwrap()
             .to_owned(),
     };
-    let selects = |launch: &Value| launch["calls"][0]["kind"] == "select";
-    // A prompt's last layer ends on one row, whose inputs stay as they are.
-    let sections = items(&rank["sections"]).filter(|it| !items(&it["launches"]).any(selects));
-    sections
-        .flat_map(|section| items(&section["launches"]))
+    let launches = items(&rank["sections"]).flat_map(|section| items(&section["launches"]));
+    launches
         .map(|launch| Vec::from_iter(items(&launch["calls"]).map(word)).join(" + "))
         .filter(|calls| calls.contains("quantize"))
         .collect()
@@ -109,7 +106,14 @@ fn norms_activations_and_all_reduces_quantise_their_results() {
     const SUMMED: &str = "all-reduce + region + quantize";
     const FUSED: &str = "region + quantize";
     // Our own products, which NVFP4 takes, have the activation as their epilogue.
-    for (scheme, when, activated) in [(blocks(), "auto", FUSED), (nvfp4(), "always", "quantize")] {
+    // The last layer ends on one row, which only `always` quantises.
+    let unsplit_ends: [&[&str]; 2] = [&[FUSED], &[FUSED, "quantize", FUSED, "quantize"]];
+    let split_ends: [&[&str]; 2] = [
+        &[SUMMED, "quantize"],
+        &[SUMMED, "quantize", "quantize", "quantize"],
+    ];
+    let cases = [(blocks(), "auto", FUSED), (nvfp4(), "always", "quantize")];
+    for (n, (scheme, when, activated)) in cases.into_iter().enumerate() {
         let config = llama(json!({"quantization_config": scheme}));
         let ranks = |flags| {
             let flags = format!("--tokens 64 --quantize-activations {when} {flags}");
@@ -120,13 +124,19 @@ fn norms_activations_and_all_reduces_quantise_their_results() {
             [FUSED, "quantize", FUSED, activated],
             [SUMMED, "quantize", SUMMED, activated],
         );
-        assert_eq!(quantizing(&ranks("")[0]), alone);
-        assert_eq!(quantizing(&ranks("--tp 3")[2]), split);
+        assert_eq!(
+            quantizing(&ranks("")[0]),
+            [&alone, unsplit_ends[n]].concat()
+        );
+        assert_eq!(
+            quantizing(&ranks("--tp 3")[2]),
+            [&split, split_ends[n]].concat()
+        );
         for boundary in [
             "--tp 2 --pp 2",
             "--tp 2 --pp 2 --pp-boundary reduce-scatter",
         ] {
-            let after_the_cut = [&[FUSED], &split[1..], &split].concat();
+            let after_the_cut = [&[FUSED], &split[1..], &split, split_ends[n]].concat();
             assert_eq!(quantizing(&ranks(boundary)[2]), after_the_cut);
         }
     }
