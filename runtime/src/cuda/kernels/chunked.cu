@@ -102,11 +102,7 @@ struct alignas(8) Clock {
     // Each lane of one warp brings the steps of two neighbouring tokens.
     DEVICE void set(const float (&own)[2], float rate) {
         const int lane = threadIdx.x % 32;
-        float sum = own[0] + own[1];
-        UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-            const float lower = __shfl_up_sync(ALL_LANES, sum, distance);
-            if (lane >= distance) sum += lower;
-        }
+        const float sum = through_lane(own[0] + own[1]);
         const float sums[] = {sum - own[1], sum}, last = __shfl_sync(ALL_LANES, sum, 31);
         UNROLL for (int side = 0; side < 2; side++) {
             const int t = 2 * lane + side;

@@ -145,6 +145,16 @@ DEVICE Value across_lanes(Value value, Combine combine) {
     return value;
 }
 
+// The sum of `value` over this lane and those before it.
+template <class Value>
+DEVICE Value through_lane(Value value) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        const Value earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        if (threadIdx.x % 32 >= distance) value += earlier;
+    }
+    return value;
+}
+
 template <int THREADS, class Value, class Combine>
 DEVICE Value across_block(Value value, Combine combine) {
     __shared__ Value of_warp[THREADS / 32];

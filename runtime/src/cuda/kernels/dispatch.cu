@@ -25,11 +25,7 @@ DEVICE void pick(const T* gates, bool is_live, float* weights, int* experts) {
 
 // Adds to `total` the counts of all lanes, and returns what it would be with the lower ones alone.
 DEVICE int take_run(int count, int& total) {
-    int sum = count;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        const int lower = __shfl_up_sync(ALL_LANES, sum, distance);
-        if (threadIdx.x % 32 >= distance) sum += lower;
-    }
+    const int sum = through_lane(count);
     const int first = total + sum - count;
     total += __shfl_sync(ALL_LANES, sum, 31);
     return first;

@@ -63,15 +63,6 @@ DEVICE Value across_row(const Value& own, Combine combine) {
     }
 }
 
-// The sum of `value` over this lane and those before it.
-DEVICE u64 through_lane(u64 value) {
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        const u64 earlier = __shfl_up_sync(ALL_LANES, value, distance);
-        if (threadIdx.x % 32 >= distance) value += earlier;
-    }
-    return value;
-}
-
 // The sum of `value` over this thread and those before it, and over all.
 DEVICE u64 running_sum(u64 value, u64& total) {
     __shared__ u64 of_warp[32];
