@@ -156,8 +156,7 @@ impl<'a> Placer<'a> {
         // Until the last turn, peers may have been reading the slot.
         let is_fresh =
             (record.ops[self.since..at].iter().rev()).any(|op| op.writes().contains(&x.buffer));
-        let is_whole = x.elements() == record.buffers[x.buffer].len;
-        let is_in_place = is_fresh && is_whole && self.has_one_reader(x);
+        let is_in_place = is_fresh && record.is_whole(x) && self.has_one_reader(x);
         let feeds_rows = |first: &Region| {
             let reads_rows = |then: &Region| {
                 let mut sums = then

@@ -145,10 +145,9 @@ impl Rewrite<'_> {
     /// This rank's piece of a value, for a reader that `ops` will precede. If nothing else reads
     /// the value, the sum or the pointwise region that gives it is made to give only the piece.
     fn piece(&mut self, whole: Matrix, ops: &mut Vec<Op>) -> Matrix {
-        let is_whole_buffer = whole.elements() == self.record.buffers[whole.buffer].len;
         let writes_it = |ops: &Vec<Op>| matches!(&ops[..], [op] if op.writes() == [whole.buffer]);
         let writer = (self.ops.iter().position(writes_it))
-            .filter(|_| is_whole_buffer && self.readers[whole.buffer] == 1);
+            .filter(|_| self.record.is_whole(whole) && self.readers[whole.buffer] == 1);
         let mut replacement = Vec::new();
         match writer.map(|place| (place, self.ops[place][0].clone())) {
             Some((place, Op::Exchange(Exchange::AllReduce { x, .. }))) => {

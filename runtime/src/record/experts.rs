@@ -217,8 +217,7 @@ impl Recorder {
     /// The tensor in a buffer of its own, of the run's type.
     fn whole_buffer(&self, tensor: Tensor) -> Result<Tensor> {
         let x = self.narrow_matrix(tensor)?;
-        let is_whole = x.elements() == self.record.borrow().buffers[x.buffer].len;
-        let x = if is_whole {
+        let x = if self.record.borrow().is_whole(x) {
             x
         } else {
             self.arrange(vec![(0, x)], x.width)

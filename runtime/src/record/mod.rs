@@ -316,6 +316,11 @@ impl Record {
         }
     }
 
+    /// Whether the rows are all of their buffer.
+    pub fn is_whole(&self, matrix: Matrix) -> bool {
+        matrix.elements() == self.buffers[matrix.buffer].len
+    }
+
     pub fn dtype(&self, matrix: Matrix) -> Dtype {
         self.buffers[matrix.buffer].dtype
     }

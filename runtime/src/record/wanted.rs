@@ -23,7 +23,7 @@ pub(super) fn narrow(record: &mut Record, tokens: usize, wanted: usize) {
     let needs = needs(record, tokens);
     let ops = std::mem::take(&mut record.ops);
     let twins = ops.iter().filter_map(|op| match *op {
-        Op::Select { x, out } if is_whole(x, record) => Some((x.buffer, out.buffer)),
+        Op::Select { x, out } if record.is_whole(x) => Some((x.buffer, out.buffer)),
         _ => None,
     });
     let mut narrower = Narrower {
@@ -60,7 +60,7 @@ fn needs(record: &Record, tokens: usize) -> Vec<Need> {
         let asked = op.writes().iter().map(|&buffer| of_buffer[buffer]).max();
         *need = match (op, asked) {
             // A buffer has one twin, so a second selection from it takes all its rows.
-            (&Op::Select { x, .. }, _) if is_whole(x, record) && selected.insert(x.buffer) => {
+            (&Op::Select { x, .. }, _) if record.is_whole(x) && selected.insert(x.buffer) => {
                 Need::Wanted
             }
             _ if follows_exchange => Need::All,
@@ -73,10 +73,6 @@ fn needs(record: &Record, tokens: usize) -> Vec<Need> {
         }
     }
     needs
-}
-
-fn is_whole(x: Matrix, record: &Record) -> bool {
-    x.elements() == record.buffers[x.buffer].len
 }
 
 /// Whether the operation leaves no trace but in its buffers.
