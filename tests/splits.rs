@@ -14,7 +14,7 @@ mod tokens;
 mod tuning;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 use proptest::sample::subsequence;
@@ -87,6 +87,16 @@ fn assert_same(found: &[Outcome], expected: &[Outcome]) {
 
 fn open(path: &Path) -> Checkpoint {
     Checkpoint::open(path.to_str().unwrap()).unwrap()
+}
+
+fn folder_of(case: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/reference")
+        .join(case)
+}
+
+fn reference(case: &str) -> Checkpoint {
+    open(&folder_of(case))
 }
 
 prop_compose! {
@@ -171,7 +181,6 @@ proptest! {
 
 #[test]
 fn dropping_unwanted_rows_changes_no_token() {
-    let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference");
     for case in ["gpt-neox", "deepseek-v3", "mamba", "nemotron-h"] {
         let tokens = |logits, tp| {
             let requests = [23, 9, 2].map(|length| {
@@ -181,7 +190,7 @@ fn dropping_unwanted_rows_changes_no_token() {
             });
             let mut options = degrees(tp, 1);
             options.chunk = 10;
-            let outcomes = run(&open(&cases.join(case)), &options, &requests);
+            let outcomes = run(&reference(case), &options, &requests);
             Vec::from_iter(outcomes.into_iter().map(|outcome| outcome.tokens))
         };
         let expected = tokens(true, 1);
@@ -201,9 +210,7 @@ const TIED: &str = "llama-uneven";
 
 /// A reference case, after an edit to its config and tensors.
 fn edited(case: &str, edit: impl FnOnce(&mut Value, &mut Tensors)) -> (TempDir, Checkpoint) {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("tests/reference")
-        .join(case);
+    let source = folder_of(case);
     let read = |name: &str| std::fs::read(source.join(name)).unwrap();
     let mut config = serde_json::from_slice(&read("config.json")).unwrap();
     let mut tensors = Tensors::new();

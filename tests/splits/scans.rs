@@ -1,25 +1,15 @@
 //! A sequence's state follows it through any split, chunking and company.
 
-use std::path::Path;
-
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use shardwright::{Checkpoint, Engine, Mapping, Request, models};
 
 use super::tokens::remaining_tokens;
-use super::{assert_same, degrees, edited, finish, mapping, open, options, request, run};
+use super::{assert_same, degrees, edited, finish, mapping, options, reference, request, run};
 
 /// It has 15 heads in 3 groups, and memories that outlast a prompt.
 const HYBRID: &str = "nemotron-h-uneven";
-
-fn reference(case: &str) -> Checkpoint {
-    open(
-        &Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("tests/reference")
-            .join(case),
-    )
-}
 
 fn prompt(len: u32, seed: u32) -> Vec<u32> {
     (0..len).map(|at| (at * at + 17 * seed) % 131).collect()

@@ -1,10 +1,8 @@
 //! The steps that tuning runs, on ranks that hold a live sequence.
 
-use std::path::Path;
-
 use shardwright::{Engine, Request, Tuning};
 
-use super::{degrees, open, run};
+use super::{degrees, reference, run};
 
 #[test]
 fn leave_its_cache_and_its_state_alone() {
@@ -14,8 +12,7 @@ fn leave_its_cache_and_its_state_alone() {
         ("nemotron-h", degrees(2, 2)),
         ("deepseek-v3-mtp", in_groups),
     ] {
-        let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference");
-        let (checkpoint, request) = (open(&cases.join(case)), Request::new(vec![5, 9, 2], 12));
+        let (checkpoint, request) = (reference(case), Request::new(vec![5, 9, 2], 12));
         (options.max_batch, options.max_length) = (4, Some(400));
         options.graph_tokens = vec![16];
         let expected = run(&checkpoint, &options, std::slice::from_ref(&request));
