@@ -100,6 +100,7 @@ def conforms(binary: Path, shape: str, cases: Path) -> bool:
     maker, layers = SCRIPTS / "peers/full_size_case.py", CHECKED_LAYERS[shape]
     sizes = ["--layers", layers, "--tokens", CHECKED_TOKENS]
     output_of(sys.executable, maker, config_of(shape), cases, *sizes)
+    write_tokenizer(cases / shape)
     mappings = [f"--mappings={flags}" for flags in CHECKED_STEPS]
     passed = passes_cases(binary, str(cases), "--dtype", "bf16", *mappings)
     return passed and (shape not in OVER_PEER or draws_likeliest(binary, cases / shape))
@@ -107,7 +108,6 @@ def conforms(binary: Path, shape: str, cases: Path) -> bool:
 
 def draws_likeliest(binary: Path, checkpoint: Path) -> bool:
     """Checks the prefill that is timed, which keeps no logits. Rounding may swap the top two."""
-    write_tokenizer(checkpoint)
     ids = read_tensors(checkpoint / "inputs.safetensors")["input_ids"][2].cast("q")
     _, (*_, width), expected = read_tensors(checkpoint / "expected.safetensors")["logits"]
     logits = expected.cast("f")[-width:].tolist()
@@ -161,7 +161,6 @@ def write_tokenizer(checkpoint: Path) -> None:
 
 def beside_bench(binary: Path, checkpoint: Path) -> Row:
     """The mean time between words, as the reader of the command's output sees it."""
-    write_tokenizer(checkpoint)
     prompt = words_of(range(DECODE.context))
     command = [str(binary), "generate", str(checkpoint), *ON_GPU, "--prompt", prompt]
     command += "--max-tokens 128 --temperature 0.8 --top-p 0.9 --seed 0".split()
