@@ -22,7 +22,7 @@ pub(super) fn version() -> Result<Release> {
     if !unsafe { sys::is_culib_present() } {
         return Err(missing_library(
             "libnvrtc.so",
-            "CUDA 12 or 13, or pip's nvidia-cuda-nvrtc",
+            "CUDA 12.5 or later, or pip's nvidia-cuda-nvrtc",
         ));
     }
     let (mut major, mut minor) = (0, 0);

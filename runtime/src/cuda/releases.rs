@@ -6,7 +6,10 @@ use crate::{Error, Result};
 /// As major and minor.
 pub(super) type Release = (usize, usize);
 
-const OLDEST_MAJOR: usize = 12;
+/// Earlier ones make wrong code with no warning. Up to 12.4, `across_lanes` compares a key with a
+/// stale register, and 12.0 also converts the address of a `__grid_constant__` twice.
+const OLDEST_NVRTC: Release = (12, 5);
+const OLDEST_BLAS: Release = (12, 0);
 
 /// Libraries give 12.9.1 as 120901.
 pub(super) fn of_number(number: usize) -> Release {
@@ -14,17 +17,24 @@ pub(super) fn of_number(number: usize) -> Release {
 }
 
 pub(super) fn nvrtc() -> Result<Release> {
-    suited("NVRTC", nvrtc::version()?, driver::version().ok())
+    let driver = driver::version().ok();
+    suited("NVRTC", nvrtc::version()?, OLDEST_NVRTC, driver)
 }
 
 pub(super) fn blas() -> Result<Release> {
-    suited("cuBLASLt", blas::version()?, driver::version().ok())
+    let driver = driver::version().ok();
+    suited("cuBLASLt", blas::version()?, OLDEST_BLAS, driver)
 }
 
 /// A newer minor release works, since kernels are compiled to machine code.
-fn suited(library: &str, found: Release, driver: Option<Release>) -> Result<Release> {
+fn suited(
+    library: &str,
+    found: Release,
+    oldest: Release,
+    driver: Option<Release>,
+) -> Result<Release> {
     let fault = match driver {
-        _ if found.0 < OLDEST_MAJOR => format!("{OLDEST_MAJOR}.0 or later is needed"),
+        _ if found < oldest => format!("{}.{} or later is needed", oldest.0, oldest.1),
         Some((major, minor)) if found.0 > major => {
             format!("the driver runs only CUDA {major}.{minor}")
         }
@@ -40,19 +50,25 @@ fn suited(library: &str, found: Release, driver: Option<Release>) -> Result<Rele
 mod tests {
     use super::*;
 
+    fn nvrtc_under(driver: Release, found: Release) -> Result<Release> {
+        suited("NVRTC", found, OLDEST_NVRTC, Some(driver))
+    }
+
     #[test]
     fn only_the_major_release_must_suit_the_driver() {
-        for found in [(12, 0), (12, 9)] {
-            assert_eq!(suited("NVRTC", found, Some((12, 4))).unwrap(), found);
+        for (driver, found) in [((12, 4), (12, 5)), ((12, 4), (12, 9)), ((13, 0), (12, 9))] {
+            assert_eq!(nvrtc_under(driver, found).unwrap(), found);
         }
-        for (found, both) in [((13, 0), ["13.0", "12.4"]), ((11, 8), ["11.8", "12.0"])] {
-            let error = suited("NVRTC", found, Some((12, 4)))
-                .unwrap_err()
-                .to_string();
-            assert!(
-                both.iter().all(|release| error.contains(release)),
-                "{error}"
-            );
+        let error = nvrtc_under((12, 4), (13, 0)).unwrap_err().to_string();
+        assert!(error.contains("13.0, but the driver runs only CUDA 12.4"));
+    }
+
+    #[test]
+    fn a_compiler_that_makes_wrong_code_is_refused() {
+        for (major, minor) in [(11, 8), (12, 0), (12, 4)] {
+            let error = nvrtc_under((12, 4), (major, minor)).unwrap_err();
+            let cause = format!("{major}.{minor}, but 12.5 or later is needed");
+            assert!(error.to_string().contains(&cause), "{error}");
         }
     }
 }
