@@ -107,13 +107,22 @@ fn norms_activations_and_all_reduces_quantise_their_results() {
     const FUSED: &str = "region + quantize";
     // Our own products, which NVFP4 takes, have the activation as their epilogue.
     // The last layer ends on one row, which only `always` quantises.
-    let unsplit_ends: [&[&str]; 2] = [&[FUSED], &[FUSED, "quantize", FUSED, "quantize"]];
-    let split_ends: [&[&str]; 2] = [
-        &[SUMMED, "quantize"],
-        &[SUMMED, "quantize", "quantize", "quantize"],
-    ];
-    let cases = [(blocks(), "auto", FUSED), (nvfp4(), "always", "quantize")];
-    for (n, (scheme, when, activated)) in cases.into_iter().enumerate() {
+    for (scheme, when, activated, alone_end, split_end) in [
+        (
+            blocks(),
+            "auto",
+            FUSED,
+            &[FUSED][..],
+            &[SUMMED, "quantize"][..],
+        ),
+        (
+            nvfp4(),
+            "always",
+            "quantize",
+            &[FUSED, "quantize", FUSED, "quantize"],
+            &[SUMMED, "quantize", "quantize", "quantize"],
+        ),
+    ] {
         let config = llama(json!({"quantization_config": scheme}));
         let ranks = |flags| {
             let flags = format!("--tokens 64 --quantize-activations {when} {flags}");
@@ -124,19 +133,16 @@ fn norms_activations_and_all_reduces_quantise_their_results() {
             [FUSED, "quantize", FUSED, activated],
             [SUMMED, "quantize", SUMMED, activated],
         );
-        assert_eq!(
-            quantizing(&ranks("")[0]),
-            [&alone, unsplit_ends[n]].concat()
-        );
+        assert_eq!(quantizing(&ranks("")[0]), [&alone, alone_end].concat());
         assert_eq!(
             quantizing(&ranks("--tp 3")[2]),
-            [&split, split_ends[n]].concat()
+            [&split, split_end].concat()
         );
         for boundary in [
             "--tp 2 --pp 2",
             "--tp 2 --pp 2 --pp-boundary reduce-scatter",
         ] {
-            let after_the_cut = [&[FUSED], &split[1..], &split, split_ends[n]].concat();
+            let after_the_cut = [&[FUSED], &split[1..], &split, split_end].concat();
             assert_eq!(quantizing(&ranks(boundary)[2]), after_the_cut);
         }
     }
