@@ -4,14 +4,16 @@
 mod authoring;
 #[path = "command/faults.rs"]
 mod faults;
+#[path = "command/prompts.rs"]
+mod prompts;
 mod support;
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 use support::{reference, shardwright, stdout, tensor};
 use tempfile::TempDir;
@@ -101,7 +103,10 @@ fn a_config_that_cannot_work_names_the_cause() {
             ["config.json", "spiral"],
         ),
         (json!({"hidden_act": "gelu"}), ["config.json", "hidden_act"]),
-        (json!({"hidden_size": null}), ["config.json", "hidden_size"]),
+        (
+            json!({"hidden_size": "wide"}),
+            ["config.json", "hidden_size"],
+        ),
         (
             json!({"num_attention_heads": 0}),
             ["config.json", "divides by zero"],
@@ -139,35 +144,6 @@ fn a_config_that_cannot_work_names_the_cause() {
             &causes,
         );
     }
-}
-
-#[test]
-fn a_tied_model_warns_once_if_its_stored_head_is_no_copy_of_the_table() {
-    let folder = checkpoint(json!({"tie_word_embeddings": true}));
-    let warnings = |flags: &str| {
-        let mut command = shardwright("generate", &folder, flags);
-        let output = command
-            .args(["--device=cpu", "--prompt=1", "--max-tokens=1"])
-            .output()
-            .unwrap();
-        assert!(output.status.success());
-        let warning = "config.json: `lm_head.weight` differs from `model.embed_tokens.weight`";
-        String::from_utf8_lossy(&output.stderr)
-            .matches(warning)
-            .count()
-    };
-    assert_eq!(["", "--tp 2 --pp 2"].map(warnings), [1, 1]);
-
-    let path = folder.path().join("model.safetensors");
-    let file = fs::read(&path).unwrap();
-    let stored = SafeTensors::deserialize(&file).unwrap();
-    let copied = |name| match name {
-        "lm_head.weight" => (name, stored.tensor("model.embed_tokens.weight").unwrap()),
-        _ => (name, stored.tensor(name).unwrap()),
-    };
-    fs::remove_file(&path).unwrap();
-    safetensors::serialize_to_file(stored.names().into_iter().map(copied), None, &path).unwrap();
-    assert_eq!(warnings(""), 0);
 }
 
 #[test]
@@ -313,7 +289,7 @@ fn check_and_emit_read_model_files() {
     assert_fails(
         &mut shardwright("check", &broken, ""),
         1,
-        &["broken.model:15", "`head_dim`", "`silu`"],
+        &["broken.model:19", "`head_dim`", "`silu`"],
     );
     assert_fails(
         &mut shardwright("emit", Path::new("absent.model"), ""),

@@ -6,9 +6,13 @@ mod adapters;
 mod diffusion;
 #[path = "parity/edits.rs"]
 mod edits;
+#[path = "parity/generation.rs"]
+mod generation;
 #[path = "parity/quantized.rs"]
 mod quantized;
 mod support;
+#[path = "parity/text.rs"]
+mod text;
 #[path = "support/tokens.rs"]
 mod tokens;
 #[path = "parity/tutorial.rs"]
@@ -165,6 +169,38 @@ fn under_other_configs() {
             let error = relative_error(&last.concat(), &tensor(&expected, name).1);
             assert!(error < F32_TOLERANCE, "{case}, {name}: {error:.1e}");
         }
+    }
+}
+
+#[test]
+fn an_absent_or_null_key_means_what_it_does_in_python() {
+    for entry in json(&reference("defaults.json")).as_array().unwrap() {
+        let (case, folder) = (entry["case"].as_str().unwrap(), TempDir::new().unwrap());
+        edits::copy(&reference(case), folder.path());
+        // Python writes what JSON has no word for.
+        let text = std::fs::read_to_string(reference(case).join("config.json")).unwrap();
+        let mut config: Value = text.replace(" Infinity", " 1e300").parse().unwrap();
+        let keys = |mode| {
+            entry[mode]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .flat_map(Value::as_str)
+        };
+        keys("absent").for_each(|key| drop(config.as_object_mut().unwrap().remove(key)));
+        keys("null").for_each(|key| config[key] = Value::Null);
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+
+        let output = forward(folder.path(), case, "--device cpu --dtype f32");
+        let name = if case.starts_with("diffusion") {
+            "sample"
+        } else {
+            "logits"
+        };
+        let (_, found) = tensor::<f32>(&output, name);
+        let wanted: Vec<f32> = serde_json::from_value(entry["values"].clone()).unwrap();
+        let error = relative_error(&found[found.len() - wanted.len()..], &wanted);
+        assert!(error < F32_TOLERANCE, "{entry}: {error:.1e}");
     }
 }
 

@@ -401,3 +401,17 @@ fn expert_flags_that_cannot_work_are_refused() {
     );
     assert_refused("plan", &sparse, "--attention-dp=0", 2, "zero");
 }
+
+#[test]
+fn a_ranking_counts_the_caches_of_all_attention_groups() {
+    let ranking = plan(&reference("deepseek-v3"), "--gpus 2 --memory 80GiB");
+    let positions = |groups: usize| {
+        let is_it =
+            |it: &&Value| it["mapping"]["ep"] == 2 && it["mapping"]["attention_dp"] == groups;
+        items(&ranking["fitting"]).find(is_it).unwrap()["cache_positions"]
+            .as_f64()
+            .unwrap()
+    };
+    // Without attention DP, both ranks cache the same latents.
+    assert!((positions(2) / positions(1) - 2.0).abs() < 0.01);
+}

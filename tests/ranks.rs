@@ -3,6 +3,8 @@
 //! The tests set the variables that a launcher would. On the CPU that needs no GPU and no NCCL.
 #![cfg(unix)]
 
+#[path = "ranks/joining.rs"]
+mod joining;
 mod support;
 
 use std::io::{BufRead, BufReader, Read};
@@ -72,23 +74,37 @@ impl Rank {
 
 /// Starts the first of `world` processes, as torchrun would.
 fn launch(world: usize, commands: impl IntoIterator<Item = Command>) -> Vec<Rank> {
-    let port = TcpListener::bind("127.0.0.1:0")
+    launch_at(free_port(), world, commands.into_iter().enumerate())
+}
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0")
         .unwrap()
         .local_addr()
         .unwrap()
-        .port();
+        .port()
+}
+
+/// Unless a command has a home of its own, they get a key, and so write none into the user's.
+fn launch_at(
+    port: u16,
+    world: usize,
+    commands: impl IntoIterator<Item = (usize, Command)>,
+) -> Vec<Rank> {
     let start = |(rank, mut command): (usize, Command)| {
         command.envs(
             [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", world)]
                 .map(|(name, n)| (name, n.to_string())),
         );
+        let has_home = command.get_envs().any(|(name, _)| name == "HOME");
+        command.env("SHARDWRIGHT_KEY", if has_home { "" } else { "secret" });
         Rank::start(
             command
                 .env("MASTER_ADDR", "127.0.0.1")
                 .env("MASTER_PORT", (port - 1).to_string()),
         )
     };
-    commands.into_iter().enumerate().map(start).collect()
+    commands.into_iter().map(start).collect()
 }
 
 fn forward(checkpoint: &Path, output: &Path, flags: &str) -> Command {
@@ -357,4 +373,35 @@ fn ending_the_command_ends_the_ranks_that_it_started() {
     // They share its standard error, which is read to its end.
     let (status, errors) = parent.end();
     assert!(status.is_none() && !errors.contains("panicked"), "{errors}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn peer_memory_is_used_only_if_it_passes_its_test() {
+    let (case, scratch) = (reference("llama-uneven"), tempfile::tempdir().unwrap());
+    let out = scratch.path().join("out");
+    for (simulated, is_disabled, cause) in [
+        ("peers", "0", None),
+        ("peers", "1", Some("NCCL_P2P_DISABLE")),
+        ("peers,corrupt-peer", "0", Some("wrong sums")),
+        ("peers,silent-peer", "0", Some("did not end")),
+    ] {
+        let mut command = forward(&case, &out, "--generate 16 --tp 2 --devices 0,0");
+        command.envs([
+            ("SHARDWRIGHT_SIMULATE", simulated),
+            ("NCCL_P2P_DISABLE", is_disabled),
+        ]);
+        let (status, log) =
+            Rank::start(command.env("RUST_LOG", "shardwright_runtime::cuda::links=info")).end();
+        assert_eq!(status, Some(0), "{log}");
+        assert!(
+            cause.map_or(log.is_empty(), |cause| log.contains(cause)),
+            "{simulated}: {log}"
+        );
+        let expected = case.join("expected.safetensors");
+        assert_eq!(
+            tensor::<i64>(&out, "generated"),
+            tensor(&expected, "generated")
+        );
+    }
 }

@@ -285,12 +285,11 @@ fn what_pads_an_odd_vocabulary_never_beats_negative_logits() {
 }
 
 #[test]
-fn a_stored_head_of_a_tied_model_and_other_extra_tensors_are_skipped_at_any_pp() {
+fn a_copy_of_a_tied_table_and_other_extra_tensors_are_skipped_at_any_pp() {
     let requests = [request(vec![250, 0, 7])];
     let (_folder, plain) = edited(TIED, |_, _| {});
     let (_other_folder, cluttered) = edited(TIED, |_, tensors| {
-        let (shape, values) = tensors[TABLE].clone();
-        tensors.insert(HEAD.into(), (shape, vec![f32::NAN; values.len()]));
+        tensors.insert(HEAD.into(), tensors[TABLE].clone());
         for name in [
             "0.self_attn.rotary_emb.inv_freq",
             "5.input_layernorm.weight",
@@ -302,6 +301,38 @@ fn a_stored_head_of_a_tied_model_and_other_extra_tensors_are_skipped_at_any_pp()
     assert_same(&run(&plain, &degrees(1, 2), &requests), &expected);
     for pp in 1..=5 {
         assert_same(&run(&cluttered, &degrees(1, pp), &requests), &expected);
+    }
+}
+
+#[test]
+fn a_stored_head_that_differs_in_its_last_number_is_used_despite_the_tie() {
+    let requests = [request(vec![250, 0, 7])];
+    let with_head = |is_tied: bool| {
+        edited(TIED, |config, tensors| {
+            let mut head = tensors[TABLE].clone();
+            *head.1.last_mut().unwrap() += 9.0;
+            tensors.insert(HEAD.into(), head);
+            config["tie_word_embeddings"] = json!(is_tied);
+        })
+    };
+    let expected = run(&with_head(false).1, &degrees(1, 1), &requests);
+    for mapping in [degrees(1, 1), degrees(3, 2)] {
+        assert_same(&run(&with_head(true).1, &mapping, &requests), &expected);
+    }
+}
+
+#[test]
+fn a_table_stored_as_the_head_and_other_prefixes_of_the_trunk_load() {
+    let requests = [request(vec![250, 0, 7])];
+    let expected = run(&edited(TIED, |_, _| {}).1, &degrees(1, 1), &requests);
+    for (from, to) in [(TABLE, HEAD), ("model.", ""), ("model.", "model.model.")] {
+        let (_folder, renamed) = edited(TIED, |_, tensors| {
+            let all = std::mem::take(tensors).into_iter();
+            tensors.extend(all.map(|(name, tensor)| (name.replacen(from, to, 1), tensor)));
+        });
+        for mapping in [degrees(1, 1), degrees(3, 2)] {
+            assert_same(&run(&renamed, &mapping, &requests), &expected);
+        }
     }
 }
 

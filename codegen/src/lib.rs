@@ -8,6 +8,7 @@ mod emit;
 mod fuse;
 mod hover;
 mod ir;
+mod logits;
 mod lower;
 mod names;
 mod pipeline;
@@ -99,7 +100,10 @@ fn compile(model: &Model, last: Pass) -> Result<Program<'_>, Diagnostics> {
                 auto::run(&mut program);
                 shard::run(&mut program, &mut errors);
             }
-            Pass::Fuse => fuse::run(&mut program, &mut errors),
+            Pass::Fuse => {
+                fuse::run(&mut program, &mut errors);
+                errors.extend(logits::check(model).filter(|_| errors.is_empty()));
+            }
         }
         if !errors.is_empty() {
             return Err(Diagnostics::new(model.sources.clone(), errors));

@@ -19,13 +19,13 @@ pub struct File {
     pub definitions: Vec<Definition>,
 }
 
-/// `model Name: task for "model_type"`
+/// `model Name: task for "model_type" | "another"`
 #[derive(Debug)]
 pub struct Header {
     pub hints: Vec<Hint>,
     pub name: Name,
     pub task: Name,
-    pub model_type: Name,
+    pub model_types: Vec<Name>,
 }
 
 #[derive(Debug)]
@@ -161,7 +161,7 @@ pub enum StatementForm {
         shape: Shape,
         guard: Option<Expr>,
     },
-    Prefix(Name, Body),
+    Prefix(Vec<Name>, Body),
     Axis(Name, AxisExpr),
     Entry(Entry),
     Let(Vec<Name>, Expr),
@@ -183,7 +183,7 @@ pub struct Entry {
 #[derive(Debug)]
 pub struct Field {
     pub name: Name,
-    pub at: Option<Name>,
+    pub at: Vec<Name>,
 }
 
 #[derive(Debug)]

@@ -235,6 +235,10 @@ impl Fixed {
         }
     }
 
+    pub(crate) fn mentions(&self, is_sought: fn(&Term) -> bool) -> bool {
+        is_sought(&self.term) || self.operands.iter().any(|it| it.mentions(is_sought))
+    }
+
     /// The expression in the language's own notation.
     pub fn show(&self, model: &Model) -> String {
         let operand = |n: usize| self.operands[n].show(model);

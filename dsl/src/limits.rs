@@ -20,6 +20,8 @@ pub const LOOP_DEPTH: usize = 4;
 pub const TERMS: usize = 64;
 /// Axes that one hint splits together.
 pub const NESTED_AXES: usize = 4;
+/// Other names for one layer, by the `|` of its `at` and of the `in` around it.
+pub const SPELLINGS: usize = 16;
 /// Names in scope in a block or function, and at the top level of a file.
 pub const NAMES: usize = 512;
 /// Tensor operations in a block, once its functions are inlined.

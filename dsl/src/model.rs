@@ -35,8 +35,8 @@ pub struct VariableId(pub usize);
 pub struct Model {
     pub name: String,
     pub task: Task,
-    /// The `model_type` or `_class_name` in the config of the checkpoints that it runs.
-    pub model_type: String,
+    /// Each `model_type` or `_class_name` in the config of the checkpoints that it runs.
+    pub model_types: Vec<String>,
     /// A default uses only the keys before it.
     pub keys: Vec<Key>,
     pub requirements: Vec<Fixed>,
@@ -50,6 +50,8 @@ pub struct Model {
     pub functions: Vec<Function>,
     /// From token ids to logits, and with a `draft`, to its state too; or an `entry forward`.
     pub entry: FunctionId,
+    /// Where a language model's block gives its logits.
+    pub result: Option<Span>,
     /// From the next ids and a state to logits and the next state.
     pub draft: Option<FunctionId>,
     /// What a diffusion model's sampling loop calls.
@@ -91,7 +93,10 @@ pub struct Key {
     pub kind: Kind,
     /// The strings that it may hold; empty for any.
     pub choices: Vec<String>,
+    /// For a rope, its base.
     pub default: Option<Fixed>,
+    /// Whether it is a `bool?`, which reads a null as false.
+    pub null_is_false: bool,
     pub span: Span,
 }
 
@@ -158,8 +163,8 @@ pub struct Function {
 #[derive(Clone, Debug)]
 pub struct Field {
     pub name: String,
-    /// Its name in the checkpoint, below the block's own.
-    pub at: String,
+    /// The names that it may have in the checkpoint, below the block's own.
+    pub at: Vec<String>,
     /// It exists only if this holds.
     pub when: Option<Fixed>,
     /// It is a list, with an item for each index.

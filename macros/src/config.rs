@@ -58,6 +58,7 @@ fn read(field: &Field, file: &Ident) -> syn::Result<TokenStream> {
     let mut key = name.unraw().to_string().into_token_stream();
     let mut aliases = Vec::<LitStr>::new();
     let (mut default, mut choices) = (None::<Expr>, None::<Vec<LitStr>>);
+    let (mut null, mut base) = (None::<Expr>, None::<Expr>);
     for attribute in field
         .attrs
         .iter()
@@ -70,10 +71,16 @@ fn read(field: &Field, file: &Ident) -> syn::Result<TokenStream> {
                 aliases.push(meta.value()?.parse()?);
             } else if meta.path.is_ident("default") {
                 default = Some(meta.value()?.parse()?);
+            } else if meta.path.is_ident("null") {
+                null = Some(meta.value()?.parse()?);
+            } else if meta.path.is_ident("base") {
+                base = Some(meta.value()?.parse()?);
             } else if meta.path.is_ident("one_of") {
                 choices = Some(list(&meta)?);
             } else {
-                return Err(meta.error("expected `key`, `alias`, `default` or `one_of`"));
+                return Err(
+                    meta.error("expected `key`, `alias`, `default`, `null`, `base` or `one_of`")
+                );
             }
             Ok(())
         })?;
@@ -88,25 +95,29 @@ fn read(field: &Field, file: &Ident) -> syn::Result<TokenStream> {
         };
         quote!(for #found in #values { #file.one_of(#name_found, #found, &[#(#choices),*])?; })
     });
-    let (present, absent) = match (optional, default) {
-        (Some(_), Some(default)) => {
-            let cause = "an `Option` has no default";
-            return Err(syn::Error::new_spanned(default, cause));
+    let none = quote!(::core::option::Option::None);
+    let present = match (optional, base) {
+        (Some(_), _) => quote!(::core::option::Option::Some(#found)),
+        (None, Some(base)) => quote!(#found.with_base(#base)?),
+        (None, None) => quote!(#found),
+    };
+    let null = match (null, optional.and(default.as_ref())) {
+        (Some(null), _) => Some(null.into_token_stream()),
+        (None, default) => default.map(|_| none.clone()),
+    };
+    let null = null.map(|null| quote!(#none if #file.is_null(&[#key, #(#aliases),*]) => #null,));
+    let absent = match (default, optional) {
+        (Some(default), _) => quote!(#default),
+        (None, Some(_)) => none.clone(),
+        (None, None) => {
+            quote!(return ::core::result::Result::Err(#file.missing(#key, &[#(#aliases),*])))
         }
-        (Some(_), None) => (
-            quote!(::core::option::Option::Some(#found)),
-            quote!(::core::option::Option::None),
-        ),
-        (None, Some(default)) => (quote!(#found), quote!(#default)),
-        (None, None) => (
-            quote!(#found),
-            quote!(return ::core::result::Result::Err(#file.missing(#key, &[#(#aliases),*]))),
-        ),
     };
     Ok(quote! {
         let #name: #ty = match #file.first::<#stored>(&[#key, #(#aliases),*])? {
             ::core::option::Option::Some((#name_found, #found)) => { #check #present }
-            ::core::option::Option::None => #absent,
+            #null
+            #none => #absent,
         };
     })
 }

@@ -84,6 +84,7 @@ fn listing(input: &DeriveInput, loaded: &[&Field], runtime: &Path) -> TokenStrea
 #[derive(Default)]
 struct Options {
     at: Option<LitStr>,
+    aliases: Vec<LitStr>,
     args: Vec<Expr>,
     when: Option<Expr>,
     each: Option<Expr>,
@@ -113,6 +114,7 @@ impl Options {
                     .as_str()
                 {
                     "at" => options.at = Some(meta.value()?.parse()?),
+                    "alias" => options.aliases.push(meta.value()?.parse()?),
                     "args" => options.args = list(&meta)?,
                     "when" => options.when = Some(meta.value()?.parse()?),
                     "each" => options.each = Some(meta.value()?.parse()?),
@@ -123,7 +125,7 @@ impl Options {
                     "stacked" => options.stacked = Some(list(&meta)?),
                     "value" => options.value = Some(meta.value()?.parse()?),
                     _ => return Err(meta.error(
-                        "expected `at`, `args`, `when`, `each`, `index`, `tied`, `wide`, `transposed` or `value`",
+                        "expected `at`, `alias`, `args`, `when`, `each`, `index`, `tied`, `wide`, `transposed` or `value`",
                     )),
                 }
                 Ok(())
@@ -145,7 +147,8 @@ impl Options {
             ..
         } = &self;
         if let Some(value) = &self.value {
-            let loads = self.at.is_some() || !args.is_empty() || *wide || self.transposed;
+            let is_named = self.at.is_some() || !self.aliases.is_empty();
+            let loads = is_named || !args.is_empty() || *wide || self.transposed;
             if loads || [when, each, tied].iter().any(|option| option.is_some()) {
                 let cause = "a field with a `value` is not loaded, so it takes no other option";
                 return Err(Error::new_spanned(value, cause));
@@ -166,6 +169,10 @@ impl Options {
             .clone()
             .unwrap_or_else(|| Ident::new("index", Span::mixed_site()));
 
+        let place = match &self.aliases[..] {
+            [] => quote!(child(#name)),
+            aliases => quote!(child_among(&[#name, #(#aliases),*])),
+        };
         let item = each.as_ref().map(|_| quote!(.child(#index)));
         let (tied, wide) = (tied.iter(), wide.then(|| quote!(.wide())));
         let transposed = self.transposed.then(|| quote!(.transposed()));
@@ -174,7 +181,7 @@ impl Options {
             .as_ref()
             .map(|place| quote!(.stacked(#(#place),*)));
         let mut value = quote! {
-            <#ty>::load(&#at.child(#name)#item, #(#args),*)? #transposed #stacked #(.tied(#tied))* #wide
+            <#ty>::load(&#at.#place #item, #(#args),*)? #transposed #stacked #(.tied(#tied))* #wide
         };
         if let Some(each) = each {
             let items = Ident::new("items", Span::mixed_site());

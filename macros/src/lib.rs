@@ -40,11 +40,13 @@ pub fn model(input: TokenStream) -> TokenStream {
 /// | field | `key = "name"` | Reads another key. `a.b` is a nested one. |
 /// | field | `alias = "name"` | A further key to try. The first that is present wins. |
 /// | field | `default = value` | For an absent or null key. It may use earlier fields by name. |
+/// | field | `null = value` | For a null key, in place of the default. |
+/// | field | `base = value` | For a `Rope`: its base, unless `rope_parameters` has one. |
 /// | field | `one_of("a", "b")` | Refuses any other string, also in a `Vec`. |
 /// | struct | `require(condition, "text")` | Refuses a config for which it does not hold. |
 /// | struct | `runtime = path` | As for `include_model!`. |
 ///
-/// A field of type `Option` may be absent.
+/// A field of type `Option` may be absent. A null makes it `None`, whatever its default.
 #[proc_macro_derive(Config, attributes(config))]
 pub fn derive_config(input: TokenStream) -> TokenStream {
     config::expand(&parse_macro_input!(input))
@@ -59,6 +61,7 @@ pub fn derive_config(input: TokenStream) -> TokenStream {
 /// | struct | `args(name: Type, ..)` | Further parameters of `load`. |
 /// | struct | `runtime = path` | As for `include_model!`. |
 /// | field | `at = "a.b"` | Its name in the checkpoint. |
+/// | field | `alias = "c"` | A further name to try. |
 /// | field | `args(value, ..)` | Further arguments for its `load`. |
 /// | field | `when = condition` | For an `Option`: whether it is there. |
 /// | field | `each = range`, `index = i` | For a `Vec`: an item for each number, under that name. |

@@ -1,13 +1,16 @@
 //! What the engine asks of the ranks, and what each rank's back end does.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::Lengths;
+use crate::processors::LogitEdits;
 use crate::record::{Bucket, Entry};
 use crate::reply::{Floats, Reply};
+use crate::sampling::Candidate;
 use crate::{Result, Sampling, Tuning};
 
 /// Positions in one page of the cache.
@@ -215,6 +218,8 @@ pub(crate) struct Span {
     /// the span ends in a guess.
     pub drawn: Range<usize>,
     pub sampling: Sampling,
+    /// For each token that is drawn, or for none.
+    pub edits: Vec<LogitEdits>,
     /// The token after the span, if the prompt goes on.
     pub next: Option<u32>,
     /// How many tokens to draft after those that are drawn.
@@ -237,6 +242,19 @@ impl Span {
         self.drawn
             .clone()
             .map(|position| self.sampling.at(position))
+    }
+
+    /// Draws on the host. `rows` are the span's wanted ones, of the ids from `first_id` on.
+    pub fn sample(&self, rows: &[f32], width: usize, first_id: usize) -> Vec<Option<Candidate>> {
+        let rows = rows[rows.len() - self.drawn.len() * width..].chunks(width);
+        let draw = |(index, (draw, row)): (usize, (Sampling, &[f32]))| {
+            let mut row = Cow::from(row);
+            if let Some(edits) = self.edits.get(index) {
+                edits.apply(row.to_mut(), first_id);
+            }
+            draw.draw(&row, first_id)
+        };
+        self.draws().zip(rows).enumerate().map(draw).collect()
     }
 
     pub fn guesses(&self) -> &[u32] {

@@ -1,5 +1,6 @@
 //! What shardwright's generated code runs on: checkpoints, back ends and the engine.
 
+mod atomic;
 mod backend;
 mod cache;
 mod checkpoint;
@@ -13,13 +14,13 @@ mod error;
 #[doc(hidden)]
 pub mod generated;
 pub mod layer;
-mod lora;
 mod mapping;
 mod matching;
 mod maths;
 mod model;
 #[doc(hidden)]
 pub mod plan;
+mod processors;
 mod program;
 mod progress;
 mod quant;
@@ -34,8 +35,10 @@ mod tune;
 mod weights;
 
 #[doc(hidden)]
+pub use atomic::Draft;
+#[doc(hidden)]
 pub use cache::cache_folder;
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, GenerationConfig};
 #[doc(hidden)]
 pub use checkpoint::{ConfigFile, ConfigValue};
 #[doc(hidden)]
@@ -52,14 +55,15 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use mapping::{Boundary, Mapping};
 pub use model::Architecture;
+pub use processors::LogitsProcessors;
 pub use quant::{Quantize, QuantizeActivations};
 pub use ranks::serve_if_rank;
 #[doc(hidden)]
-pub use ranks::{check_launcher, tell_other_ranks};
+pub use ranks::{check_launcher, launched_rank, tell_other_ranks, while_busy};
 #[doc(hidden)]
 pub use rope::Rope;
 pub use sampling::Sampling;
-pub use text::{Message, TextStream, Tokenizer};
+pub use text::{Message, TemplateVariables, TextStream, Tokenizer};
 #[doc(hidden)]
 pub use tune::check_tuning_cache;
 pub use tune::{Strategy, Tuned, Tuning};

@@ -9,8 +9,6 @@ use crate::{Error, Result};
 
 /// How many kinds of tensor a list shows.
 const MOST_LINES: usize = 8;
-/// How much of a tied layer's stored copy is compared with the table. Training changes every row.
-const COMPARED_ELEMENTS: usize = 1 << 16;
 
 /// The name under which the checkpoint has a weight, and that tensor.
 pub(crate) fn find<'w, 'c>(
@@ -116,35 +114,6 @@ pub(crate) fn check<'w>(
         }
     }
     Err(Error::file(checkpoint.folder(), cause))
-}
-
-/// Some checkpoints store a tied layer too. If that is no copy of the table, the config is
-/// probably wrong.
-pub(crate) fn warn_of_false_ties<'w>(
-    checkpoint: &Checkpoint,
-    tied: impl Iterator<Item = &'w Weight>,
-) {
-    let start = |tensor: StoredTensor| {
-        let length = COMPARED_ELEMENTS * tensor.dtype.bitsize() / 8;
-        let bytes = tensor.bytes.get(..length).unwrap_or(tensor.bytes);
-        StoredTensor { bytes, ..tensor }.values()
-    };
-    let stored_twice = |weight: &'w Weight| {
-        let mut names = weight.untied_names.iter();
-        let (name, own) = names.find_map(|name| Some((name, checkpoint.tensor(name)?)))?;
-        let (table_name, table) = find(checkpoint, weight)?;
-        Some(((name, table_name), (own, table)))
-    };
-    // Each rank names the same pair.
-    let mut pairs = BTreeMap::from_iter(tied.filter_map(stored_twice));
-    pairs.retain(|_, (own, table)| start(*own) != start(*table));
-    for (name, table) in pairs.into_keys() {
-        tracing::warn!(
-            "{}: `{name}` differs from `{table}`, which is read in its place since the two are \
-             tied; to use it, untie them, as with \"tie_word_embeddings\": false",
-            checkpoint.config().path().display()
-        );
-    }
 }
 
 /// A line for the first of each set of names that differ only in their indices.

@@ -38,6 +38,18 @@ impl Program {
         family.programs(options.mapping.ranks()?)
     }
 
+    /// The outline of the model on one rank, which has every weight that any mapping reads.
+    pub fn whole(
+        checkpoint: &Checkpoint,
+        architectures: &[&Architecture],
+        options: &Options,
+    ) -> Result<Record> {
+        let family = Family::new(checkpoint, architectures, options)?;
+        let mut whole = family.program(Mapping::default().ranks()?.remove(0))?;
+        whole.drafts = options.drafts > 0;
+        family.outline(&whole)
+    }
+
     fn recorder(&self, bucket: Bucket) -> Recorder {
         Recorder::new(
             self.rank.clone(),
@@ -56,6 +68,7 @@ impl Program {
         self.model.record("forward", &recorder)?;
         let forward = recorder.finish();
         self.check_stages(forward.layers.is_some())?;
+        forward.check_logits()?;
         if !self.drafts {
             return Ok(forward);
         }
@@ -63,12 +76,14 @@ impl Program {
         let refuse = |cause| Error::Request(format!("cannot draft: {cause}"));
         self.model.record("draft", &recorder).map_err(refuse)?;
         let draft = recorder.finish();
+        draft.check_logits()?;
         Ok(match bucket.entry {
             Entry::Draft => draft,
             _ => Record {
                 slabs: draft.slabs,
                 caches: draft.caches,
                 states: draft.states,
+                tied: draft.tied,
                 ..forward
             },
         })
@@ -125,9 +140,14 @@ impl Architecture {
     pub fn serving<'a>(config: &ConfigFile, architectures: &[&'a Self]) -> Result<&'a Self> {
         let found = config.first::<String>(&["model_type", "_class_name"])?;
         let (key, name) = found.ok_or_else(|| config.missing("model_type", &[]))?;
-        let found = architectures.iter().find(|known| known.model_type == name);
+        let found = architectures
+            .iter()
+            .find(|known| known.model_types().any(|it| it == name));
         let found = found.copied().ok_or_else(|| {
-            let known: Vec<_> = architectures.iter().map(|known| known.model_type).collect();
+            let known: Vec<_> = architectures
+                .iter()
+                .flat_map(|known| known.model_types())
+                .collect();
             let cause =
                 format!("no architecture serves the {key} {name:?}; this build has {known:?}");
             Error::file(config.path(), cause)
@@ -137,6 +157,19 @@ impl Architecture {
             return Err(config.mismatch("is_causal", "true, since only causal attention is run"));
         }
         Ok(found)
+    }
+
+    /// Refuses a config that none of `architectures` can run, without a look at any weight.
+    #[doc(hidden)]
+    pub fn check_config(checkpoint: &Checkpoint, architectures: &[&Self]) -> Result<()> {
+        Program::whole(checkpoint, architectures, &Options::default()).map(drop)
+    }
+
+    /// Each `model_type` or `_class_name` that it serves.
+    pub fn model_types(&self) -> impl Iterator<Item = &'static str> {
+        [self.model_type]
+            .into_iter()
+            .chain(self.other_types.iter().copied())
     }
 
     /// Whether a [`crate::Denoiser`] runs it, and not an [`crate::Engine`].
@@ -152,6 +185,7 @@ pub(crate) struct Family<'a> {
     pub dtype: Dtype,
     pub quantization: Arc<Quantization>,
     grains: Grains,
+    untied: Arc<[String]>,
 }
 
 impl<'a> Family<'a> {
@@ -168,6 +202,7 @@ impl<'a> Family<'a> {
             architecture: Architecture::serving(config, architectures)?,
             quantization: Arc::new(Quantization::new(checkpoint, options)?),
             grains: Grains::default(),
+            untied: checkpoint.changes().untied.clone(),
         };
         if let Some(format) = family.quantization.format() {
             family.grains = Grains {
@@ -181,10 +216,7 @@ impl<'a> Family<'a> {
     /// The axes along which quantised layers have their blocks.
     fn quantized_axes(&self) -> Result<Vec<&'static str>> {
         let whole = self.program(Mapping::default().ranks()?.remove(0))?;
-        let slabs = whole
-            .outline()
-            .map_err(|error| error.sized_by(self.config.path()))?
-            .slabs;
+        let slabs = self.outline(&whole)?.slabs;
         let weights = slabs
             .iter()
             .filter(|slab| slab.packed().is_some())
@@ -260,14 +292,21 @@ impl<'a> Family<'a> {
     fn attempt(&self, mapping: &Mapping) -> Result<()> {
         let mut ranks = mapping.ranks()?.into_iter();
         for rank in [ranks.next(), ranks.next_back()].into_iter().flatten() {
-            let outline = self.program(rank)?.outline();
-            outline.map_err(|error| error.sized_by(self.config.path()))?;
+            self.outline(&self.program(rank)?)?;
         }
         Ok(())
     }
 
+    fn outline(&self, program: &Program) -> Result<Record> {
+        program
+            .outline()
+            .map_err(|error| error.sized_by(self.config.path()))
+    }
+
     pub fn program(&self, rank: Rank) -> Result<Program> {
-        let at = Loader::new(rank.clone()).with_grains(self.grains.clone());
+        let at = Loader::new(rank.clone())
+            .with_grains(self.grains.clone())
+            .with_untied(self.untied.clone());
         let model = (self.architecture.load)(self.config, &at);
         let model = model.map_err(|error| error.sized_by(self.config.path()))?;
         if rank.mapping.ep > 1 && !at.has_found_experts() {

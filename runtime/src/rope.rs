@@ -12,6 +12,8 @@ const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     theta: f64,
+    /// Whether `rope_parameters` gives the base, and not a key beside it.
+    has_own_theta: bool,
     scaling: Scaling,
     part: Part,
 }
@@ -27,7 +29,14 @@ enum Part {
 #[derive(Clone, Debug, PartialEq)]
 enum Scaling {
     None,
-    Linear { factor: f64 },
+    Linear {
+        factor: f64,
+    },
+    /// Within the trained length it changes nothing. Past it, a key's angle would depend on how the
+    /// prompt was divided into steps.
+    Dynamic {
+        trained: usize,
+    },
     Llama3(Llama3),
     Yarn(Yarn),
 }
@@ -38,6 +47,26 @@ impl Rope {
         Self {
             part: Part::Width(width),
             ..self.clone()
+        }
+    }
+
+    /// Takes this base, unless `rope_parameters` has one.
+    #[doc(hidden)]
+    pub fn with_base(self, theta: f64) -> Result<Self> {
+        match self.has_own_theta {
+            true => Ok(self),
+            false if is_positive(theta) => Ok(Self { theta, ..self }),
+            false => Err(Error::Model(format!(
+                "rotary positions need a positive base, not {theta}"
+            ))),
+        }
+    }
+
+    /// The most positions for which the frequencies hold, if there is a limit.
+    pub(crate) fn limit(&self) -> Option<usize> {
+        match self.scaling {
+            Scaling::Dynamic { trained } => Some(trained),
+            _ => None,
         }
     }
 
@@ -67,7 +96,7 @@ impl Rope {
         let frequency = |pair: usize| {
             let period = (self.theta as f32).powf((2 * pair) as f32 / width as f32);
             match &self.scaling {
-                Scaling::None => period.recip(),
+                Scaling::None | Scaling::Dynamic { .. } => period.recip(),
                 Scaling::Linear { factor } => period.recip() / *factor as f32,
                 Scaling::Llama3(llama3) => llama3.scale(period.recip()),
                 Scaling::Yarn(yarn) => {
@@ -91,7 +120,7 @@ impl Rope {
     pub(crate) fn extend_context(&self, stated: usize) -> usize {
         let stretched = match &self.scaling {
             // Llama 3's factor says nothing of the context, which its configs state in full.
-            Scaling::None | Scaling::Llama3(_) => return stated,
+            Scaling::None | Scaling::Dynamic { .. } | Scaling::Llama3(_) => return stated,
             Scaling::Linear { factor } => stated as f64 * factor,
             Scaling::Yarn(yarn) => yarn.original_context * yarn.factor,
         };
@@ -101,10 +130,7 @@ impl Rope {
 
 impl ConfigValue for Rope {
     fn read(config: &ConfigFile, _key: &str) -> Result<Option<Self>> {
-        let older = config.section("rope_scaling")?;
-        let older = older.filter(|section| section.keys().next().is_some());
-        let section = older.or(config.section("rope_parameters")?);
-
+        let section = config.section("rope_parameters")?;
         let (mut theta, mut share) = (10_000.0, 1.0);
         for settings in [config].into_iter().chain(&section) {
             for key in ["rotary_emb_base", "rope_theta"] {
@@ -123,6 +149,7 @@ impl ConfigValue for Rope {
         };
         Ok(Some(Self {
             theta,
+            has_own_theta: section.is_some_and(|it| it.json("rope_theta").is_some()),
             scaling,
             part: Part::Share(share),
         }))
@@ -145,8 +172,15 @@ impl Scaling {
             None if section.json("factor").is_none() => return Ok(Self::None),
             None => return Err(section.error_at("rope_type", "is missing")),
         };
-        section.one_of(key, &kind, &["default", "linear", "llama3", "yarn"])?;
+        section.one_of(
+            key,
+            &kind,
+            &["default", "dynamic", "linear", "llama3", "yarn"],
+        )?;
         Ok(match kind.as_str() {
+            "dynamic" => Self::Dynamic {
+                trained: require_positive(config, CONTEXT)? as usize,
+            },
             "linear" => Self::Linear {
                 factor: require_positive(section, "factor")?,
             },
@@ -230,7 +264,9 @@ impl Yarn {
             original_context,
             beta_fast: nonzero("beta_fast")?.unwrap_or(32.0),
             beta_slow: nonzero("beta_slow")?.unwrap_or(1.0),
-            truncate: section.get("truncate")?.unwrap_or(true),
+            truncate: section
+                .get("truncate")?
+                .unwrap_or(!section.is_null(&["truncate"])),
             magnitude: positive(section, "attention_factor")?.unwrap_or(usual_magnitude),
         })
     }
@@ -257,9 +293,13 @@ fn original_context(config: &ConfigFile, section: &ConfigFile) -> Result<f64> {
     }
 }
 
+fn is_positive(number: f64) -> bool {
+    number > 0.0 && (number as f32).is_normal()
+}
+
 fn positive(settings: &ConfigFile, key: &str) -> Result<Option<f64>> {
     match settings.get::<f64>(key)? {
-        Some(number) if number <= 0.0 || !(number as f32).is_normal() => {
+        Some(number) if !is_positive(number) => {
             Err(settings.mismatch(key, "a positive, finite number"))
         }
         number => Ok(number),
@@ -347,17 +387,14 @@ mod tests {
 
     #[test]
     fn all_spellings_agree() {
-        let expected = Rope {
-            part: Part::Share(1.0),
-            theta: 500.0,
-            scaling: Scaling::Linear { factor: 2.0 },
-        };
+        let expected = (500.0, Scaling::Linear { factor: 2.0 });
         for entries in [
             r#""rope_parameters": {"rope_theta": 500, "rope_type": "linear", "factor": 2}"#,
             r#""rope_theta": 500, "rope_scaling": {"rope_type": "linear", "factor": 2}"#,
             r#""rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}"#,
         ] {
-            assert_eq!(read(entries).unwrap(), expected);
+            let rope = read(entries).unwrap();
+            assert_eq!((rope.theta, rope.scaling), expected);
         }
         let plain = read(r#""rope_theta": 10000, "rope_scaling": null"#).unwrap();
         assert_eq!(read("").unwrap(), plain);
@@ -367,8 +404,12 @@ mod tests {
     fn refuses_what_is_not_implemented() {
         for (entries, expected) in [
             (
+                r#""rope_scaling": {"type": "longrope", "factor": 2}"#,
+                r#"`rope_scaling.type` is "longrope", which is not implemented"#,
+            ),
+            (
                 r#""rope_scaling": {"type": "dynamic", "factor": 2}"#,
-                r#"`rope_scaling.type` is "dynamic", which is not implemented"#,
+                "`max_position_embeddings` is missing",
             ),
             (
                 r#""rope_scaling": {"factor": 2}"#,

@@ -1,7 +1,6 @@
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
-use anstream::eprintln;
 use anyhow::Result;
 use clap::Args;
 
@@ -18,12 +17,12 @@ impl Check {
     pub fn run(self) -> Result<()> {
         let model = shardwright_dsl::check_file(&self.file)?;
         for warning in shardwright_codegen::warnings(&model)?.render(true) {
-            eprintln!("{warning}\n");
+            note!("{warning}\n");
         }
-        eprintln!("{}: no errors", self.file.display());
+        note!("{}: no errors", self.file.display());
         if self.hints {
             if model.auto.is_none() {
-                eprintln!("no hints are inferred without `@shard(auto)` before `model`");
+                note!("no hints are inferred without `@shard(auto)` before `model`");
             }
             for hint in shardwright_codegen::inferred_hints(&model)? {
                 writeln!(stdout(), "{hint}")?;

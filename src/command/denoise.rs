@@ -5,8 +5,8 @@ use anyhow::Result;
 use clap::Args;
 use shardwright::{Denoising, Options};
 
+use super::arrays;
 use super::load::Load;
-use super::{arrays, output};
 
 #[derive(Args)]
 pub struct Denoise {
@@ -47,10 +47,10 @@ impl Denoise {
         let mut denoising = Denoising::new(self.steps.get(), self.height.get(), self.width.get());
         (denoising.frames, denoising.seed) = (self.frames.get(), self.seed);
         (denoising.guidance, denoising.true_cfg) = (self.guidance, self.true_cfg);
-        let mut denoiser = self
-            .load
-            .denoiser(&self.load.trained_checkpoint()?, Options::default())?;
-        output::check(&self.output)?;
+        let checkpoint = self.load.trained_checkpoint(|_| Ok(()))?;
+        self.load
+            .check_outputs(&[&self.output], &checkpoint, &self.inputs)?;
+        let mut denoiser = self.load.denoiser(&checkpoint, Options::default())?;
         let latents = arrays::blame(&self.inputs, denoiser.denoise(&inputs, &denoising))?;
         arrays::write(&self.output, "latents", latents)
     }

@@ -7,7 +7,7 @@ pub fn run() -> Result<()> {
     let mut out = stdout().lock();
     let models: Vec<_> = super::architectures()
         .iter()
-        .map(|model| model.model_type)
+        .flat_map(|model| model.model_types())
         .collect();
     writeln!(out, "ok       models: {}", models.join(", "))?;
     writeln!(

@@ -2,15 +2,15 @@ use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use anstream::eprintln;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use shardwright::{Checkpoint, Finish, Options, Request};
+use shardwright::{Checkpoint, Finish, LogitsProcessors, Options, Request};
 use shardwright_runtime::LayerOutput;
 
 use super::load::{Load, is_diffusion, room_for};
+use super::processors::ProcessorFlags;
 use super::work::{acceptance, refuse_overflow};
 use super::{arrays, output};
 
@@ -35,15 +35,30 @@ pub struct Forward {
     #[arg(long, value_name = "N", default_value = "64")]
     max_batch: NonZero<usize>,
     #[command(flatten)]
+    processors: ProcessorFlags,
+    #[command(flatten)]
     pub load: Load,
 }
 
 impl Forward {
     pub fn run(self) -> Result<()> {
-        let checkpoint = self.load.trained_checkpoint()?;
+        let checkpoint = self
+            .load
+            .trained_checkpoint(|checkpoint| self.processors(checkpoint).map(drop))?;
+        let outputs = Vec::from_iter([&*self.output].into_iter().chain(self.trace.as_deref()));
+        self.load
+            .check_outputs(&outputs, &checkpoint, &self.inputs)?;
         match is_diffusion(&checkpoint)? {
             true => self.sample(&checkpoint),
             false => self.logits(&checkpoint),
+        }
+    }
+
+    /// Logits alone depend on no generation setting.
+    fn processors(&self, checkpoint: &Checkpoint) -> shardwright::Result<LogitsProcessors> {
+        match self.generate {
+            Some(1..) => Ok(self.processors.applied_to(checkpoint)?.processors),
+            _ => Ok(LogitsProcessors::default()),
         }
     }
 
@@ -54,7 +69,6 @@ impl Forward {
         );
         let inputs = arrays::read(&self.inputs)?;
         let mut denoiser = self.load.denoiser(checkpoint, Options::default())?;
-        output::check(&self.output)?;
         if let Some(path) = &self.trace {
             let traces = arrays::blame(&self.inputs, denoiser.trace_layers(&inputs))?;
             write_trace(path, traces)?;
@@ -69,8 +83,13 @@ impl Forward {
         let (batch, tokens, more) = (prompts.len(), prompts[0].len(), self.generate.unwrap_or(0));
         let mut options = room_for(batch.min(self.max_batch.get()), tokens.saturating_add(more));
         options.chunk = self.chunk.map_or(options.chunk, NonZero::get);
+        let processors = self.processors(checkpoint)?;
+        // Finding them reads the tokenizer, which logits do not need.
+        let stop = match processors == LogitsProcessors::default() {
+            true => Vec::new(),
+            false => checkpoint.stop_tokens()?,
+        };
         let mut engine = self.load.engine(checkpoint, options)?;
-        output::check(&self.output)?;
         let summary = engine.summary().clone();
 
         if let Some(path) = &self.trace {
@@ -82,7 +101,8 @@ impl Forward {
         let mut places = BTreeMap::new();
         for (index, prompt) in prompts.into_iter().enumerate() {
             let mut request = Request::new(prompt, more);
-            request.logits = true;
+            (request.logits, request.processors) = (true, Some(processors.clone()));
+            (request.stop, request.ignore_eos) = (stop.clone(), true);
             places.insert(
                 engine.add(request).with_context(in_inputs)?,
                 index * tokens * summary.vocabulary,
@@ -138,7 +158,7 @@ impl Forward {
             tensors.push(("draft_logits", TensorView::new(Dtype::F32, shape, values)?));
         }
         if let Some(rate) = acceptance(engine.acceptance()) {
-            eprintln!("{rate}");
+            note!("{rate}");
         }
         output::write_tensors(&self.output, tensors)
     }

@@ -2,25 +2,29 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{Write, stdout};
 use std::time::Instant;
 
-use anstream::eprintln;
 use anyhow::Result;
 use clap::Args;
-use shardwright::{Finish, Message, Request, Tokenizer};
+use clap::builder::NonEmptyStringValueParser;
+use shardwright::{Architecture, Checkpoint, Finish, GenerationConfig, Request, Tokenizer};
+use shardwright_runtime::{launched_rank, while_busy};
 
 use super::load::{Load, room_for};
+use super::processors::ProcessorFlags;
+use super::prompt::Prompt;
 use super::work::{Rate, acceptance, median, refuse_overflow};
+
+const USUAL_MAX_TOKENS: usize = 256;
 
 #[derive(Args)]
 pub struct Generate {
-    /// The text to continue
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: String,
-    /// Send the prompt as a user's message, in the checkpoint's chat template
-    #[arg(long)]
-    chat: bool,
-    /// The most tokens to generate
-    #[arg(long, value_name = "N", default_value_t = 256)]
-    max_tokens: usize,
+    #[command(flatten)]
+    prompt: Prompt,
+    /// The most tokens to generate [default: the checkpoint's limit, or 256]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// End just before this text, in place of the checkpoint's stop strings. May be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
     /// 0 is greedy [default: 0, or 1 with --top-k, --top-p or --seed]
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
@@ -34,29 +38,59 @@ pub struct Generate {
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     #[command(flatten)]
+    processors: ProcessorFlags,
+    #[command(flatten)]
     pub load: Load,
 }
 
 impl Generate {
     pub fn run(self) -> Result<()> {
-        let checkpoint = self.load.trained_checkpoint()?;
+        // A launcher gives standard input to rank 0 alone, and the prompt's file may lie only there.
+        let is_first = launched_rank()?.is_none_or(|rank| rank == 0);
+        let prompt = is_first
+            .then(|| while_busy(|| self.prompt.text()))
+            .transpose()?;
+        let checkpoint = self.load.trained_checkpoint(|checkpoint| {
+            self.processors.applied_to(checkpoint)?;
+            Tokenizer::open(checkpoint).map(drop)
+        })?;
+        let Some(prompt) = prompt else {
+            // Rank 0 sizes the cache.
+            return Ok(self
+                .load
+                .engine(&checkpoint, room_for(1, usize::MAX))
+                .map(drop)?);
+        };
+        // That matters more than what may be wrong with its tokenizer.
+        Architecture::serving(checkpoint.config(), super::architectures())?;
         let started = Instant::now();
-        let tokenizer = Tokenizer::open(&checkpoint)?;
-        let mut request = self.request(&tokenizer)?;
-        request.stop = checkpoint.stop_tokens()?;
-        let prompt = request.prompt.len();
-        let mut text = tokenizer.stream(&request.prompt);
-        let mut engine = self.load.engine(
+        let (tokenizer, settings) = (
+            Tokenizer::open(&checkpoint)?,
+            self.processors.applied_to(&checkpoint)?,
+        );
+        let request = self.request(
+            self.prompt.encode(&prompt, &tokenizer)?,
             &checkpoint,
-            room_for(1, prompt.saturating_add(self.max_tokens)),
+            &settings,
         )?;
+        let prompt = request.prompt.len();
+        let mut text = match self.stop.is_empty() {
+            true => tokenizer
+                .stream(&request.prompt)
+                .stop_after(settings.stop_strings),
+            false => tokenizer
+                .stream(&request.prompt)
+                .stop_before(self.stop.clone()),
+        };
+        let options = room_for(1, prompt.saturating_add(request.max_tokens));
+        let mut engine = self.load.engine(&checkpoint, options)?;
         let summary = engine.summary().clone();
         engine.add(request)?;
 
         let loading = started.elapsed();
         let (mut times, mut last, mut finish) = (Vec::new(), Instant::now(), None);
         let (mut out, mut generated) = (stdout().lock(), 0);
-        while !engine.is_idle() {
+        while !engine.is_idle() && !text.has_stopped() {
             let mut drawn = 0;
             for event in engine.step()? {
                 refuse_overflow(&event, summary.dtype)?;
@@ -74,10 +108,11 @@ impl Generate {
                 generated += drawn;
             }
         }
+        let has_stopped = text.has_stopped();
         writeln!(out, "{}", text.finish()?)?;
 
-        if finish == Some(Finish::Full) {
-            eprintln!(
+        if finish == Some(Finish::Full) && !has_stopped {
+            note!(
                 "stopped: the context is full after {} tokens",
                 prompt + generated
             );
@@ -98,17 +133,20 @@ impl Generate {
             }
         }
         report.extend(acceptance(engine.acceptance()).map(|rate| format!(", {rate}")));
-        eprintln!("{report}");
+        note!("{report}");
         Ok(())
     }
 
-    fn request(&self, tokenizer: &Tokenizer) -> Result<Request> {
-        let prompt = if self.chat {
-            tokenizer.encode_chat(&[Message::user(&self.prompt)])?
-        } else {
-            tokenizer.encode(&self.prompt)?
-        };
-        let mut request = Request::new(prompt, self.max_tokens);
+    fn request(
+        &self,
+        prompt: Vec<u32>,
+        checkpoint: &Checkpoint,
+        settings: &GenerationConfig,
+    ) -> Result<Request> {
+        let max_tokens = self.max_tokens.or(settings.max_tokens(prompt.len()));
+        let mut request = Request::new(prompt, max_tokens.unwrap_or(USUAL_MAX_TOKENS));
+        request.stop = checkpoint.stop_tokens()?;
+        request.processors = Some(settings.processors.clone());
         let draws = self.top_k.is_some() || self.top_p.is_some() || self.seed.is_some();
         request.sampling.temperature = self.temperature.unwrap_or(f32::from(draws));
         request.sampling.top_k = self.top_k.unwrap_or(0);

@@ -10,11 +10,12 @@ use super::Command;
 
 const NAME: &str = "shardwright";
 /// Each is shown by its own subcommand, and the first few by the command itself.
-const EXAMPLES: [&str; 20] = [
+const EXAMPLES: [&str; 21] = [
     "generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt 'Why is the sky blue?'",
     "plan ./llama-70b --gpus 8 --memory 80GiB",
     "check my.model",
     "generate ./llama-70b --tp 3 --pp 2 --prompt 'Once upon a time' --top-p 0.9",
+    "generate Qwen/Qwen3-0.6B --system 'Be brief.' --prompt-file question.txt --stop '###'",
     "generate ./checkpoint --model my.model --prompt Hello",
     "forward ./checkpoint --inputs ids.safetensors --output logits.safetensors --dtype f32",
     "denoise ./flux --inputs prompt.safetensors --output latents.safetensors --steps 28 --guidance 3.5 --height 1024 --width 1024",
@@ -35,6 +36,7 @@ const EXAMPLES: [&str; 20] = [
 const OPENING_EXAMPLES: usize = 3;
 const VARIABLES: &str = "Environment:
   SHARDWRIGHT_CACHE  The folder for compiled kernels, built models and tuning
+  SHARDWRIGHT_KEY    The secret of a launcher's ranks, in place of ~/.shardwright/key
   RUST_LOG           What to log, as in `info` or `shardwright_runtime=debug`
   NO_COLOR           Turns colours off";
 

@@ -1,18 +1,18 @@
 //! The flags of every command that loads a model.
 
 use std::convert::Infallible;
+use std::path::{Path, PathBuf};
 
-use std::path::PathBuf;
-
-use anstream::eprintln;
 use clap::Args;
 use shardwright::{
     AllReduce, Architecture, Checkpoint, Denoiser, Device, Engine, Mapping, Options, Result,
     Summary,
 };
+use shardwright_runtime::{check_launcher, launched_rank};
 
 use super::build::ModelFlag;
 use super::mapping::MappingFlags;
+use super::output;
 use super::types::TypeFlags;
 
 #[derive(Args)]
@@ -60,18 +60,44 @@ pub struct Load {
 
 impl Load {
     pub fn checkpoint(&self) -> Result<Checkpoint> {
-        Checkpoint::open(&self.checkpoint)
+        self.open(|_| Ok(()))
+    }
+
+    /// `check` may refuse it before any weight is downloaded.
+    fn open(&self, check: impl Fn(&Checkpoint) -> Result<()>) -> Result<Checkpoint> {
+        Checkpoint::open_checked(&self.checkpoint, |checkpoint| {
+            Architecture::check_config(checkpoint, super::architectures())?;
+            check(checkpoint)
+        })
     }
 
     /// The checkpoint, for commands whose results would mean nothing on random weights.
-    pub fn trained_checkpoint(&self) -> anyhow::Result<Checkpoint> {
-        let checkpoint = self.checkpoint()?;
+    pub fn trained_checkpoint(
+        &self,
+        check: impl Fn(&Checkpoint) -> Result<()>,
+    ) -> anyhow::Result<Checkpoint> {
+        let checkpoint = self.open(check)?;
         anyhow::ensure!(
             !checkpoint.is_bare_config(),
             "{}: a config has no weights; give the folder that holds them",
             self.checkpoint
         );
         Ok(checkpoint)
+    }
+
+    /// Refuses `outputs` that cannot be written, or that the run reads, as it does `input`.
+    pub fn check_outputs(
+        &self,
+        outputs: &[&Path],
+        checkpoint: &Checkpoint,
+        input: &Path,
+    ) -> anyhow::Result<()> {
+        if launched_rank()?.is_some_and(|rank| rank > 0) {
+            return Ok(());
+        }
+        let mut inputs = checkpoint.files(self.lora.iter().map(|(path, _)| path.as_path()));
+        inputs.extend(self.model.files()?.into_iter().chain([input.to_owned()]));
+        output::check(outputs, &inputs)
     }
 
     pub fn mapping(&self) -> &Mapping {
@@ -101,7 +127,7 @@ impl Load {
         (options.adapters, options.progress) = (self.lora.clone(), true);
         (options.tuned, options.graph_tokens) = (!self.no_tuning, self.graph_tokens.clone());
         // Otherwise each of a launcher's processes would do the whole job by itself.
-        shardwright_runtime::check_launcher(&options.mapping)?;
+        check_launcher(&options.mapping)?;
         Ok(options)
     }
 
@@ -109,7 +135,7 @@ impl Load {
         // Published checkpoints have harmless extras, but for a new model one may be a forgotten bias.
         if self.model.file.is_some() && options.only_rank.is_none() {
             for tensor in &summary.unread_tensors {
-                eprintln!("warning: the model does not read {tensor}");
+                note!("warning: the model does not read {tensor}");
             }
         }
     }

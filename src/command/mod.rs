@@ -1,6 +1,14 @@
 //! One file for each subcommand.
-//!
-//! Messages go through anstream's `eprintln!`, which heeds `NO_COLOR` and outlives a closed pipe.
+
+/// `eprintln!`, but it heeds `NO_COLOR`, and a standard error that is closed or full is no panic.
+macro_rules! note {
+    ($($message:tt)*) => {
+        drop(std::io::Write::write_fmt(
+            &mut anstream::stderr(),
+            format_args!("{}\n", format_args!($($message)*)),
+        ))
+    };
+}
 
 mod arrays;
 mod bench;
@@ -15,11 +23,15 @@ mod forward;
 mod generate;
 mod help;
 mod inspect;
+#[cfg(unix)]
+mod interrupt;
 mod load;
 mod lsp;
 mod mapping;
 mod output;
 mod plan;
+mod processors;
+mod prompt;
 mod tune;
 mod types;
 mod verify;
@@ -30,7 +42,6 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
-use anstream::eprintln;
 use clap::{FromArgMatches, Parser};
 use shardwright::Architecture;
 use shardwright_dsl::Diagnostics;
@@ -49,6 +60,8 @@ pub fn main(architectures: &'static [&'static Architecture]) -> ExitCode {
     ARCHITECTURES.get_or_init(|| architectures);
     start_log();
     shardwright::serve_if_rank(architectures);
+    #[cfg(unix)]
+    interrupt::discard_drafts_on_signals();
     let command = Command::from_arg_matches(&help::parser().get_matches());
     match command.unwrap_or_else(|error| error.exit()).run() {
         Ok(()) => ExitCode::SUCCESS,
@@ -68,12 +81,17 @@ pub fn main(architectures: &'static [&'static Architecture]) -> ExitCode {
     }
 }
 
+/// For flags whose values are JSON.
+fn json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text)
+}
+
 fn start_log() {
     let asked = std::env::var("RUST_LOG")
         .ok()
         .filter(|text| !text.is_empty());
     let asked = asked.and_then(|text| {
-        let ignore = |cause: &_| eprintln!("warning: RUST_LOG is ignored: {cause}");
+        let ignore = |cause: &_| note!("warning: RUST_LOG is ignored: {cause}");
         text.parse::<Targets>().inspect_err(ignore).ok()
     });
     let usual = Targets::new().with_target("shardwright", LevelFilter::WARN);
@@ -86,8 +104,8 @@ fn start_log() {
 
 fn report(error: &anyhow::Error) {
     match error.downcast_ref::<Diagnostics>() {
-        Some(errors) => eprintln!("{}", errors.render(true).join("\n\n")),
-        None => eprintln!("error: {error:#}"),
+        Some(errors) => note!("{}", errors.render(true).join("\n\n")),
+        None => note!("error: {error:#}"),
     }
 }
 

@@ -2,7 +2,6 @@ use std::io::{Write, stdout};
 use std::num::NonZero;
 use std::time::Instant;
 
-use anstream::eprintln;
 use anyhow::{Result, ensure};
 use clap::Args;
 use comfy_table::{CellAlignment, Table, presets};
@@ -66,19 +65,19 @@ impl Tune {
             )
         };
         if device == Device::Cpu {
-            eprintln!("nothing to tune: only a GPU has tactics");
+            note!("nothing to tune: only a GPU has tactics");
             return Ok(());
         }
 
         for it in &tuned {
             for warning in &it.warnings {
-                eprintln!("warning: {} of {}: {warning}", it.operation, it.shape);
+                note!("warning: {} of {}: {warning}", it.operation, it.shape);
             }
         }
         let cached = tuned.iter().filter(|it| it.was_cached).count();
         let (measured, time) = (tuned.len() - cached, started.elapsed().as_secs_f64());
         writeln!(stdout(), "{}", table(&tuned).trim_fmt())?;
-        eprintln!("measured {measured} operations in {time:.1} s; the cache had {cached} more");
+        note!("measured {measured} operations in {time:.1} s; the cache had {cached} more");
         Ok(())
     }
 }

@@ -170,9 +170,19 @@ fn a_model_is_built_only_when_it_has_changed() {
     stdout(with_cache(shardwright("build", &file, "--output")).arg(&output));
     assert_eq!(stdout(Command::new(&output).arg("doctor")), "doctor\n");
 
+    for program in scratch
+        .path()
+        .join("cache/models/programs")
+        .read_dir()
+        .unwrap()
+    {
+        fs::write(program.unwrap().path(), "").unwrap();
+    }
+    assert!(stdout(&mut plan()).starts_with("plan ckpt"));
+
     fs::write(&file, llama.replace("silu(", "sillu(")).unwrap();
     assert_fails(&mut plan(), 1, &["my.model:", "`silu`"]);
-    assert_eq!(builds(), 2);
+    assert_eq!(builds(), 3);
     fs::write(&file, llama.replace("1e-6", "1e-4")).unwrap();
     assert_fails(
         plan().env("CARGO", "no-cargo"),

@@ -85,6 +85,9 @@ fn whatever_stands_in_for_a_file_is_named() {
             let folder = checkpoint(json!({}));
             let file = folder.path().join(name);
             let _ = fs::remove_file(&file);
+            if name.contains("index") {
+                fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+            }
             damage(&file);
             assert_fails(
                 &mut shardwright("generate", &folder, "--prompt 1"),
@@ -130,6 +133,86 @@ fn a_result_that_cannot_be_saved_leaves_what_was_there() {
     assert_fails(&mut limited, 1, &["cannot write", "old"]);
     assert_eq!(fs::read_to_string(&old).unwrap(), "before");
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn no_result_takes_the_place_of_an_input() {
+    let folder = checkpoint(json!({}));
+    let inside = |name: &str| folder.path().join(name);
+    fs::copy(reference("llama/inputs.safetensors"), inside("ids")).unwrap();
+    fs::copy(LLAMA, inside("own.model")).unwrap();
+    symlink("model.safetensors", inside("link")).unwrap();
+    fs::hard_link(inside("config.json"), inside("twin")).unwrap();
+    let contents = || {
+        Vec::from_iter(
+            folder
+                .path()
+                .read_dir()
+                .unwrap()
+                .map(|it| fs::read(it.unwrap().path()).unwrap()),
+        )
+    };
+    let before = contents();
+    for (subcommand, source, flags, cause) in [
+        ("forward", ".", "--inputs ids --output ./ids", "an input"),
+        ("forward", ".", "--inputs ids --output link", "an input"),
+        ("forward", ".", "--inputs ids --output twin", "an input"),
+        (
+            "forward",
+            ".",
+            "--inputs ids --output generation_config.json",
+            "an input",
+        ),
+        (
+            "forward",
+            ".",
+            "--inputs ids --output new --trace tokenizer.json",
+            "an input",
+        ),
+        (
+            "forward",
+            ".",
+            "--inputs ids --output own.model --lora own.model",
+            "an input",
+        ),
+        (
+            "forward",
+            ".",
+            "--inputs ids --output new --trace new",
+            "another result",
+        ),
+        ("plan", "config.json", "--html config.json", "an input"),
+        ("build", "own.model", "--output own.model", "an input"),
+    ] {
+        let mut command = shardwright(subcommand, source, flags);
+        assert_fails(command.current_dir(&folder), 1, &["cannot write", cause]);
+        assert!(contents() == before, "{flags}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_standard_error_is_no_panic() {
+    let folder = checkpoint(json!({}));
+    for (mut command, status) in [
+        (
+            shardwright("generate", &folder, "--prompt 1 --max-tokens 1"),
+            0,
+        ),
+        (shardwright("check", LLAMA, ""), 0),
+        (shardwright("check", "absent.model", ""), 1),
+    ] {
+        command.stderr(File::create("/dev/full").unwrap());
+        assert_eq!(
+            command
+                .env("RUST_LOG", "trace")
+                .output()
+                .unwrap()
+                .status
+                .code(),
+            Some(status)
+        );
+    }
 }
 
 #[test]

@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
+use safetensors::SafeTensors;
+use serde_json::json;
 use shardwright::{Checkpoint, Device, Dtype, Engine, Options, Request};
 use tempfile::TempDir;
 
 use crate::diffusion::{Case, EXACT};
 use crate::edits::{Tensors, copy, edit_tensors, filled};
-use crate::support::{reference, tensor};
-use crate::{F32_TOLERANCE, relative_error, tutorial};
+use crate::support::{json, reference, tensor};
+use crate::{F32_TOLERANCE, forward, relative_error, tutorial};
 
 fn engine(case: &str, adapter: &Path, tp: usize) -> shardwright::Result<Engine> {
     let mut options = Options::default();
@@ -38,7 +40,7 @@ fn assert_matches_peft(case: &str, adapter: &Path, tp: usize) {
         &last,
         &tensor(&adapter.join("expected.safetensors"), "logits").1,
     );
-    assert!(error < F32_TOLERANCE, "{case} at tp={tp}: {error:.1e}");
+    assert!(error < F32_TOLERANCE, "{adapter:?} at tp={tp}: {error:.1e}");
 }
 
 /// The adapter of `llama-uneven`, with one change to the text of its config.
@@ -54,8 +56,63 @@ fn reconfigured(from: &str, to: &str) -> TempDir {
 
 #[test]
 fn a_folder_of_peft_is_merged_into_uneven_slices() {
-    for (case, tp) in [("llama-uneven", 1), ("llama-uneven", 4), ("gpt2", 3)] {
-        assert_matches_peft(case, &reference("adapters").join(case), tp);
+    for adapter in reference("adapters")
+        .read_dir()
+        .unwrap()
+        .map(|it| it.unwrap().path())
+    {
+        let config = json(&adapter.join("adapter_config.json"));
+        for tp in [1, 3] {
+            assert_matches_peft(
+                config["base_model_name_or_path"].as_str().unwrap(),
+                &adapter,
+                tp,
+            );
+        }
+    }
+}
+
+#[test]
+fn an_adapter_applies_inside_the_models_folder_or_as_the_checkpoint() {
+    let base = json!(reference("llama-uneven")).to_string();
+    let (inside, alone) = (
+        reconfigured("r", "r"),
+        reconfigured(r#""llama-uneven""#, &base),
+    );
+    copy(&reference("llama-uneven"), inside.path());
+    let wanted = tensor(
+        &reference("adapters/llama-uneven/expected.safetensors"),
+        "logits",
+    )
+    .1;
+    // Naming it too does not apply it twice.
+    let named = format!("--lora {}", inside.path().display());
+    for (folder, flags) in [(&inside, ""), (&inside, &*named), (&alone, "")] {
+        let output = forward(folder.path(), "llama-uneven", &format!("{EXACT} {flags}"));
+        let (shape, logits) = tensor::<f32>(&output, "logits");
+        let error = relative_error(&logits[logits.len() - shape[2]..], &wanted[shape[2]..]);
+        assert!(error < F32_TOLERANCE, "{flags}: {error:.1e}");
+    }
+}
+
+#[test]
+fn the_diffusion_trainers_names_mean_what_they_do_in_diffusers() {
+    let expected = reference("trainers/expected.safetensors");
+    for name in SafeTensors::deserialize(&std::fs::read(&expected).unwrap())
+        .unwrap()
+        .names()
+    {
+        let case = Case::new(name.split_once('.').unwrap().0);
+        let adapter = case.path("trained.safetensors");
+        std::fs::copy(reference(&format!("trainers/{name}.safetensors")), &adapter).unwrap();
+        edit_tensors(&adapter, |tensors| {
+            tensors.insert("lora_te1_fc1.lora_down.weight".into(), filled(&[2, 8], 1.0));
+        });
+        let found = case
+            .run(&format!("{EXACT} --tp 2 --lora trained.safetensors"))
+            .1;
+        let error = relative_error(&found, &tensor(&expected, name).1);
+        assert!(error < F32_TOLERANCE, "{name}: {error:.1e}");
     }
 }
 
@@ -75,6 +132,12 @@ fn an_adapter_for_changed_weights_is_refused() {
         reconfigured(&format!("{key}: true"), &format!("{key}: {init:?}"))
     };
     assert_matches_peft("llama-uneven", started_with("gaussian").path(), 1);
+    let dora = reconfigured(r#""use_dora": false"#, r#""use_dora": true"#);
+    let error = engine("llama-uneven", dora.path(), 1).err().unwrap();
+    assert!(
+        error.to_string().contains("`use_dora` is not implemented"),
+        "{error}"
+    );
     for init in ["pissa", "pissa_niter_4", "OLoRA", "loftq"] {
         let error = engine("llama-uneven", started_with(init).path(), 1)
             .err()
@@ -120,8 +183,8 @@ fn what_matches_nothing_is_refused() {
         case.refuses("", cause);
     };
     refuses(
-        &add("text_encoder.fc1.lora_A.weight", &[3, 8]),
-        "such as `text_encoder.fc1.lora_A.weight`",
+        &add("transformer.fc1.hada_w1_a", &[3, 8]),
+        "such as `transformer.fc1.hada_w1_a`",
     );
     refuses(
         &add("transformer.x_embedder.lora_magnitude_vector", &[40]),

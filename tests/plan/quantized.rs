@@ -178,3 +178,18 @@ fn inputs_stay_unquantised_where_nothing_would_be_gained() {
         assert!(quantizing(&plan["ranks"][0]).is_empty(), "{flags}");
     }
 }
+
+#[test]
+fn a_plan_and_a_ranking_name_the_quantised_format() {
+    for flags in ["", "--gpus 2 --memory 80GiB"] {
+        let text = stdout(&mut shardwright(
+            "plan",
+            shape("3.1-8b"),
+            &format!("--quantize fp8 {flags}"),
+        ));
+        assert!(
+            text.starts_with("llama in fp8") && text.lines().next().unwrap().contains(" and bf16"),
+            "{text}"
+        );
+    }
+}

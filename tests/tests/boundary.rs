@@ -35,7 +35,12 @@ fn streams(mut options: Options, hidden: usize, counts: &[usize]) -> Vec<(Vec<f3
         options.mapping.pp_boundary = boundary;
         let mut engine = Engine::load(&checkpoint, MODEL, &options).unwrap();
         Vec::from_iter(counts.iter().map(|&count| {
-            let mut request = Request::new((0..count as u32).map(|at| at % 7).collect(), 0);
+            let mut request = Request::new(
+                (0..count as u32)
+                    .map(|at| at % hidden.min(7) as u32)
+                    .collect(),
+                0,
+            );
             request.logits = true;
             engine.add(request).unwrap();
             let stream = engine.step().unwrap().remove(0).logits;

@@ -344,6 +344,7 @@ fn compiles() {
             let mut all = BTreeSet::from([
                 "choose",
                 "decode",
+                "edit_logits",
                 "filter",
                 "gather",
                 "product",

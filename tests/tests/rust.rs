@@ -63,7 +63,8 @@ mod inline {
         block Inline(ids: [tokens]) {
             layer embed: Embedding[vocab, hidden]
             layer gate: Gate
-            gate(embed(ids))
+            layer head: Linear[hidden -> vocab]
+            head(gate(embed(ids)))
         }
     }
 }
@@ -77,7 +78,8 @@ macro_rules! scaled {
                 import rust.sizes.{vocab, hidden}
                 block Scaled(ids: [tokens]) {
                     layer embed: Embedding[vocab, hidden]
-                    embed(ids) * $factor
+                    layer head: Linear[hidden -> vocab]
+                    head(embed(ids) * $factor)
                 }
             }
         }
@@ -256,7 +258,7 @@ fn the_checks_fail_when_they_should() -> Result<()> {
         ),
         (
             complaint(check.same(&chain(true), three)),
-            "it has 64 numbers, not 112",
+            "it has 64 numbers, not 176",
         ),
         (complaint(check.same(zero, zero)), "is all zeros"),
         (

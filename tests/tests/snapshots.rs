@@ -82,9 +82,9 @@ fn llama_needs_no_hints_on_its_axes() {
     assert_eq!(
         inferred_hints(&auto).unwrap(),
         [
-            "llama.model:16: @shard(tp) axis vocab",
-            "llama.model:17: @shard(tp) axis inner",
-            "llama.model:18: @shard(tp) axis kv, group",
+            "llama.model:20: @shard(tp) axis vocab",
+            "llama.model:21: @shard(tp) axis inner",
+            "llama.model:22: @shard(tp) axis kv, group",
         ]
     );
 }
@@ -114,7 +114,7 @@ fn written_hints_win_over_inferred_ones() {
         .replace("@shard(tp) axis kv", "axis kv")
         .replace("block Mlp", "@replicated block Mlp");
     let hints = inferred_hints(&llama(&text)).unwrap();
-    assert_eq!(hints, ["llama.model:18: @shard(tp) axis kv, group"]);
+    assert_eq!(hints, ["llama.model:22: @shard(tp) axis kv, group"]);
 }
 
 #[test]

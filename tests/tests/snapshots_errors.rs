@@ -325,7 +325,8 @@ block B(x) {{
         );
         model(&blocks, "layer b: B\n    b(b(x))")
     };
-    compile(&pinned("all_reduce: 1", "down(up(x))")).unwrap();
+    let head = "layer head: Linear[hidden -> vocab] head(b(b(x)))";
+    compile(&pinned("all_reduce: 1", "down(up(x))").replace("b(b(x))", head)).unwrap();
     check(
         "pins",
         [

@@ -13,13 +13,13 @@ block M(ids: [tokens]) {
     layer embed at "é😀": Embedding[vocab, hidden]
     layer mlp: Mlp
     layer both: Linear[hidden -> inner | inner]
-    layer down: Linear[inner -> hidden]
+    layer down: Linear[inner -> hidden]  layer head: Linear[hidden -> vocab]
     let x = mlp(embed(ids))
     let gate, up = both(x)
     let y = down(silu(gate) * up)
     for i in 0..2 { y = y * y }
     for i in 0..2 { x = x + mlp(x) }
-    y * x
+    head(y * x)
 }
 "#;
 
@@ -159,7 +159,7 @@ fn diagnostics_follow_unsaved_text() {
         "main.model",
         &MAIN
             .replace("inner -> hidden", "inner -> vocab")
-            .replace("y * x", "y"),
+            .replace("head(y * x)", "y"),
     );
     assert!(
         found[0]["message"].to_string().contains("cannot be split"),
@@ -224,7 +224,7 @@ fn hover_gives_axes_and_sharding() {
             "Holds `[tokens, hidden]`, partial on each rank, then all-reduced.",
         ),
         ("y }", "Holds `[tokens, hidden]`, replicated."),
-        ("x\n}", "replicated, with a partial sum still to be added."),
+        ("x)\n}", "replicated, with a partial sum still to be added."),
         (
             "Mlp\n",
             "```model\n// Two layers.\nblock Mlp(x: [tokens, hidden])\n```",
@@ -252,7 +252,7 @@ fn hover_gives_axes_and_sharding() {
 fn definitions_are_found_in_scopes_imports_and_the_library() {
     let mut editor = Editor::start();
     // Names are found in spite of a mistake.
-    let main = MAIN.replace("y * x\n", "let x = x + unknown\n    x * y\n");
+    let main = MAIN.replace("head(y * x)\n", "let x = x + unknown\n    head(x * y)\n");
     editor.open("main.model", &main);
     let library = include_str!("../../dsl/std/std.model");
     for (place, file, text, declaration) in [

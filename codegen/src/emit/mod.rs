@@ -179,8 +179,9 @@ impl<'a> Emitter<'a> {
     /// What the runtime is handed: a way to load the model, and to record its entries.
     fn architecture(&self) -> Vec<TokenStream> {
         let Model {
-            name, model_type, ..
+            name, model_types, ..
         } = self.model;
+        let (model_type, other_types) = (&model_types[0], &model_types[1..]);
         let root = &self.blocks[&self.root()].name;
         let (token_axes, schedule) = (self.token_axes(), self.schedule());
         let entries = self
@@ -197,6 +198,7 @@ impl<'a> Emitter<'a> {
                 pub static ARCHITECTURE: Architecture = Architecture {
                     name: #name,
                     model_type: #model_type,
+                    other_types: &[#(#other_types),*],
                     token_axes: #token_axes,
                     load: |file, at| {
                         let config = Config::load(file)?;

@@ -2,6 +2,7 @@
 
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
+use shardwright_dsl::fixed::{Kind, Term};
 use shardwright_dsl::model::{BlockId, Contents, Field, FieldId, Side, Tie};
 
 use super::fixed::{Scope, Site, rust_type, tokens};
@@ -27,11 +28,25 @@ impl Emitter<'_> {
         let fields = self.model.keys.iter().zip(&self.keys).map(|(key, name)| {
             let (stored, choices) = (&key.at[0], &key.choices);
             let aliases = &key.at[1..];
-            let default = key.default.as_ref().map(|default| scope.owned(default));
+            let default = key.default.as_ref().map(|default| {
+                let value = match default.term {
+                    // It is stored, not borrowed.
+                    Term::Present => {
+                        let inner = scope.owned(&default.operands[0]);
+                        quote!(Some(#inner))
+                    }
+                    _ => scope.owned(default),
+                };
+                match key.kind {
+                    Kind::Rope => quote!(base = #value),
+                    _ => quote!(default = #value),
+                }
+            });
             let arguments = [
                 (name != stored).then(|| quote!(key = #stored)),
                 (!aliases.is_empty()).then(|| quote!(#(alias = #aliases),*)),
-                default.map(|default| quote!(default = #default)),
+                default,
+                key.null_is_false.then(|| quote!(null = false)),
                 (!choices.is_empty()).then(|| quote!(one_of(#(#choices),*))),
             ];
             let attribute =
@@ -102,8 +117,10 @@ impl Emitter<'_> {
         let name = &fields[index];
         let mut scope = Scope::new(self, Site::Load);
         let mut arguments = Vec::new();
-        if name != at && !matches!(contents, Contents::Setting(_)) {
-            arguments.push(quote!(at = #at));
+        if !matches!(contents, Contents::Setting(_)) {
+            let (at, aliases) = (&at[0], &at[1..]);
+            arguments.extend((name != at).then(|| quote!(at = #at)));
+            arguments.extend(aliases.iter().map(|alias| quote!(alias = #alias)));
         }
         if let Some(when) = when {
             let when = scope.value(when);

@@ -158,7 +158,7 @@ impl Checker<'_> {
         for setting in &definition.settings {
             fields.extend(self.setting_kind(setting)?.map(|kind| Field {
                 name: setting.name.text.clone(),
-                at: String::new(),
+                at: Vec::new(),
                 when: None,
                 each: None,
                 contents: Contents::Setting(kind),

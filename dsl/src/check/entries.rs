@@ -53,7 +53,8 @@ impl Checker<'_> {
         }
         self.model.auto = self.shard_hint(&header.hints, "auto");
         self.model.name = header.name.text.clone();
-        self.model.model_type = header.model_type.text.clone();
+        self.model.model_types =
+            Vec::from_iter(header.model_types.iter().map(|it| it.text.clone()));
         let Name { text, span } = &header.name;
         if self.global(main.file, text).is_none() {
             let error = Diagnostic::new(
@@ -97,6 +98,7 @@ impl Checker<'_> {
             .clone();
         let state = (self.model.draft)
             .map(|draft| self.ty(self.model.functions[draft.0].body.parameters[1]));
+        self.model.result = Some(self.result_span(block));
         self.check_results(&results, state.as_ref(), self.result_span(block))
     }
 

@@ -145,7 +145,10 @@ impl<'a> Checker<'a> {
         match (&plain, &kind.form) {
             _ if !kind.optional => Ok(plain),
             (Kind::Rope, _) => self.fail(refusal.help("every config has a `Rope`; remove the `?`")),
-            (Kind::Bool, _) | (_, KindForm::Only(_)) => {
+            (Kind::Bool, KindForm::Named(_)) => self.fail(refusal.help(
+                "a config's `bool?` needs a default after `=`, and then reads a null as false",
+            )),
+            (_, KindForm::Only(_)) => {
                 self.fail(refusal.help("remove the `?`, and give a default after `=`"))
             }
             _ => Ok(Kind::Optional(Box::new(plain))),
@@ -159,7 +162,14 @@ impl<'a> Checker<'a> {
         default: Option<&Expr>,
     ) -> Outcome<Item> {
         at.iter().for_each(|path| self.check_path(path));
-        let kind = self.kind(written)?;
+        // As in Python, a null is false, so this needs no third value.
+        let null_is_false = written.optional
+            && default.is_some()
+            && matches!(&written.form, KindForm::Named(name) if name.text == "bool");
+        let kind = match null_is_false {
+            true => Kind::Bool,
+            false => self.kind(written)?,
+        };
         let default = default.map(|default| {
             self.default(default, &kind)
                 .map(|fixed| (fixed, default.span))
@@ -176,6 +186,10 @@ impl<'a> Checker<'a> {
             Vec::new()
         };
         if let Some((default, span)) = &default {
+            let default = match default.term {
+                Term::Present => &default.operands[0],
+                _ => default,
+            };
             let values = match default.term {
                 Term::List => &default.operands,
                 _ => std::slice::from_ref(default),
@@ -201,15 +215,39 @@ impl<'a> Checker<'a> {
             (_, Kind::Rope) => every(at.iter().map(|section| self.rope_in(section)))?,
             _ => at.iter().map(|path| path.text.clone()).collect(),
         };
-        self.model.keys.push(Key {
+        let declared = Key {
             name: name.text.clone(),
             at,
             kind,
             choices,
             default,
+            null_is_false,
             span: name.span,
-        });
+        };
+        if let Some(imported) = self.give_default(&declared) {
+            return Ok(Item::Fixed(Fixed::new(
+                declared.kind,
+                Term::Key(imported),
+                [],
+            )));
+        }
+        self.model.keys.push(declared);
         Ok(Item::Fixed(key))
+    }
+
+    /// Models that share a file differ in their defaults, so each may restate a key with its own.
+    fn give_default(&mut self, restated: &Key) -> Option<usize> {
+        let is_constant = |default: &&Fixed| !default.mentions(|term| matches!(term, Term::Key(_)));
+        let default = restated.default.as_ref().filter(is_constant)?;
+        let imported = self.model.keys.iter().position(|key| {
+            key.span.file != restated.span.file
+                && key.default.is_none()
+                && (&key.at, &key.kind, &key.choices)
+                    == (&restated.at, &restated.kind, &restated.choices)
+        })?;
+        let key = &mut self.model.keys[imported];
+        (key.default, key.null_is_false) = (Some(default.clone()), restated.null_is_false);
+        Some(imported)
     }
 
     /// A rope has many keys, so its `at` names the object that holds them all.
@@ -236,17 +274,9 @@ impl<'a> Checker<'a> {
 
     fn default(&mut self, default: &Expr, kind: &Kind) -> Outcome<Fixed> {
         let fixed = match (&default.form, kind) {
-            (_, Kind::Rope | Kind::Optional(_)) => {
-                let error = Diagnostic::new(
-                    default.span,
-                    format!("a key of type `{kind}` has no default"),
-                );
-                return self.fail(match kind {
-                    Kind::Rope => error,
-                    _ => error.help(
-                        "it is `none` where it is absent or null; remove the `?` or the default",
-                    ),
-                });
+            (_, Kind::Rope) => self.evaluate_fixed(default, &Kind::Float)?,
+            (ExprForm::List(_), Kind::Optional(list)) => {
+                Fixed::new(kind.clone(), Term::Present, [self.default(default, list)?])
             }
             (ExprForm::List(items), Kind::List(item)) => {
                 let items = every(items.iter().map(|value| self.evaluate_fixed(value, item)))?;
@@ -259,10 +289,7 @@ impl<'a> Checker<'a> {
 
     /// The config is read before any axis exists.
     fn without_sizes(&mut self, fixed: Fixed, span: Span) -> Outcome<Fixed> {
-        fn has_size(fixed: &Fixed) -> bool {
-            matches!(fixed.term, Term::Size(_)) || fixed.operands.iter().any(has_size)
-        }
-        if has_size(&fixed) {
+        if fixed.mentions(|term| matches!(term, Term::Size(_))) {
             return self.error(span, "the config cannot use the size of an axis");
         }
         Ok(fixed)

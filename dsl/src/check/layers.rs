@@ -13,6 +13,7 @@ use crate::ast::{self, Expr, Hint, LayerType, Literal, Name, Shape};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::{Element, Type};
+use crate::limits;
 use crate::model::{Contents, Dimension, Each, Field, LayerHint, Side, Step, Tie};
 use crate::source::Span;
 
@@ -166,6 +167,35 @@ impl Checker<'_> {
         }
     }
 
+    /// The choices of an `at` or an `in`. An empty one adds nothing to a path.
+    pub(super) fn paths(&mut self, choices: &[Name]) -> Vec<String> {
+        for path in choices.iter().filter(|path| !path.text.is_empty()) {
+            self.check_path(path);
+        }
+        choices.iter().map(|path| path.text.clone()).collect()
+    }
+
+    /// Each of a field's names, behind each choice of prefixes.
+    fn spellings(&mut self, field: &ast::Field) -> Outcome<Vec<String>> {
+        let own = match &field.at[..] {
+            [] => vec![field.name.text.clone()],
+            choices => self.paths(choices),
+        };
+        let mut paths = vec![String::new()];
+        for choices in self.frame.prefix.clone().iter().chain([&own]) {
+            if paths.len() * choices.len() > limits::SPELLINGS {
+                let message = format!("a layer has at most {} names", limits::SPELLINGS);
+                return self.error(field.name.span, message);
+            }
+            let extend = |path: &String| {
+                let join = |choice| format!("{path}.{choice}").trim_matches('.').to_owned();
+                Vec::from_iter(choices.iter().map(join))
+            };
+            paths = paths.iter().flat_map(extend).collect();
+        }
+        Ok(paths)
+    }
+
     fn field(
         &mut self,
         field: &ast::Field,
@@ -175,17 +205,7 @@ impl Checker<'_> {
         Declared { contents, hint }: Declared,
     ) -> Outcome<Layer> {
         let (owner, this) = self.frame.owner.clone().ok_or(Reported)?;
-        if let Some(at) = field.at.as_ref().filter(|at| !at.text.is_empty()) {
-            self.check_path(at);
-        }
-        let own_name = &field.at.as_ref().unwrap_or(&field.name).text;
-        let parts = self
-            .frame
-            .prefix
-            .iter()
-            .chain([own_name])
-            .filter(|part| !part.is_empty());
-        let at = parts.map(String::as_str).collect::<Vec<_>>().join(".");
+        let at = self.spellings(field)?;
         let when = all_of(self.frame.guards.iter().cloned().chain(guard));
         let fields = &mut self.model.blocks[owner.0].fields;
         let index = fields

@@ -102,7 +102,7 @@ struct Frame {
     /// Where layers may be declared: the block, and the way to it from the function being drafted.
     owner: Option<(BlockId, Place)>,
     /// From the enclosing `in "prefix"` statements.
-    prefix: Vec<String>,
+    prefix: Vec<Vec<String>>,
     /// From the enclosing `if`s.
     guards: Vec<Fixed>,
     /// The `@replicated` that covers what is being declared.

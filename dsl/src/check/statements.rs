@@ -104,10 +104,8 @@ impl Checker<'_> {
             }
             StatementForm::Prefix(prefix, body) => {
                 self.check_hints(hints, &[]);
-                if !prefix.text.is_empty() {
-                    self.check_path(prefix);
-                }
-                self.frame.prefix.push(prefix.text.clone());
+                let prefix = self.paths(prefix);
+                self.frame.prefix.push(prefix);
                 let outcome = self.statements(&body.statements, false);
                 self.frame.prefix.pop();
                 outcome?;

@@ -114,6 +114,12 @@ impl Parser {
         }
     }
 
+    /// The strings of a child `"a" | "b"`, if there is one.
+    fn choices(&self, pair: &Pair) -> Vec<Name> {
+        let strings = all(pair, Rule::choices).flat_map(|choices| all(&choices, Rule::string));
+        strings.map(|string| self.string(&string)).collect()
+    }
+
     fn hints(&self, pair: &Pair) -> Vec<Hint> {
         let argument = |argument: Pair| HintArgument {
             name: self.first_name(&argument),
@@ -137,7 +143,7 @@ impl Parser {
                     hints,
                     name: names.next().expect("a header has a name"),
                     task: names.next().expect("a header has a task"),
-                    model_type: self.string(&get(&item, Rule::string)),
+                    model_types: self.choices(&item),
                 }),
                 Rule::import => file.imports.push(Import {
                     path: names.collect(),
@@ -175,10 +181,9 @@ impl Parser {
     }
 
     fn key(&self, pair: &Pair) -> Key {
-        let paths = all(pair, Rule::choices).flat_map(|paths| all(&paths, Rule::string));
         Key {
             name: self.first_name(pair),
-            at: paths.map(|path| self.string(&path)).collect(),
+            at: self.choices(pair),
         }
     }
 
@@ -186,11 +191,9 @@ impl Parser {
         let inner = subject(pair);
         let form = match inner.as_rule() {
             Rule::name => KindForm::Named(self.name(&inner)),
-            Rule::choices => KindForm::Choices(
-                all(&inner, Rule::string)
-                    .map(|s| self.string(&s).text)
-                    .collect(),
-            ),
+            Rule::choices => {
+                KindForm::Choices(self.choices(pair).into_iter().map(|it| it.text).collect())
+            }
             Rule::list_kind => KindForm::List(Box::new(self.kind(&get(&inner, Rule::kind))?)),
             _ => KindForm::Only(self.literal(&inner)?),
         };
@@ -325,10 +328,9 @@ impl Parser {
                     guard,
                 }
             }
-            Rule::prefix => StatementForm::Prefix(
-                self.string(&get(pair, Rule::string)),
-                self.body(&get(pair, Rule::body))?,
-            ),
+            Rule::prefix => {
+                StatementForm::Prefix(self.choices(pair), self.body(&get(pair, Rule::body))?)
+            }
             Rule::local_axis => StatementForm::Axis(
                 self.first_name(pair),
                 self.axis_join(&get(pair, Rule::axis_join)),
@@ -372,7 +374,7 @@ impl Parser {
     fn fields(&self, pair: &Pair) -> Vec<Field> {
         let field = |field: Pair| Field {
             name: self.first_name(&field),
-            at: find(&field, Rule::string).map(|at| self.string(&at)),
+            at: self.choices(&field),
         };
         all(&get(pair, Rule::fields), Rule::field)
             .map(field)

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::files::{is_present, read_text};
 use crate::{Error, Result};
 
-/// A JSON file of settings, such as `config.json`. A key that holds `null` counts as absent.
+/// A JSON file of settings, such as `config.json`. A key that holds `null` has no value.
 #[derive(Clone, Debug)]
 pub struct ConfigFile {
     path: PathBuf,
@@ -29,9 +30,8 @@ impl ConfigFile {
     pub(crate) fn parse(path: &Path, text: &str) -> Result<Self> {
         match serde_json::from_str(&wrap_non_finite_numbers(text)) {
             Ok(Value::Object(entries)) => Ok(Self {
-                path: path.to_owned(),
-                prefix: String::new(),
                 entries,
+                ..Self::empty(path)
             }),
             Ok(other) => Err(Error::file(
                 path,
@@ -41,15 +41,21 @@ impl ConfigFile {
         }
     }
 
-    /// Each key that has a value, with that value as JSON. The file's order makes no difference.
+    /// Each key, with its value as JSON. The file's order makes no difference.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, String)> {
         let sorted = |mut value: Value| {
             value.sort_all_objects();
             value.to_string()
         };
-        let present = self.entries.iter().filter(|(_, value)| !value.is_null());
-        let entries = present.map(|(key, value)| (key.as_str(), sorted(value.clone())));
+        let entries = self
+            .entries
+            .iter()
+            .map(|(key, value)| (key.as_str(), sorted(value.clone())));
         BTreeMap::from_iter(entries).into_iter()
+    }
+
+    pub(crate) fn is_from_diffusers(&self) -> bool {
+        self.json("model_type").is_none() && self.json("_class_name").is_some()
     }
 
     /// Where the file lies.
@@ -73,6 +79,19 @@ impl ConfigFile {
         keys.iter()
             .find_map(|key| found(key).transpose())
             .transpose()
+    }
+
+    /// Whether one of `keys` is there, and holds `null`.
+    #[doc(hidden)]
+    pub fn is_null(&self, keys: &[&str]) -> bool {
+        keys.iter()
+            .any(|key| match (self.entries.get(*key), key.split_once('.')) {
+                (Some(value), _) => value.is_null(),
+                (None, Some((outer, rest))) => {
+                    matches!(self.section(outer), Ok(Some(inner)) if inner.is_null(&[rest]))
+                }
+                (None, None) => false,
+            })
     }
 
     /// The error for a `key` that is absent, as are its `aliases`.
@@ -113,8 +132,13 @@ impl ConfigFile {
         ))
     }
 
-    /// The object under `key`.
+    /// The object under `key`. As in transformers, a `rope_scaling` that says anything replaces all
+    /// of `rope_parameters`.
     pub(crate) fn section(&self, key: &str) -> Result<Option<Self>> {
+        let key = match key {
+            "rope_parameters" if self.is_set("rope_scaling") => "rope_scaling",
+            _ => key,
+        };
         match self.json(key) {
             None => Ok(None),
             Some(Value::Object(entries)) => Ok(Some(Self {
@@ -123,6 +147,54 @@ impl ConfigFile {
                 entries: entries.clone(),
             })),
             Some(_) => Err(self.mismatch(key, "an object")),
+        }
+    }
+
+    /// Whether Python takes the value for true: it is not null, false, zero or empty.
+    pub(crate) fn is_set(&self, key: &str) -> bool {
+        match self.json(key) {
+            None | Some(Value::Null) => false,
+            Some(Value::Bool(value)) => *value,
+            Some(Value::Number(number)) => number.as_f64() != Some(0.0),
+            Some(Value::String(text)) => !text.is_empty(),
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(Value::Object(entries)) => !entries.is_empty(),
+        }
+    }
+
+    /// The value of `key` as any type that serde reads, which `wanted` describes.
+    pub(crate) fn decode<T: DeserializeOwned>(&self, key: &str, wanted: &str) -> Result<Option<T>> {
+        let decode = |value| T::deserialize(value).map_err(|_| self.mismatch(key, wanted));
+        self.json(key).map(decode).transpose()
+    }
+
+    /// The items of a list, or a value that stands by itself.
+    pub(crate) fn one_or_many<T: DeserializeOwned>(&self, key: &str, each: &str) -> Result<Vec<T>> {
+        let wanted = format!("{each} or a list of them");
+        Ok(match self.json(key) {
+            Some(Value::Array(_)) => self.decode(key, &wanted)?.unwrap_or_default(),
+            _ => Vec::from_iter(self.decode(key, &wanted)?),
+        })
+    }
+
+    /// A file with no keys, for one that is absent.
+    pub(crate) fn empty(path: &Path) -> Self {
+        Self {
+            path: path.to_owned(),
+            prefix: String::new(),
+            entries: Map::new(),
+        }
+    }
+
+    /// The keys that start with `prefix`, without it.
+    pub(crate) fn under(&self, prefix: &str) -> Self {
+        let own = |(key, value): (&String, &Value)| {
+            Some((key.strip_prefix(prefix)?.into(), value.clone()))
+        };
+        Self {
+            path: self.path.clone(),
+            prefix: format!("{}{prefix}", self.prefix),
+            entries: self.entries.iter().filter_map(own).collect(),
         }
     }
 

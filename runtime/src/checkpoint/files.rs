@@ -1,10 +1,41 @@
-//! Reading a checkpoint's files, whatever has been put in their places.
+//! The names of a checkpoint's files, and reading them whatever has been put in their places.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
 use crate::{Error, Result};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const QUANTIZATION_CONFIG: &str = "hf_quant_config.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
+pub(crate) const JINJA_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const JSON_TEMPLATE: &str = "chat_template.json";
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+/// In a diffusers pipeline: the model's folder, and what the sampling loop reads beside it.
+pub(crate) const TRANSFORMER: &str = "transformer";
+pub(crate) const SCHEDULER: &str = "scheduler/scheduler_config.json";
+pub(crate) const PIPELINE: &str = "model_index.json";
+
+/// Everything but weights that is read from a model's folder.
+pub(crate) const SETTINGS: [&str; 10] = [
+    CONFIG,
+    GENERATION_CONFIG,
+    QUANTIZATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
+    JINJA_TEMPLATE,
+    JSON_TEMPLATE,
+    ADAPTER_CONFIG,
+];
 
 /// Several times the largest published tokenizer.
 const MOST_TEXT_BYTES: u64 = 256 << 20;
@@ -46,4 +77,12 @@ pub(super) fn refuse_lfs_pointer(path: &Path, contents: &[u8]) -> Result<()> {
         return Err(Error::file(path, cause));
     }
     Ok(())
+}
+
+pub(super) fn list_folder(folder: &Path) -> Result<BTreeSet<String>> {
+    let list = || -> io::Result<_> {
+        let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        folder.read_dir()?.map(|entry| entry.map(name)).collect()
+    };
+    list().map_err(|cause| Error::file(folder, cause))
 }

@@ -3,114 +3,74 @@
 mod adapter;
 mod coded;
 mod config;
-mod files;
+pub(crate) mod files;
+mod generation;
 mod hub;
+mod layout;
+mod open;
 mod random;
 mod scheme;
 mod tensors;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use adapter::Adapter;
-pub(crate) use adapter::Update;
+pub(crate) use adapter::{Adapter, Factor, Lora, Update};
 pub(crate) use coded::CodedTensor;
 pub use config::{ConfigFile, ConfigValue};
+use files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER};
 pub(crate) use files::{is_present, open_regular, read_text};
+pub use generation::GenerationConfig;
+use layout::Layout;
 pub(crate) use scheme::{InputScale, Scheme};
-pub(crate) use tensors::StoredTensor;
-use tensors::Tensors;
+pub(crate) use tensors::{StoredTensor, TensorRef, Tensors};
 
-use crate::{Dtype, Error, Result, Rope};
-
-const CONFIG: &str = "config.json";
-/// In a diffusers pipeline: the model's folder, and what the sampling loop reads beside it.
-const TRANSFORMER: &str = "transformer";
-const SCHEDULER: &str = "scheduler/scheduler_config.json";
-const PIPELINE: &str = "model_index.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
-const QUANTIZATION_CONFIG: &str = "hf_quant_config.json";
+use crate::{Dtype, Error, Result, Rope, Tokenizer};
 
 /// A model's config and its weights, which are mapped and not yet read.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
+    /// What another process on this machine would open.
+    source: PathBuf,
     folder: PathBuf,
     config: ConfigFile,
     scheme: Option<Arc<Scheme>>,
     /// `None` for a bare config.
     tensors: Option<Arc<Tensors>>,
-    adapters: Arc<[Adapter]>,
+    /// The folder of the adapter that comes with it.
+    own_adapter: Option<PathBuf>,
+    changes: Arc<Changes>,
+    tokenizer: Arc<OnceLock<Tokenizer>>,
+}
+
+/// How one model, with its adapters, reads a checkpoint otherwise than by its tensors' names.
+#[derive(Debug, Default)]
+pub(crate) struct Changes {
+    /// The tied weights that have a tensor of their own after all.
+    pub untied: Arc<[String]>,
+    /// By the weight's name in the model.
+    pub updates: BTreeMap<String, Vec<Update>>,
+    /// One for each adapter.
+    pub digests: Vec<u64>,
+    pub warnings: Vec<String>,
 }
 
 impl Checkpoint {
-    /// Opens a folder, a Hugging Face id (`owner/name`), or a bare config file, which has no
-    /// tensors. A diffusers pipeline stands for its transformer.
-    ///
-    /// What exists on disk comes first; an id is downloaded unless it is in the cache.
-    pub fn open(source: &str) -> Result<Self> {
-        let path = Path::new(source);
-        let is_json = names_config(source);
-        if path.is_dir() {
-            Self::open_folder(&model_folder(path))
-        } else if path.is_file() && is_json {
-            Self::of_config(ConfigFile::open(path)?, path.parent().unwrap_or(path))
-        } else if path.exists() {
-            let cause = "expected a checkpoint's folder, or a config whose name ends in .json";
-            Err(Error::file(path, cause))
-        } else if hub::is_id(source) && !is_json {
-            Self::open_folder(&hub::Hub::from_env()?.fetch(source)?)
-        } else {
-            let cause = "no such folder or file, and not a Hugging Face id (owner/name)";
-            Err(Error::file(path, cause))
-        }
-    }
-
-    /// Like [`Self::open`], but only the config is downloaded, and only the config need exist.
-    #[doc(hidden)]
-    pub fn open_without_weights(source: &str) -> Result<Self> {
-        let path = Path::new(source);
-        let folder = if path.is_dir() {
-            model_folder(path)
-        } else if !path.exists() && hub::is_id(source) && !names_config(source) {
-            hub::Hub::from_env()?.fetch_config(source)?
-        } else {
-            return Self::open(source);
-        };
-        let bare = Self::of_config(ConfigFile::open(&folder.join(CONFIG))?, &folder)?;
-        // Which layers are quantised is surest from the tensors' types.
-        let tensors = bare
-            .scheme
-            .as_ref()
-            .and_then(|_| Tensors::open(&folder).ok());
-        Ok(Self {
-            tensors: tensors.map(Arc::new),
-            ..bare
-        })
-    }
-
     /// Other files in the folder speak only of its `config.json`.
     fn of_config(config: ConfigFile, folder: &Path) -> Result<Self> {
         let described = config.path().ends_with(CONFIG).then_some(folder);
         Ok(Self {
+            source: config.path().to_owned(),
             folder: folder.to_owned(),
             scheme: Scheme::read(&config, described)?.map(Arc::new),
             config,
             tensors: None,
-            adapters: Arc::default(),
-        })
-    }
-
-    fn open_folder(folder: &Path) -> Result<Self> {
-        if !is_present(&folder.join(CONFIG)) {
-            let cause = "not a checkpoint: expected config.json and safetensors weights";
-            return Err(Error::file(folder, cause));
-        }
-        let bare = Self::of_config(ConfigFile::open(&folder.join(CONFIG))?, folder)?;
-        Ok(Self {
-            tensors: Some(Arc::new(Tensors::open(folder)?)),
-            ..bare
+            own_adapter: None,
+            changes: Arc::default(),
+            tokenizer: Arc::default(),
         })
     }
 
@@ -133,21 +93,54 @@ impl Checkpoint {
         self.tensors.is_none()
     }
 
-    /// The tokens that end a generation: those of `config.json` and of `generation_config.json`.
-    pub fn stop_tokens(&self) -> Result<Vec<u32>> {
-        let mut tokens = eos_tokens(&self.config)?;
-        if !self.is_bare_config()
-            && let Some(config) = ConfigFile::open_if_present(&self.folder.join(GENERATION_CONFIG))?
-        {
-            tokens.extend(eos_tokens(&config)?);
-        }
-        tokens.sort_unstable();
-        tokens.dedup();
-        Ok(tokens)
+    /// An adapter may bring a tokenizer of its own.
+    pub(crate) fn text_folder(&self) -> &Path {
+        let own = self.own_adapter.as_deref();
+        own.filter(|it| is_present(&it.join(files::TOKENIZER)))
+            .unwrap_or(&self.folder)
     }
 
-    /// The type that the config states, or f32. Diffusers states none, so there it is that of the
-    /// largest tensor, or bf16.
+    /// Read once, for all clones.
+    pub(crate) fn tokenizer(&self) -> Result<Tokenizer> {
+        if let Some(tokenizer) = self.tokenizer.get() {
+            return Ok(tokenizer.clone());
+        }
+        let tokenizer = Tokenizer::read(self.text_folder(), &self.config)?;
+        Ok(self.tokenizer.get_or_init(|| tokenizer).clone())
+    }
+
+    /// Each file that a run with these adapters reads, or would read if it were there.
+    #[doc(hidden)]
+    pub fn files<'a>(&'a self, adapters: impl Iterator<Item = &'a Path>) -> Vec<PathBuf> {
+        let mut files = vec![self.config.path().to_owned()];
+        if self.config.path().ends_with(CONFIG) {
+            let names = SETTINGS
+                .map(String::from)
+                .into_iter()
+                .chain(Layout::first_choices());
+            files.extend(names.map(|name| self.folder.join(name)));
+            files.extend(SETTINGS.map(|name| self.text_folder().join(name)));
+        }
+        if self.config.is_from_diffusers() {
+            files.extend([PIPELINE, SCHEDULER].map(|name| self.folder.join("..").join(name)));
+        }
+        files.extend(
+            self.tensors
+                .iter()
+                .flat_map(|it| it.paths())
+                .map(Path::to_owned),
+        );
+        for adapter in adapters
+            .chain(self.own_adapter.as_deref())
+            .map(Adapter::file_at)
+        {
+            files.extend([adapter.with_file_name(ADAPTER_CONFIG), adapter]);
+        }
+        files
+    }
+
+    /// The type that the config states, or else that of the largest tensor of floats. Without either
+    /// it is f32, or bf16 for diffusers, whose configs never state one.
     pub(crate) fn dtype(&self) -> Result<Dtype> {
         for key in ["dtype", "torch_dtype"] {
             if let Some(name) = self.config.get::<String>(key)? {
@@ -155,14 +148,13 @@ impl Checkpoint {
                 return name.parse().map_err(refuse);
             }
         }
-        if self.config.json("_class_name").is_none() {
-            return Ok(Dtype::F32);
-        }
         let tensors = self.tensor_names().filter_map(|name| self.tensor(name));
-        let largest = tensors.max_by_key(|tensor| tensor.bytes.len());
-        Ok(largest
-            .and_then(|tensor| tensor.float_type())
-            .unwrap_or(Dtype::Bf16))
+        let floats = tensors.filter_map(|tensor| Some((tensor.bytes.len(), tensor.float_type()?)));
+        Ok(match floats.max_by_key(|&(bytes, _)| bytes) {
+            Some((_, dtype)) => dtype,
+            None if self.config.is_from_diffusers() => Dtype::Bf16,
+            None => Dtype::F32,
+        })
     }
 
     /// The scheduler's config of the pipeline that holds this folder, and the pipeline's own if it has one.
@@ -182,43 +174,41 @@ impl Checkpoint {
         ))
     }
 
-    /// The same checkpoint, with these LoRA files at these scales.
-    pub(crate) fn with_adapters(&self, files: &[(PathBuf, f32)]) -> Result<Self> {
-        let adapters = files
-            .iter()
-            .map(|(path, scale)| Adapter::open(path, *scale, self));
-        Ok(Self {
-            adapters: adapters.collect::<Result<_>>()?,
+    /// Its own adapter, unless that is among these, and then these, each with its scale.
+    pub(crate) fn open_adapters(&self, given: &[(PathBuf, f32)]) -> Result<Vec<Adapter>> {
+        let real = |path: &Path| Adapter::file_at(path).canonicalize().ok();
+        let own = self.own_adapter.iter();
+        let own = own.filter(|own| !given.iter().any(|(path, _)| real(path) == real(own)));
+        let all = own
+            .map(|own| (own.join(ADAPTER_WEIGHTS), 1.0))
+            .chain(given.iter().cloned());
+        all.map(|(path, scale)| Adapter::open(&path, scale, &self.config))
+            .collect()
+    }
+
+    pub(crate) fn tensors(&self) -> Option<&Arc<Tensors>> {
+        self.tensors.as_ref()
+    }
+
+    pub(crate) fn changes(&self) -> &Changes {
+        &self.changes
+    }
+
+    pub(crate) fn changed(&self, tensors: Arc<Tensors>, changes: Changes) -> Self {
+        Self {
+            tensors: Some(tensors),
+            changes: Arc::new(changes),
             ..self.clone()
-        })
-    }
-
-    /// What the adapters add to a tensor.
-    pub(crate) fn updates(&self, tensor: &str) -> impl Iterator<Item = Update<'_>> {
-        self.adapters
-            .iter()
-            .filter_map(move |adapter| adapter.update(tensor))
-    }
-
-    /// Each tensor that an adapter changes, with that adapter's file.
-    pub(crate) fn adapted(&self) -> impl Iterator<Item = (&str, &Path)> {
-        self.adapters.iter().flat_map(Adapter::targets)
-    }
-
-    pub(crate) fn adapters_digest(&self) -> String {
-        format!(
-            "{:016x?}",
-            Vec::from_iter(self.adapters.iter().map(Adapter::digest))
-        )
-    }
-
-    /// What another process on this machine would open.
-    pub(crate) fn source(&self) -> &Path {
-        if self.is_bare_config() {
-            self.config.path()
-        } else {
-            &self.folder
         }
+    }
+
+    /// What the adapters add to the weight that the model calls `name`.
+    pub(crate) fn updates(&self, name: &str) -> &[Update] {
+        self.changes.updates.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn source(&self) -> &Path {
+        &self.source
     }
 
     /// Tells checkpoints apart wherever they lie, by each tensor's name, shape and first bytes.
@@ -250,7 +240,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Option<StoredTensor<'_>> {
-        self.tensors.as_ref()?.get(name)
+        Some(self.tensors.as_ref()?.by_name.get(name)?.get())
     }
 
     pub(crate) fn release_pages(&self) {
@@ -269,34 +259,14 @@ impl Checkpoint {
     /// Each key of the config that has a value, with that value as JSON.
     #[doc(hidden)]
     pub fn config_entries(&self) -> impl Iterator<Item = (&str, String)> {
-        self.config.entries()
+        self.config.entries().filter(|(_, value)| value != "null")
     }
 
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.iter().flat_map(|tensors| tensors.names())
+        let names = self
+            .tensors
+            .iter()
+            .flat_map(|tensors| tensors.by_name.keys());
+        names.map(String::as_str)
     }
-}
-
-fn model_folder(folder: &Path) -> PathBuf {
-    let transformer = folder.join(TRANSFORMER);
-    match !is_present(&folder.join(CONFIG)) && is_present(&transformer) {
-        true => transformer,
-        false => folder.to_owned(),
-    }
-}
-
-fn names_config(source: &str) -> bool {
-    source.to_ascii_lowercase().ends_with(".json")
-}
-
-fn eos_tokens(config: &ConfigFile) -> Result<Vec<u32>> {
-    let key = "eos_token_id";
-    let values = match config.json(key) {
-        None => &[],
-        Some(serde_json::Value::Array(values)) => values.as_slice(),
-        Some(value) => std::slice::from_ref(value),
-    };
-    let token = |value: &serde_json::Value| u32::try_from(value.as_u64()?).ok();
-    let tokens: Option<_> = values.iter().map(token).collect();
-    tokens.ok_or_else(|| config.mismatch(key, "a token id or a list of them"))
 }

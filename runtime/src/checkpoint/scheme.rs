@@ -5,7 +5,8 @@ use std::path::Path;
 use fancy_regex::{Regex, escape};
 use serde_json::{Value, json};
 
-use super::{ConfigFile, QUANTIZATION_CONFIG};
+use super::ConfigFile;
+use super::files::QUANTIZATION_CONFIG;
 use crate::quant::Format;
 use crate::{Error, Result};
 

@@ -1,22 +1,17 @@
-//! Finds a folder's safetensors files and maps them.
+//! A checkpoint's tensors by name, in the files that are mapped for them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use memmap2::Mmap;
 use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::ConfigFile;
-use super::files::{open_regular, refuse_lfs_pointer};
+use super::files::{list_folder, open_regular, refuse_lfs_pointer};
+use super::layout::Layout;
 use crate::{Error, Result};
-
-/// What transformers and diffusers call their weights' files.
-const STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
-pub(super) const INDEXES: [&str; 2] = [
-    "model.safetensors.index.json",
-    "diffusion_pytorch_model.safetensors.index.json",
-];
 
 /// A tensor as it lies in its file.
 #[derive(Clone, Copy)]
@@ -43,6 +38,18 @@ impl StoredTensor<'_> {
         (self.float_type()).map_or(Vec::new(), |dtype| dtype.decode_all(self.bytes))
     }
 
+    /// Its value, if it is one finite number. kohya's trainer may save one as an integer.
+    pub fn number(&self) -> Option<f64> {
+        let number = match (self.dtype, &self.values()[..]) {
+            (Dtype::I32, _) => i32::from_le_bytes(self.bytes.try_into().ok()?).into(),
+            (Dtype::I64, _) => i64::from_le_bytes(self.bytes.try_into().ok()?) as f64,
+            (Dtype::F64, _) => f64::from_le_bytes(self.bytes.try_into().ok()?),
+            (_, &[value]) => value.into(),
+            _ => return None,
+        };
+        number.is_finite().then_some(number)
+    }
+
     /// Its type, or why the tensor of this `name` cannot be read.
     pub fn readable_type(&self, name: &str) -> Result<crate::Dtype> {
         self.float_type().ok_or_else(|| {
@@ -55,39 +62,74 @@ impl StoredTensor<'_> {
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Tensors {
-    files: Vec<MappedFile>,
-    file_of_tensor: BTreeMap<String, usize>,
+/// One tensor of a file that it keeps mapped.
+#[derive(Clone, Debug)]
+pub(crate) struct TensorRef {
+    file: Arc<MappedFile>,
+    name: String,
 }
 
-impl Tensors {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let layout = Layout::find(folder, &list_folder(folder)?)?;
-        let files = layout.files.iter().map(|name| folder.join(name));
-        let files: Vec<_> = files.map(MappedFile::open).collect::<Result<_>>()?;
-
-        let mut file_of_tensor = BTreeMap::new();
-        for (number, (file, file_name)) in files.iter().zip(&layout.files).enumerate() {
-            for tensor in layout.tensors_in(file_name, file) {
-                if file.header.info(&tensor).is_none() {
-                    let cause = format!("`{tensor}` is missing, though the index places it here");
-                    return Err(Error::file(&file.path, cause));
-                }
-                if let Some(first) = file_of_tensor.insert(tensor.clone(), number) {
-                    let cause = format!("`{tensor}` is also in {}", files[first].path.display());
-                    return Err(Error::file(&file.path, cause));
-                }
-            }
-        }
-        Ok(Self {
-            files,
-            file_of_tensor,
+impl TensorRef {
+    /// Those of a file, in its order.
+    pub(super) fn all(file: &Arc<MappedFile>) -> impl Iterator<Item = Self> {
+        let names = file.header.offset_keys().into_iter();
+        names.map(|name| Self {
+            file: file.clone(),
+            name,
         })
     }
 
-    pub fn get(&self, name: &str) -> Option<StoredTensor<'_>> {
-        self.files[*self.file_of_tensor.get(name)?].get(name)
+    /// Its name in its file.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn get(&self) -> StoredTensor<'_> {
+        let MappedFile {
+            path,
+            map,
+            header,
+            data_start,
+        } = &*self.file;
+        let info = header.info(&self.name).expect("the header has listed it");
+        let (start, end) = info.data_offsets;
+        StoredTensor {
+            dtype: info.dtype,
+            shape: &info.shape,
+            bytes: &map[*data_start..][start..end],
+            file: path,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Tensors {
+    files: Vec<Arc<MappedFile>>,
+    /// A tensor may have another name here than in its file.
+    pub by_name: BTreeMap<String, TensorRef>,
+}
+
+impl Tensors {
+    pub(super) fn open(folder: &Path, config: &ConfigFile) -> Result<Self> {
+        let layout = Layout::find(config, folder, &list_folder(folder)?)?;
+        let names = layout.files(folder)?;
+        let files = names.iter().map(|name| MappedFile::open(folder.join(name)));
+        let files: Vec<_> = files.collect::<Result<_>>()?;
+        let mut by_name = BTreeMap::new();
+        for tensor in files.iter().flat_map(TensorRef::all) {
+            // transformers takes only the files from an index, and a tensor from the last that has it.
+            if let Some(first) = by_name.insert(tensor.name.clone(), tensor.clone())
+                && layout.index().is_none()
+            {
+                let cause = format!("`{}` is also in {}", tensor.name, first.file.path.display());
+                return Err(Error::file(&tensor.file.path, cause));
+            }
+        }
+        Ok(Self { files, by_name })
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|file| file.path.as_path())
     }
 
     /// Stops counting what has been read as this process's memory. It stays in the system's cache.
@@ -105,114 +147,10 @@ impl Tensors {
 
     pub fn names_under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
         let names = self
-            .file_of_tensor
+            .by_name
             .range(prefix.to_owned()..)
             .map(|(name, _)| name.as_str());
         names.take_while(move |name| name.starts_with(prefix))
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.file_of_tensor.keys().map(String::as_str)
-    }
-}
-
-/// Which of a checkpoint's files hold its weights. Others, such as a consolidated copy, are ignored.
-pub(super) struct Layout {
-    pub files: BTreeSet<String>,
-    /// The file of each tensor, where an index gives it.
-    index: Option<BTreeMap<String, String>>,
-}
-
-impl Layout {
-    /// Chooses among the `names` of a checkpoint's files. Only the index need be in `folder` yet.
-    pub fn find(folder: &Path, names: &BTreeSet<String>) -> Result<Self> {
-        let kind = usize::from(names.iter().any(|name| name.starts_with(STEMS[1])));
-        let (stem, index) = (STEMS[kind], INDEXES[kind]);
-        if names.contains(index) {
-            let index = read_index(&folder.join(index))?;
-            return Ok(Self {
-                files: index.values().cloned().collect(),
-                index: Some(index),
-            });
-        }
-        let files = match names.get(&format!("{stem}.safetensors")) {
-            Some(single) => BTreeSet::from([single.clone()]),
-            None => numbered_shards(stem, names).map_err(|cause| Error::file(folder, cause))?,
-        };
-        Ok(Self { files, index: None })
-    }
-
-    fn tensors_in(&self, file_name: &str, file: &MappedFile) -> Vec<String> {
-        let Some(index) = &self.index else {
-            return file.header.offset_keys();
-        };
-        let here = index.iter().filter(|(_, name)| *name == file_name);
-        here.map(|(tensor, _)| tensor.clone()).collect()
-    }
-}
-
-pub(super) fn list_folder(folder: &Path) -> Result<BTreeSet<String>> {
-    let list = || -> std::io::Result<_> {
-        let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-        folder.read_dir()?.map(|entry| entry.map(name)).collect()
-    };
-    list().map_err(|cause| Error::file(folder, cause))
-}
-
-fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
-    let index = ConfigFile::open(path)?;
-    let Some(map) = index.section("weight_map")? else {
-        return Err(index.error_at("weight_map", "is missing"));
-    };
-    let entry = |tensor: &str| {
-        let file: String = map.require(tensor)?;
-        // Checked as text: in the hub's cache every file is a link that leads out of the folder.
-        let mut parts = Path::new(&file).components();
-        match (parts.next(), parts.next()) {
-            (Some(Component::Normal(_)), None) => Ok((tensor.to_owned(), file)),
-            _ => Err(map.mismatch(tensor, "the name of a file in the same folder")),
-        }
-    };
-    map.keys().map(entry).collect()
-}
-
-/// The whole set of `model-00001-of-00003.safetensors` and its like, or why there is none.
-fn numbered_shards(stem: &str, names: &BTreeSet<String>) -> Result<BTreeSet<String>, String> {
-    let shard_count = |name: &String| -> Option<usize> {
-        let numbers = name
-            .strip_prefix(stem)?
-            .strip_prefix('-')?
-            .strip_suffix(".safetensors")?;
-        numbers.split_once("-of-")?.1.parse().ok()
-    };
-    let counts: BTreeSet<_> = names.iter().filter_map(shard_count).collect();
-    let count = match Vec::from_iter(counts)[..] {
-        [] => return Err(why_no_weights(stem, names)),
-        [count] => count,
-        _ => {
-            return Err(format!(
-                "several sets of shards, and no {stem}.safetensors.index.json to choose"
-            ));
-        }
-    };
-    let shard = |number| {
-        let name = format!("{stem}-{number:05}-of-{count:05}.safetensors");
-        names
-            .get(&name)
-            .cloned()
-            .ok_or(format!("{name} is missing"))
-    };
-    (1..=count).map(shard).collect()
-}
-
-fn why_no_weights(stem: &str, names: &BTreeSet<String>) -> String {
-    let formats = [".bin", ".gguf", ".pt", ".pth", ".safetensors"];
-    let is_weights = |name: &&String| formats.iter().any(|format| name.ends_with(format));
-    let expected =
-        format!("no weights: expected {stem}.safetensors or {stem}.safetensors.index.json");
-    match names.iter().find(is_weights) {
-        Some(name) => format!("{expected}; {name} is not read"),
-        None => expected,
     }
 }
 
@@ -225,18 +163,7 @@ pub(super) struct MappedFile {
 }
 
 impl MappedFile {
-    pub fn get(&self, name: &str) -> Option<StoredTensor<'_>> {
-        let info = self.header.info(name)?;
-        let (start, end) = info.data_offsets;
-        Some(StoredTensor {
-            dtype: info.dtype,
-            shape: &info.shape,
-            bytes: &self.map[self.data_start..][start..end],
-            file: &self.path,
-        })
-    }
-
-    pub fn open(path: PathBuf) -> Result<Self> {
+    pub fn open(path: PathBuf) -> Result<Arc<Self>> {
         let map = map_file(&path).map_err(|cause| Error::file(&path, cause))?;
         refuse_lfs_pointer(&path, &map)?;
         // This also checks that every tensor's bytes fit its shape and lie within the file.
@@ -249,12 +176,12 @@ impl MappedFile {
             };
             Error::file(&path, format!("{verdict} ({} bytes): {cause}", map.len()))
         })?;
-        Ok(Self {
+        Ok(Arc::new(Self {
             path,
             map,
             header,
             data_start: size_of::<u64>() + header_len,
-        })
+        }))
     }
 }
 

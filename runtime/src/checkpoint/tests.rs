@@ -2,9 +2,10 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-use super::tensors::INDEXES;
+use super::files::{GENERATION_CONFIG, QUANTIZATION_CONFIG};
 use super::*;
 
+const INDEX: &str = "model.safetensors.index.json";
 const FIRST: &str = "model-00001-of-00002.safetensors";
 const SECOND: &str = "model-00002-of-00002.safetensors";
 
@@ -36,22 +37,66 @@ fn assert_refused(files: &[(&str, &[u8])], expected: &str) {
 }
 
 #[test]
-fn the_index_decides_what_is_read() {
+fn the_index_names_the_files_and_a_later_one_wins() {
     let folder = folder(&[
-        (INDEXES[0], br#"{"weight_map": {"a": "one", "b": "two"}}"#),
+        (INDEX, br#"{"weight_map": {"a": "one", "b": "two"}}"#),
         ("one", &weights(&[("a", [1, 2]), ("b", [0, 0])])),
         ("two", &weights(&[("b", [3, 4]), ("c", [0, 0])])),
         ("consolidated.safetensors", b"never opened"),
     ]);
     let checkpoint = open(&folder).unwrap();
-    assert_eq!(Vec::from_iter(checkpoint.tensor_names()), ["a", "b"]);
+    assert_eq!(Vec::from_iter(checkpoint.tensor_names()), ["a", "b", "c"]);
     let b = checkpoint.tensor("b").unwrap();
     assert_eq!(
         (b.dtype, b.shape, b.bytes),
         (Dtype::U8, &[2][..], &[3, 4][..])
     );
     assert_eq!(b.file, folder.path().join("two"));
-    assert!(checkpoint.tensor("c").is_none());
+}
+
+#[test]
+fn weight_files_take_precedence_as_in_python() {
+    let read = |config: &str, names: &[&str]| {
+        let contents = Vec::from_iter(names.iter().map(|name| match name.ends_with(".json") {
+            true => br#"{"weight_map": {"a": "shard"}}"#.to_vec(),
+            false => weights(&[("a", [1, 2])]),
+        }));
+        let mut files = vec![(CONFIG, config.as_bytes())];
+        files.extend(
+            names
+                .iter()
+                .copied()
+                .zip(contents.iter().map(Vec::as_slice)),
+        );
+        let checkpoint = open(folder(&files)).map_err(|error| error.to_string())?;
+        let file = checkpoint.tensor("a").unwrap().file.file_name().unwrap();
+        Ok::<_, String>(file.to_str().unwrap().to_owned())
+    };
+    let (single, half) = ("model.safetensors", "model.fp16.safetensors");
+    let diffusers = [
+        "shard",
+        "diffusion_pytorch_model.safetensors",
+        "diffusion_pytorch_model.safetensors.index.json",
+    ];
+    // The first name is the one that is read.
+    for (config, names) in [
+        ("{}", &[single, INDEX, "shard", half][..]),
+        ("{}", &["shard", INDEX, half]),
+        ("{}", &[half]),
+        ("{}", &["shard", "model.safetensors.index.fp16.json"]),
+        ("{}", &["model.fp16-00001-of-00001.safetensors"]),
+        (
+            r#"{"transformers_weights": "own.safetensors"}"#,
+            &["own.safetensors", single],
+        ),
+        (r#"{"_class_name": "X"}"#, &diffusers),
+    ] {
+        assert_eq!(read(config, names).unwrap(), names[0]);
+    }
+    let error = read("{}", &[half, "model.bf16.safetensors"]).unwrap_err();
+    assert!(error.contains("variants .bf16, .fp16"), "{error}");
+    let error = read("{}", &[half, "pytorch_model.bin"]).unwrap_err();
+    assert!(error.contains("pytorch_model.bin is not read"), "{error}");
 }
 
 #[test]
@@ -69,12 +114,12 @@ fn without_an_index_the_numbered_shards_are_read() {
 #[cfg(unix)]
 fn links_to_blobs_load() {
     let blobs = folder(&[
-        (INDEXES[0], br#"{"weight_map": {"a": "one"}}"#),
+        (INDEX, br#"{"weight_map": {"a": "one"}}"#),
         ("one", &weights(&[("a", [1, 2])])),
     ]);
     let snapshot = blobs.path().join("snapshots/main");
     std::fs::create_dir_all(&snapshot).unwrap();
-    for name in [CONFIG, INDEXES[0], "one"] {
+    for name in [CONFIG, INDEX, "one"] {
         std::os::unix::fs::symlink(format!("../../{name}"), snapshot.join(name)).unwrap();
     }
     assert_eq!(open(snapshot).unwrap().tensor("a").unwrap().bytes, [1, 2]);
@@ -88,11 +133,10 @@ fn a_wrong_index_is_refused() {
         (r#"{"a": "/one"}"#, "a file in the same folder"),
         (r#"{"a": 1}"#, "`weight_map.a` is 1, expected a string"),
         (r#"{"a": "two"}"#, "two: "),
-        (r#"{"b": "one"}"#, "one: `b` is missing"),
         ("null", "`weight_map` is missing"),
     ] {
         let index = format!(r#"{{"weight_map": {map}}}"#);
-        assert_refused(&[(INDEXES[0], index.as_bytes()), ("one", &one)], expected);
+        assert_refused(&[(INDEX, index.as_bytes()), ("one", &one)], expected);
     }
 }
 
@@ -147,7 +191,7 @@ fn other_quantised_formats_are_refused_by_name() {
 }
 
 #[test]
-fn stop_tokens_come_from_both_files_in_both_forms() {
+fn stop_tokens_are_the_configs_only_where_the_generation_config_has_none() {
     let stop_tokens = |config: &str, generation: &str| {
         let entry = |value| format!(r#"{{"eos_token_id": {value}}}"#).into_bytes();
         let folder = folder(&[
@@ -158,10 +202,51 @@ fn stop_tokens_come_from_both_files_in_both_forms() {
         open(&folder).unwrap().stop_tokens()
     };
     assert_eq!(stop_tokens("2", "[2, 7]").unwrap(), [2, 7]);
-    assert_eq!(stop_tokens("[9, 2]", "7").unwrap(), [2, 7, 9]);
+    assert_eq!(stop_tokens("[9, 2]", "7").unwrap(), [7]);
+    assert_eq!(stop_tokens("[9, 2]", "null").unwrap(), [2, 9]);
     assert!(stop_tokens("null", "[]").unwrap().is_empty());
     let error = stop_tokens("2", "-1").unwrap_err().to_string();
     assert!(error.contains("generation_config.json: `eos_token_id` is -1"));
+}
+
+#[test]
+fn generation_settings_are_read_or_refused_by_name() {
+    let read = |config: &str, generation: Option<&str>| {
+        let weights = weights(&[]);
+        let mut files = vec![(CONFIG, config.as_bytes()), ("model.safetensors", &weights)];
+        files.extend(generation.map(|text| (GENERATION_CONFIG, text.as_bytes())));
+        let folder = folder(&files);
+        open(&folder).unwrap().generation_config()
+    };
+    let old = r#"{"repetition_penalty": 1.5, "max_length": 9}"#;
+    let config = read(old, None).unwrap();
+    assert_eq!(config.processors.repetition_penalty, 1.5);
+    assert_eq!(
+        [4, 9].map(|prompt| config.max_tokens(prompt)),
+        [Some(5), None]
+    );
+    let neutral = r#"{"num_beams": 1, "guidance_scale": null, "do_sample": true, "top_k": 5}"#;
+    assert_eq!(
+        read(old, Some(neutral)).unwrap().processors,
+        Default::default()
+    );
+    for (key, value) in [
+        ("num_beams", "4"),
+        ("forced_eos_token_id", "0"),
+        ("penalty_alpha", "0.6"),
+        ("exponential_decay_length_penalty", "[5, 1.1]"),
+        ("repetition_penalty", "0"),
+        ("bad_words_ids", "[[]]"),
+        ("suppress_tokens", "[-1]"),
+    ] {
+        let error = read("{}", Some(&format!(r#"{{"{key}": {value}}}"#)))
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains(GENERATION_CONFIG) && error.contains(key),
+            "{error}"
+        );
+    }
 }
 
 #[test]

@@ -150,16 +150,13 @@ fn votes(spans: &[Span], logits: Logits, buffers: &Buffers) -> Vec<Vote> {
     let vote = |span: &Span| {
         let own;
         (own, rest) = rest.split_at(span.wanted() * width);
-        let drawn = &own[own.len() - span.drawn.len() * width..];
         Vote {
             logits: Floats(if span.logits {
                 own.to_vec()
             } else {
                 Vec::new()
             }),
-            candidates: (span.draws().zip(drawn.chunks(width)))
-                .map(|(draw, row)| draw.draw(row, logits.first_id))
-                .collect(),
+            candidates: span.sample(own, width, logits.first_id),
             ..Vote::default()
         }
     };

@@ -4,14 +4,14 @@
 //! file can be deleted at any time.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::lower::Source;
 use super::nvrtc;
-use crate::Result;
+use crate::{Result, atomic};
 
 pub(super) fn folder() -> Option<PathBuf> {
     Some(crate::cache_folder()?.join("kernels"))
@@ -40,13 +40,7 @@ fn read(path: &Path) -> Option<Vec<u8>> {
 }
 
 fn write(path: &Path, cubin: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(cubin)?;
-    file.write_all(&xxh3_128(cubin).to_le_bytes())?;
-    file.persist(path)?;
-    Ok(())
+    atomic::write(path, &[cubin, &xxh3_128(cubin).to_le_bytes()].concat())
 }
 
 #[cfg(test)]

@@ -29,6 +29,7 @@ pub fn doctor() -> Vec<Finding> {
             found.map(|(major, minor)| format!("{major}.{minor}")),
         )
     }));
+    let has_nvrtc = findings[1].found.is_ok();
     match driver::cards() {
         Ok(cards) => findings.extend(cards.iter().enumerate().map(|(index, card)| {
             let found = format!(
@@ -37,7 +38,9 @@ pub fn doctor() -> Vec<Finding> {
                 card.target.sm,
                 HumanBytes(card.bytes as u64)
             );
-            let found = card.check().map(|()| found);
+            // A fault of NVRTC's own has its line already.
+            let checked = if has_nvrtc { card.check() } else { Ok(()) };
+            let found = checked.map(|()| found);
             finding(&format!("GPU {index}"), found)
         })),
         Err(error) if findings[0].found.is_ok() => findings.push(finding("GPU", Err(error))),

@@ -12,7 +12,8 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 use cudarc::driver::{DriverError, result};
 
 use super::lower::{KernelLaunch, Target};
-use super::releases::Release;
+use super::releases::{self, Release};
+use super::simulate::Simulated;
 use super::tensor_map::TensorMap;
 use crate::{Error, Result};
 
@@ -79,7 +80,7 @@ impl Card {
                 "the {name} is sm_{sm}; sm_{OLDEST_SM} or later is needed"
             )));
         }
-        Ok(())
+        releases::check_nvrtc_knows(name, sm)
     }
 }
 
@@ -101,7 +102,10 @@ pub(super) fn cards() -> Result<Vec<Card>> {
             sm: 10 * read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            shared_bytes: match Simulated::SmallSharedMemory.is_on() {
+                true => Target::typical(OLDEST_SM, 1).shared_bytes,
+                false => read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            },
             peer_bytes: 0,
             has_nccl: false,
             overlaps: false,

@@ -101,6 +101,7 @@ fn compile_each(
         groups: mapping.attention_dp,
         tiles: tokens,
         decodes: true,
+        edits_logits: false,
         profiled: false,
     };
     let mut launches =
@@ -145,6 +146,16 @@ fn compile_each(
             tactic: Tactic::Default,
         };
         launches.extend(lower(lowering)?);
+    }
+    for launch in &launches {
+        if let Launch::Kernel(kernel) = launch
+            && kernel.shared_bytes > target.shared_bytes
+        {
+            let name = kernel.source.name;
+            return Err(Error::Device(format!(
+                "`{name}` needs more shared memory than sm_{sm} has"
+            )));
+        }
     }
     let sources = distinct_sources(&launches).into_par_iter();
     sources.map(|(_, source)| compile(source, sm)).collect()

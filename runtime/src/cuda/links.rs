@@ -3,29 +3,28 @@
 use std::convert::identity;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use serde::{Deserialize, Serialize};
 
 use super::driver::Gpu;
 use super::lower::{MOST_PEERS, PeerMemory, Run, one_shot_bytes};
-use super::memory::Memory;
 use super::nccl::{self, Nccl};
+use super::nvml;
 use super::peers::Peers;
 use super::residents::Needs;
+use super::simulate::Simulated;
 use crate::backend::{Capacity, Places};
 use crate::collectives::Collectives;
-use crate::mapping::{Among, Rank};
+use crate::mapping::Rank;
 use crate::ranks::Post;
 use crate::record::{AllToAll, Exchange, Op, Record};
-use crate::{AllReduce, Dtype, Error, Options, Result};
+use crate::{AllReduce, Error, Options, Result};
 
 /// The longest that a step may take, waiting for other stages included.
 const STEP_DEADLINE: Duration = Duration::from_secs(120);
 /// How long a wait leaves NCCL's own threads to report an error before it asks them.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
-/// Large enough to make NCCL connect the channels that it would use for a prefill.
-const WARM_UP_ELEMENTS: usize = 1 << 16;
 
 /// Where a rank runs.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -35,8 +34,8 @@ struct Seat {
 }
 
 pub(super) struct Links {
-    gpu: Arc<Gpu>,
-    rank: Rank,
+    pub gpu: Arc<Gpu>,
+    pub rank: Rank,
     pub post: Post,
     seats: Vec<Seat>,
     peers: Option<Peers>,
@@ -66,6 +65,7 @@ impl Links {
         };
         if options.all_reduce != AllReduce::Streams {
             links.join_nccl(!options.devices.is_empty())?;
+            links.warm_up(largest)?;
         }
         links.peers = links.open_peers(options.all_reduce, largest)?;
         Ok(links)
@@ -87,83 +87,16 @@ impl Links {
             );
         }
         let is_one_machine = seats.iter().all(|seat| seat.machine == seats[0].machine);
-        if is_one_machine && self.post.world().any(|rank| first_sharer(rank).is_some()) {
+        if is_one_machine {
             nccl::suggest("NCCL_SOCKET_IFNAME", "lo");
+        }
+        if is_one_machine && self.post.world().any(|rank| first_sharer(rank).is_some()) {
             nccl::suggest("NCCL_IB_DISABLE", "1");
         }
         // Registered buffers must lie at the same offset on every rank, and uneven ones do not.
         nccl::suggest("NCCL_GRAPH_REGISTER", "0");
         self.nccl = Some(Nccl::join(&self.gpu, &self.rank, &self.post)?);
-        self.warm_up()
-    }
-
-    /// NCCL connects on first use, which is better done outside a capture.
-    fn warm_up(&self) -> Result<()> {
-        let (mapping, stage) = (&self.rank.mapping, self.rank.stage);
-        let memory = Memory::zeroed(
-            &self.gpu,
-            (1 + mapping.stage_size()) * WARM_UP_ELEMENTS * size_of::<f32>(),
-        )?;
-        let run = |first: usize, pieces| Run {
-            address: memory.address + (first * WARM_UP_ELEMENTS * size_of::<f32>()) as u64,
-            len: pieces * WARM_UP_ELEMENTS,
-            dtype: Dtype::F32,
-        };
-        let (piece, mut exchanges) = (run(0, 1), Vec::new());
-        for among in [Among::Shares, Among::Groups] {
-            let ranks = self.rank.partners(among).len();
-            let (whole, is_needed) = (run(1, ranks), ranks > 1);
-            exchanges.extend([
-                (
-                    is_needed && among == Among::Shares,
-                    Exchange::AllReduce {
-                        x: whole,
-                        out: whole,
-                    },
-                ),
-                (
-                    is_needed,
-                    Exchange::AllGather {
-                        among,
-                        x: piece,
-                        out: whole,
-                    },
-                ),
-                (
-                    is_needed,
-                    Exchange::ReduceScatter {
-                        among,
-                        x: whole,
-                        out: piece,
-                    },
-                ),
-            ]);
-        }
-        exchanges.extend([
-            (stage > 0, Exchange::Receive(piece)),
-            (stage + 1 < mapping.pp, Exchange::Send(piece)),
-        ]);
-        let mut needed = exchanges.into_iter().filter(|&(is_needed, _)| is_needed);
-        let started = needed.try_for_each(|(_, exchange)| self.over_nccl(exchange));
-        let runs = |first: usize| {
-            (0..mapping.sp)
-                .map(|place| run(first * (1 + place), 1))
-                .collect()
-        };
-        let all = AllToAll {
-            sends: runs(0),
-            receives: runs(1),
-        };
-        started
-            .and_then(|()| {
-                if mapping.sp > 1 {
-                    self.all_to_all(&all)
-                } else {
-                    Ok(())
-                }
-            })
-            .and_then(|()| self.wait())
-            .inspect_err(|_| self.abort())
+        Ok(())
     }
 
     fn open_peers(&self, choice: AllReduce, largest: &Record) -> Result<Option<Peers>> {
@@ -173,7 +106,7 @@ impl Links {
             _ if seats.len() == 1 => return Ok(None),
             AllReduce::Nccl => return Ok(None),
             // Processes take turns at a shared GPU, so there a kernel that spins only wastes its turn.
-            AllReduce::Auto if !are_distinct => return Ok(None),
+            AllReduce::Auto if !are_distinct && !Simulated::Peers.is_on() => return Ok(None),
             AllReduce::Auto | AllReduce::Peer => one_shot_bytes(seats.len()),
             AllReduce::Streams => largest_input(largest),
         };
@@ -181,6 +114,10 @@ impl Links {
             Err(format!("there are more than {MOST_PEERS}"))
         } else if seats.iter().any(|seat| seat.machine != seats[0].machine) {
             Err("they are on several machines".into())
+        } else if choice == AllReduce::Auto
+            && let Some(cause) = self.doubt_about_peers(seats)?
+        {
+            Err(cause)
         } else {
             Peers::open(
                 &self.gpu,
@@ -200,6 +137,19 @@ impl Links {
                 "the stage's ranks cannot share memory: {cause}"
             ))),
         }
+    }
+
+    /// What any rank of the group has against peer access. By now NCCL has put the settings of its
+    /// files into the environment.
+    fn doubt_about_peers(&self, seats: &[Seat]) -> Result<Option<String>> {
+        let own = self.gpu.card.uuid;
+        let others = Vec::from_iter(seats.iter().map(|seat| seat.gpu).filter(|&gpu| gpu != own));
+        let has_nvlink = || nvml::has_nvlink(own, &others) == Some(true);
+        let doubt = doubt(seats.len(), |name| env::var(name).ok(), has_nvlink);
+        let doubts = self
+            .post
+            .gather(self.rank.group_ranks(), &doubt.map(str::to_owned))?;
+        Ok(doubts.into_iter().flatten().next())
     }
 
     pub fn peer_memory(&self) -> PeerMemory {
@@ -288,7 +238,7 @@ impl Links {
         self.peers.iter().try_for_each(Peers::check)
     }
 
-    fn abort(&self) {
+    pub fn abort(&self) {
         self.nccl.iter().for_each(Nccl::abort);
         self.peers.iter().for_each(Peers::abort);
     }
@@ -300,6 +250,29 @@ impl Drop for Links {
         if self.post.check().is_err() {
             self.abort();
         }
+    }
+}
+
+/// Why so many ranks should leave their small collectives to NCCL, whatever a test would show.
+fn doubt(
+    ranks: usize,
+    variable: impl Fn(&str) -> Option<String>,
+    has_nvlink: impl FnOnce() -> bool,
+) -> Option<&'static str> {
+    let setting = |name| {
+        variable(name)
+            .map(|value| value.trim().to_ascii_uppercase())
+            .filter(|it| !it.is_empty())
+    };
+    let level = setting("NCCL_P2P_LEVEL");
+    match level.as_deref() {
+        _ if setting("NCCL_P2P_DISABLE").is_some_and(|value| value != "0") => {
+            Some("NCCL_P2P_DISABLE is set")
+        }
+        Some("LOC" | "0") => Some("NCCL_P2P_LEVEL forbids peer access"),
+        None | Some("SYS") if ranks == 2 => None,
+        // Over PCIe, each rank reading all the others is slower than a ring.
+        _ => (!has_nvlink()).then_some("the GPUs are not all joined by NVLink"),
     }
 }
 
@@ -319,4 +292,27 @@ fn machine() -> String {
     ["hostname", "random/boot_id"]
         .map(|name| read(name).trim().to_owned())
         .join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn peer_access_follows_nccls_settings_and_needs_nvlink_beyond_two_ranks() {
+        for (ranks, setting, has_nvlink, is_tried) in [
+            (2, "=", false, true),
+            (3, "=", false, false),
+            (8, "=", true, true),
+            (2, "NCCL_P2P_DISABLE=1", true, false),
+            (2, "NCCL_P2P_DISABLE=0", false, true),
+            (2, "NCCL_P2P_LEVEL=loc", true, false),
+            (2, "NCCL_P2P_LEVEL=NVL", false, false),
+            (2, "NCCL_P2P_LEVEL=NVL", true, true),
+            (2, "NCCL_P2P_LEVEL=SYS", false, true),
+        ] {
+            let (name, value) = setting.split_once('=').unwrap();
+            let variable = |asked: &str| (asked == name).then(|| value.to_owned());
+            let doubt = super::doubt(ranks, variable, || has_nvlink);
+            assert_eq!(doubt.is_none(), is_tried, "{ranks} {setting} {has_nvlink}");
+        }
+    }
 }

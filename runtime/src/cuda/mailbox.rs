@@ -7,9 +7,11 @@ use super::driver::{Address, Gpu};
 use super::events::Event;
 use super::lower::{KernelLaunch, begin};
 use super::memory::Pinned;
-use super::step::Shape;
+use super::step::{Edit, Shape, device_edits};
 use crate::Result;
-use crate::backend::{MAX_WANTED_ROWS, Step};
+use crate::backend::{MAX_WANTED_ROWS, Span, Step};
+
+const LEAST_EDIT_BYTES: usize = 1 << 20;
 
 /// An id and a logit, as in `step.cuh`.
 pub(super) type Winner = [u32; 2];
@@ -17,6 +19,8 @@ pub(super) type Winner = [u32; 2];
 pub(super) struct Mailbox {
     gpu: Arc<Gpu>,
     descriptions: [Pinned; 2],
+    /// The last of each is in use. Freeing an outgrown one would wait for the GPU.
+    edits: [Vec<Pinned>; 2],
     ends: [Event; 2],
     winners: Pinned,
     /// Steps, counted from the first.
@@ -30,6 +34,7 @@ impl Mailbox {
         Ok(Self {
             gpu: gpu.clone(),
             descriptions: [description()?, description()?],
+            edits: Default::default(),
             ends: [Event::new(gpu)?, Event::new(gpu)?],
             winners: Pinned::zeroed(gpu, 2 * MAX_WANTED_ROWS * size_of::<Winner>())?,
             posted: 0,
@@ -53,10 +58,17 @@ impl Mailbox {
         shape: Shape,
         group: usize,
         to: Address,
-    ) -> KernelLaunch {
+    ) -> Result<KernelLaunch> {
         let (half, ids) = (self.posted % 2, shape.layout().ids);
+        let edits = self.list_edits(half, step.spans_of(group))?;
         let description = &mut self.descriptions[half];
-        let words = shape.describe(step, group, half * MAX_WANTED_ROWS, description.as_mut());
+        let words = shape.describe(
+            step,
+            group,
+            half * MAX_WANTED_ROWS,
+            edits,
+            description.as_mut(),
+        );
         let followers = if step.follows {
             step.spans_of(group).len()
         } else {
@@ -64,12 +76,37 @@ impl Mailbox {
         };
         let last_winners = (1 - half) * MAX_WANTED_ROWS * size_of::<Winner>();
         let last_winners = self.winners.address() + last_winners as u64;
-        begin(
+        Ok(begin(
             [description.address(), to],
             words,
             ids..ids + followers,
             last_winners,
-        )
+        ))
+    }
+
+    fn list_edits(&mut self, half: usize, spans: &[Span]) -> Result<Address> {
+        let lists = spans.iter().flat_map(device_edits).map(|list| &list.edits);
+        let (count, buffers) = (
+            lists.clone().map(Vec::len).sum::<usize>(),
+            &mut self.edits[half],
+        );
+        if count
+            > buffers
+                .last_mut()
+                .map_or(0, |last| last.as_mut::<Edit>().len())
+        {
+            let bytes = (count * size_of::<Edit>()).next_power_of_two();
+            buffers.push(Pinned::zeroed(&self.gpu, bytes.max(LEAST_EDIT_BYTES))?);
+        }
+        let Some(buffer) = buffers.last_mut() else {
+            return Ok(0);
+        };
+        for (out, edit) in buffer.as_mut::<Edit>().iter_mut().zip(lists.flatten()) {
+            // No vocabulary reaches the top bit.
+            let id = edit.id.min(i32::MAX as u32);
+            *out = [id | u32::from(edit.has_occurred) << 31, edit.bias.to_bits()];
+        }
+        Ok(buffer.address())
     }
 
     /// Notes that the step which was last described is on the stream.

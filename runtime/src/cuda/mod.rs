@@ -16,6 +16,7 @@ mod lower;
 mod mailbox;
 mod memory;
 mod nccl;
+mod nvml;
 mod nvrtc;
 mod peers;
 mod placement;
@@ -25,10 +26,12 @@ mod recurrence;
 mod releases;
 mod residents;
 mod schedule;
+mod simulate;
 mod step;
 mod tensor_map;
 mod transfers;
 mod tuning;
+mod warm_up;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -86,6 +89,8 @@ struct Plan {
     graph: Graph,
     /// The first row, if this rank reports them.
     logits: Option<Run>,
+    /// The token of its first logit.
+    first_id: usize,
     taps: Vec<(TapPlace, Run)>,
     uploads: Option<Uploads>,
     /// A diffusion model's, if this rank reports it.
@@ -98,7 +103,6 @@ impl Cuda {
     /// Loads the rank that is number `local` on its machine.
     pub fn load(job: &Job, mut program: Program, post: Option<Post>, local: usize) -> Result<Self> {
         let card = cards::card(&job.options, program.rank.index(), local)?;
-        releases::nvrtc()?;
         let gpu = Gpu::open(card)?;
         let blas = Blas::new(&gpu)?;
         gpu.card.target.adapt(&mut program);
@@ -216,6 +220,7 @@ impl Cuda {
         let share = lowering.share;
         let launches = lowering.launches(&Picks::new(&lowering, &self.choices))?;
         let logits = record.logits.filter(|logits| logits.are_reported_by(share));
+        let first_id = logits.map_or(0, |logits| logits.first_id);
         let logits = logits.map(|logits| Run {
             len: logits.rows.width,
             ..lowering.run(logits.rows)
@@ -236,6 +241,7 @@ impl Cuda {
         Ok(Plan {
             graph: self.capture(&launches)?,
             logits,
+            first_id,
             taps,
             uploads,
             result,
@@ -289,7 +295,7 @@ impl Cuda {
             uploads.start(step.sample.as_ref())?;
         }
         let (group, to) = (self.program.rank.group, self.residents.addresses.step);
-        let begin = self.residents.mailbox.describe(step, shape, group, to);
+        let begin = self.residents.mailbox.describe(step, shape, group, to)?;
         self.start_kernel(&begin, self.gpu.stream, false)?;
         plan.graph.launch()?;
         self.residents.mailbox.post()
@@ -309,7 +315,13 @@ impl Cuda {
             ..Reply::default()
         };
         if let Some(logits) = plan.logits {
-            reply.votes = votes(&self.gpu, step.spans_of(group), logits, &winners)?;
+            reply.votes = votes(
+                &self.gpu,
+                step.spans_of(group),
+                logits,
+                plan.first_id,
+                &winners,
+            )?;
         }
         for (place, run) in &plan.taps {
             reply.taps.push((place.clone(), download(&self.gpu, *run)?));
@@ -353,7 +365,13 @@ impl Backend for Cuda {
     }
 }
 
-fn votes(gpu: &Gpu, spans: &[Span], first_row: Run, winners: &[Winner]) -> Result<Vec<Vote>> {
+fn votes(
+    gpu: &Gpu,
+    spans: &[Span],
+    first_row: Run,
+    first_id: usize,
+    winners: &[Winner],
+) -> Result<Vec<Vote>> {
     let mut row = 0;
     let vote = |span: &Span| {
         let mut logits = Vec::new();
@@ -367,12 +385,16 @@ fn votes(gpu: &Gpu, spans: &[Span], first_row: Run, winners: &[Winner]) -> Resul
             let logit = f32::from_bits(logit);
             (id != u32::MAX).then_some(Candidate { id, logit })
         };
-        Ok(Vote {
-            logits: Floats(logits),
-            candidates: winners[row - span.drawn.len()..row]
+        let candidates = match span.logits && !span.edits.is_empty() {
+            true => span.sample(&logits, first_row.len, first_id),
+            false => winners[row - span.drawn.len()..row]
                 .iter()
                 .map(candidate)
                 .collect(),
+        };
+        Ok(Vote {
+            logits: Floats(logits),
+            candidates,
             ..Vote::default()
         })
     };

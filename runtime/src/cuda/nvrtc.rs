@@ -31,6 +31,18 @@ pub(super) fn version() -> Result<Release> {
     Ok((major as usize, minor as usize))
 }
 
+/// The compute capabilities that the library compiles for, as in `sm_90`.
+pub(super) fn architectures() -> Result<Vec<usize>> {
+    version()?;
+    let mut count = 0;
+    // SAFETY: the library is present, and the pointer is to a live integer.
+    unsafe { sys::nvrtcGetNumSupportedArchs(&mut count) }.result()?;
+    let mut known = vec![0; count as usize];
+    // SAFETY: the list has the length that NVRTC asked for.
+    unsafe { sys::nvrtcGetSupportedArchs(known.as_mut_ptr()) }.result()?;
+    Ok(known.into_iter().map(|sm| sm as usize).collect())
+}
+
 pub(super) fn options(sm: usize) -> Vec<String> {
     let hopper_only = if sm == 90 { "a" } else { "" };
     let architecture = format!("--gpu-architecture=sm_{sm}{hopper_only}");

@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::cubins;
 use super::driver::{Function, Gpu};
 use super::lower::{PATIENCE_SECONDS, PeerMemory, Run};
 use super::memory::{Mapped, Memory, Pinned};
+use super::simulate::Simulated;
 use crate::collectives::Collectives;
 use crate::mapping::{Among, Rank};
 use crate::ranks::Post;
-use crate::{Error, Result};
+use crate::{Dtype, Error, Result};
+
+const TEST_DEADLINE: Duration = Duration::from_secs(3);
 
 pub(super) struct Peers {
     pub memory: PeerMemory,
@@ -23,7 +28,7 @@ pub(super) struct Peers {
 
 impl Peers {
     /// Shares memory among a group's ranks, all on one machine. Either all succeed or none does,
-    /// and the inner error says why.
+    /// and the inner error says why. Between processes, the memory must also pass a test.
     pub fn open(
         gpu: &Arc<Gpu>,
         rank: &Rank,
@@ -70,14 +75,70 @@ impl Peers {
         };
         let source = memory.meeting().source;
         let cubin = cubins::cubin(&source, gpu.card.target.sm)?;
-        Ok(Ok(Self {
+        let peers = Self {
             memory,
             gpu: gpu.clone(),
             exchange: Function::load(gpu, &cubin, source.name)?,
             given_up,
             _mapped: mapped,
             _own: own,
-        }))
+        };
+        if in_one_process {
+            return Ok(Ok(peers));
+        }
+        let fault = peers.test(|| post.gather(rank.group_ranks(), &()).map(drop))?;
+        let faults = post.gather(rank.group_ranks(), &fault)?;
+        Ok(faults.into_iter().flatten().next().map_or(Ok(peers), Err))
+    }
+
+    /// Sums known values over the ranks, and gives what went wrong. A driver can map memory that the
+    /// bus then fails to carry. Each slot is used twice, so that stale values show too.
+    fn test(&self, meet: impl FnOnce() -> Result<()>) -> Result<Option<String>> {
+        const ROUNDS: usize = 4;
+        let PeerMemory {
+            own, slot_bytes, ..
+        } = self.memory;
+        let (ranks, len) = (self.memory.of_rank.len(), slot_bytes / size_of::<f32>());
+        // Whole numbers, whose sums are exact.
+        let term = |rank: usize, at: usize| ((rank + 1) * (at % 8191 + 1)) as f32;
+        let mut terms = Pinned::zeroed(&self.gpu, ROUNDS * len * size_of::<f32>())?;
+        (0..)
+            .zip(terms.as_mut())
+            .for_each(|(at, value)| *value = term(own, at));
+        let sums = Memory::zeroed(&self.gpu, ROUNDS * len * size_of::<f32>())?;
+        let simulates = |fault: Simulated| own == 1 && fault.is_on();
+        if simulates(Simulated::CorruptPeer) {
+            terms.as_mut()[ROUNDS * len - 1] = 0f32;
+        }
+
+        meet()?;
+        let started = Instant::now();
+        for round in (0..ROUNDS).filter(|_| !simulates(Simulated::SilentPeer)) {
+            let run = |address| Run {
+                address,
+                len,
+                dtype: Dtype::F32,
+            };
+            let x = run(self.memory.slot(round % 2));
+            terms.start_upload(round * x.bytes()..(round + 1) * x.bytes(), x.address)?;
+            self.all_reduce(x, run(sums.address + (round * x.bytes()) as u64))?;
+        }
+        while !self.gpu.is_idle()? {
+            if started.elapsed() > TEST_DEADLINE {
+                self.abort();
+                self.gpu.synchronize()?;
+                return Ok(Some(format!(
+                    "a test of peer access did not end within {TEST_DEADLINE:?}"
+                )));
+            }
+            thread::yield_now();
+        }
+        let mut found = vec![0f32; ROUNDS * len];
+        self.gpu.download(sums.address, &mut found)?;
+        let is_right = (0..)
+            .zip(found)
+            .all(|(at, sum)| sum == (0..ranks).map(|rank| term(rank, at)).sum::<f32>());
+        Ok((!is_right).then(|| "a test of peer access gave wrong sums".into()))
     }
 
     /// Whether a kernel has stopped waiting, which spoils its result.

@@ -21,6 +21,18 @@ pub(super) fn nvrtc() -> Result<Release> {
     suited("NVRTC", nvrtc::version()?, OLDEST_NVRTC, driver)
 }
 
+/// Whether NVRTC can compile for a card.
+pub(super) fn check_nvrtc_knows(card: &str, sm: usize) -> Result<()> {
+    let (major, minor) = nvrtc()?;
+    if !nvrtc::architectures()?.contains(&sm) {
+        return Err(Error::Device(format!(
+            "NVRTC {major}.{minor} cannot compile for the {card}, which is sm_{sm}: install that of a \
+             later CUDA release; LD_LIBRARY_PATH decides which is loaded"
+        )));
+    }
+    Ok(())
+}
+
 pub(super) fn blas() -> Result<Release> {
     let driver = driver::version().ok();
     suited("cuBLASLt", blas::version()?, OLDEST_BLAS, driver)
@@ -61,6 +73,17 @@ mod tests {
         }
         let error = nvrtc_under((12, 4), (13, 0)).unwrap_err().to_string();
         assert!(error.contains("13.0, but the driver runs only CUDA 12.4"));
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn a_card_is_refused_unless_nvrtc_compiles_for_it() {
+        check_nvrtc_knows("H100", 90).unwrap();
+        let error = check_nvrtc_knows("X1", 990).unwrap_err().to_string();
+        assert!(
+            error.contains("cannot compile for the X1, which is sm_990"),
+            "{error}"
+        );
     }
 
     #[test]

@@ -3,20 +3,32 @@
 
 use std::cmp::Reverse;
 
+use super::driver::Address;
 use super::lower::STREAMED_TOKENS;
 use crate::backend::{MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, padded, step_tokens, wanted_rows};
+use crate::processors::LogitEdits;
 use crate::record::Bucket;
 
 /// The most queries in a tile.
 pub(super) const TILE_ROWS: usize = 128;
-/// The sizes of `Tile` and `Span` in `step.cuh`, and of `Draw` in `sample.cuh`.
+/// The sizes of `Tile` and `Span` in `step.cuh`, of `Draw` in `sample.cuh`, and of
+/// `RowEdits` in `edit_logits.cu`.
 const TILE_WORDS: usize = 4;
 const DRAW_WORDS: usize = 6;
+const EDITS_WORDS: usize = 4;
 /// Bounds the memory for expanded keys and values. Beyond it, latent attention stays absorbed.
 pub(super) const MAX_RECALLED_PAGES: usize = 256;
 /// Expanding a position pays once about this many queries see it.
 const LEAST_QUERIES: usize = 16;
 const NO_PAGE: u32 = u32::MAX;
+
+/// As in `edit_logits.cu`.
+pub(super) type Edit = [u32; 2];
+
+/// Logits that are reported must stay as they are, so the host edits a copy of those.
+pub(super) fn device_edits(span: &Span) -> &[LogitEdits] {
+    if span.logits { &[] } else { &span.edits }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
@@ -26,6 +38,7 @@ pub(super) struct Shape {
     pub tiles: usize,
     /// Whether each sequence has exactly one token.
     pub decodes: bool,
+    pub edits_logits: bool,
     pub profiled: bool,
 }
 
@@ -38,6 +51,7 @@ pub(super) struct Layout {
     pub token_pages: usize,
     pub wanted: usize,
     pub draws: usize,
+    pub edits: usize,
     /// For each token, where its sequence's list of pages starts.
     pub first_pages: usize,
     pub state_rows: usize,
@@ -62,6 +76,7 @@ impl Shape {
             groups,
             tiles: tokens,
             decodes: false,
+            edits_logits: true,
             profiled: false,
         }
     }
@@ -106,6 +121,7 @@ impl Shape {
                 tiles.next_power_of_two()
             },
             decodes,
+            edits_logits: step.spans.iter().any(|span| !device_edits(span).is_empty()),
             profiled: step.profiled,
         }
     }
@@ -128,6 +144,7 @@ impl Shape {
             token_pages: list(self.bucket.tokens),
             wanted: list(self.rows()),
             draws: list(self.rows() * DRAW_WORDS),
+            edits: list(usize::from(self.edits_logits) * self.rows() * EDITS_WORDS),
             first_pages: list(self.bucket.tokens),
             state_rows: list(self.bucket.tokens),
             token_spans: list(self.bucket.tokens),
@@ -137,12 +154,14 @@ impl Shape {
     }
 
     /// Writes a group's description, and returns its length. What only fills the bucket has no tile, no span
-    /// and no page, so it touches no sequence's state.
+    /// and no page, so it touches no sequence's state. The lists of [`device_edits`] follow each other
+    /// from `edits` on.
     pub fn describe(
         self,
         step: &Step,
         group: usize,
         first_winner: usize,
+        mut edits: Address,
         words: &mut [u32],
     ) -> usize {
         let (at, spans) = (self.layout(), step.spans_of(group));
@@ -194,6 +213,15 @@ impl Shape {
                     draw.top_p.to_bits(),
                 ];
             }
+            for (list, row) in device_edits(span).iter().zip(wanted - span.drawn.len()..) {
+                words[at.edits..].as_chunks_mut::<EDITS_WORDS>().0[row] = [
+                    edits as u32,
+                    (edits >> 32) as u32,
+                    list.edits.len() as u32,
+                    list.repetition_penalty.to_bits(),
+                ];
+                edits += (list.edits.len() * size_of::<Edit>()) as u64;
+            }
             words[at.page_lists + pages..][..span.pages.len()].copy_from_slice(&span.pages);
             pages += span.pages.len();
         }
@@ -224,7 +252,7 @@ mod tests {
         };
         let shape = Shape::of(&step, 1, false, &[]);
         let (at, mut words) = (shape.layout(), [7; 100]);
-        let end = shape.describe(&step, 0, 0, &mut words);
+        let end = shape.describe(&step, 0, 0, 0, &mut words);
         assert_eq!(
             words[..at.spans],
             [1, 1, 64, 1, 0, 1, 3, 0, 2, 1, 0, 3, 0, 0, 0, 0]

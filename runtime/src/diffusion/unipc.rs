@@ -34,7 +34,10 @@ impl UniPc {
             ("predict_x0", true),
             ("lower_order_final", true),
         ] {
-            if !config.get(key)?.unwrap_or(default) {
+            if !config
+                .get(key)?
+                .unwrap_or(default && !config.is_null(&[key]))
+            {
                 return Err(config.error_at(key, "is false, which is not implemented"));
             }
         }

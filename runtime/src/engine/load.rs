@@ -6,8 +6,8 @@ use crate::checkpoint::Checkpoint;
 use crate::model::Architecture;
 use crate::program::Program;
 use crate::ranks::{self, Job};
-use crate::weights::{Slab, WeightSource};
-use crate::{Error, Result, matching};
+use crate::weights::{self, Slab, WeightSource};
+use crate::{Error, Result};
 
 /// The context of a model whose config states none, and the longest of any.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -31,7 +31,13 @@ impl Engine {
             return Err(Error::file(checkpoint.config().path(), cause));
         }
         let (ranks, summary) = start(checkpoint, architectures, options)?;
-        Ok(Self::new(ranks, summary, options))
+        let generation = checkpoint.generation_config();
+        Ok(Self {
+            processors: generation
+                .map(|it| it.processors)
+                .map_err(|error| error.to_string()),
+            ..Self::new(ranks, summary, options)
+        })
     }
 }
 
@@ -50,10 +56,9 @@ pub(crate) fn start(
     let slabs: Vec<&Slab> = outlines.iter().flat_map(|outline| &outline.slabs).collect();
     // This checks every rank's tensors before any rank starts.
     let source = WeightSource::new(&job.checkpoint, &slabs, false)?;
-    if options.only_rank.is_none() {
-        source.check_adapters_are_read(&slabs)?;
+    for warning in &job.checkpoint.changes().warnings {
+        tracing::warn!("{warning}");
     }
-    matching::warn_of_false_ties(checkpoint, outlines.iter().flat_map(|it| &it.tied));
     let mut summary = Summary::new(&programs, &outlines, job.device, context(checkpoint)?);
     summary.unread_tensors.clone_from(&source.unread);
     drop(source);
@@ -73,7 +78,8 @@ impl Job {
         options: &Options,
     ) -> Result<(Self, Vec<Program>)> {
         let device = options.check()?;
-        let checkpoint = &checkpoint.with_adapters(&options.adapters)?;
+        let whole = Program::whole(checkpoint, architectures, options)?;
+        let checkpoint = &weights::bind(checkpoint, &whole, &options.adapters)?;
         let mut programs = Program::for_ranks(checkpoint, architectures, options)?;
         if let Some(rank) = options.only_rank {
             programs = vec![programs.swap_remove(rank)];

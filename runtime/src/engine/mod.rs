@@ -11,7 +11,7 @@ mod tests;
 mod trace;
 mod tuning;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 pub(crate) use load::start;
 pub use options::{AllReduce, Device, Options};
@@ -25,7 +25,7 @@ use self::sequence::{Sequence, Ticket};
 use crate::backend::{PAGE_TOKENS, Ranks, Step};
 use crate::plan::Timing;
 use crate::reply::{Reply, answers};
-use crate::{Error, Result};
+use crate::{Error, LogitsProcessors, Result};
 
 /// A loaded model, and the sequences that it is working on.
 pub struct Engine {
@@ -47,8 +47,12 @@ pub struct Engine {
     acceptance: Acceptance,
     /// One for each group of ranks.
     pools: Vec<Pool>,
-    /// Oldest first. Older sequences get tokens and pages before younger ones.
+    /// The oldest `max_batch`, in order. Older sequences get tokens and pages before younger ones.
     sequences: Vec<Sequence>,
+    /// The rest, which no step looks at.
+    queue: BTreeMap<SequenceId, Sequence>,
+    /// The checkpoint's, or why they cannot be used.
+    processors: Result<LogitsProcessors, String>,
     added: u64,
 }
 
@@ -78,6 +82,8 @@ impl Engine {
             shows_progress: options.progress,
             acceptance: Acceptance::default(),
             sequences: Vec::new(),
+            queue: BTreeMap::new(),
+            processors: Ok(LogitsProcessors::default()),
             added: 0,
         }
     }
@@ -93,8 +99,13 @@ impl Engine {
     }
 
     /// Queues a sequence. It starts in the first step that has room for it.
-    pub fn add(&mut self, request: Request) -> Result<SequenceId> {
+    pub fn add(&mut self, mut request: Request) -> Result<SequenceId> {
         request.sampling.check()?;
+        match &request.processors {
+            Some(processors) => processors.check()?,
+            None if request.max_tokens == 0 => {}
+            None => request.processors = Some(self.processors.clone().map_err(Error::Request)?),
+        }
         let Summary {
             vocabulary,
             context,
@@ -116,8 +127,9 @@ impl Engine {
         } else {
             self.added += 1;
             let id = SequenceId(self.added);
-            self.sequences
-                .push(Sequence::new(id, request, context.min(room)));
+            self.queue
+                .insert(id, Sequence::new(id, request, context.min(room)));
+            self.admit();
             return Ok(id);
         };
         Err(Error::Request(refusal))
@@ -125,8 +137,11 @@ impl Engine {
 
     /// Drops a sequence that has not finished, and frees its cache.
     pub fn cancel(&mut self, id: SequenceId) -> Result<()> {
-        let mut sequence = self.sequences.remove(self.index(id)?);
-        self.pools[sequence.group].release(&mut sequence.held);
+        if self.queue.remove(&id).is_none() {
+            let mut sequence = self.sequences.remove(self.index(id)?);
+            self.pools[sequence.group].release(&mut sequence.held);
+            self.admit();
+        }
         Ok(())
     }
 
@@ -134,6 +149,9 @@ impl Engine {
     /// there, with the cache that those tokens already have. A model with a convolution or a scan
     /// reads them again.
     pub fn roll_back(&mut self, id: SequenceId, keep: usize) -> Result<()> {
+        if let Some(queued) = self.queue.get_mut(&id) {
+            return queued.truncate(keep);
+        }
         let (index, pages) = (self.index(id)?, self.pages_for(keep));
         let sequence = &mut self.sequences[index];
         sequence.truncate(keep)?;
@@ -181,8 +199,11 @@ impl Engine {
             for ((span, ticket), answer) in
                 step.spans.iter().zip(tickets).zip(answers(&step, replies))
             {
-                let sequence = self.sequences.iter_mut().find(|it| it.ticket() == ticket);
-                if let Some(sequence) = sequence {
+                let sequence = self
+                    .index(ticket.0)
+                    .ok()
+                    .map(|index| &mut self.sequences[index]);
+                if let Some(sequence) = sequence.filter(|it| it.ticket() == ticket) {
                     self.acceptance.drafted += span.guesses().len();
                     self.acceptance.accepted += answer.tokens.len().saturating_sub(1);
                     events.extend(sequence.advance(span, answer));
@@ -199,6 +220,13 @@ impl Engine {
     #[doc(hidden)]
     pub fn profile(&mut self) -> Vec<Timing> {
         self.timings.replace(Vec::new()).unwrap_or_default()
+    }
+
+    fn admit(&mut self) {
+        if self.sequences.len() < self.max_batch {
+            self.sequences
+                .extend(self.queue.pop_first().map(|(_, oldest)| oldest));
+        }
     }
 
     fn start(&mut self, (step, tickets): (Step, Vec<Ticket>)) -> Result<()> {
@@ -236,7 +264,9 @@ impl Engine {
     }
 
     fn index(&self, id: SequenceId) -> Result<usize> {
-        let index = self.sequences.iter().position(|sequence| sequence.id == id);
-        index.ok_or_else(|| Error::Request(format!("{id:?} has already finished")))
+        let index = self
+            .sequences
+            .binary_search_by_key(&id, |sequence| sequence.id);
+        index.map_err(|_| Error::Request(format!("{id:?} has already finished")))
     }
 }

@@ -26,7 +26,7 @@ impl Engine {
     /// The next tokens of the oldest sequences that have any. Chunks of one prompt follow each
     /// other through the stages, but a drawn token must come back before it can go in.
     pub(super) fn schedule(&mut self) -> Option<(Step, Vec<Ticket>)> {
-        let (running, groups) = (self.sequences.len().min(self.max_batch), self.pools.len());
+        let (running, groups) = (self.sequences.len(), self.pools.len());
         let whole = Room {
             tokens: step_tokens(self.depth * groups),
             rows: MAX_WANTED_ROWS,
@@ -73,7 +73,7 @@ impl Engine {
             && self.under_way.len() == 1
             && self.replies.is_empty()
             && self.timings.is_none();
-        let running = &self.sequences[..self.sequences.len().min(self.max_batch)];
+        let running = &self.sequences;
         let goes_on = is_open
             && last.only_draws()
             && last.spans.iter().all(|span| span.drawn.len() == 1)
@@ -81,7 +81,7 @@ impl Engine {
                 .iter()
                 .map(Sequence::ticket)
                 .eq(tickets.iter().copied())
-            && running.iter().all(Sequence::outlasts_its_draw);
+            && running.iter().all(Sequence::can_run_ahead);
         let tickets = goes_on.then(|| tickets.clone())?;
         for index in 0..tickets.len() {
             let pages = self.pages_for(self.sequences[index].len() + 1);

@@ -5,8 +5,9 @@ use std::mem;
 use super::pool::Held;
 use super::schedule::Room;
 use crate::backend::{PAGE_TOKENS, Span};
+use crate::processors::ProcessorState;
 use crate::reply::Answer;
-use crate::{Error, Result, Sampling};
+use crate::{Error, LogitsProcessors, Result, Sampling};
 
 /// A prompt to continue.
 #[derive(Clone, Debug)]
@@ -16,8 +17,12 @@ pub struct Request {
     /// The most tokens to add.
     pub max_tokens: usize,
     pub sampling: Sampling,
+    /// By default those of [`crate::Checkpoint::generation_config`].
+    pub processors: Option<LogitsProcessors>,
     /// Tokens that end the sequence, such as [`crate::Checkpoint::stop_tokens`].
     pub stop: Vec<u32>,
+    /// Goes on past those tokens, which then matter only to the `processors`.
+    pub ignore_eos: bool,
     /// Whether events carry the logits of the prompt's tokens.
     pub logits: bool,
 }
@@ -29,7 +34,9 @@ impl Request {
             prompt,
             max_tokens,
             sampling: Sampling::default(),
+            processors: None,
             stop: Vec::new(),
+            ignore_eos: false,
             logits: false,
         }
     }
@@ -79,7 +86,7 @@ pub enum Finish {
 
 /// Names a sequence until it goes back, which voids its spans that are under way.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Ticket(SequenceId, u64);
+pub(super) struct Ticket(pub SequenceId, u64);
 
 pub(super) struct Sequence {
     pub id: SequenceId,
@@ -102,7 +109,9 @@ pub(super) struct Sequence {
     /// The most positions that can be run.
     room: usize,
     sampling: Sampling,
+    processors: Option<ProcessorState>,
     stop: Vec<u32>,
+    ignore_eos: bool,
 }
 
 impl Sequence {
@@ -111,7 +120,9 @@ impl Sequence {
             prompt,
             max_tokens,
             sampling,
+            processors,
             stop,
+            ignore_eos,
             logits,
         } = request;
         Self {
@@ -124,10 +135,12 @@ impl Sequence {
             setbacks: 0,
             owed: 0..if logits { prompt.len() } else { 0 },
             end: prompt.len().saturating_add(max_tokens),
+            processors: processors.and_then(|it| ProcessorState::new(it, prompt.len())),
             tokens: prompt,
             room,
             sampling,
             stop,
+            ignore_eos,
         }
     }
 
@@ -178,6 +191,17 @@ impl Sequence {
             let guesses = self.guesses.len().min(spare).min(last - known);
             span.tokens.extend(&self.guesses[..guesses]);
             span.drawn = known..known + guesses + 1;
+            if let Some(processors) = &mut self.processors {
+                let edits = |drafts| {
+                    processors.edits(
+                        &self.tokens,
+                        &self.guesses[..drafts],
+                        known + drafts,
+                        &self.stop,
+                    )
+                };
+                span.edits = (0..=guesses).map(edits).collect();
+            }
             span.drafts = drafts.min(self.room + 1 - span.end());
         }
         let written = span.end() + span.drafts.saturating_sub(1);
@@ -186,15 +210,19 @@ impl Sequence {
         span
     }
 
-    /// Whether only a stop token could end it with the token that is being drawn.
-    pub fn outlasts_its_draw(&self) -> bool {
-        self.len() + 1 < self.end && self.len() < self.room
+    /// Whether its next step can be described before the token that is being drawn is known, and only
+    /// a stop token could make that step needless.
+    pub fn can_run_ahead(&self) -> bool {
+        let waits = (self.processors.as_ref()).is_some_and(|it| it.processors.read_last_token());
+        self.len() + 1 < self.end && self.len() < self.room && !waits
     }
 
     /// The span of the token that is being drawn, whose id the ranks fill in.
     pub fn take_following_span(&mut self) -> Span {
         let start = self.len();
         self.sent = start + 1;
+        let edits =
+            (self.processors.as_mut()).map(|it| it.edits(&self.tokens, &[], start + 1, &self.stop));
         Span {
             group: self.group,
             tokens: vec![0],
@@ -202,6 +230,7 @@ impl Sequence {
             pages: self.held.pages.clone(),
             slot: self.held.slot.expect("it is running") as usize,
             drawn: start + 1..start + 2,
+            edits: edits.into_iter().collect(),
             sampling: self.sampling,
             ..Span::default()
         }
@@ -227,7 +256,7 @@ impl Sequence {
             self.tokens.extend(token);
             let finish = if overflowed {
                 Some(Finish::Overflow)
-            } else if token.is_some_and(|token| self.stop.contains(&token)) {
+            } else if !self.ignore_eos && token.is_some_and(|token| self.stop.contains(&token)) {
                 Some(Finish::Stop)
             } else if read_all && self.len() >= self.end {
                 Some(Finish::MaxTokens)
@@ -256,6 +285,7 @@ impl Sequence {
             )));
         }
         self.tokens.truncate(keep);
+        self.processors.iter_mut().for_each(ProcessorState::forget);
         self.go_back(self.cached.min(keep - 1));
         self.owed.end = self.owed.end.min(keep);
         Ok(())

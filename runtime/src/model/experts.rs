@@ -16,11 +16,26 @@ pub struct Experts<T, A> {
 
 /// A layer's place in a tensor that holds it for every expert.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Stack {
+pub(crate) struct Stack {
     pub name: &'static str,
     /// Equal layers lie one after another along their outputs.
     pub part: usize,
     pub parts: usize,
+}
+
+/// Where one expert's tensor lies in a stack: in runs of `span` elements, `pitch` apart.
+#[derive(Clone, Copy)]
+pub(crate) struct PlaceInStack {
+    first: usize,
+    span: usize,
+    pitch: usize,
+}
+
+impl PlaceInStack {
+    /// Which of the expert's elements this one of the stack's is.
+    pub fn own_index(self, at: usize) -> usize {
+        (at - self.first) / self.pitch * self.span + (at - self.first) % self.pitch
+    }
 }
 
 impl<T, A> Experts<T, A> {
@@ -80,6 +95,7 @@ impl Weight {
             Vec::from_iter(name.split('.').map(segment)).join(".")
         };
         Self {
+            name: rename(&self.name),
             stored_names: self.stored_names.iter().map(rename).collect(),
             experts: None,
             ..self.clone()
@@ -88,24 +104,42 @@ impl Weight {
 
     /// One expert's, in a tensor such as `experts.up` whose first dimension runs over the experts.
     pub(crate) fn in_stack(&self, expert: usize) -> Self {
-        let (part, parts) = self.stack.map_or((0, 1), |stack| (stack.part, stack.parts));
-        let outputs = self.output_dimension.unwrap_or(0);
-        // The elements from one index before the outputs' dimension to the next, in one part.
-        let span: usize = self.stored_shape[outputs..].iter().product();
-        let spread = |place: usize| place / span * span * parts + place % span;
+        let place = self.place_in_stack(expert);
+        let spread = |at: usize| at / place.span * place.pitch + at % place.span;
         let mut shape = self.stored_shape.clone();
-        shape[outputs] *= parts;
-        let first = expert * shape.iter().product::<usize>() + part * span;
+        shape[self.output_dimension.unwrap_or(0)] *= place.pitch / place.span;
         shape.insert(0, self.experts.map_or(1, |experts| experts.whole));
         let names = self.stored_names.iter();
         Self {
             stored_names: names.flat_map(|name| self.stacked_names(name)).collect(),
             stored_shape: shape,
-            offset: first + spread(self.offset),
+            name: self.of_expert(expert).name,
+            offset: place.first + spread(self.offset),
             strides: self.strides.iter().copied().map(spread).collect(),
             experts: None,
             ..self.clone()
         }
+    }
+
+    pub(crate) fn place_in_stack(&self, expert: usize) -> PlaceInStack {
+        let (part, parts) = self.stack.map_or((0, 1), |stack| (stack.part, stack.parts));
+        let elements = |from: usize| self.stored_shape[from..].iter().product::<usize>();
+        let span = elements(self.output_dimension.unwrap_or(0));
+        PlaceInStack {
+            first: expert * parts * elements(0) + part * span,
+            span,
+            pitch: span * parts,
+        }
+    }
+
+    /// For a layer's weight in an expert: each name of the tensor that holds it for all experts.
+    pub(crate) fn stack_names(&self) -> impl Iterator<Item = String> {
+        let is_layer = self.experts.is_some() && self.output_dimension.is_some();
+        let names = self.stored_names.iter().filter(move |_| is_layer);
+        names.map(|name| {
+            let [_, bare] = self.stacked_names(name);
+            bare
+        })
     }
 
     /// A stack is often a bare parameter, without `.weight`.

@@ -1,6 +1,7 @@
 //! The layers that are primitives.
 
 use std::ops::Index;
+use std::sync::Arc;
 
 use super::{Axis, Dimension, Loader, Weight};
 use crate::{Error, Result};
@@ -48,9 +49,9 @@ impl Linear {
         }
     }
 
-    /// Reads the embedding's table in place of a weight of its own.
+    /// Reads the embedding's table, unless the checkpoint has a weight for it that differs.
     pub fn tied(mut self, embedding: Option<&Embedding>) -> Self {
-        if let Some(embedding) = embedding {
+        if let Some(embedding) = embedding.filter(|it| !it.untied.contains(&self.weight.name)) {
             let table = embedding.table.stored_names.clone();
             self.weight.untied_names = std::mem::replace(&mut self.weight.stored_names, table);
         }
@@ -85,13 +86,18 @@ impl Joined<Linear> {
 pub struct Embedding {
     pub(crate) table: Weight,
     pub(crate) vocab: Axis,
+    pub(crate) untied: Arc<[String]>,
 }
 
 impl Embedding {
     /// Names `weight`, which is stored as `[vocab, width]`.
     pub fn load(at: &Loader, vocab: Axis, width: &[Axis]) -> Result<Self> {
         let table = Weight::load(&at.child("weight"), &[&[vocab], width])?;
-        Ok(Self { table, vocab })
+        Ok(Self {
+            table,
+            vocab,
+            untied: at.untied.clone(),
+        })
     }
 }
 

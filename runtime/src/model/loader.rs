@@ -7,15 +7,21 @@ use super::experts::ANY_EXPERT;
 use crate::mapping::Rank;
 use crate::{Error, Mapping, Result};
 
+const MAX_OPTIONAL: usize = 4;
+const MAX_CHOICES: usize = 16;
+
 /// A place in a checkpoint's tree of names, as seen by one rank.
 pub struct Loader {
-    pub(super) path: String,
+    /// Its choices of names, each perhaps with optional parts.
+    paths: Vec<String>,
     rank: Rank,
     /// Inside an expert, the run of its list that the rank holds.
     pub(super) experts: Option<Axis>,
     /// Whether experts have been loaded anywhere in the tree.
     found_experts: Arc<AtomicBool>,
     grains: Grains,
+    /// The tied weights that read a tensor of their own after all.
+    pub(super) untied: Arc<[String]>,
 }
 
 /// Axes that are best cut at multiples of a block.
@@ -30,23 +36,28 @@ pub struct LayerPath(pub(crate) String);
 
 impl LayerPath {
     pub fn load(at: &Loader) -> Result<Self> {
-        Ok(Self(super::weight::spellings(&at.path)?.remove(0)))
+        Ok(Self(at.spellings()?.remove(0)))
     }
 }
 
 impl Loader {
     pub(crate) fn new(rank: Rank) -> Self {
         Self {
-            path: String::new(),
+            paths: vec![String::new()],
             rank,
             experts: None,
             found_experts: Arc::default(),
             grains: Grains::default(),
+            untied: Arc::default(),
         }
     }
 
     pub(crate) fn with_grains(self, grains: Grains) -> Self {
         Self { grains, ..self }
+    }
+
+    pub(crate) fn with_untied(self, untied: Arc<[String]>) -> Self {
+        Self { untied, ..self }
     }
 
     /// The place of any one of the `count` experts that are listed here.
@@ -66,19 +77,38 @@ impl Loader {
 
     /// The place called `name` below this one. An empty name stays in place.
     pub fn child(&self, name: impl Display) -> Self {
-        let name = name.to_string();
-        let dot = if self.path.is_empty() || name.is_empty() {
-            ""
-        } else {
-            "."
+        self.child_among(&[&name.to_string()])
+    }
+
+    /// The place below this one that a checkpoint calls by any of these names.
+    pub fn child_among(&self, names: &[&str]) -> Self {
+        let join = |path: &String, name: &&str| match path.is_empty() || name.is_empty() {
+            true => format!("{path}{name}"),
+            false => format!("{path}.{name}"),
         };
+        let paths = self
+            .paths
+            .iter()
+            .flat_map(|path| names.iter().map(move |name| join(path, name)));
         Self {
-            path: format!("{}{dot}{name}", self.path),
+            paths: paths.take(MAX_CHOICES + 1).collect(),
+            untied: self.untied.clone(),
             rank: self.rank.clone(),
             experts: self.experts,
             found_experts: self.found_experts.clone(),
             grains: self.grains.clone(),
         }
+    }
+
+    /// The names that it stands for, the first choice first. A segment that ends in `?` may be absent.
+    pub(super) fn spellings(&self) -> Result<Vec<String>> {
+        if !(1..=MAX_CHOICES).contains(&self.paths.len()) {
+            return Err(Error::Model(format!(
+                "a weight has 1 to {MAX_CHOICES} choices of names"
+            )));
+        }
+        let spelled = self.paths.iter().map(|path| spellings(path));
+        Ok(spelled.collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// Refuses a mapping that replicates any but the `hinted` axes.
@@ -138,4 +168,23 @@ impl Loader {
     pub fn split_if_long_enough(&self, axis: Axis) -> Axis {
         self.split([axis]).map_or(axis, |[split]| split)
     }
+}
+
+/// The longest first.
+fn spellings(path: &str) -> Result<Vec<String>> {
+    if path.matches('?').count() > MAX_OPTIONAL {
+        return Err(Error::Model(format!(
+            "`{path}` has more than {MAX_OPTIONAL} optional prefixes"
+        )));
+    }
+    let mut names = vec![Vec::new()];
+    for segment in path.split('.') {
+        let optional = segment.strip_suffix('?');
+        let without = optional.map_or_else(Vec::new, |_| names.clone());
+        names
+            .iter_mut()
+            .for_each(|name| name.push(optional.unwrap_or(segment)));
+        names.extend(without);
+    }
+    Ok(names.iter().map(|name| name.join(".")).collect())
 }

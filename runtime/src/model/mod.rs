@@ -14,6 +14,7 @@ use std::ops::Range;
 pub use axis::Axis;
 pub use dimension::Dimension;
 pub use experts::Experts;
+pub(crate) use experts::PlaceInStack;
 pub use layers::{CausalConv, Embedding, Joined, Linear};
 pub use listing::Layer;
 pub(crate) use loader::Grains;
@@ -34,6 +35,9 @@ pub struct Architecture {
     pub name: &'static str,
     /// The `model_type` in the `config.json` of its checkpoints, or diffusers' `_class_name`.
     pub model_type: &'static str,
+    /// Those after the first, where the `model` line names several.
+    #[doc(hidden)]
+    pub other_types: &'static [&'static str],
     /// Only a diffusion model has the list.
     #[doc(hidden)]
     pub token_axes: Option<&'static [TokenAxis]>,

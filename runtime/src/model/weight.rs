@@ -9,7 +9,6 @@ use super::{Axis, Dimension, Joined, Loader};
 use crate::{Error, Result};
 
 const MAX_ELEMENTS: usize = 1 << 40;
-const MAX_OPTIONAL: usize = 4;
 
 /// One rank's slice of a tensor in the checkpoint, or of one part of a joined tensor.
 #[derive(Clone, Debug)]
@@ -31,7 +30,7 @@ pub struct Weight {
     pub(super) output_dimension: Option<usize>,
     /// For a weight of an expert, the run of experts that it stands for.
     pub(crate) experts: Option<Axis>,
-    pub(super) stack: Option<Stack>,
+    pub(crate) stack: Option<Stack>,
 }
 
 type Elements<'a> = (
@@ -208,25 +207,6 @@ impl Weight {
     }
 }
 
-/// The names that a path stands for, the longest first. A segment that ends in `?` may be absent.
-pub(super) fn spellings(path: &str) -> Result<Vec<String>> {
-    if path.matches('?').count() > MAX_OPTIONAL {
-        return Err(Error::Model(format!(
-            "`{path}` has more than {MAX_OPTIONAL} optional prefixes"
-        )));
-    }
-    let mut names = vec![Vec::new()];
-    for segment in path.split('.') {
-        let optional = segment.strip_suffix('?');
-        let without = optional.map_or_else(Vec::new, |_| names.clone());
-        names
-            .iter_mut()
-            .for_each(|name| name.push(optional.unwrap_or(segment)));
-        names.extend(without);
-    }
-    Ok(names.iter().map(|name| name.join(".")).collect())
-}
-
 /// The place of each element of these axes that the rank holds.
 fn places(offset: usize, axes: &[Axis], strides: &[usize]) -> Vec<usize> {
     axes.iter()
@@ -240,7 +220,7 @@ fn places(offset: usize, axes: &[Axis], strides: &[usize]) -> Vec<usize> {
 
 impl Joined<Weight> {
     pub fn load(at: &Loader, shape: &[Dimension]) -> Result<Self> {
-        let stored_names = spellings(&at.path)?;
+        let stored_names = at.spellings()?;
         let (name, whole) = (&stored_names[0], Dimension::product(shape.iter().cloned()));
         let stored_shape = Vec::from_iter(shape.iter().map(|dimension| dimension.size));
         let elements = (whole.size).saturating_mul(at.experts.map_or(1, |experts| experts.whole));

@@ -155,10 +155,10 @@ impl Quantization {
         };
         experts.filter_map(move |expert| {
             let weight = matching::for_expert(checkpoint, weight, expert);
-            let (name, tensor) = matching::find(checkpoint, &weight)?;
+            let (_, tensor) = matching::find(checkpoint, &weight)?;
             Some((
                 tensor.float_type().is_none(),
-                checkpoint.updates(name).next().is_some(),
+                !checkpoint.updates(&weight.name).is_empty(),
             ))
         })
     }

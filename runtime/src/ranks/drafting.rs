@@ -107,6 +107,7 @@ fn first_draft(span: &Span, answer: &Answer) -> Option<Span> {
         tokens,
         drawn: position..position + usize::from(draws),
         state_row: 0,
+        edits: Vec::new(),
         ..span.clone()
     })
 }

@@ -37,7 +37,10 @@ impl Identity {
             ("all-reduces", format!("{:?}", options.all_reduce)),
             ("graph tokens", format!("{:?}", options.graph_tokens)),
             ("drafts", options.drafts.to_string()),
-            ("adapters", job.checkpoint.adapters_digest()),
+            (
+                "adapters",
+                format!("{:016x?}", job.checkpoint.changes().digests),
+            ),
         ];
         let settings = settings.into_iter().enumerate();
         let mut all: BTreeMap<_, _> = settings

@@ -9,18 +9,24 @@ pub(super) const ADDRESS: &str = "SHARDWRIGHT_ADDRESS";
 /// Set for the ranks that this library starts, which no launcher's variables are meant for.
 pub(super) const CHILD: &str = "SHARDWRIGHT_RANK";
 
-/// The variables for the number of processes, this one's rank, and its rank on this machine. The
-/// innermost launcher comes first: srun may start torchrun or mpirun.
-const VARIABLES: [[&str; 3]; 4] = [
-    ["WORLD_SIZE", "RANK", "LOCAL_RANK"],
+/// The variables for the number of processes, this one's rank, its rank on this machine, and the
+/// number on this machine. The innermost launcher comes first: srun may start torchrun or mpirun.
+const VARIABLES: [[&str; 4]; 4] = [
+    ["WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"],
     [
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
     ],
-    ["PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"],
+    ["PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
     // Unlike SLURM_NTASKS, this is not set in a batch script that runs the command by itself.
-    ["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"],
+    [
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_PROCID",
+        "SLURM_LOCALID",
+        "SLURM_STEP_TASKS_PER_NODE",
+    ],
 ];
 /// PyTorch's usual port, for when MASTER_PORT is not set.
 const USUAL_PORT: usize = 29500;
@@ -32,8 +38,8 @@ pub(super) struct Launcher {
     /// The rank among this machine's.
     pub local: usize,
     pub address: String,
-    /// The same for the processes of one job.
-    pub key: String,
+    /// The same for the processes of one job. It is no secret.
+    pub job: String,
 }
 
 impl Launcher {
@@ -53,12 +59,12 @@ impl Launcher {
             };
             variable(name).map(parse).transpose()
         };
-        let is_set = |names: &&[&str; 3]| names[..2].iter().all(|name| variable(name).is_some());
+        let is_set = |names: &&[&str; 4]| names[..2].iter().all(|name| variable(name).is_some());
         let names = VARIABLES
             .iter()
             .find(is_set)
             .filter(|_| variable(CHILD).is_none());
-        let Some([world_name, rank_name, local_name]) = names else {
+        let Some([world_name, rank_name, local_name, local_world_name]) = names else {
             return Ok(None);
         };
         let (Some(world @ 2..), Some(rank)) = (number(world_name)?, number(rank_name)?) else {
@@ -82,8 +88,10 @@ impl Launcher {
         let local = number(local_name)?
             .or(number("SLURM_LOCALID")?)
             .unwrap_or(rank);
+        let are_local = variable(local_world_name) == Some(world.to_string());
         let address = match (variable(ADDRESS), host) {
             (Some(address), _) => address,
+            (None, _) if are_local => format!("127.0.0.1:{port}"),
             (None, Some(host)) if host.contains(':') => format!("[{host}]:{port}"),
             (None, Some(host)) => format!("{host}:{port}"),
             (None, None) if local == rank => format!("127.0.0.1:{port}"),
@@ -95,13 +103,13 @@ impl Launcher {
             }
         };
         let job = ["TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_JOB_ID"].map(&variable);
-        let key = job.into_iter().flatten().next().unwrap_or_default();
+        let job = job.into_iter().flatten().next().unwrap_or_default();
         Ok(Some(Self {
             world,
             rank,
             local,
             address,
-            key,
+            job,
         }))
     }
 
@@ -119,6 +127,11 @@ impl Launcher {
 /// Refuses a mapping that has not one rank for each of a launcher's processes.
 pub fn check_launcher(mapping: &Mapping) -> Result<()> {
     Launcher::from_env()?.map_or(Ok(()), |launcher| launcher.check(mapping))
+}
+
+/// This process's rank, if a launcher has started several.
+pub fn launched_rank() -> Result<Option<usize>> {
+    Ok(Launcher::from_env()?.map(|launcher| launcher.rank))
 }
 
 /// The first name in a Slurm list such as `gpu[03-05,09],login1`.
@@ -158,6 +171,34 @@ mod tests {
             (&format!("{srun} {torchrun}"), 4, 3, 1, "[::1]:1235"),
             (mpirun, 2, 1, 1, "127.0.0.1:29501"),
             (mpich, 2, 1, 0, "a:1"),
+            (
+                &format!("{torchrun} LOCAL_WORLD_SIZE=2"),
+                4,
+                3,
+                1,
+                "[::1]:1235",
+            ),
+            (
+                &format!("{torchrun} LOCAL_WORLD_SIZE=4"),
+                4,
+                3,
+                1,
+                "127.0.0.1:1235",
+            ),
+            (
+                &format!("{srun} SLURM_STEP_TASKS_PER_NODE=4(x2)"),
+                8,
+                5,
+                1,
+                "rack2-gpu07:20033",
+            ),
+            (
+                &format!("{srun} SLURM_STEP_TASKS_PER_NODE=8"),
+                8,
+                5,
+                1,
+                "127.0.0.1:20033",
+            ),
         ] {
             assert_eq!(
                 read(variables).unwrap(),

@@ -4,16 +4,18 @@
 //! thread, in that process or in one of its own.
 
 mod drafting;
+mod handshake;
 mod identity;
 mod join;
+mod key;
 mod launcher;
 mod post;
 mod team;
 mod wire;
 mod worker;
 
-pub use join::tell_other_ranks;
-pub use launcher::check_launcher;
+pub use join::{tell_other_ranks, while_busy};
+pub use launcher::{check_launcher, launched_rank};
 pub(crate) use post::Post;
 pub use worker::serve_if_rank;
 

@@ -1,6 +1,5 @@
 //! Several ranks, as the engine sees them.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -8,10 +7,12 @@ use std::thread::JoinHandle;
 use std::{env, io};
 
 use super::identity::Identity;
+use super::join::Patience;
+use super::key::{KEY, Key, new_secret};
 use super::launcher::{ADDRESS, CHILD, Launcher};
 use super::post::{Inbox, Office, Post, Route};
 use super::wire::Wire;
-use super::worker::{self, KEY, wait_briefly};
+use super::worker::{self, wait_briefly};
 use super::{Job, join};
 use crate::backend::{Places, Ranks, Step};
 use crate::program::Program;
@@ -35,37 +36,24 @@ impl Team {
 
     /// Rank 0, with the ranks that the launcher started.
     pub fn under(launcher: &Launcher, job: Job, program: Program) -> Result<Self> {
-        let Launcher {
-            world,
-            address,
-            key,
-            ..
-        } = launcher;
-        let wires = join::accept(
-            &join::listen(address)?,
-            key,
-            *world,
-            join::patience()?,
-            |_| Ok(()),
-        )?;
+        let acceptor = join::listen(&launcher.address, Key::of_user(&launcher.job)?)?;
+        let wires = join::accept(acceptor, launcher.world, Patience::from_env()?, |_| Ok(()))?;
         Self::new(&job, 1, wires, Children::default()).load(&job, vec![program])
     }
 
     /// Rank 0, with a new process of this program for each other rank.
     pub fn of_children(job: Job, program: Program, world: usize) -> Result<Self> {
         worker::check_children_would_serve()?;
-        let listener = join::listen("127.0.0.1:0")?;
-        let key = format!("{:016x}", RandomState::new().hash_one(()));
+        let secret = new_secret().map_err(|error| Error::Device(error.to_string()))?;
+        let acceptor = join::listen("127.0.0.1:0", Key::new(secret.as_bytes(), ""))?;
         let mut children = Children::default();
         for rank in 1..world {
             let refuse = |error| Error::Device(format!("cannot start rank {rank}: {error}"));
             children
                 .0
-                .push(spawn(rank, world, &listener, &key).map_err(refuse)?);
+                .push(spawn(rank, world, &acceptor.listener, &secret).map_err(refuse)?);
         }
-        let wires = join::accept(&listener, &key, world, join::patience()?, |_| {
-            children.check()
-        })?;
+        let wires = join::accept(acceptor, world, Patience::from_env()?, |_| children.check())?;
         let team = Self::new(&job, 1, wires, children);
         team.post
             .send(1..world, &(job.checkpoint.source(), &job.options))?;
@@ -183,12 +171,12 @@ impl Drop for Children {
     }
 }
 
-fn spawn(rank: usize, world: usize, listener: &TcpListener, key: &str) -> io::Result<Child> {
+fn spawn(rank: usize, world: usize, listener: &TcpListener, secret: &str) -> io::Result<Child> {
     Command::new(env::current_exe()?)
         .args(env::args_os().skip(1))
         .env(CHILD, format!("{rank}/{world}"))
         .env(ADDRESS, listener.local_addr()?.to_string())
-        .env(KEY, key)
+        .env(KEY, secret)
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .spawn()

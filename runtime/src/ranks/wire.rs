@@ -18,11 +18,6 @@ const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Frame<'a> {
-    /// Opens a connection. The key keeps out strangers and other jobs.
-    Hello {
-        key: &'a str,
-        rank: usize,
-    },
     Letter {
         from: usize,
         to: usize,
@@ -112,11 +107,11 @@ impl Wire {
     fn relay(&self, office: &Office) -> io::Result<()> {
         let (mut reader, mut bytes) = (BufReader::new(&self.stream), Vec::new());
         loop {
-            match read_frame(&mut reader, u64::MAX, &mut bytes)? {
+            match read_frame(&mut reader, &mut bytes)? {
                 Frame::Letter { from, to, body } => office.deliver(from, to, Arc::new(body.into())),
                 Frame::Failed(cause) => office.fail(cause),
                 Frame::Farewell => return Ok(()),
-                Frame::Pulse | Frame::Hello { .. } => {}
+                Frame::Pulse => {}
             }
         }
     }
@@ -129,16 +124,11 @@ impl Wire {
     }
 }
 
-pub(super) fn read_frame<'a>(
-    mut reader: impl Read,
-    most_bytes: u64,
-    bytes: &'a mut Vec<u8>,
-) -> io::Result<Frame<'a>> {
+fn read_frame<'a>(mut reader: impl Read, bytes: &'a mut Vec<u8>) -> io::Result<Frame<'a>> {
     let nonsense = || io::Error::new(ErrorKind::InvalidData, "a message that cannot be read");
     let mut header = [0; size_of::<u64>()];
     reader.read_exact(&mut header)?;
-    let len = Some(u64::from_le_bytes(header)).filter(|&len| len <= most_bytes);
-    let len = len.ok_or_else(nonsense)?;
+    let len = u64::from_le_bytes(header);
     bytes.clear();
     if (reader.take(len).read_to_end(bytes)? as u64) < len {
         return Err(ErrorKind::UnexpectedEof.into());

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use std::{env, process};
 
 use super::identity::Identity;
+use super::join::Patience;
+use super::key::{KEY, Key};
 use super::launcher::{ADDRESS, CHILD, Launcher};
 use super::post::{Inbox, Office, Post, Route};
 use super::wire::Wire;
@@ -16,7 +18,6 @@ use crate::backend::{Backend, Step};
 use crate::program::Program;
 use crate::{Architecture, Checkpoint, Device, Error, Options, Result};
 
-pub(super) const KEY: &str = "SHARDWRIGHT_KEY";
 /// How long ranks get to stop by themselves.
 const GRACE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(2);
@@ -29,7 +30,7 @@ static SERVES: Once = Once::new();
 /// a process this serves the rank and never returns. In any other it does nothing.
 pub fn serve_if_rank(architectures: &[&Architecture]) {
     SERVES.call_once(|| {
-        let [Ok(place), Ok(address), Ok(key)] = [CHILD, ADDRESS, KEY].map(env::var) else {
+        let [Ok(place), Ok(address), Ok(secret)] = [CHILD, ADDRESS, KEY].map(env::var) else {
             return;
         };
         let Some((Ok(rank), Ok(world))) =
@@ -37,6 +38,7 @@ pub fn serve_if_rank(architectures: &[&Architecture]) {
         else {
             return;
         };
+        let key = Key::new(secret.as_bytes(), "");
         let outcome = join(&address, &key, rank, world, Device::Cuda).and_then(|(post, wire)| {
             let (source, options): (String, Options) = post.receive(post.engine())?;
             let (job, mut programs) = Checkpoint::open(&source)
@@ -60,14 +62,16 @@ pub(super) fn check_children_would_serve() -> Result<()> {
 }
 
 pub(super) fn serve_under(launcher: &Launcher, job: Job, program: Program) -> ! {
-    let Launcher {
-        world,
-        rank,
-        address,
-        key,
-        ..
-    } = launcher;
-    let outcome = join(address, key, *rank, *world, job.device)
+    let outcome = Key::of_user(&launcher.job)
+        .and_then(|key| {
+            join(
+                &launcher.address,
+                &key,
+                launcher.rank,
+                launcher.world,
+                job.device,
+            )
+        })
         .and_then(|(post, wire)| serve(&post, &wire, job, program))
         .inspect_err(|error| drop(writeln!(io::stderr(), "error: {error}")));
     process::exit(outcome.is_err().into())
@@ -75,12 +79,12 @@ pub(super) fn serve_under(launcher: &Launcher, job: Job, program: Program) -> ! 
 
 fn join(
     address: &str,
-    key: &str,
+    key: &Key,
     rank: usize,
     world: usize,
     device: Device,
 ) -> Result<(Post, Arc<Wire>)> {
-    let wire = join::connect(address, key, rank, join::patience()?)?;
+    let wire = join::connect(address, key, rank, Patience::from_env()?)?;
     let mut routes = Vec::from_iter((0..=world).map(|_| Route::Away(wire.clone())));
     routes[rank] = Route::Here(Inbox::default());
     let office = Office::new(routes, device);

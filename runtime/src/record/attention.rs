@@ -81,6 +81,10 @@ impl Recorder {
     }
 
     fn rotation(&self, x: Tensor, rope: &Rope, interleaved: bool) -> Result<(Tensor, Rotation)> {
+        if let Some(limit) = rope.limit() {
+            let context = &mut self.record.borrow_mut().context;
+            *context = Some(context.map_or(limit, |other| other.min(limit)));
+        }
         let axes = self.view(x).axes;
         let width = heads(&axes)?.head_width;
         let rotary = Rotary {

@@ -62,7 +62,14 @@ impl Recorder {
         let vocab = Axis::unsplit("rows", RANDOM_ROWS);
         // Random values shrink with the last dimension, and these should have a variance of 1.
         let table = Weight::load(at, &[&[vocab], &whole[1..], &[Axis::unsplit("one", 1)]])?;
-        let rows = self.embed(self.input("ids")?, &Embedding { table, vocab })?;
+        let rows = self.embed(
+            self.input("ids")?,
+            &Embedding {
+                table,
+                vocab,
+                untied: Default::default(),
+            },
+        )?;
         Ok(self.slice(self.dense(self.matrix(rows)?, &whole), &axes))
     }
 
@@ -73,6 +80,12 @@ impl Recorder {
             return Err(Error::Model(cause.into()));
         }
         let whole = self.all_gather(self.all_reduce(tensor)?)?;
-        self.output("logits", self.copy(whole, Dtype::F32)?)
+        self.output("logits", self.copy(whole, Dtype::F32)?)?;
+        self.record
+            .borrow_mut()
+            .logits
+            .iter_mut()
+            .for_each(|logits| logits.vocabulary = None);
+        Ok(())
     }
 }

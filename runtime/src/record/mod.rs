@@ -56,7 +56,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Lengths, Weight};
 use crate::weights::{ROW_ALIGNMENT, Slab};
-use crate::{Dtype, Strategy};
+use crate::{Dtype, Error, Result, Strategy};
 
 /// An index into [`Record::buffers`].
 pub(crate) type BufferId = usize;
@@ -128,7 +128,7 @@ pub(crate) struct Record {
     pub layers: Option<Range<usize>>,
     /// Token ids must be below this; `None` on a rank that embeds none.
     pub vocabulary: Option<usize>,
-    /// Positions must be below this, where they are embedded.
+    /// Positions must be below this, where their embedding or their rotation has an end.
     pub context: Option<usize>,
     /// The `.model` line that is being recorded.
     pub line: &'static str,
@@ -142,6 +142,8 @@ pub(crate) struct Logits {
     pub first_id: usize,
     /// Whether other ranks hold other runs.
     pub split: bool,
+    /// Over all ranks. `None` for the result of a block that runs by itself.
+    pub vocabulary: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -230,6 +232,19 @@ impl Matrix {
 }
 
 impl Record {
+    /// A sampled id is embedded in the next step, and the host lays logits out by the embedding's size.
+    pub fn check_logits(&self) -> Result<()> {
+        match (
+            self.logits.and_then(|logits| logits.vocabulary),
+            self.vocabulary,
+        ) {
+            (Some(logits), Some(ids)) if logits != ids => Err(Error::Model(format!(
+                "the model gives {logits} logits for each token, but embeds {ids} token ids"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// Of one sequence.
     pub fn state_bytes(&self) -> usize {
         let bytes = self

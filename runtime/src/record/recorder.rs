@@ -156,6 +156,7 @@ impl Recorder {
     /// Goes on with another entry, which adds to the slabs, caches and states of the `finished` one.
     pub(crate) fn follow(&self, finished: &Record) {
         let record = &mut *self.record.borrow_mut();
+        record.tied.clone_from(&finished.tied);
         (record.slabs, record.caches) = (finished.slabs.clone(), finished.caches.clone());
         record.states.clone_from(&finished.states);
     }
@@ -231,6 +232,7 @@ impl Recorder {
             rows,
             first_id: split.map_or(0, |ids| ids.start),
             split: split.is_some(),
+            vocabulary: self.view(tensor).axes.last().map(|ids| ids.whole),
         });
         Ok(())
     }

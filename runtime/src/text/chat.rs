@@ -1,24 +1,18 @@
 //! Finds a checkpoint's chat template, and what the template may refer to.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use minijinja::{Value, context};
+use minijinja::Value;
+use minijinja::value::Serde;
+use serde_json::json;
 
+use super::special::SpecialTokens;
+use crate::checkpoint::files::{JINJA_TEMPLATE, JSON_TEMPLATE};
 use crate::checkpoint::{is_present, read_text};
 use crate::{ConfigFile, Error, Result};
 
-pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-
-const SPECIAL_TOKENS: [&str; 7] = [
-    "bos_token",
-    "eos_token",
-    "unk_token",
-    "sep_token",
-    "pad_token",
-    "cls_token",
-    "mask_token",
-];
+/// What a chat template sees beside the messages and the special tokens, by name.
+pub type TemplateVariables = serde_json::Map<String, serde_json::Value>;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +23,14 @@ pub struct Message {
 }
 
 impl Message {
+    /// The instructions that open a conversation.
+    pub fn system(text: impl Into<String>) -> Self {
+        Self {
+            role: "system".into(),
+            content: text.into(),
+        }
+    }
+
     /// A turn of the user's.
     pub fn user(text: impl Into<String>) -> Self {
         Self {
@@ -42,44 +44,43 @@ pub(super) struct ChatTemplate {
     path: PathBuf,
     /// Compiled on use, so that a faulty template does not stop plain prompts.
     source: String,
-    special_tokens: BTreeMap<&'static str, String>,
 }
 
 impl ChatTemplate {
-    pub fn find(folder: &Path) -> Result<Option<Self>> {
-        let open = |name| ConfigFile::open_if_present(&folder.join(name));
-        let config = open(TOKENIZER_CONFIG)?;
-        let Some((path, source)) = find_source(folder, config.as_ref())? else {
-            return Ok(None);
-        };
-        let mut special_tokens = BTreeMap::new();
-        for file in open("special_tokens_map.json")?.iter().chain(&config) {
-            for key in SPECIAL_TOKENS {
-                special_tokens.extend(special_token(file, key)?.map(|token| (key, token)));
-            }
-        }
-        Ok(Some(Self {
-            path,
-            source,
-            special_tokens,
-        }))
+    pub fn find(folder: &Path, settings: &ConfigFile) -> Result<Option<Self>> {
+        Ok(find_source(folder, settings)?.map(|(path, source)| Self { path, source }))
     }
 
     /// The conversation, followed by the opening of the assistant's turn.
-    pub fn render(&self, messages: &[Message]) -> Result<String> {
+    pub fn render(
+        &self,
+        messages: &[Message],
+        special: &SpecialTokens,
+        given: &TemplateVariables,
+    ) -> Result<String> {
         if messages.is_empty() {
             return Err(Error::Request("a chat needs at least one message".into()));
         }
-        let messages = messages.iter().map(|Message { role, content }| {
-            Value::from_pairs([("role", role.as_str()), ("content", content.as_str())])
-        });
-        let variables = context! {
-            messages => Vec::from_iter(messages),
-            add_generation_prompt => true,
-            tools => (),
-            documents => (),
-            ..Value::from_pairs(self.special_tokens.clone())
-        };
+        if given.contains_key("messages") {
+            return Err(Error::Request(
+                "a template's variables cannot replace `messages`".into(),
+            ));
+        }
+        let messages = (messages.iter())
+            .map(|Message { role, content }| json!({"role": role, "content": content}));
+        let usual = [
+            ("messages", messages.collect()),
+            ("add_generation_prompt", json!(true)),
+            ("tools", json!(null)),
+            ("documents", json!(null)),
+        ];
+        let tokens = special.named().map(|(name, token)| (name, json!(token)));
+        let own = tokens
+            .chain(usual)
+            .map(|(name, value)| (name.to_owned(), value));
+        let variables = Value::from(Serde(TemplateVariables::from_iter(
+            own.chain(given.clone()),
+        )));
         match super::jinja::render(&self.source, variables) {
             Ok(text) if text.is_empty() => {
                 Err(Error::file(&self.path, "the template gives no text"))
@@ -90,14 +91,14 @@ impl ChatTemplate {
 }
 
 /// Looks where transformers does, in its order.
-fn find_source(folder: &Path, config: Option<&ConfigFile>) -> Result<Option<(PathBuf, String)>> {
-    let path = folder.join("chat_template.jinja");
+fn find_source(folder: &Path, settings: &ConfigFile) -> Result<Option<(PathBuf, String)>> {
+    let path = folder.join(JINJA_TEMPLATE);
     if is_present(&path) {
         return read_text(&path).map(|source| Some((path, source)));
     }
-    let separate = ConfigFile::open_if_present(&folder.join("chat_template.json"))?;
+    let separate = ConfigFile::open_if_present(&folder.join(JSON_TEMPLATE))?;
     let key = "chat_template";
-    for file in config.into_iter().chain(&separate) {
+    for file in [settings].into_iter().chain(&separate) {
         let Some(entry) = file.json(key) else {
             continue;
         };
@@ -109,14 +110,4 @@ fn find_source(folder: &Path, config: Option<&ConfigFile>) -> Result<Option<(Pat
         return Ok(Some((file.path().to_owned(), source.to_owned())));
     }
     Ok(None)
-}
-
-fn special_token(file: &ConfigFile, key: &str) -> Result<Option<String>> {
-    let Some(entry) = file.json(key) else {
-        return Ok(None);
-    };
-    match entry.get("content").unwrap_or(entry).as_str() {
-        Some(token) => Ok(Some(token.to_owned())),
-        None => Err(file.mismatch(key, "a string, or an object with a `content`")),
-    }
 }

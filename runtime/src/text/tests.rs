@@ -41,7 +41,7 @@ fn open(files: &[(&str, String)]) -> Result<Tokenizer> {
     for (name, text) in tokenizer.iter().chain(files) {
         std::fs::write(folder.path().join(name), text).unwrap();
     }
-    Tokenizer::open_folder(folder.path())
+    Tokenizer::read(folder.path(), &ConfigFile::empty(Path::new("config.json")))
 }
 
 fn chat(files: &[(&str, String)]) -> Result<Vec<u32>> {

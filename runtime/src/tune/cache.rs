@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Choice, Key, Platform};
 use crate::checkpoint::open_regular;
-use crate::{Error, Result};
+use crate::{Draft, Error, Result};
 
 const VERSION: u64 = 1;
 /// As version 1 was first written. It must open in every release.
@@ -72,13 +72,11 @@ fn rewrite(path: &Path, entry: &Entry) -> io::Result<()> {
     };
     let (old, new) = (text(path)?, serde_json::to_string(entry)?);
     let lines = Vec::from_iter(old.lines().filter(stays).chain([&new, ""]));
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(lines.join("\n").as_bytes())?;
-    file.as_file()
-        .set_permissions(lock.metadata()?.permissions())?;
-    file.as_file().sync_data()?;
-    file.persist(path)?;
-    Ok(())
+    let mut draft = Draft::new_in(folder)?;
+    draft.file.write_all(lines.join("\n").as_bytes())?;
+    draft.file.set_permissions(lock.metadata()?.permissions())?;
+    draft.file.sync_data()?;
+    draft.persist(path)
 }
 
 fn text(path: &Path) -> io::Result<String> {

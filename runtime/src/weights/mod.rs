@@ -1,5 +1,8 @@
 //! From a checkpoint's tensors to the memory that a back end multiplies by.
 
+mod adapters;
+mod binding;
+mod lora;
 mod packing;
 mod slice;
 mod source;
@@ -7,6 +10,7 @@ mod values;
 
 use std::ops::Range;
 
+pub(crate) use self::binding::bind;
 pub(crate) use self::source::WeightSource;
 use crate::Dtype;
 use crate::model::{Axis, Weight};

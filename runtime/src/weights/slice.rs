@@ -5,9 +5,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::Slab;
+use super::lora::Change;
 use super::values::Values;
 use crate::checkpoint::Checkpoint;
-use crate::lora::Change;
 use crate::model::Weight;
 use crate::quant::FP8;
 use crate::{Dtype, Result, matching};
@@ -33,22 +33,28 @@ impl<'a> Slice<'a> {
         weight: &Weight,
         expert: usize,
     ) -> Result<Self> {
-        let weight = matching::for_expert(checkpoint, weight, expert);
-        let (values, changes) = match matching::find(checkpoint, &weight) {
-            Some((name, tensor)) => (
-                Values::stored(checkpoint, name, tensor)?,
-                Change::all(checkpoint, name, &weight),
-            ),
+        let (any_expert, weight) = (weight, matching::for_expert(checkpoint, weight, expert));
+        let is_stacked = weight.stored_shape().len() > any_expert.stored_shape().len();
+        let change = |update| {
+            Change::new(
+                update,
+                is_stacked.then(|| any_expert.place_in_stack(expert)),
+            )
+        };
+        let changes = checkpoint
+            .updates(&weight.name)
+            .iter()
+            .map(change)
+            .collect();
+        let values = match matching::find(checkpoint, &weight) {
+            Some((name, tensor)) => Values::stored(checkpoint, name, tensor)?,
             // Only a bare config has got this far without the tensor.
             None => {
                 let format = slab
                     .quantized
                     .filter(|it| !it.is_converted)
                     .map(|it| it.format);
-                (
-                    Values::random(&weight.stored_names[0], &weight.stored_shape(), format),
-                    Vec::new(),
-                )
+                Values::random(&weight.stored_names[0], &weight.stored_shape(), format)
             }
         };
         let is_converted = slab.quantized.is_some_and(|it| it.is_converted);

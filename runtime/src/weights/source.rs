@@ -1,14 +1,12 @@
 //! Checks and reads the slabs of a rank.
 
-use std::collections::HashSet;
-
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::slice::Slice;
 use super::values::Values;
 use super::{Part, Slab, packing};
 use crate::checkpoint::Checkpoint;
-use crate::{Error, Result, lora, matching};
+use crate::{Result, matching};
 
 /// Reads slabs from a checkpoint. A bare config gets random values, which depend only on a
 /// tensor's name and on the place in it, so every mapping and back end sees the same model.
@@ -34,7 +32,6 @@ impl<'a> WeightSource<'a> {
             for weight in &weights {
                 if let Some((name, tensor)) = matching::find(checkpoint, weight) {
                     Values::stored(checkpoint, name, tensor)?;
-                    lora::check(checkpoint, name, weight)?;
                 }
             }
         }
@@ -45,29 +42,6 @@ impl<'a> WeightSource<'a> {
             source.progress = ProgressBar::new(total).with_style(style);
         }
         Ok(source)
-    }
-
-    /// Refuses an adapter for a tensor that none of the whole model's `slabs` has, such as a tied head.
-    pub fn check_adapters_are_read(&self, slabs: &[&Slab]) -> Result<()> {
-        let mut adapted = self.checkpoint.adapted().peekable();
-        if adapted.peek().is_none() {
-            return Ok(());
-        }
-        let weights = matching::expand(
-            self.checkpoint,
-            slabs.iter().flat_map(|slab| slab.weights()),
-        );
-        let found = weights
-            .iter()
-            .filter_map(|weight| matching::find(self.checkpoint, weight));
-        let read: HashSet<_> = found.map(|(name, _)| name).collect();
-        match adapted.find(|(name, _)| !read.contains(name)) {
-            Some((name, file)) => Err(Error::file(
-                file,
-                format!("it changes `{name}`, which the model does not read"),
-            )),
-            None => Ok(()),
-        }
     }
 
     /// Fills `out` with whole pieces of the slab, from piece `first` on.

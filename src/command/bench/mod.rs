@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use itertools::Itertools;
-use shardwright::{Denoising, Engine, Event, Options, Request};
+use shardwright::{Denoising, Engine, Event, LogitsProcessors, Options, Request};
 
 use self::profile::Profile;
 use super::canvas::{Canvas, PROMPT_TOKENS};
@@ -132,6 +132,9 @@ impl Bench {
             median(&mut times).context("nothing was timed")?,
         );
 
+        let groups = self.rank.map_or(self.load.mapping().attention_dp, |_| 1);
+        let group_bytes = summary.cache_positions * summary.position_bytes
+            + summary.state_sequences * summary.state_bytes;
         let drafts = engine.acceptance();
         let (device, dtype) = (summary.device.to_string(), summary.dtype.to_string());
         let line = if self.json {
@@ -141,8 +144,7 @@ impl Bench {
                 "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
                 "drafted": drafts.drafted, "accepted": drafts.accepted,
                 "weight_bytes": summary.weight_bytes, "profile": profile,
-                "cache_bytes": summary.cache_positions * summary.position_bytes
-                    + summary.state_sequences * summary.state_bytes,
+                "cache_bytes": groups * group_bytes,
             })
             .to_string()
         } else {
@@ -237,10 +239,9 @@ impl Run<'_> {
         for sequence in 0..self.batch {
             let prompt = (0..self.context)
                 .map(|at| ((sequence * self.context + at) * 7919 % vocabulary) as u32);
-            waiting.push(
-                self.engine
-                    .add(Request::new(prompt.collect(), max_tokens))?,
-            );
+            let mut request = Request::new(prompt.collect(), max_tokens);
+            request.processors = Some(LogitsProcessors::default());
+            waiting.push(self.engine.add(request)?);
         }
         while !waiting.is_empty() {
             let events = self.step()?;

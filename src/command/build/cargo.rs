@@ -2,6 +2,7 @@
 //!
 //! One crate serves every model, so its dependencies are compiled once. A program is kept under the
 //! hash of its Rust and of the command that built it, so an unchanged model needs no cargo at all.
+//! Its name ends in its own checksum, so one that is damaged is built again.
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -10,7 +11,6 @@ use std::process::{Command, Stdio};
 use std::time::SystemTime;
 use std::{env, io};
 
-use anstream::eprintln;
 use anyhow::{Context, Result, ensure};
 use shardwright_codegen::DEFAULT_RUNTIME;
 
@@ -48,33 +48,55 @@ pub fn program_for(file: &Path) -> Result<PathBuf> {
     let cache = shardwright_runtime::cache_folder();
     let folder = cache.context("there is no cache folder to build in; set SHARDWRIGHT_CACHE")?;
     let folder = std::path::absolute(folder.join("models"))?;
-    let program = folder.join("programs").join(name_for(&rust)?);
-    if !program.exists() {
-        let in_cache = || format!("cannot build {} in {}", file.display(), folder.display());
-        build(file, &rust, &folder, &program).with_context(in_cache)?;
+    let recipe = recipe(&rust)?;
+    let in_cache = || format!("cannot build {} in {}", file.display(), folder.display());
+    match find(&folder, &recipe) {
+        Some(program) => Ok(program),
+        None => build(file, &rust, &folder, &recipe).with_context(in_cache),
     }
-    Ok(program)
 }
 
-fn name_for(rust: &str) -> Result<String> {
-    let (command, mut hasher) = (env::current_exe()?.metadata()?, DefaultHasher::new());
-    (rust, SOURCES, command.len(), command.modified()?).hash(&mut hasher);
-    Ok(format!(
-        "{:016x}{}",
-        hasher.finish(),
+fn hash(value: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+fn recipe(rust: &str) -> Result<String> {
+    let command = env::current_exe()?.metadata()?;
+    Ok(hash((rust, SOURCES, command.len(), command.modified()?)))
+}
+
+/// Where the program that `file` holds is kept.
+fn place(folder: &Path, recipe: &str, file: &Path) -> io::Result<PathBuf> {
+    let checksum = hash((
+        fs::read(file)?,
+        format!("{:?}", file.metadata()?.permissions()),
+    ));
+    Ok(folder.join(format!(
+        "programs/{recipe}-{checksum}{}",
         env::consts::EXE_SUFFIX
-    ))
+    )))
 }
 
-fn build(file: &Path, rust: &str, folder: &Path, program: &Path) -> Result<()> {
+fn find(folder: &Path, recipe: &str) -> Option<PathBuf> {
+    let kept = fs::read_dir(folder.join("programs")).ok()?.flatten();
+    kept.filter(|entry| entry.file_name().to_string_lossy().starts_with(recipe))
+        .map(|entry| entry.path())
+        .find(|path| {
+            path.is_file() && place(folder, recipe, path).is_ok_and(|right| right == *path)
+        })
+}
+
+fn build(file: &Path, rust: &str, folder: &Path, recipe: &str) -> Result<PathBuf> {
     let (package, target) = (folder.join("crate"), folder.join("target"));
     fs::create_dir_all(package.join("src"))?;
     fs::create_dir_all(folder.join("programs"))?;
     // Under a launcher, every rank gets here at once.
     let turn = File::create(folder.join("lock"))?;
     turn.lock()?;
-    if program.exists() {
-        return Ok(());
+    if let Some(program) = find(folder, recipe) {
+        return Ok(program);
     }
 
     let built = target
@@ -85,7 +107,7 @@ fn build(file: &Path, rust: &str, folder: &Path, program: &Path) -> Result<()> {
     } else {
         "; the first build takes minutes, and later ones seconds"
     };
-    eprintln!("building {}{warning}", file.display());
+    note!("building {}{warning}", file.display());
     fs::write(package.join("Cargo.toml"), manifest()?)?;
     fs::write(package.join("src/main.rs"), MAIN)?;
     fs::write(package.join("src/model.rs"), rust)?;
@@ -104,7 +126,10 @@ fn build(file: &Path, rust: &str, folder: &Path, program: &Path) -> Result<()> {
     ensure!(status.success(), "cargo failed ({status})");
 
     forget_old_programs(&folder.join("programs"))?;
-    output::copy(&built, program)
+    let program = place(folder, recipe, &built)?;
+    // A damaged one may be read-only.
+    let _ = fs::remove_file(&program);
+    output::copy(&built, &program).map(|()| program)
 }
 
 fn manifest() -> Result<String> {

@@ -21,6 +21,17 @@ pub struct ModelFlag {
     pub file: Option<PathBuf>,
 }
 
+impl ModelFlag {
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        self.file.as_deref().map_or(Ok(Vec::new()), with_imports)
+    }
+}
+
+fn with_imports(file: &Path) -> Result<Vec<PathBuf>> {
+    let model = shardwright_dsl::check_file(file)?;
+    Ok(model.sources.paths().map(Path::to_owned).collect())
+}
+
 #[derive(Args)]
 pub struct Build {
     #[arg(value_name = "FILE.model")]
@@ -32,7 +43,7 @@ pub struct Build {
 
 impl Build {
     pub fn run(self) -> Result<()> {
-        output::check(&self.output)?;
+        output::check(&[&self.output], &with_imports(&self.file)?)?;
         output::copy(&cargo::program_for(&self.file)?, &self.output)
     }
 }
@@ -42,7 +53,7 @@ pub fn switch_to(model: &Path) -> Result<()> {
     if env::var_os(BUILT).is_some() {
         return Ok(());
     }
-    let program = cargo::program_for(model)?;
+    let program = shardwright_runtime::while_busy(|| cargo::program_for(model))?;
     let mut command = Command::new(&program);
     command.args(env::args_os().skip(1)).env(BUILT, "1");
     // Taking over the process keeps its signals, and its place under a launcher.

@@ -4,7 +4,6 @@
 mod places;
 mod workspace;
 
-use anstream::eprintln;
 use anyhow::{Result, ensure};
 use clap::Args;
 use lsp_server::{Connection, ErrorCode, Message, Notification, Request, Response};
@@ -72,7 +71,7 @@ fn serve(connection: Connection) -> Result<bool> {
                 };
                 is_stale = true;
                 if let Err(error) = outcome {
-                    eprintln!("error: {method}: {error:#}");
+                    note!("error: {method}: {error:#}");
                 }
             }
             Some(Message::Response(_)) => {}

@@ -24,6 +24,7 @@ use super::build::ModelFlag;
 use super::canvas::{Canvas, PROMPT_TOKENS};
 use super::load::is_diffusion;
 use super::mapping::MappingFlags;
+use super::output;
 use super::types::TypeFlags;
 
 #[derive(Args)]
@@ -72,6 +73,10 @@ pub struct Plan {
 impl Plan {
     pub fn run(self) -> Result<()> {
         let checkpoint = Checkpoint::open_without_weights(&self.checkpoint)?;
+        if let Some(path) = &self.html {
+            let inputs = [checkpoint.files(std::iter::empty()), self.model.files()?].concat();
+            output::check(&[path], &inputs)?;
+        }
         let options = self.types.apply(Options::default());
         let context = self.context.map(NonZero::get);
         let step = (self.batch.get(), self.tokens.get(), context);

@@ -26,7 +26,7 @@ pub fn write(plan: &Plan, source: &str, path: &Path) -> Result<()> {
     let variables = context! {
         source,
         model => plan.model,
-        dtype => plan.dtype.as_str(),
+        dtype => words::weight_types(&plan.dtype, plan.quantized.as_deref()),
         mapping => plan.mapping.to_string(),
         step => words::step(plan.step),
         ranks => plan.ranks.len(),

@@ -6,12 +6,14 @@ use shardwright::Mapping;
 use shardwright_runtime::plan::{Plan, RankPlan, Step};
 
 use super::cost::{Hardware, Time};
-use super::words::bytes;
+use super::words::{bytes, weight_types};
 
 #[derive(Serialize)]
 pub struct Ranking<'a> {
     pub model: &'a str,
     pub dtype: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantized: Option<&'a str>,
     pub step: Step,
     pub gpus: usize,
     pub memory_bytes: usize,
@@ -31,7 +33,8 @@ pub struct Candidate {
     pub slowest_stage_ms: f64,
     /// What the fullest rank needs.
     pub rank_bytes: usize,
-    /// The positions that every rank's cache could hold, or `None` for a model with no cache.
+    /// The positions that the caches could hold, over all groups of attention DP, or `None` for a model
+    /// with no cache.
     pub cache_positions: Option<usize>,
 }
 
@@ -49,7 +52,7 @@ impl<'a> Ranking<'a> {
             bytes(needs.total_bytes),
             needs.rank,
             bytes(needs.weight_bytes),
-            smallest.dtype,
+            weight_types(&smallest.dtype, smallest.quantized.as_deref()),
             bytes(needs.cache_bytes),
             bytes(needs.working_bytes),
         );
@@ -61,6 +64,7 @@ impl<'a> Ranking<'a> {
         Ok(Self {
             model: smallest.model,
             dtype: &smallest.dtype,
+            quantized: smallest.quantized.as_deref(),
             step: smallest.step,
             gpus,
             memory_bytes,
@@ -78,6 +82,7 @@ impl Candidate {
         let room = |rank: &RankPlan| {
             let free = memory_bytes.saturating_sub(rank.weight_bytes + rank.working_bytes);
             free.checked_div(rank.position_bytes)
+                .map(|own| own.saturating_mul(plan.mapping.attention_dp))
         };
         Self {
             mapping: plan.mapping.clone(),

@@ -7,13 +7,13 @@ use shardwright_runtime::plan::{Call, Plan, RankPlan};
 use super::cost::{Hardware, LAUNCH_MICROSECONDS};
 use super::flow::{Flow, flows};
 use super::ranking::{Candidate, Ranking};
-use super::words::{bytes, run, step};
+use super::words::{bytes, run, step, weight_types};
 
 pub fn of_plan(plan: &Plan) -> String {
     let heading = format!(
         "{} in {} at {}\nStep: {}",
         plan.model,
-        plan.dtype,
+        weight_types(&plan.dtype, plan.quantized.as_deref()),
         plan.mapping,
         step(plan.step)
     );
@@ -42,7 +42,7 @@ pub fn of_ranking(ranking: &Ranking) -> String {
     let heading = format!(
         "{} in {} on {} x {}, quickest first\nStep: {}",
         ranking.model,
-        ranking.dtype,
+        weight_types(ranking.dtype, ranking.quantized),
         ranking.gpus,
         bytes(ranking.memory_bytes),
         step(ranking.step)

@@ -46,3 +46,8 @@ pub fn step(step: Step) -> String {
         step.context
     )
 }
+
+/// What the weights are held in, as in `fp8 and bf16`.
+pub fn weight_types(dtype: &str, quantized: Option<&str>) -> String {
+    quantized.map_or(dtype.to_owned(), |format| format!("{format} and {dtype}"))
+}

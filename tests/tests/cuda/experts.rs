@@ -100,6 +100,8 @@ fn compiles() {
         (ODD, Dtype::F32, 90, 1),
         (ODD, Dtype::F16, 80, 3),
         (REAL, Dtype::Bf16, 80, 1),
+        // As `verify` runs it, in 99 KB of shared memory.
+        (REAL, Dtype::F32, 89, 1),
         (REAL, Dtype::Bf16, 90, 2),
     ] {
         let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, tp), sm).unwrap();

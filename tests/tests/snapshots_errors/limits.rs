@@ -109,6 +109,9 @@ fn input_just_within_the_limits_compiles() {
         format!("{} x", "x = x * x - sum(x, hidden)\n".repeat(600)),
         format!("@nofuse if flag {{ {} }} x", "x = -x\n".repeat(500)),
     ] {
+        let logits = "layer head: Linear[hidden -> vocab] head(x)";
+        let (most, last) = text.rsplit_once(" x").unwrap();
+        let text = format!("{most} x = x{last}\n{logits}");
         compile(&body(&text)).unwrap_or_else(|errors| panic!("{errors}"));
     }
 }

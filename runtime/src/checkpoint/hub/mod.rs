@@ -1,51 +1,62 @@
 //! Brings a model from the Hugging Face hub into the cache that Python's libraries use too.
 
+mod cache;
 mod client;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use hf_hub::{Cache, CacheRepo};
-
-use super::tensors::{INDEXES, Layout, list_folder};
-use super::{
-    CONFIG, ConfigFile, GENERATION_CONFIG, PIPELINE, QUANTIZATION_CONFIG, SCHEDULER, Scheme,
-    TRANSFORMER, read_text,
-};
+use self::cache::Repo;
+use self::client::{Client, Failure, Timeouts};
+use super::files::{ADAPTER_CONFIG, CONFIG, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER};
+use super::layout::Layout;
+use super::{ConfigFile, read_text};
 use crate::{Error, Result};
-use client::{Client, Listing, USUAL_PATIENCE};
 
-const TOKENIZER: &str = "tokenizer.json";
+const MAIN: &str = "main";
 
-/// Everything but weights that is read from a checkpoint.
-const SMALL_FILES: [&str; 10] = [
-    CONFIG,
-    GENERATION_CONFIG,
-    QUANTIZATION_CONFIG,
-    INDEXES[0],
-    INDEXES[1],
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    TOKENIZER,
-];
+/// `owner/name`, or `owner/name@revision` for a branch, a tag or a commit.
+pub(super) struct ModelId {
+    repo: String,
+    revision: String,
+}
 
-/// Whether `source` has the form `owner/name`.
-pub(super) fn is_id(source: &str) -> bool {
-    let is_name = |part: &str| {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed)
-    };
-    let parts = source.split_once('/');
-    parts.is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+impl ModelId {
+    /// Every part becomes the name of a file or a folder.
+    pub fn parse(source: &str) -> Option<Self> {
+        let is_name = |part: &str| {
+            let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+            !part.is_empty() && !part.starts_with('.') && part.chars().all(allowed)
+        };
+        let (repo, revision) = source.split_once('@').unwrap_or((source, MAIN));
+        let (owner, name) = repo.split_once('/')?;
+        let is_valid = [owner, name]
+            .into_iter()
+            .chain(revision.split('/'))
+            .all(is_name);
+        is_valid.then(|| Self {
+            repo: repo.into(),
+            revision: revision.into(),
+        })
+    }
+}
+
+impl fmt::Display for ModelId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.revision.as_str() {
+            MAIN => f.write_str(&self.repo),
+            revision => write!(f, "{}@{revision}", self.repo),
+        }
+    }
 }
 
 pub(super) struct Hub {
-    cache: Cache,
+    cache: PathBuf,
+    uses_links: bool,
     /// `None` when offline.
     client: Option<Client>,
 }
@@ -57,155 +68,195 @@ impl Hub {
 
     /// Reads the variables of Python's `huggingface_hub`, with the same precedence.
     fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let folder = |name| variable(name).map(PathBuf::from);
-        let home = folder("HF_HOME")
-            .or_else(|| Some(folder("XDG_CACHE_HOME")?.join("huggingface")))
-            .or_else(|| Some(std::env::home_dir()?.join(".cache/huggingface")))
+        let first = |names: &[&str]| names.iter().find_map(|name| variable(name));
+        let is_on = |names: &[&str]| {
+            first(names)
+                .is_some_and(|text| ["1", "on", "yes", "true"].contains(&&*text.to_lowercase()))
+        };
+        let user = || variable("HOME").or_else(|| Some(std::env::home_dir()?.to_str()?.to_owned()));
+        let path = |names: &[&str]| {
+            let text = first(names)?;
+            let expanded = shellexpand::full_with_context_no_errors(&text, user, &variable);
+            Some(PathBuf::from(&*expanded))
+        };
+        let seconds = |name, usual: u32| {
+            let given = variable(name).and_then(|text| text.parse().ok());
+            Duration::from_secs(given.filter(|&it| it > 0).unwrap_or(usual).into())
+        };
+        let home = path(&["HF_HOME"])
+            .or_else(|| Some(path(&["XDG_CACHE_HOME"])?.join("huggingface")))
+            .or_else(|| Some(PathBuf::from(user()?).join(".cache/huggingface")))
             .ok_or_else(|| Error::Hub("there is no home folder; set HF_HOME".into()))?;
-        let home_cache = Cache::new(home.join("hub"));
-        let token_file = folder("HF_TOKEN_PATH").unwrap_or(home.join("token"));
-        let token = variable("HF_TOKEN").or_else(|| read_text(&token_file).ok());
-        let token = token.filter(|token| !token.trim().is_empty());
-        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let patience = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok());
-        let patience = Duration::from_secs(patience.unwrap_or(USUAL_PATIENCE).into());
-        let offline = variable("HF_HUB_OFFLINE")
-            .is_some_and(|text| ["1", "on", "yes", "true"].contains(&&*text.to_lowercase()));
+        let token = first(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
+            .or_else(|| read_text(&path(&["HF_TOKEN_PATH"]).unwrap_or(home.join("token"))).ok())
+            .filter(|token| !token.trim().is_empty() && !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]));
+        let client = || {
+            let timeouts = Timeouts {
+                metadata: seconds("HF_HUB_ETAG_TIMEOUT", 10),
+                download: seconds("HF_HUB_DOWNLOAD_TIMEOUT", client::USUAL_PATIENCE),
+            };
+            let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+            Client::new(
+                &endpoint,
+                token,
+                timeouts,
+                !is_on(&["HF_HUB_DISABLE_PROGRESS_BARS"]),
+            )
+        };
         Ok(Self {
-            cache: folder("HF_HUB_CACHE").map_or(home_cache, Cache::new),
-            client: (!offline).then(|| Client::new(&endpoint, token, patience)),
+            cache: path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).unwrap_or(home.join("hub")),
+            uses_links: !is_on(&["HF_HUB_DISABLE_SYMLINKS"]),
+            client: (!is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])).then(client),
         })
     }
 
-    /// The folder of the model `id`. A model that is whole in the cache needs no network.
-    pub fn fetch(&self, id: &str) -> Result<PathBuf> {
-        let repo = self.cache.model(id.to_owned());
-        match cached_weights(&repo) {
-            Some(folder) if folder.join(TOKENIZER).exists() || repo.get(SCHEDULER).is_some() => {
-                Ok(folder)
-            }
-            // Python may have fetched the weights alone, and they serve without a tokenizer.
-            Some(folder) => Ok(self.download(id, &repo).unwrap_or(folder)),
-            None => self.download(id, &repo),
-        }
-    }
-
-    /// A folder with the config of the model `id`, and perhaps no weights.
-    pub fn fetch_config(&self, id: &str) -> Result<PathBuf> {
-        let repo = self.cache.model(id.to_owned());
-        if let Some(folder) = cached_config(&repo) {
-            return Ok(folder);
-        }
-        let snapshot = self.snapshot(id, &repo)?;
-        snapshot.fetch_present(&[QUANTIZATION_CONFIG, CONFIG])?;
-        self.record(&repo, snapshot)
-    }
-
-    /// What the hub has of a model, and the folder for it.
-    fn snapshot<'a>(&'a self, id: &'a str, repo: &CacheRepo) -> Result<Snapshot<'a>> {
+    /// The commit that the hub has for a model, or else the one that the cache has.
+    pub fn snapshot<'a>(&'a self, id: &'a ModelId) -> Result<Snapshot<'a>> {
+        let repo = Repo::new(&self.cache, &id.repo, self.uses_links);
+        let cached = repo.commit_of(&id.revision);
         // The id may well be a mistyped relative path, so the message speaks of both.
         let not_found = |cause: &str| Error::Hub(format!("{id}: no such folder, and {cause}"));
-        let Some(client) = &self.client else {
-            let cache = self.cache.path().display();
-            return Err(not_found(&format!(
-                "HF_HUB_OFFLINE is set and {cache} does not hold that model"
-            )));
+        let listed = match &self.client {
+            Some(client) => client
+                .list(id, cached.is_none())
+                .map(|listing| (client, listing)),
+            None => Err(Failure::Unanswered("HF_HUB_OFFLINE is set".into())),
         };
-        let listing = client.list(id).map_err(|cause| not_found(&cause))?;
-        let has_config = |inside: &String| listing.files.contains(&format!("{inside}{CONFIG}"));
-        let Some(inside) = model_places().into_iter().find(has_config) else {
-            return Err(Error::Hub(format!("{id}: the model has no {CONFIG}")));
+        let (client, commit, files) = match (listed, cached) {
+            (Ok((client, listing)), _) => (Ok(client), listing.commit, listing.files),
+            (Err(Failure::Unanswered(cause)), Some(commit)) => {
+                if self.client.is_some() && commit != id.revision {
+                    tracing::warn!("{id}: the cached commit {commit} is used, since {cause}");
+                }
+                let files = repo.cached_files(&commit);
+                (Err(cause), commit, files)
+            }
+            (Err(Failure::Unanswered(cause)), None) if self.client.is_none() => {
+                let cache = self.cache.display();
+                return Err(not_found(&format!(
+                    "{cause} and {cache} does not hold that model"
+                )));
+            }
+            (Err(Failure::Unanswered(cause) | Failure::NoRevision(cause)), _) => {
+                return Err(not_found(&cause));
+            }
         };
-        let root = repo.pointer_path(&listing.commit);
-        Ok(Snapshot {
+        // A model lies at the top, or in a pipeline.
+        let in_pipeline = format!("{TRANSFORMER}/");
+        let places = [("", CONFIG), (&in_pipeline, CONFIG), ("", ADAPTER_CONFIG)];
+        let found = places
+            .iter()
+            .find(|(inside, name)| files.contains(&format!("{inside}{name}")));
+        let snapshot = Snapshot {
+            inside: found.map_or("", |(inside, _)| inside).to_owned(),
             client,
             id,
-            listing,
-            root,
-            inside,
-        })
-    }
-
-    fn download(&self, id: &str, repo: &CacheRepo) -> Result<PathBuf> {
-        let snapshot = self.snapshot(id, repo)?;
-        snapshot.fetch_present(&SMALL_FILES)?;
-        // Refuse what cannot be run before spending an hour on its weights.
-        let folder = snapshot.folder();
-        Scheme::read(&ConfigFile::open(&folder.join(CONFIG))?, Some(&folder))?;
-        for name in Layout::find(&folder, &snapshot.names())?.files {
-            snapshot.fetch(&format!("{}{name}", snapshot.inside))?;
+            repo,
+            commit,
+            files,
+        };
+        match found {
+            Some(_) => Ok(snapshot),
+            None => Err(snapshot.lacks(CONFIG)),
         }
-        for name in [PIPELINE, SCHEDULER] {
-            if snapshot.listing.files.contains(name) {
-                snapshot.fetch(name)?;
-            }
-        }
-        self.record(repo, snapshot)
-    }
-
-    fn record(&self, repo: &CacheRepo, snapshot: Snapshot) -> Result<PathBuf> {
-        let recorded = repo.create_ref(&snapshot.listing.commit);
-        recorded.map_err(|cause| Error::file(self.cache.path(), cause))?;
-        Ok(snapshot.folder())
     }
 }
 
-/// A commit of a model on the hub, and its place in the cache.
-struct Snapshot<'a> {
-    client: &'a Client,
-    id: &'a str,
-    listing: Listing,
-    root: PathBuf,
+/// A commit of a model, and its place in the cache.
+pub(super) struct Snapshot<'a> {
+    /// Or why the hub cannot be asked.
+    client: Result<&'a Client, String>,
+    id: &'a ModelId,
+    repo: Repo,
+    commit: String,
+    /// Those on the hub, or without a client those in the cache.
+    files: BTreeSet<String>,
     /// What the names of the model's own files start with.
     inside: String,
 }
 
 impl Snapshot<'_> {
-    fn folder(&self) -> PathBuf {
-        self.root.join(&self.inside).components().collect()
-    }
-
-    fn names(&self) -> BTreeSet<String> {
-        let names = self.listing.files.iter();
-        names
-            .filter_map(|name| Some(name.strip_prefix(&self.inside)?.to_owned()))
+    pub fn folder(&self) -> PathBuf {
+        self.repo
+            .snapshot(&self.commit)
+            .join(&self.inside)
+            .components()
             .collect()
     }
 
+    pub fn pinned_id(&self) -> String {
+        format!("{}@{}", self.id.repo, self.commit)
+    }
+
+    /// These come before the weights, so a cache that has those has everything.
+    pub fn fetch_settings(&self) -> Result<()> {
+        self.fetch_present(&SETTINGS)?;
+        let mut beside = [PIPELINE, SCHEDULER]
+            .into_iter()
+            .filter(|name| self.files.contains(*name));
+        beside.try_for_each(|name| self.fetch(name))
+    }
+
+    pub fn fetch_weights(&self, config: &ConfigFile) -> Result<()> {
+        let names = self
+            .files
+            .iter()
+            .filter_map(|name| name.strip_prefix(&self.inside));
+        let layout = Layout::find(config, &self.folder(), &names.map(String::from).collect());
+        let layout = match (layout, &self.client) {
+            (Err(_), Err(_)) => return Err(self.lacks("weights")),
+            (layout, _) => layout?,
+        };
+        let fetch = |name: &str| self.fetch(&format!("{}{name}", self.inside));
+        layout.index().map_or(Ok(()), fetch)?;
+        layout
+            .files(&self.folder())?
+            .iter()
+            .try_for_each(|name| fetch(name))
+    }
+
+    /// For a look at the model that does not replace a commit which could run offline.
+    pub fn fetch_only(&self, names: &[&str]) -> Result<()> {
+        self.fetch_present(names)?;
+        match self.repo.commit_of(&self.id.revision) {
+            Some(_) => Ok(()),
+            None => self.record(),
+        }
+    }
+
     /// Those of these files that the model's own folder has.
-    fn fetch_present(&self, names: &[&str]) -> Result<()> {
+    pub fn fetch_present(&self, names: &[&str]) -> Result<()> {
         let paths = names.iter().map(|name| format!("{}{name}", self.inside));
         paths
-            .filter(|path| self.listing.files.contains(path))
+            .filter(|path| self.files.contains(path))
             .try_for_each(|path| self.fetch(&path))
     }
 
-    fn fetch(&self, path: &str) -> Result<()> {
-        let folder = self.root.join(path).with_file_name("");
-        std::fs::create_dir_all(&folder).map_err(|cause| Error::file(&folder, cause))?;
-        (self.client).download(self.id, &self.listing.commit, path, &self.root)
+    /// Makes this the commit that the revision stands for without the hub.
+    pub fn record(&self) -> Result<()> {
+        self.repo.record(&self.id.revision, &self.commit)
     }
-}
 
-/// A model lies at the top, or in a pipeline.
-fn model_places() -> [String; 2] {
-    [String::new(), format!("{TRANSFORMER}/")]
-}
+    fn fetch(&self, path: &str) -> Result<()> {
+        let place = self.repo.snapshot(&self.commit).join(path);
+        if place.exists() {
+            return Ok(());
+        }
+        let (Ok(client), true) = (&self.client, self.files.contains(path)) else {
+            return Err(self.lacks(path));
+        };
+        let file = client.describe(&self.id.repo, &self.commit, path)?;
+        let blob = file.etag.clone();
+        let blob = blob.unwrap_or_else(|| format!("{}-{}", self.commit, path.replace('/', "-")));
+        self.repo
+            .add(&blob, &place, |partial| client.download(&file, partial))
+    }
 
-/// The cached snapshot, if it has the config.
-fn cached_config(repo: &CacheRepo) -> Option<PathBuf> {
-    let config = |inside: &String| repo.get(&format!("{inside}{CONFIG}"));
-    model_places()
-        .iter()
-        .find_map(config)?
-        .parent()
-        .map(Path::to_owned)
-}
-
-/// The cached snapshot, if it has the config and all the weights.
-fn cached_weights(repo: &CacheRepo) -> Option<PathBuf> {
-    let folder = cached_config(repo)?;
-    let layout = Layout::find(&folder, &list_folder(&folder).ok()?).ok()?;
-    let is_whole = layout.files.iter().all(|name| folder.join(name).exists());
-    is_whole.then_some(folder)
+    fn lacks(&self, what: &str) -> Error {
+        let id = self.id;
+        Error::Hub(match &self.client {
+            Ok(_) => format!("{id}: the model has no {what}"),
+            Err(cause) => format!("{id}: the cache has no {what} of that model, and {cause}"),
+        })
+    }
 }

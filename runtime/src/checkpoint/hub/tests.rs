@@ -1,120 +1,242 @@
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
+use safetensors::tensor::TensorView;
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
+use crate::Checkpoint;
 
 const COMMIT: &str = "c0ffee";
-const SNAPSHOT: &str = "hub/models--owner--model/snapshots/c0ffee";
-const IMPATIENT: &[(&str, &str)] = &[("HF_HUB_DOWNLOAD_TIMEOUT", "2")];
+const REPO: &str = "hub/models--owner--model";
+const IMPATIENT: &[(&str, &str)] = &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")];
+const OFFLINE: &[(&str, &str)] = &[("HF_HUB_OFFLINE", "1")];
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = r#"{"weight_map": {"a": "first.safetensors"}}"#;
+const PLAIN: &[(&str, &str)] = &[("config.json", "{}"), (WEIGHTS, "0123456789")];
 const SHARDED: &[(&str, &str)] = &[
     ("config.json", "{}"),
     ("tokenizer.json", "{}"),
-    (INDEXES[0], r#"{"weight_map": {"a": "first.safetensors"}}"#),
+    ("model.safetensors.index.json", INDEX),
     ("first.safetensors", "0123456789"),
     ("consolidated.safetensors", "unwanted"),
     ("pytorch_model.bin", "unwanted"),
 ];
 
+/// What goes wrong with one download of weights.
+#[derive(Clone, Copy)]
+enum Fault {
+    Busy,
+    BreaksOff,
+    FlipsABit,
+}
+
+#[derive(Default)]
+struct State {
+    routes: BTreeMap<String, Vec<u8>>,
+    /// From the last to the first.
+    faults: Vec<Fault>,
+    /// The head of each request, in lower case.
+    requests: Vec<String>,
+}
+
 /// A hub on the loopback interface that has the model `owner/model`, and an empty cache.
 struct Mock {
     endpoint: String,
     home: TempDir,
-    /// The head of each request, in lower case.
-    requests: Arc<Mutex<Vec<String>>>,
+    state: Arc<Mutex<State>>,
+}
+
+/// For weights, `text` is the bytes of their one tensor.
+fn contents(name: &str, text: &str) -> Vec<u8> {
+    if !name.ends_with(".safetensors") {
+        return text.into();
+    }
+    let tensor = TensorView::new(safetensors::Dtype::U8, vec![text.len()], text.as_bytes());
+    safetensors::serialize([("a", tensor.unwrap())], None).unwrap()
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
+    digest
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 impl Mock {
     fn serve(files: &[(&str, &str)]) -> Self {
-        let siblings = files.iter().map(|(name, _)| json!({"rfilename": name}));
-        let listing = json!({"sha": COMMIT, "siblings": Vec::from_iter(siblings)}).to_string();
-        let mut routes =
-            BTreeMap::from([("/api/models/owner/model/revision/main".into(), listing)]);
-        for (name, body) in files {
-            let route = format!("/owner/model/resolve/{COMMIT}/{name}");
-            routes.insert(route, body.to_string());
-        }
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock = Self {
             endpoint: format!("http://{}/", listener.local_addr().unwrap()),
             home: TempDir::new().unwrap(),
-            requests: Arc::default(),
+            state: Arc::default(),
         };
-        let requests = mock.requests.clone();
+        mock.commit("main", COMMIT, files);
+        let state = mock.state.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming() {
-                answer(stream.unwrap(), &routes, &requests);
+                answer(stream.unwrap(), &mut state.lock().unwrap());
             }
         });
         mock
     }
 
-    fn fetch(&self, id: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
-        self.hub(variables)?.fetch(id)
+    fn commit(&self, branch: &str, commit: &str, files: &[(&str, &str)]) {
+        let routes = &mut self.state.lock().unwrap().routes;
+        let siblings = files.iter().map(|(name, _)| json!({"rfilename": name}));
+        let listing = json!({"sha": commit, "siblings": Vec::from_iter(siblings)}).to_string();
+        for revision in [branch, commit] {
+            routes.insert(
+                format!("/api/models/owner/model/revision/{revision}"),
+                listing.clone().into(),
+            );
+        }
+        for (name, text) in files {
+            routes.insert(
+                format!("/owner/model/resolve/{commit}/{name}"),
+                contents(name, text),
+            );
+        }
     }
 
-    fn hub(&self, variables: &[(&str, &str)]) -> Result<Hub> {
+    fn hub(&self, variables: &[(&str, &str)]) -> Hub {
         let mut all = BTreeMap::from([
             ("HF_HOME", self.home.path().to_str().unwrap()),
             ("HF_ENDPOINT", &self.endpoint),
         ]);
         all.extend(variables.iter().copied());
-        Hub::from_variables(|name| all.get(name).map(|value| value.to_string()))
+        Hub::from_variables(|name| all.get(name).map(|value| value.to_string())).unwrap()
+    }
+
+    fn open(&self, id: &str, variables: &[(&str, &str)]) -> Result<Checkpoint, String> {
+        let id = ModelId::parse(id).unwrap();
+        Checkpoint::download(None, &self.hub(variables), &id, &|_| Ok(()))
+            .map_err(|it| it.to_string())
+    }
+
+    fn weights(&self, id: &str, variables: &[(&str, &str)]) -> String {
+        let checkpoint = self.open(id, variables).unwrap();
+        String::from_utf8(checkpoint.tensor("a").unwrap().bytes.into()).unwrap()
+    }
+
+    fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join(REPO).join(path)
     }
 
     fn take_requests(&self) -> Vec<String> {
-        std::mem::take(&mut self.requests.lock().unwrap())
+        std::mem::take(&mut self.state.lock().unwrap().requests)
+    }
+
+    fn take_downloads(&self) -> Vec<String> {
+        let mut requests = self.take_requests();
+        requests.retain(|head| head.starts_with("get /owner"));
+        requests
     }
 }
 
-/// Honours `Range`. A body that ends in `!` is cut short, as by a broken connection. For one that
-/// ends in `?`, the server is busy at first, and then breaks off once.
-fn answer(mut stream: TcpStream, routes: &BTreeMap<String, String>, log: &Mutex<Vec<String>>) {
+fn answer(mut stream: TcpStream, state: &mut State) {
     let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-    let head = head.join("\n").to_lowercase();
+    let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()))
+        .join("\n")
+        .to_lowercase();
     let start = head.lines().find_map(|line| {
-        let start = line.strip_prefix("range: bytes=")?;
-        start.trim_end_matches('-').parse::<usize>().ok()
+        line.strip_prefix("range: bytes=")?
+            .trim_end_matches('-')
+            .parse::<usize>()
+            .ok()
     });
-    let route = head.split(' ').nth(1).unwrap();
-    let is_first = !log.lock().unwrap().iter().any(|old| old.contains(route));
-    let (status, body) = match (routes.get(route), start) {
-        (None, _) => (404, ""),
-        (Some(body), _) if body.ends_with('?') && is_first => (503, ""),
-        (Some(body), None) => (200, &body[..]),
-        (Some(body), Some(start)) => (206, &body[start..]),
+    let (route, is_get) = (head.split(' ').nth(1).unwrap(), head.starts_with("get"));
+    let fault = state
+        .faults
+        .pop_if(|_| is_get && route.ends_with(".safetensors"));
+    let (status, mut body, header) = match (state.routes.get(route), fault) {
+        (None, _) => (404, Vec::new(), "Server: mock".into()),
+        (_, Some(Fault::Busy)) => (429, Vec::new(), "Retry-After: 1".into()),
+        (Some(body), _) => {
+            let etag = format!("ETag: \"{}\"", sha256(body));
+            (
+                start.map_or(200, |_| 206),
+                body[start.unwrap_or(0)..].to_vec(),
+                etag,
+            )
+        }
     };
-    log.lock().unwrap().push(head);
-    let (length, body) = (body.len(), body.trim_end_matches('!'));
-    let body = body
-        .strip_suffix('?')
-        .filter(|_| start.is_none())
-        .unwrap_or(body);
-    let head = format!("HTTP/1.1 {status} -\r\nContent-Length: {length}\r\nConnection: close");
-    write!(stream, "{head}\r\n\r\n{body}").unwrap();
+    let length = body.len();
+    match fault {
+        Some(Fault::BreaksOff) => body.truncate(length / 2),
+        Some(Fault::FlipsABit) => body[length - 1] ^= 1,
+        _ if !is_get => body.clear(),
+        _ => {}
+    }
+    state.requests.push(head);
+    let head = format!(
+        "HTTP/1.1 {status} -\r\nContent-Length: {length}\r\n{header}\r\nConnection: close\r\n\r\n"
+    );
+    stream
+        .write_all(&[head.as_bytes(), &body].concat())
+        .unwrap();
 }
 
 #[test]
-fn downloads_only_what_is_needed_and_then_needs_no_network() {
+fn downloads_only_what_is_needed_and_only_once() {
     let mock = Mock::serve(SHARDED);
-    let folder = mock.fetch("owner/model", &[("HF_TOKEN", "abc")]).unwrap();
-    assert_eq!(folder, mock.home.path().join(SNAPSHOT));
-    for (name, body) in SHARDED {
-        let wanted = Some(*body).filter(|body| *body != "unwanted");
-        let found = std::fs::read_to_string(folder.join(name)).ok();
-        assert_eq!(found.as_deref(), wanted);
+    let checkpoint = mock.open("owner/model", &[("HF_TOKEN", "abc")]).unwrap();
+    assert_eq!(checkpoint.folder(), mock.cached("snapshots/c0ffee"));
+    for (name, text) in SHARDED {
+        let wanted = (*text != "unwanted").then(|| contents(name, text));
+        assert_eq!(fs::read(checkpoint.folder().join(name)).ok(), wanted);
     }
-    let requests = mock.take_requests();
-    assert_eq!(requests.len(), 5);
-    assert!(requests.iter().all(|head| head.contains("bearer abc")));
+    assert!(
+        mock.take_requests()
+            .iter()
+            .all(|head| head.contains("bearer abc"))
+    );
 
-    assert_eq!(mock.fetch("owner/model", &[]).unwrap(), folder);
+    mock.open("owner/model", &[]).unwrap();
+    assert_eq!(mock.take_requests().len(), 1);
+    mock.open("owner/model", OFFLINE).unwrap();
     assert!(mock.take_requests().is_empty());
+}
+
+#[test]
+fn the_cache_has_pythons_layout() {
+    let mock = Mock::serve(PLAIN);
+    mock.open("owner/model", &[]).unwrap();
+    let blob = sha256(&contents(WEIGHTS, "0123456789"));
+    let link = fs::read_link(mock.cached("snapshots/c0ffee").join(WEIGHTS)).unwrap();
+    assert_eq!(link, Path::new("../../blobs").join(blob));
+    assert_eq!(
+        fs::read_to_string(mock.cached("refs/main")).unwrap(),
+        COMMIT
+    );
+}
+
+#[test]
+fn a_new_commit_is_picked_up_and_a_revision_can_be_named() {
+    let mock = Mock::serve(PLAIN);
+    mock.open("owner/model", &[]).unwrap();
+    mock.commit("main", "beef", &[PLAIN[0], (WEIGHTS, "new")]);
+    mock.commit("v2", "face", &[PLAIN[0], (WEIGHTS, "tagged")]);
+    assert_eq!(mock.weights("owner/model", OFFLINE), "0123456789");
+    mock.take_requests();
+    assert_eq!(mock.weights("owner/model", &[]), "new");
+    assert_eq!(mock.take_downloads().len(), 1, "the config's blob is there");
+    for variables in [&[], OFFLINE] {
+        assert_eq!(mock.weights("owner/model@v2", variables), "tagged");
+        assert_eq!(mock.weights("owner/model@c0ffee", variables), "0123456789");
+        assert_eq!(mock.weights("owner/model", variables), "new");
+    }
+    mock.state.lock().unwrap().routes.clear();
+    assert_eq!(mock.weights("owner/model", &[]), "new");
+    assert!(ModelId::parse("owner/model@../../up").is_none());
 }
 
 #[test]
@@ -125,98 +247,123 @@ fn of_a_pipeline_only_the_transformer_and_the_scheduler_are_downloaded() {
         ("transformer/config.json", "{}"),
         (
             "transformer/diffusion_pytorch_model.safetensors.index.json",
-            r#"{"weight_map": {"a": "first.safetensors"}}"#,
+            INDEX,
         ),
         ("transformer/first.safetensors", "0123456789"),
         ("vae/config.json", "unwanted"),
         ("flux1-dev.safetensors", "unwanted"),
     ];
     let mock = Mock::serve(&files);
-    let root = mock.home.path().join(SNAPSHOT);
-    for requests in [6, 0] {
+    let root = mock.cached("snapshots/c0ffee");
+    for variables in [&[], OFFLINE] {
         assert_eq!(
-            mock.fetch("owner/model", &[]).unwrap(),
+            mock.open("owner/model", variables).unwrap().folder(),
             root.join("transformer")
         );
-        assert_eq!(mock.take_requests().len(), requests);
     }
-    for (name, body) in files {
-        assert_eq!(root.join(name).exists(), body != "unwanted");
+    for (name, text) in files {
+        assert_eq!(root.join(name).exists(), text != "unwanted");
     }
 }
 
 #[test]
-fn the_config_comes_alone_and_is_not_taken_for_the_model() {
-    let mock = Mock::serve(SHARDED);
-    for requests in [2, 0] {
-        let folder = mock.hub(&[]).unwrap().fetch_config("owner/model").unwrap();
-        assert!(folder.join(CONFIG).exists());
-        assert_eq!(mock.take_requests().len(), requests);
-    }
-    let folder = mock.fetch("owner/model", &[]).unwrap();
-    assert!(folder.join("first.safetensors").exists());
+fn a_cache_that_holds_part_of_a_model_is_completed() {
+    let (mock, id) = (Mock::serve(SHARDED), ModelId::parse("owner/model").unwrap());
+    mock.hub(&[])
+        .snapshot(&id)
+        .unwrap()
+        .fetch_only(&[CONFIG])
+        .unwrap();
+    assert_eq!(mock.take_downloads().len(), 1);
+    let error = mock.open("owner/model", OFFLINE).unwrap_err();
+    assert!(error.contains("the cache has no weights"), "{error}");
+    mock.open("owner/model", &[]).unwrap();
+    let tokenizer = mock.cached("snapshots/c0ffee/tokenizer.json");
+    fs::remove_file(&tokenizer).unwrap();
+    mock.open("owner/model", &[]).unwrap();
+    assert!(tokenizer.exists());
 }
 
 #[test]
 fn the_cache_can_be_moved_and_the_token_stays_at_home() {
     let mock = Mock::serve(SHARDED);
-    std::fs::write(mock.home.path().join("token"), "saved\n").unwrap();
+    fs::write(mock.home.path().join("token"), "saved\n").unwrap();
     let cache = TempDir::new().unwrap();
-    let variables = [("HF_HUB_CACHE", cache.path().to_str().unwrap())];
-    let folder = mock.fetch("owner/model", &variables).unwrap();
-    assert!(folder.starts_with(cache.path()));
+    let variables = [
+        ("HF_HUB_CACHE", "$BIG/hub"),
+        ("BIG", cache.path().to_str().unwrap()),
+    ];
+    let checkpoint = mock.open("owner/model", &variables).unwrap();
+    assert!(checkpoint.folder().starts_with(cache.path().join("hub")));
     assert!(mock.take_requests()[0].contains("bearer saved"));
+    mock.open("owner/model", &[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")])
+        .unwrap();
+    assert!(!mock.take_requests()[0].contains("bearer"));
 }
 
 #[test]
-fn a_partial_download_is_resumed() {
-    let mock = Mock::serve(SHARDED);
-    let folder = mock.home.path().join(SNAPSHOT);
-    std::fs::create_dir_all(&folder).unwrap();
-    std::fs::write(folder.join("first.safetensors.incomplete"), "abcd").unwrap();
-    mock.fetch("owner/model", &[]).unwrap();
-    let weights = std::fs::read_to_string(folder.join("first.safetensors")).unwrap();
-    assert_eq!(weights, "abcd456789");
+fn a_partial_download_is_resumed_unless_it_is_wrong() {
+    let whole = contents(WEIGHTS, "0123456789");
+    for (partial, downloads) in [(&whole[..9], 2), (b"not right", 3)] {
+        let mock = Mock::serve(PLAIN);
+        fs::create_dir_all(mock.cached("blobs")).unwrap();
+        fs::write(
+            mock.cached(&format!("blobs/{}.incomplete", sha256(&whole))),
+            partial,
+        )
+        .unwrap();
+        assert_eq!(mock.weights("owner/model", IMPATIENT), "0123456789");
+        let requests = mock.take_downloads();
+        assert!(requests.len() == downloads && requests[1].contains("range: bytes=9-"));
+    }
 }
 
 #[test]
-fn a_broken_download_is_not_taken_for_the_file() {
-    let mock = Mock::serve(&[("config.json", "{}"), ("model.safetensors", "0123!")]);
-    let error = mock
-        .fetch("owner/model", IMPATIENT)
-        .unwrap_err()
-        .to_string();
-    assert!(error.contains("downloading model.safetensors"), "{error}");
-    let folder = mock.home.path().join(SNAPSHOT);
-    assert!(!folder.join("model.safetensors").exists());
+fn a_file_that_never_arrives_right_stays_out_of_the_cache() {
+    for (fault, cause) in [(Fault::BreaksOff, "failed"), (Fault::FlipsABit, "SHA-256")] {
+        let mock = Mock::serve(PLAIN);
+        mock.state.lock().unwrap().faults = vec![fault; 9];
+        let error = mock.open("owner/model", IMPATIENT).unwrap_err();
+        assert!(
+            error.contains("downloading model.safetensors") && error.contains(cause),
+            "{error}"
+        );
+        assert!(!mock.cached("snapshots/c0ffee").join(WEIGHTS).exists());
+    }
 }
 
 #[test]
-fn a_busy_server_and_a_broken_connection_are_tried_again() {
-    let mock = Mock::serve(&[("config.json", "{}"), ("model.safetensors", "0123?")]);
-    let folder = mock.fetch("owner/model", IMPATIENT).unwrap();
-    assert_eq!(
-        std::fs::read(folder.join("model.safetensors")).unwrap(),
-        b"0123?"
-    );
-    let requests = mock.take_requests();
-    assert_eq!(requests.len(), 5);
-    assert!(requests[4].contains("range: bytes=4-"));
+fn a_download_is_tried_again_after_the_pause_that_the_hub_asks_for() {
+    let (mock, started) = (Mock::serve(PLAIN), Instant::now());
+    mock.state.lock().unwrap().faults = vec![Fault::FlipsABit, Fault::BreaksOff, Fault::Busy];
+    assert_eq!(mock.weights("owner/model", IMPATIENT), "0123456789");
+    assert!(started.elapsed() > Duration::from_secs(1));
+    assert_eq!(mock.take_downloads().len(), 5);
 }
 
 #[test]
-fn a_quantised_model_is_refused_before_its_weights_are_fetched() {
+fn what_cannot_run_is_refused_before_its_weights_are_fetched() {
     let config = r#"{"quantization_config": {"quant_method": "awq"}}"#;
-    let mock = Mock::serve(&[("config.json", config), ("model.safetensors", "0")]);
-    let error = mock.fetch("owner/model", &[]).unwrap_err().to_string();
+    let mock = Mock::serve(&[("config.json", config), PLAIN[1]]);
+    let error = mock.open("owner/model", &[]).unwrap_err();
     assert!(error.contains("quantised (awq)"), "{error}");
-    assert_eq!(mock.take_requests().len(), 2);
+    assert_eq!(mock.take_downloads().len(), 1);
+
+    mock.commit(
+        "main",
+        "beef",
+        &[("config.json", r#"{"model_type": "other"}"#), PLAIN[1]],
+    );
+    let id = ModelId::parse("owner/model").unwrap();
+    let check = |checkpoint: &Checkpoint| crate::Architecture::check_config(checkpoint, &[]);
+    let error = Checkpoint::download(None, &mock.hub(&[]), &id, &check).unwrap_err();
+    assert!(error.to_string().contains("other"), "{error}");
+    assert_eq!(mock.take_downloads().len(), 1);
 }
 
 #[test]
 fn an_unknown_id_may_be_a_mistyped_path() {
-    let mock = Mock::serve(SHARDED);
-    let error = mock.fetch("models/lama", &[]).unwrap_err().to_string();
+    let error = Mock::serve(SHARDED).open("models/lama", &[]).unwrap_err();
     assert!(error.starts_with("models/lama: no such folder, and http"));
     assert!(error.contains("has no such model"), "{error}");
 }
@@ -224,8 +371,11 @@ fn an_unknown_id_may_be_a_mistyped_path() {
 #[test]
 fn offline_asks_nothing() {
     let mock = Mock::serve(SHARDED);
-    let error = mock.fetch("owner/model", &[("HF_HUB_OFFLINE", "1")]);
-    assert!(error.unwrap_err().to_string().contains("HF_HUB_OFFLINE"));
+    assert!(
+        mock.open("owner/model", OFFLINE)
+            .unwrap_err()
+            .contains("HF_HUB_OFFLINE")
+    );
     assert!(mock.take_requests().is_empty());
 }
 
@@ -233,7 +383,9 @@ fn offline_asks_nothing() {
 fn a_silent_server_times_out() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", silent.local_addr().unwrap());
-    let client = Client::new(&endpoint, None, Duration::from_millis(100));
-    let error = client.list("owner/model").err().unwrap();
+    let variables = [("HF_ENDPOINT", &*endpoint), ("HF_HUB_ETAG_TIMEOUT", "1")];
+    let error = Mock::serve(PLAIN)
+        .open("owner/model", &variables)
+        .unwrap_err();
     assert!(error.contains("timeout"), "{error}");
 }

@@ -4,7 +4,8 @@
 // A warp scores 8 of the KEYS positions over the whole depth, and then mixes its own run of the
 // latent's columns over all of them.
 //
-// Given: THREADS, LANES, Q_PITCH, ABSORBED_PITCH, and the DEPTH of a padded latent and key.
+// Given: THREADS, LANES, Q_PITCH, ABSORBED_PITCH, 1 or 2 STAGES, and the DEPTH of a padded latent
+// and key.
 
 constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = PER_CHUNK<T>;
@@ -18,7 +19,7 @@ using Line = T[DEPTH + 8];
 
 struct Shared {
     alignas(16) Line q[BLOCK_HEADS];
-    alignas(16) Line stages[2][KEYS];
+    alignas(16) Line stages[STAGES][KEYS];
     float scores[BLOCK_HEADS][KEYS + 8];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
@@ -188,17 +189,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     row = second_row;
 
     Accumulator accumulator;
-    for (int key = start, stage = 0; key < end; key += KEYS, stage ^= 1) {
+    for (int key = start, stage = 0; key < end; key += KEYS, stage ^= STAGES - 1) {
         wait_for_copies<0>();
         finish_loading<0, PADDED_VALUE_WIDTH>(shared.stages[stage], scales.values);
         finish_loading<PADDED_VALUE_WIDTH, DEPTH - PADDED_VALUE_WIDTH>(shared.stages[stage],
                                                                        scales.keys);
         __syncthreads();
-        if (key + KEYS < end) start_stage(stage ^ 1, row, key + KEYS);
-        row = row_of(key + 2 * KEYS);
+        const auto start_next = [&] {
+            if (key + KEYS < end) start_stage(stage ^ (STAGES - 1), row, key + KEYS);
+            row = row_of(key + 2 * KEYS);
+        };
+        if (STAGES == 2) start_next();
         score(shared, shared.stages[stage]);
         __syncthreads();
         accumulator.add(shared, shared.stages[stage], end - key);
+        if (STAGES == 1) __syncthreads(), start_next();
     }
     accumulator.write(out + (token * HEADS + first_head) * VALUE_WIDTH, heads,
                       partials[i64(blockIdx.x) * gridDim.y + blockIdx.y]);

@@ -171,15 +171,14 @@ impl Lowering<'_> {
     }
 
     /// The first choice whose shared memory this GPU has.
-    pub(super) fn first_that_fits(
+    pub(super) fn first_that_fits<T: Copy>(
         &self,
         shape: CacheShape,
-        choices: impl IntoIterator<Item = usize>,
-        shared_bytes: impl Fn(usize) -> usize,
-    ) -> Result<usize> {
-        let fits = |&choice: &usize| {
-            shared_bytes(choice) + STATIC_SHARED_BYTES <= self.target.shared_bytes
-        };
+        choices: impl IntoIterator<Item = T>,
+        shared_bytes: impl Fn(T) -> usize,
+    ) -> Result<T> {
+        let fits =
+            |&choice: &T| shared_bytes(choice) + STATIC_SHARED_BYTES <= self.target.shared_bytes;
         let width = shape.head_width.max(shape.value_width);
         let choice = choices
             .into_iter()

@@ -31,11 +31,15 @@ impl Lowering<'_> {
         // Each of up to four warps mixes whole fragments.
         let width = shape.value_width.next_multiple_of(64);
         let depth = width + shape.head_width.next_multiple_of(32);
-        let shared_bytes = |keys: usize| {
-            (BLOCK_HEADS + 2 * keys) * (depth + 8) * dtype.size()
+        let shared_bytes = |(keys, stages): (usize, usize)| {
+            (BLOCK_HEADS + stages * keys) * (depth + 8) * dtype.size()
                 + BLOCK_HEADS * (keys + 8) * size_of::<f32>()
         };
-        let keys = self.first_that_fits(shape, self.key_counts(32), shared_bytes)?;
+        // One stage cannot load while it multiplies, but is all that f32 has room for in 99 KB.
+        let choices = [2, 1]
+            .into_iter()
+            .flat_map(|stages| self.key_counts(32).map(move |keys| (keys, stages)));
+        let (keys, stages) = self.first_that_fits(shape, choices, shared_bytes)?;
         let source = |name, files| {
             let source = with_cache(Source::new(name, files).dtype("T", dtype), shape);
             with_softmax(source, attend.scale, None, None)
@@ -62,6 +66,7 @@ impl Lowering<'_> {
             .int("Q_PITCH", q.pitch)
             .int("ABSORBED_PITCH", absorbed.pitch)
             .int("DEPTH", depth)
+            .int("STAGES", stages)
             .int(
                 "LANES",
                 lanes([q.offset, q.pitch, shape.head_width, shape.value_width]),
@@ -93,7 +98,7 @@ impl Lowering<'_> {
                 &arguments,
             )
         });
-        Ok([launch.with_shared(shared_bytes(keys))]
+        Ok([launch.with_shared(shared_bytes((keys, stages)))]
             .into_iter()
             .chain(merge)
             .collect())

@@ -1,4 +1,4 @@
-//! The two kernels that draw tokens.
+//! The kernels that draw tokens.
 
 use super::source::files;
 use super::{KernelLaunch, Lowering, Source};
@@ -19,7 +19,7 @@ impl Lowering<'_> {
             first_id,
             ..
         }: Logits,
-    ) -> [KernelLaunch; 2] {
+    ) -> impl Iterator<Item = KernelLaunch> {
         let blocks = logits.width.div_ceil(THREADS * LOGITS_PER_THREAD);
         let cluster = match self.target.sm == 90 && blocks >= CLUSTER {
             true => CLUSTER,
@@ -32,7 +32,13 @@ impl Lowering<'_> {
                 .int("TALLY_BYTES", TALLY_BYTES);
             KernelLaunch::new(source, logits.rows * blocks, THREADS, arguments)
         };
-        let draws = self.step(self.shape.layout().draws);
+        let at = self.shape.layout();
+        let edit = self.shape.edits_logits.then(|| {
+            let [edits, ids, wanted] = [at.edits, at.ids, at.wanted].map(|list| self.step(list));
+            let arguments = [self.address(logits), edits, ids, wanted, first_id as u64];
+            launch("edit_logits", files!["edit_logits.cu"], 1, &arguments)
+        });
+        let draws = self.step(at.draws);
         let arguments = [
             self.address(logits),
             draws,
@@ -41,7 +47,7 @@ impl Lowering<'_> {
             self.addresses.winners,
         ];
         let filter = files!["cluster.cuh", "sample.cuh", "filter.cu"];
-        [
+        edit.into_iter().chain([
             KernelLaunch {
                 cluster,
                 ..launch("filter", filter, cluster, &arguments[..3])
@@ -52,6 +58,6 @@ impl Lowering<'_> {
                 blocks,
                 &arguments,
             ),
-        ]
+        ])
     }
 }

@@ -1,0 +1,26 @@
+//! Hardware and faults that tests need, and one good GPU does not have.
+
+use std::env;
+
+#[derive(Clone, Copy)]
+pub(super) enum Simulated {
+    /// Ranks that share a GPU count as peers with NVLink.
+    Peers,
+    /// One peer's memory does not hold what it wrote.
+    CorruptPeer,
+    /// One peer's signals never arrive.
+    SilentPeer,
+    SmallSharedMemory,
+}
+
+impl Simulated {
+    pub fn is_on(self) -> bool {
+        let name = match self {
+            Self::Peers => "peers",
+            Self::CorruptPeer => "corrupt-peer",
+            Self::SilentPeer => "silent-peer",
+            Self::SmallSharedMemory => "small-shared-memory",
+        };
+        env::var("SHARDWRIGHT_SIMULATE").is_ok_and(|names| names.split(',').any(|it| it == name))
+    }
+}
