@@ -173,7 +173,7 @@ fn under_other_configs() {
 }
 
 #[test]
-fn an_absent_or_null_key_means_what_it_does_in_python() {
+fn absent_null_and_mixed_keys_mean_what_they_do_in_python() {
     for entry in json(&reference("defaults.json")).as_array().unwrap() {
         let (case, folder) = (entry["case"].as_str().unwrap(), TempDir::new().unwrap());
         edits::copy(&reference(case), folder.path());
@@ -188,6 +188,9 @@ fn an_absent_or_null_key_means_what_it_does_in_python() {
                 .flat_map(Value::as_str)
         };
         keys("absent").for_each(|key| drop(config.as_object_mut().unwrap().remove(key)));
+        for (key, value) in entry["set"].as_object().into_iter().flatten() {
+            config[key] = value.clone();
+        }
         keys("null").for_each(|key| config[key] = Value::Null);
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
 
@@ -202,6 +205,21 @@ fn an_absent_or_null_key_means_what_it_does_in_python() {
         let error = relative_error(&found[found.len() - wanted.len()..], &wanted);
         assert!(error < F32_TOLERANCE, "{entry}: {error:.1e}");
     }
+}
+
+#[test]
+fn kimi_k2_is_deepseek_v3() {
+    let case = "deepseek-v3";
+    let mut config = json(&reference(case).join("config.json"));
+    config["model_type"] = json!("kimi_k2");
+    let output = forward(
+        reconfigured(case, &config).path(),
+        case,
+        "--device cpu --dtype f32",
+    );
+    let [found, wanted] =
+        [&*output, &reference(case).join("expected.safetensors")].map(|it| tensor(it, "logits").1);
+    assert!(relative_error(&found, &wanted) < F32_TOLERANCE);
 }
 
 #[test]

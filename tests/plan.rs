@@ -404,7 +404,7 @@ fn expert_flags_that_cannot_work_are_refused() {
 
 #[test]
 fn a_ranking_counts_the_caches_of_all_attention_groups() {
-    let ranking = plan(&reference("deepseek-v3"), "--gpus 2 --memory 80GiB");
+    let ranking = plan(reference("deepseek-v3"), "--gpus 2 --memory 80GiB");
     let positions = |groups: usize| {
         let is_it =
             |it: &&Value| it["mapping"]["ep"] == 2 && it["mapping"]["attention_dp"] == groups;

@@ -188,7 +188,7 @@ fn a_plan_and_a_ranking_name_the_quantised_format() {
             &format!("--quantize fp8 {flags}"),
         ));
         assert!(
-            text.starts_with("llama in fp8") && text.lines().next().unwrap().contains(" and bf16"),
+            text.starts_with("Llama in fp8") && text.lines().next().unwrap().contains(" and bf16"),
             "{text}"
         );
     }

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 HEAD = ["lm_head", "embed_tokens"]
-# Each has its case and its settings. The head of `llama-uneven` is tied, and that of `mistral` is not.
+# Each has its case and its settings. The heads of `llama-uneven` and `qwen2` are tied.
 ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama-uneven": (
         "llama-uneven",

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes defaults.json: what transformers and diffusers make of keys that are absent or null."""
+"""Writes defaults.json: what transformers and diffusers make of absent, null and mixed keys."""
 
 import json
 import math
@@ -21,13 +21,27 @@ CASES = """llama llama-uneven mistral qwen2 qwen3 gpt-neox deepseek-v3 qwen3-moe
 NEEDED = {"model_type", "_class_name", "guidance_embeds"}
 MOST_WEIGHTS = 20_000_000
 KEPT_VALUES = 12
-Edit = dict[str, list[str]]
+Edit = dict[str, Any]
+LINEAR = dict(rope_type="linear", factor=2.0)
+# Values that are set, by case.
+SPELLINGS: dict[str, list[dict[str, Any]]] = {
+    "llama": [
+        dict(rope_scaling=dict(type="dynamic", factor=2.0)),
+        dict(rope_parameters=LINEAR | dict(rope_theta=77.0)),
+        dict(rope_parameters=LINEAR, rope_scaling=None),
+        dict(rope_scaling=LINEAR | dict(rope_theta=77.0)),
+    ],
+    "llama-uneven": [dict(rope_theta=77.0), dict(rope_scaling=LINEAR), dict(rope_scaling={})],
+    "mistral": [dict(model_type="ministral")],
+    "gpt-neox": [dict(rope_theta=77.0), dict(rope_parameters=LINEAR)],
+    "diffusion/wan-t2v": [dict(cross_attn_norm=False)],
+}
 
 
 def last_values(folder: Path, base: dict[str, Any], edit: Edit) -> list[float] | None:
     """The end of the result, or None if the library cannot run the config on these weights."""
     config = {key: value for key, value in base.items() if key not in edit.get("absent", [])}
-    config |= dict.fromkeys(edit.get("null", []))
+    config |= dict.fromkeys(edit.get("null", [])) | edit.get("set", {})
     (folder / "config.json").write_text(json.dumps(config))
     try:
         if "_class_name" in config:
@@ -47,11 +61,15 @@ def last_values(folder: Path, base: dict[str, Any], edit: Edit) -> list[float] |
     return [float(f"{value:.7g}") for value in result.flatten()[-KEPT_VALUES:]]
 
 
-def entries(folder: Path) -> Iterator[tuple[Edit, list[float]]]:
+def entries(case: str, folder: Path) -> Iterator[tuple[Edit, list[float]]]:
     """Each key that changes the result by itself, and then all the others together."""
     base = json.loads((folder / "config.json").read_text())
     usual = last_values(folder, base, {})
     assert usual
+    for keys in SPELLINGS.get(case, []):
+        found = last_values(folder, base, dict(set=keys))
+        assert found, keys
+        yield dict(set=keys), found
     for mode in ["absent", "null"]:
         harmless: list[str] = []
         for key in sorted(base.keys() - NEEDED):
@@ -71,7 +89,7 @@ def main() -> None:
     for case in CASES:
         with tempfile.TemporaryDirectory() as scratch:
             shutil.copytree(HERE / case, scratch, dirs_exist_ok=True)
-            for edit, values in entries(Path(scratch)):
+            for edit, values in entries(case, Path(scratch)):
                 lines.append(json.dumps(dict(case=case, **edit, values=values)))
     (HERE / "defaults.json").write_text("[\n" + ",\n".join(lines) + "\n]\n")
 

@@ -100,7 +100,8 @@ def outcome(files: Keys) -> Keys:
 
 def main(count: int = 120) -> None:
     transformers.logging.set_verbosity_error()
-    stored, rng, cases = dict(spaces=sentencepiece(), bytes=byte_level()), random.Random(0), []
+    stored, rng = dict(spaces=sentencepiece(), bytes=byte_level()), random.Random(0)
+    cases: list[str] = []
     while len(cases) < count:
         kind, classes = rng.choice([("spaces", SENTENCEPIECE), ("bytes", BYTE_LEVEL)])
         files = draw_files(rng, stored[kind], classes)
