@@ -43,7 +43,7 @@ SHAPES = {
 
 
 def products_match(tests: Path | None) -> bool:
-    cargo = ["cargo", "test", "--release", "--package=shardwright-tests", "--test=cuda", "--"]
+    cargo = ["cargo", "test", "--release", "--test=cuda", "--"]
     command = [*([str(tests)] if tests else cargo), "--ignored", "each_product_of_llama"]
     return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
 

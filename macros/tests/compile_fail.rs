@@ -2,7 +2,7 @@
 //! the messages.
 //!
 //! trybuild builds every dependency of its crate again, and here that leaves out the runtime. The
-//! cases that compile need the runtime, so they are ordinary tests, in `tests/tests/rust.rs`.
+//! cases that compile need the runtime, so they are ordinary tests, in `tests/compiler/rust`.
 
 #[test]
 fn messages() {

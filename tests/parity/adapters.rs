@@ -9,8 +9,8 @@ use tempfile::TempDir;
 
 use crate::diffusion::{Case, EXACT};
 use crate::edits::{Tensors, copy, edit_tensors, filled};
-use crate::support::{json, reference, tensor};
 use crate::{F32_TOLERANCE, forward, relative_error, tutorial};
+use support::{json, reference, tensor};
 
 fn engine(case: &str, adapter: &Path, tp: usize) -> shardwright::Result<Engine> {
     let mut options = Options::default();

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::edits::{copy, edit_tensors, filled};
-use crate::support::{json, reference, shardwright, stdout, tensor};
 use crate::{F32_TOLERANCE, relative_error};
+use support::{json, reference, shardwright, stdout, tensor};
 
 /// A copy of a case's folder, which a test may change.
 pub struct Case {

@@ -8,8 +8,8 @@ use tempfile::TempDir;
 
 use crate::edits::copy;
 use crate::forward;
-use crate::support::{json, reference, tensor};
-use crate::tokens::remaining_tokens;
+use support::remaining_tokens;
+use support::{json, reference, tensor};
 
 /// A checkpoint with each of the settings, its case's name, and what it generates.
 fn cases() -> impl Iterator<Item = (TempDir, String, Value)> {

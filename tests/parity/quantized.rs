@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::edits::{Tensors, copy, edit_tensors, filled};
-use crate::support::{json, reference, shardwright, tensor};
 use crate::{F32_TOLERANCE, check, forward, index, relative_error};
+use support::{json, reference, shardwright, tensor};
 
 const BLOCKS: &str = "quantized/deepseek-v3-fp8";
 const FP8: &str = "quantized/llama-fp8";

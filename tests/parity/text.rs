@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use shardwright::{Checkpoint, Message, Result, Tokenizer};
 
-use crate::support::{json, reference};
+use support::{json, reference};
 
 fn outcome(checkpoint: &Checkpoint, texts: &[Value]) -> Result<Value> {
     let tokenizer = Tokenizer::open(checkpoint)?;

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use safetensors::SafeTensors;
 
-use crate::support::{reference, tensor};
 use crate::{F32_TOLERANCE, relative_error};
+use support::{reference, tensor};
 
 pub static ARCHITECTURE: &shardwright::Architecture = &gpt2::ARCHITECTURE;
 

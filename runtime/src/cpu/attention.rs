@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use faer::linalg::matmul::matmul;
-use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use super::buffers::{Rows, zeros};
 use super::lanes::{LANES, round};
 use super::rotary::Turns;
+use super::sgemm::add_product;
 use super::softmax::{QUERIES, RunningSoftmax, transposed};
 use super::tiles::{self, Tile};
 use crate::backend::{PAGE_TOKENS, Span};
@@ -84,7 +83,7 @@ impl Cache {
     }
 
     /// One head's keys and values in some slots of a page, a row for each position.
-    fn read(&self, page: u32, head: usize, slots: Range<usize>) -> [MatRef<'_, f32>; 2] {
+    fn read(&self, page: u32, head: usize, slots: Range<usize>) -> [Rows<'_>; 2] {
         let CacheShape {
             head_width,
             value_width,
@@ -97,7 +96,12 @@ impl Cache {
         ]
         .map(|(first, width)| {
             let values = &self.pages[page as usize][first + slots.start * width..];
-            MatRef::from_row_major_slice(&values[..slots.len() * width], slots.len(), width)
+            Rows {
+                values,
+                rows: slots.len(),
+                width,
+                pitch: width,
+            }
         })
     }
 
@@ -142,11 +146,8 @@ impl Cache {
         let (head, group) = (tile.first_column / tile.width(), tile.width() / width);
         // The queries are padded to whole vectors.
         let count = (tile.rows.len() * group).next_multiple_of(LANES);
-        let queries = transposed(q.0, tile, group, head_width);
-        let absorbed = q.1.map(|q| transposed(q, tile, group, width));
-        let queries = MatRef::from_column_major_slice(&queries, count, head_width);
-        let absorbed =
-            (absorbed.as_ref()).map(|q| MatRef::from_column_major_slice(q, count, width));
+        let queries = transposed(q.0, tile, group, head_width, op.scale);
+        let absorbed = q.1.map(|q| transposed(q, tile, group, width, op.scale));
 
         let own = span.start + tile.first_row;
         let window = op.window.unwrap_or(usize::MAX);
@@ -160,13 +161,10 @@ impl Cache {
             let [keys, values] = self.read(span.pages[page], head, slots.clone());
             let scores = &mut scores[..slots.len() * count];
 
-            let mut product = MatMut::from_column_major_slice_mut(scores, count, slots.len());
-            let mut score = |how, q, k: MatRef<f32>| {
-                matmul(product.as_mut(), how, q, k.transpose(), op.scale, Par::Seq)
-            };
-            score(Accum::Replace, queries, keys);
-            if let Some(absorbed) = absorbed {
-                score(Accum::Add, absorbed, values);
+            scores.fill(0.0);
+            add_product(keys.into(), &queries, scores);
+            if let Some(absorbed) = &absorbed {
+                add_product(values.into(), absorbed, scores);
             }
             if let Some(cap) = op.soft_cap {
                 scores

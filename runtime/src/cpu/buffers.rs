@@ -2,8 +2,6 @@
 
 use std::collections::HashMap;
 
-use faer::MatRef;
-
 use crate::Result;
 use crate::record::{BufferId, Matrix, Record};
 
@@ -34,8 +32,21 @@ impl<'a> Rows<'a> {
         Vec::from_iter((0..self.rows).map(|index| self.row(index))).concat()
     }
 
-    pub fn as_faer(self) -> MatRef<'a, f32> {
-        MatRef::from_row_major_slice_with_stride(self.values, self.rows, self.width, self.pitch)
+    /// Some of each row's values.
+    pub fn columns(self, first: usize, width: usize) -> Self {
+        Self {
+            values: &self.values[first..],
+            width,
+            ..self
+        }
+    }
+
+    /// The first rows.
+    pub fn take(self, rows: usize) -> Self {
+        Self {
+            rows: rows.min(self.rows),
+            ..self
+        }
     }
 }
 

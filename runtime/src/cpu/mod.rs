@@ -15,6 +15,7 @@ mod recurrent;
 mod region;
 mod replay;
 mod rotary;
+mod sgemm;
 mod softmax;
 #[cfg(test)]
 mod tests;

@@ -3,21 +3,21 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use faer::linalg::matmul::matmul;
-use faer::{Accum, MatMut, Par};
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::buffers::Rows;
 use super::lanes::{Element, LANES, round};
+use super::sgemm::add_product;
 use super::tiles::{self, Tile};
 use super::weights::{Elements, Weights};
 use crate::Dtype;
 
-/// Up to this many rows, the time goes on reading the weights, and packing them would not pay.
+/// Up to this many rows, the time goes on reading the weights, and transposing the input would not pay.
 const FEW_ROWS: usize = 24;
-/// How many weight rows faer's AVX-512 kernel takes at a time.
+/// The tokens that are transposed together, and the weight rows that one task widens.
 const PANEL: usize = 64;
+const TASK_ROWS: usize = 96;
 /// How many weight rows the streaming kernel reads side by side.
 const STREAMS: usize = 4;
 /// The fewest weights that are worth handing to another thread.
@@ -42,9 +42,14 @@ pub(super) fn product(
         let width = columns.div_ceil(tasks).max(MIN_TASK_WEIGHTS / x.width);
         (x.rows, width.next_multiple_of(STREAMS))
     } else {
-        // Each band of rows packs the weights again, so bands stay tall.
-        let bands = tasks.div_ceil(columns.div_ceil(PANEL));
-        (x.rows.div_ceil(bands).max(PANEL), PANEL)
+        // Each band of rows widens the weights again, so bands stay tall.
+        let bands = tasks.div_ceil(columns.div_ceil(TASK_ROWS));
+        (x.rows.div_ceil(bands).next_multiple_of(PANEL), TASK_ROWS)
+    };
+    let panels = if x.rows > FEW_ROWS {
+        transposed_panels(x)
+    } else {
+        Vec::new()
     };
     let tiles = tiles::cut(out, columns, height, width).into_par_iter();
     tiles.with_max_len(1).for_each(|mut tile| {
@@ -57,9 +62,13 @@ pub(super) fn product(
         };
         tile.first_column += run.start;
         match weights.elements() {
-            _ if x.rows > FEW_ROWS => {
-                SCRATCH.with_borrow_mut(|scratch| blocked(x, weights, scratch, &mut tile))
-            }
+            _ if !panels.is_empty() => SCRATCH.with_borrow_mut(|scratch| {
+                let (panels, terms) = (
+                    &panels[tile.first_row / PANEL..],
+                    batch * depth..(batch + 1) * depth,
+                );
+                blocked(panels, terms, weights, scratch, &mut tile)
+            }),
             Elements::F32(elements) => streamed(x, elements, weights.pitch, &mut tile),
             Elements::Bf16(elements) => streamed(x, elements, weights.pitch, &mut tile),
             Elements::F16(elements) => streamed(x, elements, weights.pitch, &mut tile),
@@ -107,31 +116,58 @@ fn widened<'a>(weights: &Weights, tile: &Tile, panel: &'a mut Vec<f32>) -> &'a [
     panel
 }
 
-fn blocked(x: Rows, weights: &Weights, Scratch { panel, sums }: &mut Scratch, tile: &mut Tile) {
-    let (width, pitch) = (tile.width(), weights.pitch);
+/// Each has a column for each of up to [`PANEL`] rows of `x`.
+fn transposed_panels(x: Rows) -> Vec<Vec<[f32; LANES]>> {
+    let transpose = |first: usize| {
+        let x = x.skip(first).take(PANEL);
+        let vectors = x.rows.div_ceil(LANES);
+        let mut panel = vec![[0.0; LANES]; x.width * vectors];
+        for (term, vectors) in panel.chunks_mut(vectors).enumerate() {
+            for (row, out) in vectors.as_flattened_mut()[..x.rows].iter_mut().enumerate() {
+                *out = x.values[row * x.pitch + term];
+            }
+        }
+        panel
+    };
+    (0..x.rows)
+        .into_par_iter()
+        .step_by(PANEL)
+        .map(transpose)
+        .collect()
+}
+
+fn blocked(
+    panels: &[Vec<[f32; LANES]>],
+    terms: Range<usize>,
+    weights: &Weights,
+    Scratch { panel, sums }: &mut Scratch,
+    tile: &mut Tile,
+) {
+    let (rows, pitch) = (tile.width(), weights.pitch);
     let values = match weights.elements() {
         Elements::F32(elements) => &elements[tile.first_column * pitch..],
         _ => widened(weights, tile, panel),
     };
-    let panel = Rows {
+    let weights = Rows {
         values,
-        rows: width,
-        width: x.width,
+        rows,
+        width: terms.len(),
         pitch,
-    }
-    .as_faer();
-    sums.resize(x.rows * width, 0.0);
-    let out = MatMut::from_row_major_slice_mut(sums, x.rows, width);
-    matmul(
-        out,
-        Accum::Replace,
-        x.as_faer(),
-        panel.transpose(),
-        1.0,
-        Par::Seq,
-    );
-    for (row, sums) in tile.rows.iter_mut().zip(sums.chunks(width)) {
-        row.copy_from_slice(sums);
+    };
+    for (outs, x) in tile.rows.chunks_mut(PANEL).zip(panels) {
+        let tokens = outs.len().next_multiple_of(LANES);
+        sums.clear();
+        sums.resize(rows * tokens, 0.0);
+        add_product(
+            weights.into(),
+            &x.as_flattened()[terms.start * tokens..terms.end * tokens],
+            sums,
+        );
+        for (token, out) in outs.iter_mut().enumerate() {
+            for (out, sums) in out.iter_mut().zip(sums.chunks_exact(tokens)) {
+                *out = sums[token];
+            }
+        }
     }
 }
 

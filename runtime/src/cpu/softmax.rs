@@ -3,25 +3,23 @@
 //! Every matrix here has the queries along its contiguous axis. The products then need no packing,
 //! and the softmax no sums across a vector's lanes.
 
-use faer::linalg::matmul::matmul;
-use faer::{Accum, MatMut, MatRef, Par};
-
 use super::buffers::Rows;
 use super::lanes::{LANES, exp_of_negative, vectorized};
+use super::sgemm::{Strided, add_product};
 use super::tiles::Tile;
 
 /// About how many queries, over tokens and the heads that share a key head, make one task.
 pub(super) const QUERIES: usize = 64;
 
-/// A tile's queries, of which each token has a `group` of this `width`. They are padded to whole vectors.
-pub(super) fn transposed(q: Rows, tile: &Tile, group: usize, width: usize) -> Vec<f32> {
+/// A tile's queries times `scale`, of which each token has a `group` of this `width`. They are padded to whole vectors.
+pub(super) fn transposed(q: Rows, tile: &Tile, group: usize, width: usize, scale: f32) -> Vec<f32> {
     let (head, count) = (tile.first_column / tile.width(), tile.rows.len() * group);
     let padded = count.next_multiple_of(LANES);
     let mut queries = vec![0.0; width * padded];
     for query in 0..count {
         let values = &q.row(tile.first_row + query / group)[head * group * width..];
         for (index, &value) in values[query % group * width..][..width].iter().enumerate() {
-            queries[index * padded + query] = value;
+            queries[index * padded + query] = scale * value;
         }
     }
     queries
@@ -46,12 +44,9 @@ impl RunningSoftmax {
     }
 
     /// Takes in some more keys' scores, and their values.
-    pub fn add(&mut self, scores: &mut [f32], values: MatRef<f32>) {
+    pub fn add(&mut self, scores: &mut [f32], values: Rows) {
         self.absorb(scores);
-        let count = self.totals.len() * LANES;
-        let shares = MatRef::from_column_major_slice(scores, count, values.nrows());
-        let sum = MatMut::from_column_major_slice_mut(&mut self.mixed, count, values.ncols());
-        matmul(sum, Accum::Add, shares, values, 1.0, Par::Seq);
+        add_product(Strided::from(values).transposed(), scores, &mut self.mixed);
     }
 
     pub fn finish(self, tile: &mut Tile) {

@@ -1,11 +1,10 @@
 //! Attention in which each query sees every key.
 
-use faer::linalg::matmul::matmul;
-use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use super::buffers::Rows;
 use super::lanes::round;
+use super::sgemm::add_product;
 use super::softmax::{QUERIES, RunningSoftmax, transposed};
 use super::tiles::{self, Tile};
 use crate::Dtype;
@@ -26,26 +25,19 @@ pub(super) fn attend(op: &AttendAll, inputs: [Rows; 3], dtype: Dtype, out: &mut 
 
 fn attend_tile(op: &AttendAll, [q, k, v]: [Rows; 3], tile: &mut Tile) {
     let (head, width) = (tile.first_column / tile.width(), op.head_width);
-    let queries = transposed(q, tile, tile.width() / width, width);
+    let queries = transposed(q, tile, tile.width() / width, width, op.scale);
     let count = queries.len() / width;
-    let queries = MatRef::from_column_major_slice(&queries, count, width);
     let (mut softmax, mut scores) = (RunningSoftmax::new(count, width), vec![0.0; KEYS * count]);
     for first in (0..k.rows).step_by(KEYS) {
         let len = KEYS.min(k.rows - first);
         let [keys, values] = [k, v].map(|rows| {
-            rows.as_faer()
-                .submatrix(first, head * op.head_pitch(), len, width)
+            rows.skip(first)
+                .take(len)
+                .columns(head * op.head_pitch(), width)
         });
         let scores = &mut scores[..len * count];
-        let product = MatMut::from_column_major_slice_mut(scores, count, len);
-        matmul(
-            product,
-            Accum::Replace,
-            queries,
-            keys.transpose(),
-            op.scale,
-            Par::Seq,
-        );
+        scores.fill(0.0);
+        add_product(keys.into(), &queries, scores);
         softmax.add(scores, values);
     }
     softmax.finish(tile);

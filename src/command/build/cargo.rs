@@ -1,6 +1,7 @@
 //! The crate that a model is built in, and the programs that have come of it.
 //!
-//! One crate serves every model, so its dependencies are compiled once. A program is kept under the
+//! One crate serves every model, so its dependencies are compiled once, or not at all where a checkout
+//! has them. A program is kept under the
 //! hash of its Rust and of the command that built it, so an unchanged model needs no cargo at all.
 //! Its name ends in its own checksum, so one that is damaged is built again.
 
@@ -13,6 +14,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use shardwright_codegen::DEFAULT_RUNTIME;
+use shardwright_runtime::Draft;
 
 use crate::command::output;
 
@@ -20,14 +22,7 @@ use crate::command::output;
 const SOURCES: &str = env!("CARGO_MANIFEST_DIR");
 const OWN_MANIFEST: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml"));
 const PACKAGE: &str = "shardwright-model";
-const MAIN: &str = "mod model;
-
-static ARCHITECTURES: &[&shardwright::Architecture] = &[&model::ARCHITECTURE];
-
-fn main() -> std::process::ExitCode {
-    shardwright::command::main(ARCHITECTURES)
-}
-";
+const MAIN: &str = include_str!("program.rs");
 /// The profile that this command has, and the folder that cargo gives it.
 const PROFILE: [&str; 2] = if cfg!(debug_assertions) {
     ["dev", "debug"]
@@ -89,11 +84,12 @@ fn find(folder: &Path, recipe: &str) -> Option<PathBuf> {
 }
 
 fn build(file: &Path, rust: &str, folder: &Path, recipe: &str) -> Result<PathBuf> {
-    let (package, target) = (folder.join("crate"), folder.join("target"));
-    fs::create_dir_all(package.join("src"))?;
+    let checkouts = checkouts_target();
+    let target = checkouts.clone().unwrap_or(folder.join("target"));
+    fs::create_dir_all(&target)?;
     fs::create_dir_all(folder.join("programs"))?;
     // Under a launcher, every rank gets here at once.
-    let turn = File::create(folder.join("lock"))?;
+    let turn = File::create(target.join(format!("{PACKAGE}.lock")))?;
     turn.lock()?;
     if let Some(program) = find(folder, recipe) {
         return Ok(program);
@@ -102,23 +98,34 @@ fn build(file: &Path, rust: &str, folder: &Path, recipe: &str) -> Result<PathBuf
     let built = target
         .join(PROFILE[1])
         .join(format!("{PACKAGE}{}", env::consts::EXE_SUFFIX));
-    let warning = if built.exists() {
+    let warning = if built.exists() || checkouts.is_some() {
         ""
     } else {
         "; the first build takes minutes, and later ones seconds"
     };
     note!("building {}{warning}", file.display());
-    fs::write(package.join("Cargo.toml"), manifest()?)?;
-    fs::write(package.join("src/main.rs"), MAIN)?;
-    fs::write(package.join("src/model.rs"), rust)?;
-    // The same versions of everything, where the sources say which those were.
-    if let Ok(versions) = fs::read(Path::new(SOURCES).join("Cargo.lock")) {
-        fs::write(package.join("Cargo.lock"), versions)?;
-    }
-    let status = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
+    let model = folder.join("model.rs");
+    fs::write(&model, rust)?;
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo
         .args(["build", "--profile", PROFILE[0], "--target-dir"])
-        .arg(&target)
-        .current_dir(&package)
+        .arg(&target);
+    match checkouts {
+        Some(_) => {
+            // Other features than this command's would have it compiled again.
+            let built_in = if cfg!(feature = "default") {
+                ",shardwright/default"
+            } else {
+                ""
+            };
+            cargo
+                .args(["--package", PACKAGE, &format!("--features=model{built_in}")])
+                .current_dir(SOURCES)
+        }
+        None => cargo.current_dir(write_crate(folder)?),
+    };
+    let status = cargo
+        .env("SHARDWRIGHT_MODEL", model)
         .stdin(Stdio::null())
         .stdout(io::stderr())
         .status()
@@ -130,6 +137,26 @@ fn build(file: &Path, rust: &str, folder: &Path, recipe: &str) -> Result<PathBuf
     // A damaged one may be read-only.
     let _ = fs::remove_file(&program);
     output::copy(&built, &program).map(|()| program)
+}
+
+/// The target folder of the checkout that this command comes from, if it has a build that can be added to.
+fn checkouts_target() -> Option<PathBuf> {
+    let target = Path::new(SOURCES).join(option_env!("CARGO_TARGET_DIR").unwrap_or("target"));
+    let is_usable = Path::new(SOURCES).join("program/Cargo.toml").exists()
+        && Draft::new_in(&target.join(PROFILE[1])).is_ok();
+    is_usable.then_some(target)
+}
+
+fn write_crate(folder: &Path) -> Result<PathBuf> {
+    let package = folder.join("crate");
+    fs::create_dir_all(package.join("src"))?;
+    fs::write(package.join("Cargo.toml"), manifest()?)?;
+    fs::write(package.join("src/main.rs"), MAIN)?;
+    // The same versions of everything, where the sources say which those were.
+    if let Ok(versions) = fs::read(Path::new(SOURCES).join("Cargo.lock")) {
+        fs::write(package.join("Cargo.lock"), versions)?;
+    }
+    Ok(package)
 }
 
 fn manifest() -> Result<String> {

@@ -1,0 +1,4 @@
+// build.rs
+fn main() -> Result<(), shardwright::build::Error> {
+    shardwright::build::Build::new("src/tiny.model").compile()
+}

@@ -1,0 +1,5 @@
+//! Today's command, around the release's models.
+
+fn main() -> std::process::ExitCode {
+    shardwright::command::main(compat::MODELS)
+}

@@ -1,0 +1,115 @@
+//! Unmasked attention, rotation by tables, joined tokens and GELU in a product.
+
+use std::collections::BTreeSet;
+
+use shardwright_runtime::{
+    Array, Checkpoint, Denoiser, Denoising, Device, Dtype, Options, compile_kernels,
+};
+
+use crate::{DEVICE, TOLERANCES, options, relative_error};
+
+mod canvas {
+    shardwright::include_model!("../models/canvas.model");
+}
+
+mod gated {
+    shardwright_macros::model! {
+        #![runtime = shardwright_runtime]
+        model Gated: diffusion for "canvas"
+        axis image
+        axis hidden = 64
+        axis inner = 34816
+
+        block Gated {
+            layer gate, up: Linear[hidden -> inner]
+            layer down: Linear[inner -> hidden]
+            entry forward(x: [batch, image, hidden]) -> [batch, image, hidden] {
+                down(@fuse silu(gate(x)) * up(x))
+            }
+        }
+    }
+}
+
+const ODD: &str = r#""hidden_size": 21, "head_width": 7"#;
+const USUAL: &str = r#""hidden_size": 64, "inner_size": 136, "head_width": 128, "kv_heads": 2,
+    "group_size": 1, "turned": [16, 112], "interleaved": true"#;
+const PARTLY_TURNED: &str =
+    r#""inner_size": 40, "head_width": 64, "turned": [8, 16], "interleaved": true"#;
+/// Our kernel for Hopper does not take this width.
+const FOR_CUDNN: &str = r#""head_width": 96, "kv_heads": 3, "group_size": 1, "turned": [16, 80]"#;
+
+fn checkpoint(keys: &str) -> Checkpoint {
+    Checkpoint::random(&format!(r#"{{"model_type": "canvas", {keys}}}"#)).unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_step_matches_the_cpu() {
+    let _shared = DEVICE.read();
+    for keys in [ODD, USUAL, PARTLY_TURNED, FOR_CUDNN] {
+        let run = |device, dtype| {
+            let mut options = Options::default();
+            (options.device, options.dtype) = (Some(device), Some(dtype));
+            let mut model =
+                Denoiser::load(&checkpoint(keys), &[&canvas::ARCHITECTURE], &options).unwrap();
+            // Few tokens; more than a tile, so that the arena grows; few again; enough for cuDNN.
+            [(1, 3, 2), (9, 15, 33), (1, 3, 2), (31, 33, 20)].map(|(rows, columns, context)| {
+                let trial = model
+                    .trial(&Denoising::new(1, 16 * rows, 16 * columns), 2, context)
+                    .unwrap();
+                model.run_trial(&trial).unwrap()
+            })
+        };
+        let expected = run(Device::Cpu, Dtype::F32);
+        for (dtype, tolerance) in TOLERANCES {
+            for (found, expected) in run(Device::Cuda, dtype).iter().zip(&expected) {
+                let error = relative_error(found, expected);
+                assert!(error < tolerance, "{keys} in {dtype}: {error:.1e}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU with 32 GB"]
+fn the_last_row_of_more_than_two_billion_elements_is_right() {
+    let _alone = DEVICE.write();
+    let last_row = |device, dtype, rows: usize| {
+        let mut options = options(dtype, 1);
+        options.device = Some(device);
+        let model = Denoiser::load(&checkpoint(ODD), &[&gated::ARCHITECTURE], &options);
+        let values = (0..rows * 64).rev().map(|at| (at as f32).sin()).collect();
+        let inputs = [(
+            "x".into(),
+            Array {
+                shape: vec![1, rows, 64],
+                values,
+            },
+        )];
+        let mut result = model.unwrap().forward(&inputs.into()).unwrap();
+        result.values.split_off((rows - 1) * 64)
+    };
+    let expected = last_row(Device::Cpu, Dtype::F32, 1);
+    for (dtype, tolerance) in TOLERANCES {
+        let error = relative_error(&last_row(Device::Cuda, dtype, 65536), &expected);
+        assert!(error < tolerance, "{dtype}: {error:.1e}");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_diffusion() {
+    for (keys, dtype, sm, kernels) in [
+        (ODD, Dtype::F32, 80, ["turn", "unmasked"]),
+        (USUAL, Dtype::Bf16, 90, ["turned", "hopper_unmasked"]),
+    ] {
+        let names = compile_kernels(
+            &checkpoint(keys),
+            &[&canvas::ARCHITECTURE],
+            &options(dtype, 1),
+            sm,
+        );
+        let names = BTreeSet::from_iter(names.unwrap());
+        assert!(names.is_superset(&kernels.into()), "{names:?}");
+    }
+}

@@ -1,0 +1,6 @@
+//! Mappings, and the ranks that run them.
+
+mod boundary;
+mod load;
+mod processes;
+mod splits;

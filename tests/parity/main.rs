@@ -1,0 +1,352 @@
+//! The shipped architectures against what transformers, diffusers and PEFT compute.
+
+mod adapters;
+mod diffusion;
+mod edits;
+mod generation;
+mod quantized;
+mod text;
+mod tutorial;
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use shardwright::{Checkpoint, Engine, Message, Options, Request, Tokenizer};
+use support::remaining_tokens;
+use support::{json, reference, shardwright, stdout, tensor};
+use tempfile::TempDir;
+
+const F32_TOLERANCE: f64 = 1e-4;
+
+/// What is known of each language model's case, by its folder.
+fn index() -> Value {
+    let in_folder = |folder| {
+        let cases = json(&reference(folder).join("cases.json"));
+        let cases = cases.as_object().unwrap().clone().into_iter();
+        cases.map(move |(name, facts)| (format!("{folder}{name}"), facts))
+    };
+    ["", "quantized/"].into_iter().flat_map(in_folder).collect()
+}
+
+fn cases() -> impl Iterator<Item = String> {
+    Vec::from_iter(index().as_object().unwrap().keys().cloned()).into_iter()
+}
+
+/// The cases that a debug build can afford to run many times.
+fn small_cases() -> impl Iterator<Item = String> {
+    cases().filter(|name| reference(name).join("variants.json").exists())
+}
+
+fn cases_with_experts() -> impl Iterator<Item = String> {
+    let index = index();
+    cases().filter(move |name| index[name]["experts"] != 0)
+}
+
+fn relative_error(found: &[f32], wanted: &[f32]) -> f64 {
+    assert_eq!(found.len(), wanted.len());
+    let square = |value: f32| f64::from(value).powi(2);
+    let distance: f64 = found.iter().zip(wanted).map(|(a, b)| square(a - b)).sum();
+    (distance / wanted.iter().copied().map(square).sum::<f64>()).sqrt()
+}
+
+/// Runs a checkpoint on a case's inputs, and returns the file of results.
+fn forward(checkpoint: &Path, case: &str, flags: &str) -> tempfile::TempPath {
+    let output = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    stdout(
+        shardwright("forward", checkpoint, flags)
+            .arg("--inputs")
+            .arg(reference(case).join("inputs.safetensors"))
+            .arg("--output")
+            .arg(&output),
+    );
+    output
+}
+
+/// Runs reference cases, with the tolerances of `reference/README.md`.
+fn check(names: impl Iterator<Item = String>, device: &str, dtype: &str, flags: &str) {
+    let index = index();
+    for name in names {
+        let expected = reference(&name).join("expected.safetensors");
+        let more = if dtype == "f32" { "--generate 16" } else { "" };
+        let drafts = index[&name].get("draft_bf16_error").is_some();
+        let draft = if drafts { "--draft 2" } else { "" };
+        let flags = format!("--device {device} --dtype {dtype} {more} {draft} {flags}");
+        let output = forward(&reference(&name), &name, &flags);
+
+        for prefix in ["", "draft_"].into_iter().take(1 + usize::from(drafts)) {
+            let logits = format!("{prefix}logits");
+            let [found, wanted] = [&*output, &expected].map(|path| tensor::<f32>(path, &logits));
+            assert_eq!(found.0, wanted.0);
+            let error = relative_error(&found.1, &wanted.1);
+            let bf16_error = index[&name][format!("{prefix}bf16_error")]
+                .as_f64()
+                .unwrap();
+            let allowed = match dtype {
+                "f32" => 0.0..F32_TOLERANCE,
+                _ if let Some(own) = index[&name]["quantized_error"].as_f64() => 2e-5..1.3 * own,
+                "f16" if index[&name]["experts"] == 0 => 2e-5..0.5 * bf16_error,
+                _ => 2e-5..2.0 * bf16_error,
+            };
+            assert!(
+                allowed.contains(&error),
+                "{name} [{flags}]: {logits} {error:.1e}"
+            );
+        }
+        if dtype == "f32" {
+            assert_eq!(
+                tensor::<i64>(&output, "generated"),
+                tensor(&expected, "generated"),
+                "{name} [{flags}]"
+            );
+        }
+    }
+}
+
+/// A case's weights under another config.
+fn reconfigured(case: &str, config: &Value) -> TempDir {
+    let (folder, weights) = (tempfile::tempdir().unwrap(), "model.safetensors");
+    std::fs::copy(reference(case).join(weights), folder.path().join(weights)).unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+#[test]
+fn on_one_rank() {
+    check(cases(), "cpu", "f32", "");
+}
+
+#[test]
+fn split_over_ranks() {
+    let index = index();
+    for name in cases() {
+        let heads = index[&name]["heads"].as_u64().filter(|&heads| heads > 0);
+        let tp = heads.map_or(5, |heads| heads.min(5));
+        let flags = format!("--tp {tp} --pp 4 --chunk 7");
+        check([name].into_iter(), "cpu", "f32", &flags);
+    }
+}
+
+#[test]
+fn with_experts_dealt_out() {
+    // Two sequences leave one of three groups with none.
+    for flags in ["--tp 4 --ep 2", "--tp 3 --ep 3 --attention-dp --pp 2"] {
+        check(cases_with_experts(), "cpu", "f32", flags);
+    }
+}
+
+#[test]
+fn token_by_token() {
+    check(small_cases(), "cpu", "f32", "--chunk 1 --max-batch 1");
+}
+
+#[test]
+fn in_narrow_types() {
+    check(small_cases(), "cpu", "bf16", "");
+    check(small_cases(), "cpu", "f16", "--chunk 7");
+}
+
+#[test]
+fn under_other_configs() {
+    for case in small_cases() {
+        let expected = reference(&case).join("variants.safetensors");
+        let variants = json(&reference(&case).join("variants.json"));
+        for (name, config) in variants.as_object().unwrap() {
+            let checkpoint = reconfigured(&case, config);
+            let output = forward(checkpoint.path(), &case, "--device cpu --dtype f32 --tp 2");
+            let (shape, logits) = tensor::<f32>(&output, "logits");
+            let sequences = logits.chunks(shape[1] * shape[2]);
+            let last = Vec::from_iter(sequences.map(|rows| &rows[rows.len() - shape[2]..]));
+            let error = relative_error(&last.concat(), &tensor(&expected, name).1);
+            assert!(error < F32_TOLERANCE, "{case}, {name}: {error:.1e}");
+        }
+    }
+}
+
+#[test]
+fn absent_null_and_mixed_keys_mean_what_they_do_in_python() {
+    for entry in json(&reference("defaults.json")).as_array().unwrap() {
+        let (case, folder) = (entry["case"].as_str().unwrap(), TempDir::new().unwrap());
+        edits::copy(&reference(case), folder.path());
+        // Python writes what JSON has no word for.
+        let text = std::fs::read_to_string(reference(case).join("config.json")).unwrap();
+        let mut config: Value = text.replace(" Infinity", " 1e300").parse().unwrap();
+        let keys = |mode| {
+            entry[mode]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .flat_map(Value::as_str)
+        };
+        keys("absent").for_each(|key| drop(config.as_object_mut().unwrap().remove(key)));
+        for (key, value) in entry["set"].as_object().into_iter().flatten() {
+            config[key] = value.clone();
+        }
+        keys("null").for_each(|key| config[key] = Value::Null);
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+
+        let output = forward(folder.path(), case, "--device cpu --dtype f32");
+        let name = if case.starts_with("diffusion") {
+            "sample"
+        } else {
+            "logits"
+        };
+        let (_, found) = tensor::<f32>(&output, name);
+        let wanted: Vec<f32> = serde_json::from_value(entry["values"].clone()).unwrap();
+        let error = relative_error(&found[found.len() - wanted.len()..], &wanted);
+        assert!(error < F32_TOLERANCE, "{entry}: {error:.1e}");
+    }
+}
+
+#[test]
+fn kimi_k2_is_deepseek_v3() {
+    let case = "deepseek-v3";
+    let mut config = json(&reference(case).join("config.json"));
+    config["model_type"] = json!("kimi_k2");
+    let output = forward(
+        reconfigured(case, &config).path(),
+        case,
+        "--device cpu --dtype f32",
+    );
+    let [found, wanted] =
+        [&*output, &reference(case).join("expected.safetensors")].map(|it| tensor(it, "logits").1);
+    assert!(relative_error(&found, &wanted) < F32_TOLERANCE);
+}
+
+#[test]
+fn what_is_not_implemented_is_refused() {
+    for (case, key, value, cause) in [
+        (
+            "deepseek-v3",
+            "scoring_func",
+            json!("softmax"),
+            "`scoring_func`",
+        ),
+        ("deepseek-v3", "n_group", json!(3), "% n_group"),
+        (
+            "deepseek-v3",
+            "num_experts_per_tok",
+            json!(9),
+            "topk_group *",
+        ),
+        (
+            "qwen3-moe",
+            "decoder_sparse_step",
+            json!(0),
+            "divides by zero",
+        ),
+        ("gpt-neox", "hidden_act", json!("mish"), "`hidden_act`"),
+        ("gpt-neox", "is_causal", json!(false), "is_causal"),
+        ("mistral", "is_causal", json!(false), "is_causal"),
+        ("llama", "is_causal", json!(false), "is_causal"),
+        ("gpt-neox", "num_attention_heads", json!(5), "hidden_size %"),
+        ("mistral", "hidden_act", json!("mish"), "`hidden_act`"),
+        ("nemotron-h-uneven", "is_causal", json!(false), "is_causal"),
+        ("mamba", "conv_kernel", json!(17), "16 taps"),
+        ("mamba", "state_size", json!(257), "at most 256"),
+        ("mamba2-groups", "n_groups", json!(5), "% n_groups"),
+        ("mamba2-groups", "time_step_limit", json!([1]), "len("),
+        (
+            "nemotron-h-uneven",
+            "layers_block_type",
+            json!(["moe"]),
+            "\"moe\"",
+        ),
+        (
+            "nemotron-h-uneven",
+            "layers_block_type",
+            json!("M-E"),
+            "\"E\"",
+        ),
+        ("qwen2", "num_key_value_heads", json!(2), "heads %"),
+        ("qwen3", "layer_types", json!(["conv"]), "\"conv\""),
+        ("qwen3", "layer_types", json!(["full_attention"]), "len("),
+        ("qwen3", "sliding_window", json!(null), "sliding_window"),
+        ("qwen3", "use_sliding_window", json!(false), "use_sliding"),
+    ] {
+        let mut config = json(&reference(case).join("config.json"));
+        config[key] = value;
+        let checkpoint = reconfigured(case, &config);
+        let output = shardwright("plan", checkpoint.path(), "").output().unwrap();
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(1), "{case}, {key}: {error}");
+        assert!(error.contains(cause), "{case}, {key}: {error}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_the_gpu() {
+    for dtype in ["f32", "bf16", "f16"] {
+        for flags in ["", "--chunk 1", "--chunk 7", "--max-batch 1"] {
+            check(cases(), "cuda", dtype, flags);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn split_on_one_gpu() {
+    for flags in [
+        "--tp 2 --devices 0,0",
+        "--tp 3 --devices 0,0,0 --all-reduce peer --chunk 7",
+        "--tp 2 --pp 2 --devices 0,0,0,0 --pp-boundary reduce-scatter --all-reduce peer",
+        "--pp 4 --devices 0,0,0,0",
+        "--shares 2,1,1 --all-reduce streams --chunk 1",
+    ] {
+        check(cases(), "cuda", "f32", flags);
+    }
+    for flags in [
+        "--tp 4 --ep 4 --devices 0,0,0,0",
+        "--tp 3 --ep 3 --attention-dp --devices 0,0,0",
+    ] {
+        check(cases_with_experts(), "cuda", "f32", flags);
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn compiles_for_the_gpu() {
+    let mut options = Options::default();
+    options.dtype = Some(shardwright::Dtype::Bf16);
+    // What differs between the two lies in our own kernels, which `tests/cuda.rs` compiles for both.
+    let names = small_cases().chain(["llama", "mamba2"].map(String::from));
+    for (name, sm) in names.zip([80, 90].into_iter().cycle()) {
+        let checkpoint = Checkpoint::open(reference(&name).to_str().unwrap()).unwrap();
+        let models = shardwright::models::ALL;
+        let names = shardwright_runtime::compile_kernels(&checkpoint, models, &options, sm);
+        assert!(names.unwrap().contains(&"product"));
+    }
+}
+
+#[test]
+#[ignore = "downloads 270 MB, and is slow without --release"]
+fn smollm2_continues_as_in_transformers() {
+    let checkpoint = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
+    let tokenizer = Tokenizer::open(&checkpoint).unwrap();
+    let mut options = Options::default();
+    options.dtype = Some(shardwright::Dtype::F32);
+    let mut engine = Engine::load(&checkpoint, shardwright::models::ALL, &options).unwrap();
+    for case in json(&reference("smollm2.json")).as_array().unwrap() {
+        let prompt = case["prompt"].as_str().unwrap();
+        let ids = if case["chat"] == true {
+            tokenizer.encode_chat(&[Message::user(prompt)])
+        } else {
+            tokenizer.encode(prompt)
+        };
+        let mut request = Request::new(ids.unwrap(), case["max_tokens"].as_u64().unwrap() as usize);
+        assert_eq!(serde_json::json!(request.prompt), case["prompt_ids"]);
+        request.stop = checkpoint.stop_tokens().unwrap();
+        let mut stream = tokenizer.stream(&request.prompt);
+        engine.add(request).unwrap();
+        let tokens = remaining_tokens(&mut engine);
+        assert_eq!(serde_json::json!(tokens), case["generated_ids"]);
+        let text: String = tokens
+            .iter()
+            .map(|&token| stream.push(token).unwrap())
+            .collect();
+        assert_eq!(
+            text + &stream.finish().unwrap(),
+            case["text"].as_str().unwrap()
+        );
+    }
+}

@@ -1,3 +1,0 @@
-//! What the end-to-end tests of shardwright share with their build script.
-
-pub mod random;

@@ -1,0 +1,93 @@
+//! What the tests share: the reference cases, running the command, and generated models.
+
+pub mod built;
+pub mod random;
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use safetensors::SafeTensors;
+use serde_json::Value;
+use shardwright::Engine;
+
+pub fn reference(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .with_file_name("reference")
+        .join(name)
+}
+
+/// `shardwright SUBCOMMAND PATH FLAGS..`, with the flags split at spaces.
+pub fn shardwright(subcommand: &str, path: impl AsRef<Path>, flags: &str) -> Command {
+    let mut command =
+        Command::new(env::var_os("CARGO_BIN_EXE_shardwright").expect("cargo sets it"));
+    command
+        .arg(subcommand)
+        .arg(path.as_ref())
+        .args(flags.split_whitespace());
+    command
+}
+
+/// The standard output of a run that must succeed.
+pub fn stdout(command: &mut Command) -> String {
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = command.output().unwrap();
+    assert!(
+        status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&stderr)
+    );
+    String::from_utf8(stdout).unwrap()
+}
+
+pub fn json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// The shape and the elements of one tensor in a file.
+pub fn tensor<T: bytemuck::Pod>(path: &Path, name: &str) -> (Vec<usize>, Vec<T>) {
+    let file = std::fs::read(path).unwrap();
+    let tensor = SafeTensors::deserialize(&file)
+        .unwrap()
+        .tensor(name)
+        .unwrap();
+    (
+        tensor.shape().to_vec(),
+        bytemuck::pod_collect_to_vec(tensor.data()),
+    )
+}
+
+/// What the engine samples from now until it is idle.
+pub fn remaining_tokens(engine: &mut Engine) -> Vec<u32> {
+    let mut tokens = Vec::new();
+    while !engine.is_idle() {
+        let events = engine.step().unwrap();
+        tokens.extend(events.iter().filter_map(|event| event.token));
+    }
+    tokens
+}
+
+/// For a test that counts its process's memory, or whose ranks start its program again. `test` is a
+/// closure in the test's own function, and so has its name.
+pub fn in_own_process<F: FnOnce()>(test: F) {
+    const ALONE: &str = "SHARDWRIGHT_TEST_ALONE";
+    if env::var_os(ALONE).is_some() {
+        return test();
+    }
+    let (_, path) = std::any::type_name::<F>().split_once("::").unwrap();
+    let name = path.strip_suffix("::{{closure}}").unwrap();
+    let mut again = Command::new(env::current_exe().unwrap());
+    let output = again
+        .args([name, "--exact", "--include-ignored"])
+        .env(ALONE, "1")
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && report.contains("1 passed"),
+        "{report}"
+    );
+}
