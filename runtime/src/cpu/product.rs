@@ -1,6 +1,6 @@
 //! `x * weight^T + bias`.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::buffers::Rows;
 use super::lanes::{Element, LANES, round};
-use super::sgemm::add_product;
+use super::sgemm::{add_product, aligned, transpose};
 use super::tiles::{self, Tile};
 use super::weights::{Elements, Weights};
 use crate::Dtype;
@@ -46,8 +46,9 @@ pub(super) fn product(
         let bands = tasks.div_ceil(columns.div_ceil(TASK_ROWS));
         (x.rows.div_ceil(bands).next_multiple_of(PANEL), TASK_ROWS)
     };
+    let mut memory = PANELS.take();
     let panels = if x.rows > FEW_ROWS {
-        transposed_panels(x)
+        transposed_panels(x, &mut memory)
     } else {
         Vec::new()
     };
@@ -97,9 +98,12 @@ pub(super) fn product(
             round(row, dtype);
         }
     });
+    PANELS.set(memory);
 }
 
 thread_local! {
+    /// Fresh memory would cost a page fault for every few tokens.
+    static PANELS: Cell<Vec<f32>> = Cell::default();
     /// Kept from one product to the next, so that it stays in the cache of its core.
     static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
@@ -117,27 +121,22 @@ fn widened<'a>(weights: &Weights, tile: &Tile, panel: &'a mut Vec<f32>) -> &'a [
 }
 
 /// Each has a column for each of up to [`PANEL`] rows of `x`.
-fn transposed_panels(x: Rows) -> Vec<Vec<[f32; LANES]>> {
-    let transpose = |first: usize| {
-        let x = x.skip(first).take(PANEL);
-        let vectors = x.rows.div_ceil(LANES);
-        let mut panel = vec![[0.0; LANES]; x.width * vectors];
-        for (term, vectors) in panel.chunks_mut(vectors).enumerate() {
-            for (row, out) in vectors.as_flattened_mut()[..x.rows].iter_mut().enumerate() {
-                *out = x.values[row * x.pitch + term];
-            }
+fn transposed_panels<'a>(x: Rows, memory: &'a mut Vec<f32>) -> Vec<&'a [f32]> {
+    let panels =
+        aligned(memory, x.rows.next_multiple_of(LANES) * x.width).par_chunks_mut(PANEL * x.width);
+    let fill = |(index, panel): (usize, &'a mut [f32])| {
+        let (x, tokens) = (x.skip(index * PANEL).take(PANEL), panel.len() / x.width);
+        if x.rows < tokens {
+            panel.fill(0.0);
         }
-        panel
+        transpose(x, &mut Vec::from_iter(panel.chunks_mut(tokens)));
+        &*panel
     };
-    (0..x.rows)
-        .into_par_iter()
-        .step_by(PANEL)
-        .map(transpose)
-        .collect()
+    panels.enumerate().map(fill).collect()
 }
 
 fn blocked(
-    panels: &[Vec<[f32; LANES]>],
+    panels: &[&[f32]],
     terms: Range<usize>,
     weights: &Weights,
     Scratch { panel, sums }: &mut Scratch,
@@ -156,18 +155,22 @@ fn blocked(
     };
     for (outs, x) in tile.rows.chunks_mut(PANEL).zip(panels) {
         let tokens = outs.len().next_multiple_of(LANES);
-        sums.clear();
-        sums.resize(rows * tokens, 0.0);
+        let sums = aligned(sums, rows * tokens);
+        sums.fill(0.0);
         add_product(
             weights.into(),
-            &x.as_flattened()[terms.start * tokens..terms.end * tokens],
+            &x[terms.start * tokens..terms.end * tokens],
             sums,
         );
-        for (token, out) in outs.iter_mut().enumerate() {
-            for (out, sums) in out.iter_mut().zip(sums.chunks_exact(tokens)) {
-                *out = sums[token];
-            }
-        }
+        transpose(
+            Rows {
+                values: sums,
+                rows,
+                width: outs.len(),
+                pitch: tokens,
+            },
+            outs,
+        );
     }
 }
 

@@ -9,8 +9,8 @@ use super::lanes::LANES;
 
 /// Rows of the result that are held in registers at once.
 const HEIGHT: usize = 6;
-/// So many rows of `b` stay in the L1 cache while every row of `a` meets them.
-const DEPTH: usize = 96;
+/// So many rows of `b` stay in the L2 cache while every row of `a` meets them.
+const DEPTH: usize = 512;
 
 /// A matrix with any strides.
 #[derive(Clone, Copy)]
@@ -63,6 +63,7 @@ impl WithSimd for Sgemm<'_> {
             while vector < vectors {
                 vector += match vectors - vector {
                     4.. if S::REGISTER_COUNT >= 32 => self.strip::<S, 4>(simd, start, vector),
+                    3 if S::REGISTER_COUNT >= 32 => self.strip::<S, 3>(simd, start, vector),
                     2.. => self.strip::<S, 2>(simd, start, vector),
                     _ => self.strip::<S, 1>(simd, start, vector),
                 };
@@ -98,8 +99,8 @@ impl Sgemm<'_> {
                     &values[row(index) * row_stride + start * stride..][..(depth - 1) * stride + 1];
                 sums[index].copy_from_slice(&c[row(index) * pitch + vector..][..WIDTH]);
             }
-            for term in 0..depth {
-                let b = &b[(start + term) * pitch + vector..][..WIDTH];
+            for (b, term) in b[start * pitch..].chunks_exact(pitch).zip(0..depth) {
+                let b = &b[vector..][..WIDTH];
                 for (sums, a) in sums.iter_mut().zip(a) {
                     let a = simd.splat_f32s(a[term * stride]);
                     for (sum, &b) in sums.iter_mut().zip(b) {
@@ -115,14 +116,97 @@ impl Sgemm<'_> {
     }
 }
 
+/// Writes each column of `from` to the row of `to` that has its index.
+pub(super) fn transpose(from: Rows, to: &mut [&mut [f32]]) {
+    let [rows, columns] = transpose_blocks(from, to).unwrap_or_default();
+    for (column, out) in to.iter_mut().enumerate() {
+        let done = if column < columns { rows } else { 0 };
+        (done..from.rows).for_each(|row| out[row] = from.values[row * from.pitch + column]);
+    }
+}
+
+/// Does the whole blocks of 8 x 8 in registers, where the compiler would gather, and says how far they reach.
+#[cfg(target_arch = "x86_64")]
+fn transpose_blocks(from: Rows, to: &mut [&mut [f32]]) -> Option<[usize; 2]> {
+    use std::array::from_fn;
+
+    let simd = pulp::x86::V3::try_new()?;
+    let (avx, rows) = (simd.avx, from.rows / 8 * 8);
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            for (outs, column) in to.as_chunks_mut::<8>().0.iter_mut().zip((0..).step_by(8)) {
+                for row in (0..rows).step_by(8) {
+                    let line = |index| &from.values[(row + index) * from.pitch + column..][..8];
+                    let mut block: [_; 8] = from_fn(
+                        #[inline(always)]
+                        |index| bytemuck::pod_read_unaligned(bytemuck::cast_slice(line(index))),
+                    );
+                    // Two rounds of interleaving transpose each 4 x 4 quarter.
+                    for _ in 0..2 {
+                        let old = block;
+                        for (at, first) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+                            block[at] = avx._mm256_unpacklo_ps(old[first], old[first + 2]);
+                            block[at + 1] = avx._mm256_unpackhi_ps(old[first], old[first + 2]);
+                        }
+                    }
+                    for index in 0..4 {
+                        let (top, bottom) = (block[index], block[index + 4]);
+                        let [left, right]: [[f32; 8]; 2] = bytemuck::cast([
+                            avx._mm256_permute2f128_ps::<0x20>(top, bottom),
+                            avx._mm256_permute2f128_ps::<0x31>(top, bottom),
+                        ]);
+                        outs[index][row..][..8].copy_from_slice(&left);
+                        outs[index + 4][row..][..8].copy_from_slice(&right);
+                    }
+                }
+            }
+        },
+    );
+    Some([rows, from.width / 8 * 8])
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn transpose_blocks(_: Rows, _: &mut [&mut [f32]]) -> Option<[usize; 2]> {
+    None
+}
+
+/// So many values that start on a cache line, and hold anything.
+pub(super) fn aligned(memory: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    memory.resize(memory.len().max(len + LANES), 0.0);
+    let start = memory.as_ptr().align_offset(LANES * size_of::<f32>());
+    &mut memory[start..][..len]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
+    fn a_transpose_moves_whole_blocks_and_their_edges() {
+        let (values, mut out) = (
+            Vec::from_iter((0..19 * 23).map(|at| at as f32)),
+            [[0.0; 19]; 21],
+        );
+        transpose(
+            Rows {
+                values: &values,
+                rows: 19,
+                width: 21,
+                pitch: 23,
+            },
+            &mut out.each_mut().map(|row| &mut row[..]),
+        );
+        assert_eq!(
+            out,
+            std::array::from_fn(|column| std::array::from_fn(|row| (row * 23 + column) as f32))
+        );
+    }
+
+    #[test]
     fn every_shape_of_edge_gives_the_exact_sums() {
         let numbers = |len: usize| Vec::from_iter((0..len).map(|at| (at * 7 % 11) as f32 - 5.0));
-        for (rows, width, columns) in [(1, 1, 16), (7, 200, 112), (13, 5, 64)] {
+        for (rows, width, columns) in [(1, 1, 16), (7, 600, 112), (13, 5, 64)] {
             let values = numbers(rows * (width + 3));
             let plain = Strided::from(Rows {
                 values: &values,
