@@ -7,15 +7,18 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use shardwright_dsl::Span;
-use shardwright_dsl::graph::{Loop, Op as Written, Sequence, ValueId};
+use shardwright_dsl::graph::{Loop, Op as Written, Port, Sequence, ValueId};
 use shardwright_dsl::model::{AxisId, FieldId, LayerHint, NESTED_AXES, Side, Split};
+use shardwright_dsl::primitive::Rule;
+use shardwright_dsl::primitives::EMBED;
 
 use crate::ir::{self, Op, Program};
-use crate::primitives::{self, Rule, Weight};
+use crate::rules;
 
 /// A primitive that has no hint of its own.
 struct Use {
     rule: Rule,
+    weight: Option<FieldId>,
     /// The axes with sizes that it reads or sums over, and those that it gives.
     from: Vec<AxisId>,
     to: Vec<AxisId>,
@@ -34,10 +37,11 @@ pub fn run(program: &mut Program) {
             program.splits.hint_axes(Split { axes, span });
         }
     }
-    for weight in uses.iter().filter_map(|one| one.rule.weight) {
-        if weight.has_sides {
-            split_by_column(program, weight.field, span);
-        }
+    for weight in uses
+        .iter()
+        .filter_map(|one| one.weight.filter(|_| one.rule.weight_has_sides))
+    {
+        split_by_column(program, weight, span);
     }
 }
 
@@ -54,20 +58,21 @@ fn axes_of(program: &Program, values: &[ValueId]) -> Vec<AxisId> {
 
 fn uses(program: &Program) -> Vec<Use> {
     let primitives = statements(program).filter(|statement| {
-        matches!(statement.op, Op::Written(_))
+        matches!(&statement.op, Op::Written(op) if !ir::is_packed_port(op))
             && statement.bodies.is_empty()
             && ir::callee(statement).is_none()
     });
     let uses = primitives.map(|statement| {
-        let rule = primitives::rule(program, statement);
+        let rule = rules::rule(program, statement);
         Use {
             from: [axes_of(program, &statement.inputs), rule.sums_over.clone()].concat(),
             to: axes_of(program, &statement.outputs),
             rule,
+            weight: rules::weight(program, statement),
         }
     });
-    let has_hint = |weight: Weight| program.splits.has_hint(weight.field);
-    uses.filter(|one| !one.rule.weight.is_some_and(has_hint))
+    let has_hint = |field| program.splits.has_hint(field);
+    uses.filter(|one| !one.weight.is_some_and(has_hint))
         .collect()
 }
 
@@ -77,14 +82,16 @@ fn regions(program: &Program, uses: &[Use]) -> Vec<Vec<AxisId>> {
     let (mut stream, mut logits) = (Vec::new(), Vec::new());
     for statement in statements(program) {
         match statement.op {
-            Op::Written(
-                Written::Embed(..)
-                | Written::For(Loop {
-                    over: Sequence::Layers(_),
-                    ..
-                }),
-            ) => stream.extend(axes_of(program, &statement.outputs)),
-            Op::Output => logits = axes_of(program, &statement.inputs),
+            Op::Written(Written::For(Loop {
+                over: Sequence::Layers(_),
+                ..
+            })) => stream.extend(axes_of(program, &statement.outputs)),
+            Op::Written(ref op) if op.as_call(&EMBED).is_some() => {
+                stream.extend(axes_of(program, &statement.outputs))
+            }
+            Op::Written(Written::Output(Port::Logits)) => {
+                logits = axes_of(program, &statement.inputs)
+            }
             _ => {}
         }
     }
@@ -93,7 +100,7 @@ fn regions(program: &Program, uses: &[Use]) -> Vec<Vec<AxisId>> {
 
     let closers = uses
         .iter()
-        .filter(|one| one.rule.weight.is_some())
+        .filter(|one| one.weight.is_some())
         .map(|closer| {
             let ends_branch = closer.to.iter().all(|axis| stream.contains(axis));
             (ends_branch, &closer.rule.sums_over)
@@ -116,7 +123,7 @@ impl Use {
         let [from, to] =
             [&self.from, &self.to].map(|side| side.iter().any(|axis| axes.contains(axis)));
         let is_split = |side| program.splits.of_axes(side).is_some();
-        let has_sides = self.rule.weight.is_some_and(|weight| weight.has_sides);
+        let has_sides = self.rule.weight_has_sides;
         let clashes = is_split(&self.from) || is_split(&self.to) || from && to && has_sides;
         !((from || to) && clashes)
     }

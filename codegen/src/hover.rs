@@ -7,8 +7,8 @@ use shardwright_dsl::graph::{Element, ValueId};
 use shardwright_dsl::model::{Contents, FieldId, Side};
 use shardwright_dsl::{Model, Sources, Span};
 
+use crate::driver::{Pass, compile};
 use crate::ir::{Op, Program, Sharding};
-use crate::{Pass, compile};
 
 const PARTIAL: &str = "partial on each rank";
 

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use shardwright_dsl::fixed::Fixed;
-use shardwright_dsl::graph::{self, Math, Origin, Reduction, Rotation, Type, ValueId};
+use shardwright_dsl::graph::{self, Math, Origin, Reduction, Type, ValueId};
 use shardwright_dsl::model::{AxisId, BlockId, Contents, FunctionId, Place};
+use shardwright_dsl::primitive::{Effect, Setting};
 use shardwright_dsl::{Model, Span};
 
 use crate::splits::{SplitId, Splits};
@@ -21,9 +22,8 @@ pub struct Program<'m> {
     pub values: Vec<Value>,
     /// Callees come before their callers.
     pub functions: BTreeMap<FunctionId, Function>,
-    pub entry: FunctionId,
-    pub draft: Option<FunctionId>,
-    pub velocity: Option<FunctionId>,
+    /// One for each of the model's.
+    pub entries: Vec<FunctionId>,
     pub kernels: Vec<Kernel>,
 }
 
@@ -80,13 +80,8 @@ impl Value {
 pub enum Op {
     /// An operation of the language.
     Written(graph::Op),
-    Input,
-    Output,
-    /// Hands a state from an entry to the draft that follows it.
-    KeepState,
-    Resume,
     /// Keeps the rows whose logits the engine asked for.
-    Wanted,
+    LogitRows,
     /// Finds this rank's run of one of these lists of layers, which the stages share in order.
     Stage(Vec<Place>, usize),
     /// Two bodies, of which the first runs on the stage at this end of the latest list.
@@ -103,10 +98,24 @@ pub enum Op {
     /// Linear layers of one input, as one product.
     Linears(Vec<Place>),
     /// From queries, keys and values to rotated queries and a cache.
-    RotateAndCache(Rotation),
+    RotateAndCache(Vec<Setting>),
     /// Weighs and adds what a route gave, and a second input that is a partial sum too.
     Mix,
     Fused(Fused),
+}
+
+impl Op {
+    /// Not counting its bodies or its callee.
+    pub fn effect(&self) -> Option<Effect> {
+        match self {
+            Op::Written(op) => op.effect(),
+            Op::AllReduce | Op::AllMax | Op::AllGather | Op::Mix => Some(Effect::Collective),
+            Op::Fused(fused) => fused.reduces_first.then_some(Effect::Collective),
+            Op::Stage(..) | Op::Send | Op::Receive => Some(Effect::Pipeline),
+            Op::RotateAndCache(_) => Some(Effect::State),
+            Op::LogitRows | Op::IfStage(_) | Op::ZerosLike | Op::Slice | Op::Linears(_) => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -183,9 +192,7 @@ impl<'m> Program<'m> {
             inferred: BTreeSet::new(),
             values: Vec::new(),
             functions: BTreeMap::new(),
-            entry: model.entry,
-            draft: model.draft,
-            velocity: model.velocity,
+            entries: model.entries.iter().map(|entry| entry.function).collect(),
             kernels: Vec::new(),
         }
     }
@@ -202,18 +209,8 @@ impl<'m> Program<'m> {
 
     /// The functions that the engine runs, under the names that it knows them by.
     pub fn named_entries(&self) -> Vec<(&'static str, FunctionId)> {
-        let others = [("draft", self.draft), ("velocity", self.velocity)];
-        let present = others
-            .into_iter()
-            .filter_map(|(name, id)| Some((name, id?)));
-        [("forward", self.entry)]
-            .into_iter()
-            .chain(present)
-            .collect()
-    }
-
-    pub fn entries(&self) -> Vec<FunctionId> {
-        self.named_entries().into_iter().map(|(_, id)| id).collect()
+        let names = self.model.entries.iter().map(|entry| entry.preset.name);
+        names.zip(self.entries.iter().copied()).collect()
     }
 
     pub fn body_of(&mut self, function: FunctionId) -> &mut Body {
@@ -228,17 +225,17 @@ impl<'m> Program<'m> {
             Contents::Block { block, .. } if field.used => Some(block),
             _ => None,
         });
-        let used = BTreeSet::from_iter(held.chain([self.functions[&self.entry].block]));
+        let used = BTreeSet::from_iter(held.chain([self.functions[&self.entries[0]].block]));
         let is_pinned = |block| used.contains(&block) && self.model[block].pin.is_some();
         let pinned = self.functions.iter().filter(|&(&id, function)| {
-            is_pinned(function.block) && ![self.draft, self.velocity].contains(&Some(id))
+            is_pinned(function.block) && !self.entries[1..].contains(&id)
         });
         pinned.map(|(&id, _)| id).collect()
     }
 
     /// Keeps the entries, the `others`, and whatever they call.
     pub fn drop_uncalled_functions(&mut self, others: &[FunctionId]) {
-        let mut called = BTreeSet::from_iter(others.iter().copied().chain(self.entries()));
+        let mut called = BTreeSet::from_iter(others.iter().chain(&self.entries).copied());
         for (id, function) in self.functions.iter().rev() {
             if called.contains(id) {
                 called.extend(function.body.walk().into_iter().filter_map(callee));
@@ -332,4 +329,9 @@ pub fn replace(statements: &mut [Statement], old: &[ValueId], new: &[ValueId]) {
             replace_all(&mut body.results);
         }
     }
+}
+
+/// Whether it is a port whose split the engine expects, and no rule decides.
+pub fn is_packed_port(op: &graph::Op) -> bool {
+    matches!(op, graph::Op::Input(port) | graph::Op::Output(port) if !matches!(port, graph::Port::Tensor { .. }))
 }

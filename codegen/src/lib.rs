@@ -4,69 +4,32 @@
 //! Its items serve shardwright's other crates, and may change in any release.
 
 mod auto;
+mod driver;
 mod emit;
 mod fuse;
 mod hover;
 mod ir;
+mod logit_rows;
 mod logits;
 mod lower;
 mod names;
 mod pipeline;
-mod primitives;
 mod print;
+mod rules;
 mod shard;
 mod splits;
 mod unfused;
-mod wanted;
 mod warnings;
 
-use shardwright_dsl::{Diagnostic, Diagnostics, Model};
+use shardwright_dsl::{Diagnostics, Model};
 
+pub use crate::driver::Pass;
+use crate::driver::compile;
+pub use crate::emit::DEFAULT_RUNTIME;
 #[doc(hidden)]
 pub use crate::hover::hover;
-use crate::ir::Program;
 pub use crate::unfused::unfused;
 pub use crate::warnings::warnings;
-
-/// A step of the compiler, after which [`ir`] can show the program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pass {
-    /// Drops unused code, and connects the entry function to its input and output.
-    Lower,
-    /// Keeps only the rows whose logits are wanted, once tokens no longer mix.
-    Wanted,
-    /// Cuts the `@pipeline` loops into stages.
-    Pipeline,
-    /// Infers hints for `@shard(auto)`, gives each value a sharding type, and inserts the
-    /// collectives that follow from them.
-    Shard,
-    /// Merges linear layers, and turns pointwise and row operations into kernels.
-    Fuse,
-}
-
-impl Pass {
-    /// In the order in which they run.
-    pub const ALL: [Pass; 5] = [
-        Pass::Lower,
-        Pass::Wanted,
-        Pass::Pipeline,
-        Pass::Shard,
-        Pass::Fuse,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Pass::Lower => "lower",
-            Pass::Wanted => "wanted",
-            Pass::Pipeline => "pipeline",
-            Pass::Shard => "shard",
-            Pass::Fuse => "fuse",
-        }
-    }
-}
-
-/// The crate that generated code calls, unless another is named.
-pub const DEFAULT_RUNTIME: &str = "::shardwright";
 
 /// The items of a Rust module that runs the model. `runtime` is the path of a crate with a
 /// `generated` module, such as [`DEFAULT_RUNTIME`].
@@ -86,31 +49,4 @@ pub fn inferred_hints(model: &Model) -> Result<Vec<String>, Diagnostics> {
     Ok(Vec::from_iter(inferred.map(|(span, hint)| {
         format!("{}: {hint}", model.sources.cite(span))
     })))
-}
-
-fn compile(model: &Model, last: Pass) -> Result<Program<'_>, Diagnostics> {
-    let mut program = Program::new(model);
-    for pass in Pass::ALL {
-        let mut errors: Vec<Diagnostic> = Vec::new();
-        match pass {
-            Pass::Lower => lower::run(&mut program),
-            Pass::Wanted => wanted::run(&mut program),
-            Pass::Pipeline => pipeline::run(&mut program, &mut errors),
-            Pass::Shard => {
-                auto::run(&mut program);
-                shard::run(&mut program, &mut errors);
-            }
-            Pass::Fuse => {
-                fuse::run(&mut program, &mut errors);
-                errors.extend(logits::check(model).filter(|_| errors.is_empty()));
-            }
-        }
-        if !errors.is_empty() {
-            return Err(Diagnostics::new(model.sources.clone(), errors));
-        }
-        if pass == last {
-            break;
-        }
-    }
-    Ok(program)
 }

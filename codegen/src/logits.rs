@@ -1,13 +1,14 @@
 //! Whether a language model's result can be its logits.
 
 use shardwright_dsl::fixed::Term;
-use shardwright_dsl::model::{AxisId, Contents, FunctionId};
+use shardwright_dsl::graph::Port;
+use shardwright_dsl::model::{AxisId, Contents};
+use shardwright_dsl::presets::Ports;
 use shardwright_dsl::{Diagnostic, Model};
 
 /// Two axes may have one size, so this refuses only an axis that cannot be meant as the vocabulary.
 /// The load compares the rest.
 pub fn check(model: &Model) -> Option<Diagnostic> {
-    let span = model.result?;
     let (mut vocabularies, mut hidden) = (Vec::new(), Vec::new());
     let fields = model.blocks.iter().flat_map(|block| &block.fields);
     for field in fields.filter(|field| field.used) {
@@ -27,13 +28,22 @@ pub fn check(model: &Model) -> Option<Diagnostic> {
         model[vocab].size != model[width].size
             && (hidden.contains(&width) || is_number(vocab) && is_number(width))
     };
-    let width_of = |entry: FunctionId| {
-        model.values[model.functions[entry.0].body.results[0].0]
-            .ty
-            .axes[1]
-    };
-    let mut widths = [model.entry].into_iter().chain(model.draft).map(width_of);
-    let wrong = widths.find(|&width| vocabularies.iter().all(|&vocab| differ(vocab, width)))?;
+    let mut logits = model
+        .entries
+        .iter()
+        .filter_map(|entry| match entry.preset.ports {
+            Ports::Fixed {
+                results: [Port::Logits, ..],
+                ..
+            } => {
+                let logits = model.functions[entry.function.0].body.results[0];
+                Some((model.values[logits.0].ty.axes[1], entry.result))
+            }
+            _ => None,
+        });
+    let is_wrong =
+        |&(width, _): &(AxisId, _)| vocabularies.iter().all(|&vocab| differ(vocab, width));
+    let (wrong, span) = logits.find(is_wrong)?;
     let [expected, found] =
         [*vocabularies.first()?, wrong].map(|axis| model.show_axes(&[AxisId::TOKENS, axis]));
     let error = Diagnostic::new(

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use heck::ToSnakeCase;
-use shardwright_dsl::graph::{self, Op as Written, ValueId};
-use shardwright_dsl::model::{FunctionId, Place, Step, Task};
+use shardwright_dsl::graph::{self, Op as Written, Port, ValueId};
+use shardwright_dsl::model::{FunctionId, Place, Step};
+use shardwright_dsl::presets::Ports;
 use shardwright_dsl::{Model, Span};
 
 use crate::ir::{self, Body, Function, Op, Program, Statement, Value};
@@ -25,7 +26,7 @@ pub fn run(program: &mut Program) {
             FunctionId(id),
             Function {
                 block: function.block,
-                is_traced: body.results.len() == 1 && FunctionId(id) != model.entry,
+                is_traced: body.results.len() == 1 && FunctionId(id) != model.entries[0].function,
                 body,
             },
         );
@@ -33,39 +34,48 @@ pub fn run(program: &mut Program) {
     // A pinned block is checked by itself, even where its calls were inlined.
     program.drop_uncalled_functions(&program.pinned_functions());
 
-    // The entries of a diffusion model have their own statements for inputs and results.
-    for entry in program
-        .entries()
-        .into_iter()
-        .filter(|_| model.task == Task::CausalLm)
-    {
-        let span = model[program.functions[&entry].block].span;
-        connect(program.body_of(entry), span);
+    for entry in &model.entries {
+        // Declared ports are statements already.
+        if let Ports::Fixed { inputs, results } = entry.preset.ports {
+            let span = model[program.functions[&entry.function].block].span;
+            connect(program.body_of(entry.function), [inputs, results], span);
+        }
     }
 }
 
-/// Makes statements of an entry's inputs and results: ids and logits, and then any state.
-fn connect(body: &mut Body, start: Span) {
+/// Makes statements of an entry's parameters and results.
+fn connect(body: &mut Body, [input_ports, result_ports]: [&[Port]; 2], start: Span) {
     let (inputs, results) = (
         mem::take(&mut body.parameters),
         mem::take(&mut body.results),
     );
     let statements = &mut body.statements;
     let end = statements.last().map_or(start, |last| last.origin.span);
-    let take = |(op, input)| ir::statement(op, &[], &[input], start);
-    statements.splice(
-        ..0,
-        [Op::Input, Op::Resume].into_iter().zip(inputs).map(take),
-    );
-    // The state is kept as early as the last stage can, since it needs every token until then.
-    if let Some(state) = results.get(1) {
-        let before = statements.iter().rposition(|statement| {
-            statement.outputs.contains(state) || pipeline::pipeline(statement).is_some()
-        });
-        let keep = ir::statement(Op::KeepState, &[*state], &[], end);
-        statements.insert(before.map_or(0, |n| n + 1), keep);
+    let take = |(port, input): (&Port, _)| {
+        ir::statement(
+            Op::Written(Written::Input(port.clone())),
+            &[],
+            &[input],
+            start,
+        )
+    };
+    statements.splice(..0, input_ports.iter().zip(inputs).map(take));
+    for (port, result) in result_ports.iter().zip(results).rev() {
+        let give = ir::statement(
+            Op::Written(Written::Output(port.clone())),
+            &[result],
+            &[],
+            end,
+        );
+        let is_before =
+            |it: &Statement| it.outputs.contains(&result) || pipeline::pipeline(it).is_some();
+        // A state is kept as early as the last stage can, since it needs every token until then.
+        let place = match port {
+            Port::DraftState => statements.iter().rposition(is_before).map_or(0, |n| n + 1),
+            _ => statements.len(),
+        };
+        statements.insert(place, give);
     }
-    statements.push(ir::statement(Op::Output, &results[..1], &[], end));
 }
 
 /// Goes backwards, adding to `needed` what the statements that are kept read.
@@ -110,24 +120,17 @@ fn default_name(model: &Model, statement: &graph::Statement) -> String {
     match (&statement.op, &statement.origin.inlined) {
         (
             Written::Weight(place)
-            | Written::Embed(place, _)
             | Written::Linear(place)
-            | Written::Product(place, _)
             | Written::Extern(place)
-            | Written::Convolve(place)
             | Written::Route(place, ..)
             | Written::Call(place, _),
             _,
         ) => last_name(model, place),
+        (Written::Primitive(call), _) => match call.primitive.result {
+            Some(name) => name.into(),
+            None => last_name(model, call.layer().expect("it has a name or a layer")),
+        },
         (Written::Reduce(reduction, _), _) => format!("{reduction:?}").to_snake_case(),
-        (Written::Positions(_) | Written::Position(_), _) => "positions".into(),
-        (Written::JoinTokens | Written::Merge, _) => "joined".into(),
-        (Written::Rotate(_) | Written::RotateAt(_), _) => "rotated".into(),
-        (Written::Scan, _) => "scanned".into(),
-        (Written::Cache, _) => "cache".into(),
-        (Written::Attend(_) | Written::AttendLatent(..) | Written::AttendAll(_), _) => {
-            "attended".into()
-        }
         (_, Some(inlined)) => inlined.to_snake_case(),
         (Written::Math(graph::Math::Add), _) => "sum".into(),
         (Written::Math(graph::Math::Multiply), _) => "product".into(),

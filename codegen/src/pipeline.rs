@@ -14,7 +14,7 @@
 
 use std::mem;
 
-use shardwright_dsl::graph::{Loop, Op as Written, Sequence, ValueId};
+use shardwright_dsl::graph::{Element, Loop, Op as Written, Sequence, ValueId};
 use shardwright_dsl::model::Place;
 use shardwright_dsl::{Diagnostic, Span};
 
@@ -22,7 +22,7 @@ use crate::ir::{self, Body, End, Op, Program, Statement};
 
 pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
     // The checker inlines every block that holds a pipeline, so the hints are all in the entries.
-    for entry in program.entries() {
+    for entry in program.entries.clone() {
         let statements = mem::take(&mut program.body_of(entry).statements);
         let bodies = statements.iter().flat_map(|statement| &statement.bodies);
         let nested = bodies.flat_map(Body::walk).filter_map(pipeline);
@@ -55,7 +55,10 @@ fn divide(program: &mut Program, statements: Vec<Statement>) -> Vec<Statement> {
     }
     // Every stage has the token ids and their positions.
     let (mut done, mut rest): (Vec<_>, Vec<_>) = statements.into_iter().partition(|statement| {
-        matches!(statement.op, Op::Input | Op::Written(Written::Positions(_)))
+        statement.inputs.is_empty()
+            && statement.bodies.is_empty()
+            && ir::callee(statement).is_none()
+            && matches!(statement.outputs[..], [ids] if program[ids].ty.element == Element::TokenId)
     });
     let mut live = Vec::new();
     for (index, &span) in hints.iter().enumerate() {

@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::{self, Display, Formatter};
 
-use shardwright_dsl::graph::{Element, Fusion, Op as Written, Rotation, Sequence, ValueId};
+use shardwright_dsl::graph::{Element, Fusion, Op as Written, Sequence, ValueId};
 use shardwright_dsl::model::FunctionId;
+use shardwright_dsl::primitive::{Effect, Setting};
 
 use crate::ir::{self, Body, End, Kernel, Op, Program, Sharding, Statement, Step};
 use crate::names::Namer;
-use crate::primitives::{self, Effect};
 
 impl Display for Program<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
@@ -118,7 +118,7 @@ impl Printer<'_> {
             .chain(
                 statements
                     .iter()
-                    .filter_map(|statement| primitives::effect(&statement.op)),
+                    .filter_map(|statement| statement.op.effect()),
             )
             .collect()
     }
@@ -181,7 +181,7 @@ impl Printer<'_> {
                 "linear {}",
                 list(layers.iter().map(|layer| layer.show(model)))
             ),
-            Op::RotateAndCache(rotation) => format!("rotate_and_cache {}", self.rotation(rotation)),
+            Op::RotateAndCache(settings) => self.call("rotate_and_cache", settings),
             Op::Fused(fused) => {
                 let mut text = format!(
                     "{}fused {}",
@@ -199,12 +199,8 @@ impl Printer<'_> {
                 }
                 text
             }
-            Op::Input
-            | Op::Output
-            | Op::KeepState
-            | Op::Resume
-            | Op::Mix
-            | Op::Wanted
+            Op::Mix
+            | Op::LogitRows
             | Op::Send
             | Op::Receive
             | Op::ZerosLike
@@ -224,37 +220,9 @@ impl Printer<'_> {
             Written::Reduce(reduction, over) => {
                 format!("{} over {}", lower_case(reduction), model.show_axes(over))
             }
-            Written::Positions(offset) => format!("positions offset: {}", offset.show(model)),
+            Written::Primitive(call) => self.call(call.primitive.name, &call.settings),
             Written::Extern(place) => format!("extern {}", place.show(model)),
-            Written::Embed(place, _) => format!("embed {}", place.show(model)),
             Written::Linear(place) => format!("linear {}", place.show(model)),
-            Written::Product(place, over) => format!(
-                "product {} over {}",
-                place.show(model),
-                model.show_axes(over)
-            ),
-            Written::Rotate(rotation) => format!("rotate {}", self.rotation(rotation)),
-            Written::Attend(options) => {
-                let options = [
-                    ("scale", &options.scale),
-                    ("window", &options.window),
-                    ("soft_cap", &options.soft_cap),
-                ];
-                let given = options.iter().filter_map(|(name, value)| {
-                    Some(format!(" {name}: {}", value.as_ref()?.show(model)))
-                });
-                format!("attend{}", String::from_iter(given))
-            }
-            Written::AttendLatent(layer, scale) => {
-                let scale = scale
-                    .iter()
-                    .map(|scale| format!(" scale: {}", scale.show(model)));
-                format!(
-                    "attend_latent {}{}",
-                    layer.show(model),
-                    String::from_iter(scale)
-                )
-            }
             Written::Route(list, _, picks) => {
                 format!("route {} picks: {}", list.show(model), picks.show(model))
             }
@@ -274,44 +242,28 @@ impl Printer<'_> {
                 };
                 format!("{hint}for {} in {over}", model.variables[repeat.variable.0])
             }
-            Written::Convolve(place) => format!("convolve {}", place.show(model)),
-            Written::AttendAll(scale) => {
-                let scale = scale
-                    .iter()
-                    .map(|scale| format!(" scale: {}", scale.show(model)));
-                format!("attend_all{}", String::from_iter(scale))
-            }
-            Written::RotateAt(turning) => {
-                let [widths, theta, interleaved] =
-                    [&turning.widths, &turning.theta, &turning.interleaved]
-                        .map(|it| it.show(model));
-                format!("rotate_at widths: {widths} theta: {theta} interleaved: {interleaved}")
-            }
-            Written::Position(axis) => format!("position along {}", model[*axis].name),
-            Written::Pick(axis, index) => format!("pick {index} of {}", model[*axis].name),
-            Written::Input(port) => format!("input {}", port.name),
-            Written::Output(port) => format!("output {}", port.name),
-            Written::Relabel
-            | Written::Cache
-            | Written::Scan
-            | Written::Zeros
-            | Written::JoinTokens
-            | Written::Merge => lower_case(op),
+            Written::Input(port) => format!("input {}", port.name()),
+            Written::Output(port) => format!("output {}", port.name()),
         }
     }
 
-    fn rotation(&self, rotation: &Rotation) -> String {
+    fn call(&self, name: &str, settings: &[Setting]) -> String {
         let model = self.program.model;
-        let width = rotation
-            .width
-            .as_ref()
-            .map(|width| format!(" width: {}", width.show(model)));
-        format!(
-            "{} interleaved: {}{}",
-            rotation.rope.show(model),
-            rotation.interleaved.show(model),
-            width.unwrap_or_default()
-        )
+        let shown = settings.iter().filter_map(|setting| {
+            Some(match setting {
+                Setting::Layer(place) => place.show(model),
+                Setting::Value(name, value) => format!("{name}: {}", value.as_ref()?.show(model)),
+                Setting::Rope(rope, None) => rope.show(model),
+                Setting::Rope(rope, Some(width)) => {
+                    format!("{} width: {}", rope.show(model), width.show(model))
+                }
+                Setting::Over(axes) => format!("over {}", model.show_axes(axes)),
+                Setting::Axis(axis) => format!("along {}", model[*axis].name),
+                // The result's type shows them.
+                Setting::Held(_) => return None,
+            })
+        });
+        shown.fold(name.to_owned(), |line, setting| format!("{line} {setting}"))
     }
 }
 

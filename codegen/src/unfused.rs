@@ -4,8 +4,9 @@ use shardwright_dsl::graph::Fusion;
 use shardwright_dsl::model::Contents;
 use shardwright_dsl::{Diagnostics, Model};
 
+use crate::driver::{Pass, compile};
 use crate::ir::Body;
-use crate::{Pass, compile, emit, fuse};
+use crate::{emit, fuse};
 
 /// The items of [`crate::rust`] with no fusion, as `pub mod unfused`, which stands beside them. Only
 /// the last pass differs, so each block takes and returns what its fused twin does.

@@ -2,7 +2,7 @@
 
 use shardwright_dsl::{Diagnostic, Diagnostics, Model};
 
-use crate::{Pass, compile};
+use crate::driver::{Pass, compile};
 
 /// Checks all that [`rust`](crate::rust) does, and gives the model's warnings.
 pub fn warnings(model: &Model) -> Result<Diagnostics, Diagnostics> {

@@ -1,6 +1,6 @@
 //! A file as it was written.
 
-use crate::fixed::Operator;
+use crate::fixed::{Literal, Operator};
 use crate::source::Span;
 
 /// An identifier, or the contents of a string.
@@ -248,12 +248,4 @@ pub enum ExprForm {
     Relabel(Box<Expr>, Shape),
     If(Box<Expr>, Body, Option<Body>),
     Hinted(Vec<Hint>, Box<Expr>),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Literal {
-    Int(i64),
-    Float(f64),
-    Bool(bool),
-    Text(String),
 }

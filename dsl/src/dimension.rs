@@ -1,6 +1,6 @@
 //! Axes multiplied (`a, b`) and joined (`a | b`), nested at will.
 
-use crate::model::AxisId;
+use crate::ids::AxisId;
 
 /// A product of factors, outermost first.
 #[derive(Clone, Debug, Default, PartialEq)]

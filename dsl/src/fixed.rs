@@ -3,9 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
-pub use crate::ast::Literal;
-use crate::graph::Math;
-use crate::model::{AxisId, Model, Place, VariableId};
+use crate::ids::{AxisId, BlockId, VariableId};
+use crate::maths::Math;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Literal {
+    Int(i64),
+    Float(f64),
+    Bool(bool),
+    Text(String),
+}
 
 /// The type of a fixed value.
 #[derive(Clone, Debug, PartialEq)]
@@ -116,7 +123,7 @@ pub struct Fixed {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Term {
     Literal(Literal),
-    /// An index into [`Model::keys`].
+    /// An index into the model's keys.
     Key(usize),
     /// A block's setting.
     Setting(Place),
@@ -238,63 +245,6 @@ impl Fixed {
     pub(crate) fn mentions(&self, is_sought: fn(&Term) -> bool) -> bool {
         is_sought(&self.term) || self.operands.iter().any(|it| it.mentions(is_sought))
     }
-
-    /// The expression in the language's own notation.
-    pub fn show(&self, model: &Model) -> String {
-        let operand = |n: usize| self.operands[n].show(model);
-        let all = || {
-            (0..self.operands.len())
-                .map(operand)
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
-        let tight = |n: usize, precedence| match self.operands[n].precedence() < precedence {
-            true => format!("({})", operand(n)),
-            false => operand(n),
-        };
-        match &self.term {
-            Term::Literal(Literal::Int(value)) => value.to_string(),
-            Term::Literal(Literal::Float(value)) => format!("{value:?}"),
-            Term::Literal(Literal::Bool(value)) => value.to_string(),
-            Term::Literal(Literal::Text(value)) => format!("{value:?}"),
-            Term::Key(key) => model.keys[*key].name.clone(),
-            Term::Setting(place) => place.show(model),
-            Term::Variable(variable) => model.variables[variable.0].clone(),
-            Term::Size(axis) => format!("size({})", model[*axis].name),
-            Term::Binary(op) => {
-                format!(
-                    "{} {} {}",
-                    tight(0, op.precedence()),
-                    op.symbol(),
-                    tight(1, op.precedence() + 1)
-                )
-            }
-            Term::Math(Math::Negate) => format!("-{}", tight(0, u8::MAX)),
-            Term::Math(math) => format!("{}({})", math.name(), all()),
-            Term::Not => format!("!{}", tight(0, u8::MAX)),
-            Term::If => format!(
-                "if {} {{ {} }} else {{ {} }}",
-                operand(0),
-                operand(1),
-                operand(2)
-            ),
-            Term::ToInt => format!("int({})", operand(0)),
-            Term::Absent => "none".to_owned(),
-            Term::ToFloat | Term::Present | Term::IsPresent | Term::Unwrap => operand(0),
-            Term::List => format!("[{}]", all()),
-            Term::Item => format!("{}[{}]", operand(0), operand(1)),
-            Term::Length => format!("len({})", operand(0)),
-            Term::Contains => format!("contains({})", all()),
-        }
-    }
-
-    fn precedence(&self) -> u8 {
-        match self.term {
-            Term::Binary(operator) => operator.precedence(),
-            Term::ToFloat | Term::Present => self.operands[0].precedence(),
-            _ => u8::MAX,
-        }
-    }
 }
 
 impl From<Literal> for Fixed {
@@ -306,5 +256,42 @@ impl From<Literal> for Fixed {
             Literal::Text(_) => Kind::Text,
         };
         Self::new(kind, Term::Literal(literal), [])
+    }
+}
+
+/// A way to a field, from the function's own block or from a loop's layer.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Place {
+    pub root: Option<VariableId>,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Field(BlockId, usize),
+    Item(Fixed),
+    /// A part of a joined weight. A linear layer has one for each part of `from`, for each of `to`.
+    Part(usize),
+}
+
+impl Place {
+    pub(crate) fn then(&self, step: Step) -> Place {
+        Place {
+            root: self.root,
+            steps: [self.steps.as_slice(), &[step]].concat(),
+        }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.steps
+            .iter()
+            .map(|step| {
+                if let Step::Item(index) = step {
+                    index.size
+                } else {
+                    0
+                }
+            })
+            .sum()
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! The containers are generic over the operation, so that the compiler can add its own.
 
-use crate::fixed::Fixed;
-use crate::model::{AxisId, FunctionId, Place, VariableId};
+use crate::fixed::{Fixed, Place};
+use crate::ids::{AxisId, FunctionId, VariableId};
+pub use crate::maths::{Math, Reduction};
+use crate::primitive::{Call, Effect, Primitive, Reads};
 use crate::source::Span;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -121,42 +123,10 @@ pub enum Op {
     /// Pointwise. One input has all the result's axes, and the others are broadcast by name.
     Math(Math),
     Reduce(Reduction, Vec<AxisId>),
-    /// Gives the axes the result's names.
-    Relabel,
-    /// Each token's position in its sequence, plus an offset.
-    Positions(Fixed),
-    /// Looks up token ids along this axis of a table.
-    Embed(Place, AxisId),
     Linear(Place),
-    /// Multiplies by a plain weight, summing over these axes. There is a separate product for each
-    /// index of the other axes that the input shares with the weight.
-    Product(Place, Vec<AxisId>),
-    Rotate(Rotation),
-    /// Appends keys and values to their sequences' state.
-    Cache,
-    /// Causal attention of queries to a cache.
-    Attend(Box<Attention>),
-    /// Attention of rotary queries, a cache of latents, and plain queries. The layer expands a
-    /// latent into keys and values, and the setting is the scale.
-    AttendLatent(Place, Option<Fixed>),
-    /// Attention of queries to all the keys and values of their sample, with this scale.
-    AttendAll(Option<Fixed>),
-    /// Rotates its first input by the coordinates in its second.
-    RotateAt(Box<Turning>),
-    /// Each element's index along an axis, which is the result's or a side of that grid.
-    Position(AxisId),
-    Zeros,
-    /// One index of an axis, or one part of a joined token axis.
-    Pick(AxisId, usize),
-    /// The tokens of its inputs, one after the other.
-    JoinTokens,
-    /// Its inputs' rows, side by side.
-    Merge,
+    Primitive(Call),
     Input(Port),
     Output(Port),
-    Convolve(Place),
-    /// Of `x`, `dt`, `a_log`, `b`, `c` and `d`.
-    Scan,
     Call(Place, FunctionId),
     /// From rows and their gates to the weighted sum of so many experts of a list.
     Route(Place, FunctionId, Fixed),
@@ -176,38 +146,72 @@ impl Op {
             Op::Scalar(_) | Op::Weight(_) | Op::Math(_) | Op::Reduce(..) | Op::If(_)
         )
     }
+
+    /// Its call, if it is this primitive.
+    pub fn as_call(&self, primitive: &Primitive) -> Option<&Call> {
+        match self {
+            Op::Primitive(call) if call.primitive == primitive => Some(call),
+            _ => None,
+        }
+    }
+
+    /// Not counting its bodies or its callee.
+    pub fn reads(&self) -> Reads {
+        match self {
+            Op::Scalar(_) | Op::Math(_) | Op::Reduce(..) | Op::Linear(_) => Reads::AnyRow,
+            Op::Call(..) | Op::If(_) | Op::For(_) => Reads::AnyRow,
+            Op::Input(Port::DraftState) | Op::Output(Port::DraftState) => Reads::Sequence,
+            Op::Weight(_) | Op::Input(_) | Op::Output(_) => Reads::OwnRow,
+            // Groups of attention DP exchange rows for their experts, so each must have as many.
+            Op::Route(..) | Op::Extern(_) => Reads::Sequence,
+            Op::Primitive(call) => call.primitive.reads,
+        }
+    }
+
+    /// Not counting its bodies or its callee.
+    pub fn effect(&self) -> Option<Effect> {
+        match self {
+            Op::Primitive(call) => call.primitive.effect,
+            Op::Output(Port::DraftState) => Some(Effect::State),
+            Op::Output(_) => Some(Effect::Output),
+            Op::Scalar(_)
+            | Op::Weight(_)
+            | Op::Math(_)
+            | Op::Reduce(..)
+            | Op::Linear(_)
+            | Op::Input(_)
+            | Op::Call(..)
+            | Op::Route(..)
+            | Op::Extern(_)
+            | Op::If(_)
+            | Op::For(_) => None,
+        }
+    }
 }
 
+/// An input or a result of an entry.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rotation {
-    pub rope: Fixed,
-    pub interleaved: Fixed,
-    /// How many elements of each head turn, if the rope is not to say.
-    pub width: Option<Fixed>,
+pub enum Port {
+    TokenIds,
+    Logits,
+    /// What an entry hands to the draft that follows it.
+    DraftState,
+    /// A tensor of the caller's, with the axes of each dimension as the caller holds it.
+    Tensor {
+        name: String,
+        stored: Vec<Vec<AxisId>>,
+    },
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Turning {
-    /// How many elements of a head each coordinate turns.
-    pub widths: Fixed,
-    pub theta: Fixed,
-    pub interleaved: Fixed,
-}
-
-/// An input or the result of a diffusion model's entry.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Port {
-    pub name: String,
-    /// The axes of each dimension of the tensor as its caller holds it.
-    pub stored: Vec<Vec<AxisId>>,
-}
-
-/// Each setting is of an optional kind.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Attention {
-    pub scale: Option<Fixed>,
-    pub window: Option<Fixed>,
-    pub soft_cap: Option<Fixed>,
+impl Port {
+    pub fn name(&self) -> &str {
+        match self {
+            Port::TokenIds => "ids",
+            Port::Logits => "logits",
+            Port::DraftState => "state",
+            Port::Tensor { name, .. } => name,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -222,63 +226,4 @@ pub struct Loop {
 pub enum Sequence {
     Layers(Place),
     Range(Fixed, Fixed),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reduction {
-    Sum,
-    Max,
-    /// Keeps its axes: 1 for the largest elements, else 0. A second input says how many.
-    Top,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Math {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Negate,
-    /// Changes only the element type.
-    Cast,
-    /// Comparisons give 1 or 0.
-    Less,
-    LessOrEqual,
-    /// The second operand where the first is not 0, else the third.
-    Where,
-    Abs,
-    Cos,
-    Erf,
-    Exp,
-    Floor,
-    Log,
-    Max,
-    Min,
-    Pow,
-    Rsqrt,
-    Sin,
-    Sqrt,
-    Tanh,
-}
-
-impl Math {
-    /// Those that are called by name.
-    pub(crate) const FUNCTIONS: [Math; 14] = {
-        use Math::*;
-        [
-            Where, Abs, Cos, Erf, Exp, Floor, Log, Max, Min, Pow, Rsqrt, Sin, Sqrt, Tanh,
-        ]
-    };
-
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    pub(crate) fn parameters(self) -> &'static [&'static str] {
-        match self {
-            Math::Where => &["condition", "a", "b"],
-            Math::Max | Math::Min | Math::Pow => &["a", "b"],
-            _ => &["x"],
-        }
-    }
 }

@@ -11,11 +11,17 @@ mod dimension;
 pub mod editor;
 pub mod fixed;
 pub mod graph;
+mod ids;
 mod layout;
 mod limits;
 mod load;
+mod maths;
 pub mod model;
 mod parse;
+pub mod presets;
+pub mod primitive;
+pub mod primitives;
+mod show;
 mod source;
 mod tokens;
 mod warnings;
@@ -62,11 +68,13 @@ pub fn check(
 fn load_and_check(
     path: &Path,
     read: load::Resolver,
-    check: impl Fn(&[load::Module]) -> Result<Model, Vec<Diagnostic>> + Sync,
+    check: impl Fn(&[load::Module], &'static [check::Function]) -> Result<Model, Vec<Diagnostic>> + Sync,
 ) -> Result<Model, Diagnostics> {
     with_stack(|| {
         let mut sources = Sources::default();
-        match load::load(path, read, &mut sources).and_then(|modules| check(&modules)) {
+        match load::load(path, read, &mut sources)
+            .and_then(|modules| check(&modules, primitives::FUNCTIONS))
+        {
             Ok(model) => Ok(Model { sources, ..model }),
             Err(errors) => Err(Diagnostics::new(sources, errors)),
         }

@@ -5,36 +5,17 @@ use std::ops::Index;
 
 pub use crate::dimension::{Dimension, Factor};
 use crate::fixed::{Fixed, Kind};
+pub use crate::fixed::{Place, Step};
 use crate::graph::{Body, Type, Value};
+pub use crate::ids::{AxisId, BlockId, FieldId, FunctionId, VariableId};
 pub use crate::limits::NESTED_AXES;
+use crate::presets::{EntryPreset, Preset};
 use crate::source::{Sources, Span};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct AxisId(pub usize);
-
-impl AxisId {
-    /// The packed tokens of every sequence in a step. In a diffusion model it is `batch`.
-    pub const TOKENS: AxisId = AxisId(0);
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BlockId(pub usize);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FunctionId(pub usize);
-
-/// A block, and an index into its fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct FieldId(pub BlockId, pub usize);
-
-/// The variable of a loop or of a list of layers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct VariableId(pub usize);
 
 #[derive(Debug, Default)]
 pub struct Model {
     pub name: String,
-    pub task: Task,
+    pub preset: &'static Preset,
     /// Each `model_type` or `_class_name` in the config of the checkpoints that it runs.
     pub model_types: Vec<String>,
     /// A default uses only the keys before it.
@@ -48,14 +29,8 @@ pub struct Model {
     pub blocks: Vec<Block>,
     /// Callees come before their callers.
     pub functions: Vec<Function>,
-    /// From token ids to logits, and with a `draft`, to its state too; or an `entry forward`.
-    pub entry: FunctionId,
-    /// Where a language model's block gives its logits.
-    pub result: Option<Span>,
-    /// From the next ids and a state to logits and the next state.
-    pub draft: Option<FunctionId>,
-    /// What a diffusion model's sampling loop calls.
-    pub velocity: Option<FunctionId>,
+    /// In the order of the preset's.
+    pub entries: Vec<Entry>,
     pub schedule: Option<Schedule>,
     pub values: Vec<Value>,
     pub variables: Vec<String>,
@@ -64,11 +39,13 @@ pub struct Model {
     pub sources: Sources,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Task {
-    #[default]
-    CausalLm,
-    Diffusion,
+/// A function that the runtime calls.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub preset: &'static EntryPreset,
+    pub function: FunctionId,
+    /// Where it gives its results.
+    pub result: Span,
 }
 
 /// What the sampling loop's arguments mean for a model.
@@ -280,58 +257,6 @@ pub struct Tie {
     /// An earlier field of the same block.
     pub embedding: usize,
     pub when: Option<Fixed>,
-}
-
-/// A way to a field, from the function's own block or from a loop's layer.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Place {
-    pub root: Option<VariableId>,
-    pub steps: Vec<Step>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Step {
-    Field(BlockId, usize),
-    Item(Fixed),
-    /// A part of a joined weight. A linear layer has one for each part of `from`, for each of `to`.
-    Part(usize),
-}
-
-impl Place {
-    pub(crate) fn then(&self, step: Step) -> Place {
-        Place {
-            root: self.root,
-            steps: [self.steps.as_slice(), &[step]].concat(),
-        }
-    }
-
-    pub(crate) fn size(&self) -> usize {
-        self.steps
-            .iter()
-            .map(|step| {
-                if let Step::Item(index) = step {
-                    index.size
-                } else {
-                    0
-                }
-            })
-            .sum()
-    }
-
-    pub fn show(&self, model: &Model) -> String {
-        let mut text = self
-            .root
-            .map(|root| model.variables[root.0].clone())
-            .unwrap_or_default();
-        for step in &self.steps {
-            text += &match step {
-                Step::Field(block, field) => format!(".{}", model[*block].fields[*field].name),
-                Step::Item(index) => format!("[{}]", index.show(model)),
-                Step::Part(part) => format!(".{part}"),
-            };
-        }
-        text.trim_start_matches('.').to_owned()
-    }
 }
 
 impl Model {

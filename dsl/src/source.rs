@@ -3,9 +3,6 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::parse::outline::{Outline, outline};
-use crate::parse::recover;
-
 /// A range of bytes in one file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span {
@@ -84,12 +81,6 @@ impl Sources {
     pub fn locate(&self, span: Span) -> (&Path, &str, Range<usize>) {
         let file = &self.files[span.file];
         (&file.path, &file.text, span.start..span.end)
-    }
-
-    /// The names in one of the files, if it parses.
-    pub(crate) fn outline(&self, file: usize) -> Option<Outline<'_>> {
-        let tree = recover::tree(file, &self.files.get(file)?.text)?;
-        Some(outline(file, tree))
     }
 
     /// A place as `llama.model:33`. It leaves out the folder, so that output is the same anywhere.

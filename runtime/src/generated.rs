@@ -11,8 +11,8 @@ pub use crate::model::{
     no_entry,
 };
 pub use crate::record::{
-    Attention, Cache, CustomCall, CustomKernel, CustomOperands, Kernel, Output, Recorder, Routed,
-    Row, Stage, Tensor,
+    Cache, CustomCall, CustomKernel, CustomOperands, Kernel, Output, Recorder, Routed, Row, Stage,
+    Tensor,
 };
 pub use crate::rope::Rope;
 pub use crate::tune::Strategy;

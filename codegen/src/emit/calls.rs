@@ -2,13 +2,14 @@
 
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
-use shardwright_dsl::graph::{Attention, Element, Op as Written, Rotation};
+use shardwright_dsl::graph::{Element, Op as Written, Port};
 use shardwright_dsl::model::{AxisId, Place, Side};
+use shardwright_dsl::primitive::{self, Operands, Setting};
 
 use super::forward::{Call, Writer};
 use super::{Method, ident, parameter};
 use crate::ir::{Fused, Op, Statement};
-use crate::primitives;
+use crate::rules;
 
 impl Writer<'_> {
     pub fn call(&self, statement: &Statement) -> Call {
@@ -30,14 +31,34 @@ impl Writer<'_> {
             is_array: true,
         };
         match &statement.op {
-            Op::Input => one(quote!(cx.input("ids"))),
-            Op::Output => one(quote!(cx.output("logits", #(#inputs)*))),
-            Op::KeepState => one(quote!(cx.keep_state(#(#inputs)*))),
-            Op::Resume => {
+            Op::Written(Written::Primitive(call)) => one(self.primitive(call, statement)),
+            Op::Written(Written::Input(Port::TokenIds)) => one(quote!(cx.input("ids"))),
+            Op::Written(Written::Output(Port::Logits)) => {
+                one(quote!(cx.output("logits", #(#inputs)*)))
+            }
+            Op::Written(Written::Output(Port::DraftState)) => {
+                one(quote!(cx.keep_state(#(#inputs)*)))
+            }
+            Op::Written(Written::Input(Port::DraftState)) => {
                 let axes = emitter.held_axes(&output(0).ty.axes, output(0).split());
                 sure(quote!(cx.resume(#axes)))
             }
-            Op::Wanted => one(quote!(cx.wanted(#(#inputs)*))),
+            Op::Written(Written::Input(Port::Tensor { name, stored })) => {
+                let (stored, axes) = (
+                    emitter.stored(stored),
+                    emitter.held_axes(&output(0).ty.axes, None),
+                );
+                let wide = output(0).ty.element == Element::Wide;
+                sure(quote!(cx.input_tensor(#name, #stored, #axes, #wide)))
+            }
+            Op::Written(Written::Output(Port::Tensor { name, stored })) => {
+                let stored = emitter.stored(stored);
+                one(quote!(cx.output_tensor(#name, #(#inputs)*, #stored)))
+            }
+            Op::Written(Written::Input(Port::Logits) | Written::Output(Port::TokenIds)) => {
+                unreachable!("no preset has such a port")
+            }
+            Op::LogitRows => one(quote!(cx.logit_rows(#(#inputs)*))),
             Op::Send => one(quote!(cx.send(&[#(#inputs),*]))),
             Op::Receive => {
                 let shapes = (0..statement.outputs.len())
@@ -64,99 +85,16 @@ impl Writer<'_> {
                     _ => array(quote!(cx.linear(#(#inputs)*, [#layer]))),
                 }
             }
-            Op::Written(Written::Product(weight, over)) => {
-                let (weight, over) = (scope.reference(weight), emitter.axis_slice(over));
-                one(quote!(cx.product(#(#inputs)*, #weight, #over)))
-            }
-            Op::Written(Written::Embed(table, _)) => {
-                let table = scope.reference(table);
-                one(quote!(cx.embed(#(#inputs)*, #table)))
-            }
-            Op::Written(Written::Positions(offset)) => {
-                let offset = scope.value(offset);
-                one(quote!(cx.positions(#offset)))
-            }
             Op::Written(Written::Extern(layer)) => one(self.external(layer, &inputs)),
-            Op::Written(op @ (Written::Relabel | Written::Merge)) => {
-                let (_, columns) = emitter.model.rows_and_columns(&output(0).ty.axes);
-                let axes = emitter.held_axes(columns, output(0).split());
-                one(match op {
-                    Written::Relabel => quote!(cx.relabel(#(#inputs)*, #axes)),
-                    _ => quote!(cx.merge(&[#(#inputs),*], #axes)),
-                })
-            }
-            Op::Written(Written::Input(port)) => {
-                let (name, stored) = (&port.name, emitter.stored(port));
-                let axes = emitter.held_axes(&output(0).ty.axes, None);
-                let wide = output(0).ty.element == Element::Wide;
-                sure(quote!(cx.given(#name, #stored, #axes, #wide)))
-            }
-            Op::Written(Written::Output(port)) => {
-                let stored = emitter.stored(port);
-                one(quote!(cx.result(#(#inputs)*, #stored)))
-            }
-            Op::Written(Written::Position(side)) => {
-                let [side, along] =
-                    [*side, output(0).ty.axes[0]].map(|axis| emitter.axis(axis, None));
-                one(quote!(cx.position(#side, #along)))
-            }
-            Op::Written(Written::Zeros) => {
-                let axes = emitter.held_axes(&output(0).ty.axes, None);
-                sure(quote!(cx.zeros(#axes)))
-            }
-            Op::Written(Written::Pick(axis, index)) => {
-                let (axis, index) = (emitter.axis(*axis, None), Literal::usize_unsuffixed(*index));
-                sure(quote!(cx.pick(#(#inputs)*, #axis, #index)))
-            }
-            Op::Written(Written::JoinTokens) => {
-                let joined = emitter
-                    .model
-                    .token_axis(&output(0).ty.axes)
-                    .map(|axis| emitter.axis(axis, None));
-                one(quote!(cx.join_tokens(&[#(#inputs),*], #joined)))
-            }
-            Op::Written(Written::RotateAt(turning)) => {
-                let widths = scope.borrowed(&turning.widths);
-                let [theta, interleaved] =
-                    [&turning.theta, &turning.interleaved].map(|it| scope.value(it));
-                one(quote!(cx.rotate_at(#(#inputs),*, #widths, #theta, #interleaved)))
-            }
-            Op::Written(Written::AttendAll(scale)) => {
-                let scale = scale
-                    .as_ref()
-                    .map_or(quote!(None), |scale| scope.value(scale));
-                one(quote!(cx.attend_all([#(#inputs),*], #scale)))
-            }
-            Op::Written(Written::Rotate(rotation)) => {
-                let rotation = self.rotation(rotation);
-                one(quote!(cx.rotate(#(#inputs)*, #rotation)))
-            }
-            Op::RotateAndCache(rotation) => {
-                let rotation = self.rotation(rotation);
-                one(quote!(cx.rotate_and_cache(#(#inputs),*, #rotation)))
-            }
-            Op::Written(Written::Cache) => one(quote!(cx.cache(#(#inputs),*))),
-            Op::Written(Written::Attend(options)) => {
-                let options = self.attention(options);
-                one(quote!(cx.attend(#(#inputs),*, #options)))
-            }
-            Op::Written(Written::AttendLatent(expand, scale)) => {
-                let expand = scope.reference(expand);
-                let scale = scale
-                    .as_ref()
-                    .map_or(quote!(None), |scale| scope.value(scale));
-                one(quote!(cx.attend_latent(#(#inputs),*, #expand, #scale)))
+            Op::RotateAndCache(settings) => {
+                let settings = settings.iter().map(|it| self.setting(it, statement));
+                one(quote!(cx.rotate_and_cache(#(#inputs,)* #(#settings),*)))
             }
             Op::Written(Written::Route(list, expert, picks)) => {
                 let (list, picks) = (scope.reference(list), scope.value(picks));
                 let expert = expert_closure(&emitter.methods[expert]);
                 one(quote!(cx.route(#list, [#(#inputs),*], #picks, #expert)))
             }
-            Op::Written(Written::Convolve(layer)) => {
-                let layer = scope.reference(layer);
-                one(quote!(cx.convolve(#(#inputs)*, #layer)))
-            }
-            Op::Written(Written::Scan) => one(quote!(cx.scan([#(#inputs),*]))),
             Op::Mix => match &inputs[..] {
                 [routed, plus] => one(quote!(cx.mix(#routed, Some(#plus)))),
                 routed => one(quote!(cx.mix(#(#routed)*, None))),
@@ -211,7 +149,7 @@ impl Writer<'_> {
         let emitter = self.scope.emitter;
         let (field, layer) = (
             emitter.model.field_at(place),
-            primitives::external(emitter.model, place),
+            rules::external(emitter.model, place),
         );
         let held = |axes: &[AxisId]| {
             let axes = axes
@@ -231,43 +169,31 @@ impl Writer<'_> {
         quote!(cx.extern_result(#name, #place.forward(cx, #(#inputs),*)?, #axes, #sums, #wide))
     }
 
-    fn rotation(
-        &self,
-        Rotation {
-            rope,
-            interleaved,
-            width,
-        }: &Rotation,
-    ) -> TokenStream {
-        let interleaved = self.scope.value(interleaved);
-        let rope = match width {
-            Some(width) => {
-                let (rope, width) = (self.scope.receiver(rope), self.scope.value(width));
-                quote!(&#rope.over(#width))
-            }
-            None => self.scope.borrowed(rope),
-        };
-        quote!(#rope, #interleaved)
+    fn primitive(&self, call: &primitive::Call, statement: &Statement) -> TokenStream {
+        let (method, mut arguments) = (ident(call.primitive.name), self.read(&statement.inputs));
+        if let Operands::List = call.primitive.operands {
+            arguments = vec![quote!(&[#(#arguments),*])];
+        }
+        arguments.extend(call.settings.iter().map(|it| self.setting(it, statement)));
+        quote!(cx.#method(#(#arguments),*))
     }
 
-    fn attention(
-        &self,
-        Attention {
-            scale,
-            window,
-            soft_cap,
-        }: &Attention,
-    ) -> TokenStream {
-        let options = [scale, window, soft_cap];
-        if options.iter().all(|option| option.is_none()) {
-            return quote!(AttentionOptions::default());
+    fn setting(&self, setting: &Setting, statement: &Statement) -> TokenStream {
+        let (scope, emitter) = (&self.scope, self.scope.emitter);
+        match setting {
+            Setting::Layer(place) => scope.reference(place),
+            Setting::Value(_, None) => quote!(None),
+            Setting::Value(_, Some(value)) | Setting::Rope(value, None) => scope.borrowed(value),
+            Setting::Rope(rope, Some(width)) => {
+                let (rope, width) = (scope.receiver(rope), scope.value(width));
+                quote!(&#rope.over(#width))
+            }
+            Setting::Over(axes) => emitter.axis_slice(axes),
+            Setting::Axis(axis) => emitter.axis(*axis, None),
+            Setting::Held(axes) => {
+                emitter.held_axes(axes, emitter.program[statement.outputs[0]].split())
+            }
         }
-        let [scale, window, soft_cap] = options.map(|option| {
-            option
-                .as_ref()
-                .map_or(quote!(None), |given| self.scope.value(given))
-        });
-        quote!(AttentionOptions { scale: #scale, window: #window, soft_cap: #soft_cap })
     }
 }
 

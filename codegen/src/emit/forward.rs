@@ -222,30 +222,14 @@ impl Writer<'_> {
 
     /// Tells the recorder of the statement's line, unless that is the `current` one. A region has its own.
     fn cite(&self, statement: &Statement, current: &mut String) -> Option<TokenStream> {
-        use Written::{
-            Attend, AttendAll, AttendLatent, Cache, Convolve, Embed, Extern, Linear, Product,
-            Rotate, RotateAt, Route, Scan,
+        let is_cited = match &statement.op {
+            Op::Written(Written::Primitive(call)) => call.primitive.computes,
+            Op::Written(op) => matches!(
+                op,
+                Written::Extern(_) | Written::Linear(_) | Written::Route(..)
+            ),
+            op => matches!(op, Op::Linears(_) | Op::RotateAndCache(_)),
         };
-        let is_cited = matches!(
-            statement.op,
-            Op::Linears(_)
-                | Op::RotateAndCache(_)
-                | Op::Written(
-                    Attend(_)
-                        | AttendAll(_)
-                        | AttendLatent(..)
-                        | Cache
-                        | Convolve(_)
-                        | Embed(..)
-                        | Extern(_)
-                        | Linear(_)
-                        | Product(..)
-                        | Rotate(_)
-                        | RotateAt(_)
-                        | Route(..)
-                        | Scan
-                )
-        );
         let line = self.scope.emitter.model.sources.cite(statement.origin.span);
         let code = (is_cited && line != *current).then(|| quote!(cx.line(#line);));
         if !statement.bodies.is_empty() || ir::callee(statement).is_some() {

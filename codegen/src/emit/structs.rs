@@ -5,9 +5,9 @@ use quote::quote;
 use shardwright_dsl::fixed::{Kind, Term};
 use shardwright_dsl::model::{BlockId, Contents, Field, FieldId, Side, Tie};
 
+use super::DEFAULT_RUNTIME;
 use super::fixed::{Scope, Site, rust_type, tokens};
 use super::{Emitter, Struct, ident, layout};
-use crate::DEFAULT_RUNTIME;
 use crate::names::Namer;
 
 impl Emitter<'_> {

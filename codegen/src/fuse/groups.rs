@@ -7,7 +7,6 @@ use std::collections::{BTreeSet, HashMap};
 use shardwright_dsl::graph::ValueId;
 
 use crate::ir::{self, Body};
-use crate::primitives;
 
 pub struct Groups {
     producers: HashMap<ValueId, usize>,
@@ -40,7 +39,7 @@ impl Groups {
                     groups.successors[producer].push(n);
                 }
             }
-            let may_have_effect = primitives::effect(&statement.op).is_some()
+            let may_have_effect = statement.op.effect().is_some()
                 || ir::callee(statement).is_some()
                 || !statement.bodies.is_empty();
             if may_have_effect && let Some(previous) = last_effect.replace(n) {

@@ -11,6 +11,8 @@ use std::mem;
 
 use shardwright_dsl::Diagnostic;
 use shardwright_dsl::graph::{Element, Op as Written, ValueId};
+use shardwright_dsl::primitive::{Call, Primitive};
+use shardwright_dsl::primitives::{CACHE, ROTATE};
 
 use self::groups::Groups;
 use self::promises::Promises;
@@ -51,9 +53,7 @@ fn fuse(program: &mut Program, body: &mut Body, promises: &mut Promises) {
                 kernel::call(program, body, &groups, &members)
             }
             [only] => (*only).clone(),
-            &[a, b, cache] if cache.op == Op::Written(Written::Cache) => {
-                rotate_and_cache([a, b], cache)
-            }
+            &[a, b, cache] if as_call(cache, &CACHE).is_some() => rotate_and_cache([a, b], cache),
             _ => linears(&parts),
         });
     }
@@ -103,16 +103,15 @@ fn linears(parts: &[&Statement]) -> Statement {
 /// Finds attention whose queries and keys are rotated alike, the keys for the cache alone.
 fn merge_rotations(body: &Body, groups: &mut Groups) {
     let statements = &body.statements;
-    for attend in statements.iter().filter(|statement| {
-        matches!(
-            statement.op,
-            Op::Written(Written::Attend(_) | Written::AttendLatent(..))
-        )
-    }) {
-        if let Some(q) = groups.producer(attend.inputs[0])
-            && let Some(cache) = groups.producer(attend.inputs[1])
+    for attend in statements
+        .iter()
+        .filter(|it| it.inputs.len() > 1 && it.bodies.is_empty())
+    {
+        if let Some(cache) = groups.producer(attend.inputs[1])
+            && as_call(&statements[cache], &CACHE).is_some()
+            && let Some(q) = groups.producer(attend.inputs[0])
             && let Some(k) = groups.producer(statements[cache].inputs[0])
-            && matches!(statements[q].op, Op::Written(Written::Rotate(_)))
+            && as_call(&statements[q], &ROTATE).is_some()
             && statements[q].op == statements[k].op
             && !groups.escapes(statements[k].outputs[0], &[cache])
             && !statements[cache].inputs[1..]
@@ -129,17 +128,22 @@ fn merge_rotations(body: &Body, groups: &mut Groups) {
     }
 }
 
+fn as_call<'a>(statement: &'a Statement, primitive: &Primitive) -> Option<&'a Call> {
+    match &statement.op {
+        Op::Written(op) => op.as_call(primitive),
+        _ => None,
+    }
+}
+
 fn rotate_and_cache([a, b]: [&Statement; 2], cache: &Statement) -> Statement {
     let (q, k) = if b.outputs[0] == cache.inputs[0] {
         (a, b)
     } else {
         (b, a)
     };
-    let Op::Written(Written::Rotate(rotation)) = &q.op else {
-        unreachable!("the queries are rotated");
-    };
+    let rope = as_call(q, &ROTATE).expect("the queries are rotated");
     Statement {
-        op: Op::RotateAndCache(rotation.clone()),
+        op: Op::RotateAndCache(rope.settings.clone()),
         inputs: vec![q.inputs[0], k.inputs[0], cache.inputs[1]],
         outputs: vec![q.outputs[0], cache.outputs[0]],
         ..cache.clone()

@@ -15,7 +15,7 @@ mod rules;
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
 
-use shardwright_dsl::graph::{Element, Fusion, Math, Op as Written, ValueId};
+use shardwright_dsl::graph::{Element, Fusion, Math, Op as Written, Port, ValueId};
 use shardwright_dsl::model::FunctionId;
 use shardwright_dsl::{Diagnostic, Span};
 
@@ -60,7 +60,7 @@ impl Form {
 }
 
 pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
-    let (entry, draft, velocity) = (program.entry, program.draft, program.velocity);
+    let entries = program.entries.clone();
     let pinned = program.pinned_functions();
     let functions = mem::take(&mut program.functions);
     let mut pass = Shard {
@@ -70,9 +70,10 @@ pub fn run(program: &mut Program, errors: &mut Vec<Diagnostic>) {
         specialised: HashMap::new(),
         scope: Scope::default(),
     };
-    pass.program.entry = pass.function(entry, Vec::new()).0;
-    pass.program.draft = draft.map(|draft| pass.function(draft, Vec::new()).0);
-    pass.program.velocity = velocity.map(|velocity| pass.function(velocity, Vec::new()).0);
+    pass.program.entries = entries
+        .into_iter()
+        .map(|id| pass.function(id, Vec::new()).0)
+        .collect();
     if !pass.errors.is_empty() {
         return;
     }
@@ -125,18 +126,17 @@ impl Shard<'_, '_> {
             {
                 self.scope.states.insert(statement.outputs[0], state);
             }
-            Op::Wanted => self.wanted(statement),
-            Op::Input | Op::Stage(..) | Op::Send | Op::Receive | Op::KeepState | Op::Resume => {
-                self.edge(statement)
-            }
-            Op::Output => {
+            Op::LogitRows => self.logit_rows(statement),
+            op @ Op::Written(Written::Output(Port::Logits)) => {
                 // The sampler takes each rank's run of the vocabulary, if no two runs overlap.
                 let logits = statement.inputs[0];
                 let split = self.form(self.scope.states[&logits]).split();
                 let split = split.filter(|&split| self.program.splits[split].axes.len() == 1);
                 let logits = self.moved(logits, split);
-                self.insert(Op::Output, &[logits], &[]);
+                self.insert(op.clone(), &[logits], &[]);
             }
+            Op::Stage(..) | Op::Send | Op::Receive => self.edge(statement),
+            Op::Written(op) if ir::is_packed_port(op) => self.edge(statement),
             op @ Op::Written(Written::Output(_)) => {
                 let whole = self.moved(statement.inputs[0], None);
                 self.insert(op.clone(), &[whole], &[]);
@@ -252,11 +252,11 @@ impl Shard<'_, '_> {
     }
 
     /// Choosing rows commutes with sums, and makes them smaller.
-    fn wanted(&mut self, statement: &Statement) {
+    fn logit_rows(&mut self, statement: &Statement) {
         let state = self.take(statement.inputs[0]);
         let mut choose = |all| {
             let kept = self.program.value_like(all);
-            self.insert(Op::Wanted, &[all], &[kept]);
+            self.insert(Op::LogitRows, &[all], &[kept]);
             kept
         };
         let state = match state {

@@ -5,16 +5,17 @@ use std::cmp::Reverse;
 use shardwright_dsl::Diagnostic;
 use shardwright_dsl::graph::{Op as Written, ValueId};
 use shardwright_dsl::model::{AxisId, FieldId, Side};
+use shardwright_dsl::primitive::Rule;
 
 use super::{Shard, State};
 use crate::ir::{Op, Sharding, Statement};
-use crate::primitives::{self, Rule};
+use crate::rules;
 use crate::splits::SplitId;
 
 impl Shard<'_, '_> {
     /// `peers` are values that will be read together with its result.
     pub(super) fn primitive(&mut self, statement: &Statement, peers: &[ValueId]) {
-        let rule = primitives::rule(self.program, statement);
+        let rule = rules::rule(self.program, statement);
         let (reads, writes) = self.splits(statement, &rule, peers);
         let inputs = statement
             .inputs
@@ -38,7 +39,8 @@ impl Shard<'_, '_> {
 
         // Only a product's sum over all ranks can wait. Scaling a statistic before it is reduced
         // would cost a kernel of its own.
-        if maximises || sums && (kept.is_some() || rule.weight.is_none()) {
+        if maximises || sums && (kept.is_some() || rules::weight(self.program, statement).is_none())
+        {
             let op = if sums { Op::AllReduce } else { Op::AllMax };
             output = self.derive(op, output, Sharding::of(kept));
         }
@@ -58,18 +60,18 @@ impl Shard<'_, '_> {
         peers: &[ValueId],
     ) -> (Option<SplitId>, Option<SplitId>) {
         let result = self.program[statement.outputs[0]].ty.axes.clone();
-        let split = match rule.weight {
-            Some(weight) if weight.has_sides => {
-                let from = self.weight_split(weight.field, Side::From, &rule.sums_over);
-                let to = self.weight_split(weight.field, Side::To, &result);
+        let split = match rules::weight(self.program, statement) {
+            Some(weight) if rule.weight_has_sides => {
+                let from = self.weight_split(weight, Side::From, &rule.sums_over);
+                let to = self.weight_split(weight, Side::To, &result);
                 if let Some((from, to)) = from.zip(to) {
-                    self.refuse(weight.field, "on both sides", [from, to]);
+                    self.refuse(weight, "on both sides", [from, to]);
                 }
                 return (from.map(|(_, split)| split), to.map(|(_, split)| split));
             }
             Some(weight) => {
                 let axes = [&result[..], &rule.sums_over].concat();
-                self.weight_split(weight.field, Side::To, &axes)
+                self.weight_split(weight, Side::To, &axes)
                     .map(|(_, split)| split)
             }
             None => {

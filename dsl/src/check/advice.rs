@@ -2,15 +2,16 @@
 
 use super::item::{Item, Operand};
 use super::{Checker, Outcome, Reported};
-use crate::ast::{Literal, Name};
+use crate::ast::Name;
 use crate::diagnostic::Diagnostic;
+use crate::fixed::Literal;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::Element;
 use crate::model::AxisId;
 use crate::source::Span;
 
 impl Checker<'_> {
-    pub(super) fn expected<T>(&mut self, what: &str, found: &Operand) -> Outcome<T> {
+    pub fn expected<T>(&mut self, what: &str, found: &Operand) -> Outcome<T> {
         self.advise(what, found, None)
     }
 
@@ -158,7 +159,7 @@ impl Checker<'_> {
         })
     }
 
-    pub(super) fn mismatch(
+    pub fn mismatch(
         &self,
         span: Span,
         shown: &str,

@@ -13,8 +13,9 @@ use crate::fixed::{Fixed, Kind, Term};
 use crate::graph::{Body, Element, Fusion, Loop, Math, Op, Type, ValueId};
 use crate::load::Module;
 use crate::model::{
-    AxisId, Block, BlockId, Contents, Dimension, Field, Function, FunctionId, Place, Step, Task,
+    AxisId, Block, BlockId, Contents, Dimension, Field, Function, FunctionId, Place, Step,
 };
+use crate::presets::Batching;
 use crate::source::Span;
 
 const PARAMETER_LISTS: &str =
@@ -276,7 +277,7 @@ impl Checker<'_> {
     }
 
     /// The function of a block that takes one tensor, which is not joined.
-    pub(super) fn plain_function(
+    pub fn plain_function(
         &mut self,
         block: BlockId,
         input: Type,
@@ -357,7 +358,7 @@ impl Checker<'_> {
         Ok((every(parts.map(|part| self.floats(&part)))?, nestings))
     }
 
-    pub(super) fn result_span(&self, block: BlockId) -> Span {
+    pub fn result_span(&self, block: BlockId) -> Span {
         let body = &self.definitions[self.instances[block.0].definition].body;
         body.statements.last().map_or(body.span, |last| last.span)
     }
@@ -468,13 +469,14 @@ impl Checker<'_> {
             let axes = self.distinct(axes, shape.span).ok()?;
             *nesting = Nesting::of_axes(&axes);
             types.extend(axes.parts().into_iter().map(|axes| {
-                let element =
-                    if axes == [AxisId::TOKENS] && self.model.task == Task::CausalLm && !shape.wide
-                    {
-                        Element::TokenId
-                    } else {
-                        Element::Narrow
-                    };
+                let element = if axes == [AxisId::TOKENS]
+                    && self.model.preset.batching == Batching::Packed
+                    && !shape.wide
+                {
+                    Element::TokenId
+                } else {
+                    Element::Narrow
+                };
                 Type { element, axes }
             }));
         }

@@ -2,10 +2,10 @@
 
 use std::mem;
 
+use super::builtins::Builtin;
 use super::item::{Item, Layer, Operand};
 use super::joins::Nesting;
 use super::names::{Sought, suggest};
-use super::primitives::Builtin;
 use super::{Checker, Frame, Outcome, count, every};
 use crate::ast::{self, Annotation, Definition, Expr, ExprForm, Name, Parameter};
 use crate::diagnostic::Diagnostic;
@@ -194,9 +194,15 @@ impl Checker<'_> {
             Item::Fixed(key) if self.choosing_key(&key).is_some() => {
                 self.call_chosen(&key, name, &arguments, span)
             }
-            Item::Builtin(builtin) if let Some((parameters, required)) = builtin.parameters() => {
-                let matched = self.match_arguments(name, parameters, required, arguments, span)?;
-                self.builtin(builtin, matched, span)
+            Item::Builtin(Builtin::Function(function)) => {
+                self.call_function(function, name, arguments, span)
+            }
+            Item::Builtin(Builtin::Math(math)) => {
+                let operands = self.match_all(name, math.parameters(), arguments, span)?;
+                self.call_math(math, &operands, span)
+            }
+            Item::Builtin(Builtin::Schedule) => {
+                self.error(span, "`schedule` cannot be passed as a function")
             }
             Item::Definition(n, axes) if !self.definitions[n].is_block => {
                 let definition = self.definitions[n];

@@ -5,8 +5,9 @@
 use super::calls::Argument;
 use super::item::{Item, Operand};
 use super::{Checker, Outcome, Reported, every};
-use crate::ast::{Literal, Name};
+use crate::ast::Name;
 use crate::diagnostic::Diagnostic;
+use crate::fixed::Literal;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::{Math, Op};
 use crate::model::Key;

@@ -1,4 +1,4 @@
-//! The ways into a model: its own block, and an `entry draft` inside that.
+//! The ways into a model: its own block, and the entries inside that which its preset has.
 
 use std::mem;
 
@@ -10,10 +10,10 @@ use crate::ast::{Annotation, Definition, Entry, Name, Parameter};
 use crate::diagnostic::Diagnostic;
 use crate::graph::{Body, Element, Statement, Type, ValueId};
 use crate::load::Module;
-use crate::model::{AxisId, BlockId, Function, FunctionId, Task};
+use crate::model::{self, AxisId, BlockId, Function, FunctionId};
+use crate::presets::{Batching, EntryPreset, PRESETS, Ports, Preset};
+use crate::primitive::Reads;
 use crate::source::Span;
-
-const DRAFT: &str = "write `entry draft(next_ids: [tokens], state: [tokens, hidden]) { .. }`";
 
 fn ids() -> Type {
     Type {
@@ -23,7 +23,7 @@ fn ids() -> Type {
 }
 
 impl Checker<'_> {
-    /// Checks the block that the header names, from token ids to logits.
+    /// Checks the block that the header names.
     pub(super) fn entry(&mut self, main: &Module) -> Outcome<()> {
         let header = match main.syntax.headers.as_slice() {
             [header] => header,
@@ -44,12 +44,15 @@ impl Checker<'_> {
                 return self.fail(error.related(first.name.span, "the first"));
             }
         };
-        if !["causal_lm", "diffusion"].contains(&header.task.text.as_str()) {
+        if Preset::named(&header.task.text).is_none() {
             let error = Diagnostic::new(
                 header.task.span,
                 format!("`{}` models are not implemented", header.task.text),
             );
-            self.report(error.help("the kinds are `causal_lm` and `diffusion`"));
+            let kinds = PRESETS
+                .each_ref()
+                .map(|preset| format!("`{}`", preset.name));
+            self.report(error.help(format!("the kinds are {}", kinds.join(" and "))));
         }
         self.model.auto = self.shard_hint(&header.hints, "auto");
         self.model.name = header.name.text.clone();
@@ -76,9 +79,45 @@ impl Checker<'_> {
             Item::Definition(n, _) if self.definitions[n].is_block => n,
             other => return self.expected("a block", &other.at(header.name.span)),
         };
-        if self.model.task == Task::Diffusion {
-            return self.diffusion_model(definition);
+        match self.model.preset.entries[0].ports {
+            Ports::Fixed { .. } => self.block_as_entry(definition)?,
+            Ports::Declared { .. } => self.block_of_entries(definition)?,
         }
+        let order = self.model.preset.entries;
+        (self.model.entries)
+            .sort_by_key(|entry| order.iter().position(|it| it.name == entry.preset.name));
+        self.check_batching()
+    }
+
+    fn check_batching(&mut self) -> Outcome<()> {
+        let statements = self
+            .model
+            .functions
+            .iter()
+            .flat_map(|function| function.body.walk());
+        let unfit = statements.filter(|it| {
+            it.op.reads() == Reads::Sequence && self.batching == Some(Batching::Dense)
+        });
+        let spans = Vec::from_iter(unfit.map(|it| it.origin.span));
+        every(
+            spans
+                .into_iter()
+                .map(|span| self.error::<()>(span, "only a `causal_lm` model can run this")),
+        )
+        .map(drop)
+    }
+
+    pub(super) fn entry_named(&self, name: &str) -> Option<FunctionId> {
+        let found = self
+            .model
+            .entries
+            .iter()
+            .find(|entry| entry.preset.name == name);
+        found.map(|entry| entry.function)
+    }
+
+    /// The block itself goes from token ids to logits.
+    fn block_as_entry(&mut self, definition: usize) -> Outcome<()> {
         let Definition {
             name,
             generics,
@@ -91,15 +130,23 @@ impl Checker<'_> {
             return self.fail(error.help(format!("write `block {}(ids: [tokens])`", name.text)));
         }
         let block = self.instantiate(Instance::without_arguments(definition))?;
-        self.model.entry = self.plain_function(block, ids(), name.span)?;
-        let results = self.model.functions[self.model.entry.0]
-            .body
-            .results
-            .clone();
-        let state = (self.model.draft)
-            .map(|draft| self.ty(self.model.functions[draft.0].body.parameters[1]));
-        self.model.result = Some(self.result_span(block));
-        self.check_results(&results, state.as_ref(), self.result_span(block))
+        let (function, result) = (
+            self.plain_function(block, ids(), name.span)?,
+            self.result_span(block),
+        );
+        let body = |function: FunctionId| &self.model.functions[function.0].body;
+        let state =
+            (self.model.entries.first()).map(|draft| self.ty(body(draft.function).parameters[1]));
+        let (results, preset) = (
+            body(function).results.clone(),
+            &self.model.preset.entries[0],
+        );
+        self.model.entries.push(model::Entry {
+            preset,
+            function,
+            result,
+        });
+        self.check_results(&results, state.as_ref(), result)
     }
 
     /// Logits, and then a state where there is a draft.
@@ -131,22 +178,23 @@ impl Checker<'_> {
     }
 
     /// Runs `inner` as a function of its own, which sees the block's layers but no tensor.
-    pub(super) fn by_itself<T>(
+    fn by_itself<T>(
         &mut self,
+        preset: &'static EntryPreset,
         inner: impl FnOnce(&mut Self) -> T,
     ) -> (T, Vec<Statement>) {
         let mut bindings = self.frame.bindings.clone();
         bindings.retain(|(_, item)| !is_computed(item));
         let outer = mem::replace(&mut self.frame.bindings, bindings);
         let caller = mem::take(&mut self.draft);
-        self.draft.is_entry = true;
+        self.draft.entry = Some(preset);
         let outcome = inner(self);
         self.frame.bindings = outer;
         (outcome, mem::replace(&mut self.draft, caller).statements)
     }
 
     /// The model's own block, if an `entry` may stand here.
-    pub(super) fn entry_owner(&mut self, span: Span) -> Outcome<BlockId> {
+    fn entry_owner(&mut self, span: Span) -> Outcome<BlockId> {
         match self.frame.owner {
             Some((block, _)) if self.depth == 1 && self.model[block].name == self.model.name => {
                 Ok(block)
@@ -158,19 +206,71 @@ impl Checker<'_> {
         }
     }
 
-    pub(super) fn draft_entry(&mut self, entry: &Entry) -> Outcome<()> {
-        let (block, [next_ids, state]) = self.draft_head(entry)?;
+    /// An `entry` inside the model's own block.
+    pub(super) fn inner_entry(&mut self, entry: &Entry) -> Outcome<()> {
+        let (Name { text, span }, Preset { entries, help, .. }) = (&entry.name, self.model.preset);
+        let block = self.entry_owner(*span)?;
+        let is_block = matches!(entries[0].ports, Ports::Fixed { .. });
+        let Some(preset) = entries[usize::from(is_block)..]
+            .iter()
+            .find(|it| it.name == text)
+        else {
+            let error = Diagnostic::new(*span, format!("the engine runs no entry `{text}`"));
+            return self.fail(error.help(*help));
+        };
+        if self.entry_named(text).is_some() {
+            return self.error(*span, format!("a model has one `entry {text}`"));
+        }
+        let result = (entry.body.statements.last()).map_or(entry.body.span, |last| last.span);
+        let (outcome, body) = match preset.ports {
+            Ports::Fixed { .. } => self.draft_entry(entry, preset, result)?,
+            Ports::Declared { result, given, .. } => {
+                let (outcome, statements) =
+                    self.by_itself(preset, |this| this.declared_entry(entry, result, given));
+                (
+                    outcome,
+                    Body {
+                        parameters: Vec::new(),
+                        statements,
+                        results: Vec::new(),
+                    },
+                )
+            }
+        };
+        // It stands even if it is wrong, so that it is not also reported as missing.
+        let function = FunctionId(self.model.functions.len());
+        self.model.functions.push(Function { block, body });
+        self.model.entries.push(model::Entry {
+            preset,
+            function,
+            result,
+        });
+        outcome
+    }
+
+    fn draft_entry(
+        &mut self,
+        entry: &Entry,
+        preset: &'static EntryPreset,
+        span: Span,
+    ) -> Outcome<(Outcome<()>, Body)> {
+        let ([next_ids, state], None) = (&entry.inputs[..], &entry.result) else {
+            let message = match entry.result {
+                Some(_) => "a draft does not state its result",
+                None => "a draft takes the next token ids and a state",
+            };
+            return self
+                .fail(Diagnostic::new(entry.name.span, message).help(self.model.preset.help));
+        };
         let state_type = self.state_type(state)?;
         let parameters = vec![self.value(ids()), self.value(state_type.clone())];
-        let span = (entry.body.statements.last()).map_or(entry.body.span, |last| last.span);
-        let (results, statements) = self.by_itself(|this| {
+        let (results, statements) = self.by_itself(preset, |this| {
             this.bind(&next_ids.name, Item::Tensor(parameters[0]));
             this.bind(&state.name, Item::Tensor(parameters[1]));
             let last = this.descend(span, |this| this.body(&entry.body))?;
             this.results(last, span)
         });
 
-        // It stands even if it is wrong, so that the block is still expected to give a state.
         let body = Body {
             parameters,
             statements,
@@ -183,25 +283,9 @@ impl Checker<'_> {
             ),
             false => Ok(()),
         };
-        self.model.draft = Some(FunctionId(self.model.functions.len()));
-        self.model.functions.push(Function { block, body });
-        let fits = self.check_results(&results?.0, Some(&state_type), span);
-        every([placed, fits]).map(drop)
-    }
-
-    fn draft_head<'e>(&mut self, entry: &'e Entry) -> Outcome<(BlockId, &'e [Parameter; 2])> {
-        let Name { text, span } = &entry.name;
-        let block = self.entry_owner(*span)?;
-        let message = match entry.inputs[..].try_into() {
-            _ if text != "draft" => format!("the engine runs no entry `{text}`"),
-            _ if self.model.draft.is_some() => {
-                return self.error(*span, "a model has one `entry draft`");
-            }
-            _ if entry.result.is_some() => "a draft does not state its result".to_owned(),
-            Ok(inputs) => return Ok((block, inputs)),
-            _ => "a draft takes the next token ids and a state".to_owned(),
-        };
-        self.fail(Diagnostic::new(*span, message).help(DRAFT))
+        let fits =
+            results.and_then(|(results, _)| self.check_results(&results, Some(&state_type), span));
+        Ok((every([placed, fits]).map(drop), body))
     }
 
     fn state_type(&mut self, state: &Parameter) -> Outcome<Type> {
@@ -218,7 +302,7 @@ impl Checker<'_> {
             }
         }
         let message = "a state is a row of the model's own floats for each token";
-        self.fail(Diagnostic::new(state.name.span, message).help(DRAFT))
+        self.fail(Diagnostic::new(state.name.span, message).help(self.model.preset.help))
     }
 }
 

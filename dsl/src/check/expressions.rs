@@ -3,8 +3,9 @@
 use super::item::{Item, Layer, Operand};
 use super::names::Sought;
 use super::{Checker, Outcome, every};
-use crate::ast::{Expr, ExprForm, Literal};
+use crate::ast::{Expr, ExprForm};
 use crate::diagnostic::Diagnostic;
+use crate::fixed::Literal;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::{Element, Math};
 use crate::limits;

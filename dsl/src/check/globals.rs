@@ -3,12 +3,14 @@
 use super::item::Item;
 use super::names::suggest;
 use super::{Checker, Frame, Outcome, Reported, every};
-use crate::ast::{self, AxisItem, ConfigItem, Expr, ExprForm, KindForm, Literal, Name};
+use crate::ast::{self, AxisItem, ConfigItem, Expr, ExprForm, KindForm, Name};
 use crate::diagnostic::Diagnostic;
+use crate::fixed::Literal;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::limits;
 use crate::load::Module;
-use crate::model::{Axis, AxisId, Dimension, Key, Split, Task};
+use crate::model::{Axis, AxisId, Dimension, Key, Split};
+use crate::presets::Batching;
 use crate::source::{Sources, Span};
 
 impl<'a> Checker<'a> {
@@ -18,12 +20,8 @@ impl<'a> Checker<'a> {
             ..Frame::default()
         };
         if module.file == Sources::LIBRARY {
-            let name = match self.model.task {
-                Task::CausalLm => "tokens",
-                Task::Diffusion => "batch",
-            };
             self.model.axes.push(Axis {
-                name: name.into(),
+                name: self.model.preset.batching.axis().into(),
                 size: None,
                 tokens: None,
                 span: Span::default(),
@@ -343,9 +341,9 @@ impl<'a> Checker<'a> {
     fn axis(&mut self, name: &Name, size: Option<&Expr>, split: bool) -> Outcome<Item> {
         let Some(size) = size else {
             let error = Diagnostic::new(name.span, format!("`{}` needs a size", name.text));
-            return self.fail(error.help(match self.model.task {
-                Task::CausalLm => "give one after `=`; only `tokens` is sized by the inputs",
-                Task::Diffusion => "give one after `=`, or declare this token axis by itself",
+            return self.fail(error.help(match self.model.preset.batching {
+                Batching::Packed => "give one after `=`; only `tokens` is sized by the inputs",
+                Batching::Dense => "give one after `=`, or declare this token axis by itself",
             }));
         };
         let size = self.operand(size)?;

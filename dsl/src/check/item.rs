@@ -1,7 +1,7 @@
 //! What an expression evaluates to, and its conversion to what a place expects.
 
+use super::builtins::Builtin;
 use super::names::Sought;
-use super::primitives::Builtin;
 use super::{Checker, Outcome, every};
 use crate::ast::{AxisExpr, Expr, Shape};
 use crate::fixed::{Fixed, Kind, Term};
@@ -81,7 +81,7 @@ impl Checker<'_> {
         }
     }
 
-    pub(super) fn fixed(&mut self, operand: &Operand, kind: &Kind) -> Outcome<Fixed> {
+    pub fn fixed(&mut self, operand: &Operand, kind: &Kind) -> Outcome<Fixed> {
         match &operand.item {
             Item::Fixed(fixed) if let Some(converted) = fixed.convert(kind) => {
                 self.check_ratio(fixed, &converted, operand.span)?;
@@ -126,7 +126,24 @@ impl Checker<'_> {
         }
     }
 
-    pub(super) fn floats(&mut self, operand: &Operand) -> Outcome<ValueId> {
+    /// The input of a matmul, RoPE or attention: `[tokens, ..]`, in the model's own floats.
+    pub fn rows(&mut self, x: &Operand) -> Outcome<ValueId> {
+        let value = self.floats(x)?;
+        let axes = self.ty(value).axes;
+        if !matches!(
+            self.model.rows_and_columns(&axes),
+            ([AxisId::TOKENS, ..], [_, ..])
+        ) {
+            let (first, found) = (&self.model[AxisId::TOKENS].name, self.shape(value));
+            return self.error(
+                x.span,
+                format!("expected the axes `[{first}, ..]`, found `{found}`"),
+            );
+        }
+        self.cast(value, Element::Narrow, x.span)
+    }
+
+    pub fn floats(&mut self, operand: &Operand) -> Outcome<ValueId> {
         let value = self.tensor(operand)?;
         if self.ty(value).element == Element::TokenId {
             return self.expected_value("a tensor of floats", None, operand);
@@ -134,7 +151,7 @@ impl Checker<'_> {
         Ok(value)
     }
 
-    pub(super) fn ids(&mut self, operand: &Operand) -> Outcome<ValueId> {
+    pub fn ids(&mut self, operand: &Operand) -> Outcome<ValueId> {
         match operand.item {
             Item::Tensor(ids) if self.ty(ids).element == Element::TokenId => Ok(ids),
             _ => self.expected("token ids", operand),
@@ -164,7 +181,7 @@ impl Checker<'_> {
         }
     }
 
-    pub(super) fn axes(&mut self, operand: &Operand) -> Outcome<Dimension> {
+    pub fn axes(&mut self, operand: &Operand) -> Outcome<Dimension> {
         match &operand.item {
             Item::Axes(axes) => Ok(axes.clone()),
             _ => self.expected_axis(operand),
@@ -195,8 +212,22 @@ impl Checker<'_> {
         self.axis_expressions(factors).map(Dimension::product)
     }
 
+    pub fn one_axis(&mut self, operand: &Operand) -> Outcome<AxisId> {
+        let axes = self.axes(operand)?;
+        match self.plain(axes, operand.span)?[..] {
+            [axis] if axis != AxisId::TOKENS => Ok(axis),
+            _ => {
+                let message = format!(
+                    "expected one axis, other than `{}`",
+                    self.model[AxisId::TOKENS].name
+                );
+                self.error(operand.span, message)
+            }
+        }
+    }
+
     /// Axes in a place that takes no join.
-    pub(super) fn plain(&mut self, axes: Dimension, span: Span) -> Outcome<Vec<AxisId>> {
+    pub fn plain(&mut self, axes: Dimension, span: Span) -> Outcome<Vec<AxisId>> {
         if axes.is_joined() {
             return self.error(span, "joined axes cannot stand here");
         }
@@ -230,17 +261,12 @@ impl Checker<'_> {
     }
 
     /// The name of the first axis whose length the inputs give.
-    pub(super) fn unsized_among(&self, axes: &[AxisId]) -> Option<String> {
+    pub fn unsized_among(&self, axes: &[AxisId]) -> Option<String> {
         let mut axes = axes.iter().map(|&axis| &self.model[axis]);
         Some(axes.find(|axis| axis.size.is_none())?.name.clone())
     }
 
-    pub(super) fn expect_axes(
-        &mut self,
-        value: ValueId,
-        wanted: &[AxisId],
-        span: Span,
-    ) -> Outcome<()> {
+    pub fn expect_axes(&mut self, value: ValueId, wanted: &[AxisId], span: Span) -> Outcome<()> {
         let found = self.ty(value).axes;
         if found == wanted {
             return Ok(());

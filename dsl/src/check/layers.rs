@@ -4,13 +4,14 @@
 //! the source and added only once.
 
 use super::blocks::Instance;
+use super::builtins::Builtin;
 use super::item::{Item, Layer, Operand};
 use super::joins::Nesting;
 use super::names::Sought;
-use super::primitives::Builtin;
 use super::{Checker, Outcome, Reported, every};
-use crate::ast::{self, Expr, Hint, LayerType, Literal, Name, Shape};
+use crate::ast::{self, Expr, Hint, LayerType, Name, Shape};
 use crate::diagnostic::Diagnostic;
+use crate::fixed::Literal;
 use crate::fixed::{Fixed, Kind, Operator, Term};
 use crate::graph::{Element, Type};
 use crate::limits;
@@ -232,7 +233,7 @@ impl Checker<'_> {
         })
     }
 
-    pub(super) fn mark_used(&mut self, layer: &Layer) {
+    pub fn mark_used(&mut self, layer: &Layer) {
         self.model.blocks[layer.owner.0].fields[layer.field].used = true;
     }
 

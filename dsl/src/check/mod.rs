@@ -6,57 +6,67 @@
 
 mod advice;
 mod blocks;
+mod builtins;
 mod calls;
+mod causal_conv;
 mod chosen;
 mod control;
-mod diffusion;
 mod entries;
 mod experts;
 mod expressions;
 mod externs;
+mod fixed_functions;
 mod globals;
 mod hints;
 mod item;
 mod joins;
-mod latent;
+mod layer_calls;
 mod layers;
+mod maths;
 mod names;
 pub mod part;
-mod primitives;
-mod products;
-mod recurrent;
+mod ports;
+mod reshapes;
+mod schedule;
 mod shards;
-mod stacks;
 mod statements;
 mod token_axes;
-mod unmasked;
 
 use std::collections::{HashMap, HashSet};
 
 use self::blocks::{Checked, Instance, Signature};
-use self::item::Item;
+pub use self::builtins::{Arguments, Function};
+pub use self::experts::ONLY_ROUTED;
+pub use self::item::{Item, Layer, Operand};
+pub use self::layer_calls::EMBED;
 use crate::ast::{Definition, Name};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::Fixed;
 use crate::graph::{Body, Fusion, Op, Origin, Statement, Type, Value, ValueId};
 use crate::limits;
 use crate::load::Module;
-use crate::model::{BlockId, Model, Place, Task, VariableId};
+use crate::model::{BlockId, Model, Place, VariableId};
+use crate::presets::{Batching, EntryPreset, Preset};
 use crate::source::Span;
 
 /// An error has been recorded. Whatever depends on the failed part stays silent.
 #[derive(Clone, Copy, Debug)]
-struct Reported;
+pub struct Reported;
 
-type Outcome<T> = Result<T, Reported>;
+pub type Outcome<T> = Result<T, Reported>;
 
-pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
+pub fn check(
+    modules: &[Module],
+    primitives: &'static [Function],
+) -> Result<Model, Vec<Diagnostic>> {
     let main = modules.last().expect("the model's own file is loaded");
-    let mut checker = Checker::default();
-    if (main.syntax.headers.iter()).any(|header| header.task.text == "diffusion") {
-        checker.model.task = Task::Diffusion;
-    }
-    checker.task = Some(checker.model.task);
+    let mut checker = Checker {
+        primitives,
+        ..Checker::default()
+    };
+    let named = (main.syntax.headers.iter()).find_map(|header| Preset::named(&header.task.text));
+    checker.model.preset = named.unwrap_or_default();
+    checker.batching = Some(checker.model.preset.batching);
     for module in modules {
         checker.module(module);
     }
@@ -65,20 +75,21 @@ pub fn check(modules: &[Module]) -> Result<Model, Vec<Diagnostic>> {
 }
 
 #[derive(Default)]
-struct Checker<'a> {
-    model: Model,
+pub struct Checker<'a> {
+    pub model: Model,
+    primitives: &'static [Function],
     /// `None` in a file that models of either kind may import.
-    task: Option<Task>,
+    pub batching: Option<Batching>,
     errors: Vec<Diagnostic>,
     /// The top-level names of each file.
     globals: HashMap<usize, HashMap<String, (Item, Span)>>,
     /// The keys and axes of the file whose top level is being checked.
     upcoming: Vec<&'a Name>,
-    definitions: Vec<&'a Definition>,
+    pub definitions: Vec<&'a Definition>,
     /// The definitions whose bodies have been run.
     reached: HashSet<usize>,
     /// What each of the model's blocks is an instance of.
-    instances: Vec<Instance>,
+    pub instances: Vec<Instance>,
     checked: HashMap<Signature, Outcome<Checked>>,
     frame: Frame,
     draft: Draft,
@@ -88,8 +99,6 @@ struct Checker<'a> {
     expressions: usize,
     /// A limit on the model's size was passed, so nothing more is checked.
     exhausted: bool,
-    /// The entries of a diffusion model that have been reached.
-    entries: Vec<&'static str>,
 }
 
 /// The scope of the block or `fn` being run.
@@ -120,8 +129,8 @@ struct Draft {
     fusion: Fusion,
     overlaps: bool,
     strategy: Option<&'static str>,
-    /// Whether it is an `entry` inside the model's own block.
-    is_entry: bool,
+    /// If it is an `entry` inside the model's own block.
+    entry: Option<&'static EntryPreset>,
 }
 
 impl Checker<'_> {
@@ -159,11 +168,11 @@ impl Checker<'_> {
         Reported
     }
 
-    fn fail<T>(&mut self, error: Diagnostic) -> Outcome<T> {
+    pub fn fail<T>(&mut self, error: Diagnostic) -> Outcome<T> {
         Err(self.report(error))
     }
 
-    fn error<T>(&mut self, span: Span, message: impl Into<String>) -> Outcome<T> {
+    pub fn error<T>(&mut self, span: Span, message: impl Into<String>) -> Outcome<T> {
         self.fail(Diagnostic::new(span, message))
     }
 
@@ -235,11 +244,11 @@ impl Checker<'_> {
         }
     }
 
-    fn ty(&self, value: ValueId) -> Type {
+    pub fn ty(&self, value: ValueId) -> Type {
         self.model.values[value.0].ty.clone()
     }
 
-    fn shape(&self, value: ValueId) -> String {
+    pub fn shape(&self, value: ValueId) -> String {
         self.model.show_axes(&self.model.values[value.0].ty.axes)
     }
 
@@ -254,7 +263,13 @@ impl Checker<'_> {
     }
 
     /// Appends a statement with one result.
-    fn operation(&mut self, op: Op, inputs: &[ValueId], ty: Type, span: Span) -> Outcome<ValueId> {
+    pub fn operation(
+        &mut self,
+        op: Op,
+        inputs: &[ValueId],
+        ty: Type,
+        span: Span,
+    ) -> Outcome<ValueId> {
         let output = self.value(ty);
         self.append(op, inputs.to_vec(), vec![output], Vec::new(), span)?;
         Ok(output)
@@ -308,7 +323,7 @@ impl Checker<'_> {
 }
 
 /// Like `collect`, but it does not stop at a failure, so that every error is reported.
-fn every<T>(outcomes: impl IntoIterator<Item = Outcome<T>>) -> Outcome<Vec<T>> {
+pub fn every<T>(outcomes: impl IntoIterator<Item = Outcome<T>>) -> Outcome<Vec<T>> {
     outcomes
         .into_iter()
         .collect::<Vec<_>>()

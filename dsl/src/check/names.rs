@@ -1,11 +1,10 @@
 //! What a name means, and why one that cannot be found is missing.
 
 use super::item::Item;
-use super::primitives;
 use super::{Checker, Outcome, Reported};
 use crate::ast::{Body, Expr, ExprForm, Name, StatementForm};
 use crate::diagnostic::Diagnostic;
-use crate::model::Task;
+use crate::presets::Batching;
 use crate::source::Sources;
 
 /// What the place of a name calls for, which narrows the suggestions.
@@ -69,10 +68,10 @@ impl Checker<'_> {
         let defined = files.find_map(|file| self.globals.get(&file)?.get(name));
         defined
             .map(|(item, _)| item.clone())
-            .or_else(|| match (name, self.task) {
-                ("batch", Some(Task::CausalLm)) | ("tokens", Some(Task::Diffusion)) => None,
-                ("batch", _) => primitives::builtin("tokens"),
-                _ => primitives::builtin(name),
+            .or_else(|| match (name, self.batching) {
+                ("batch" | "tokens", Some(batching)) if name != batching.axis() => None,
+                ("batch", _) => self.builtin("tokens"),
+                _ => self.builtin(name),
             })
     }
 
@@ -104,7 +103,7 @@ impl Checker<'_> {
             error
                 .related(local.span, "it is declared only here")
                 .help("move the declaration up")
-        } else if let Some(local) = local.filter(|_| self.draft.is_entry) {
+        } else if let Some(local) = local.filter(|_| self.draft.entry.is_some()) {
             let help =
                 "an `entry` runs by itself, so it sees its block's layers but not its tensors";
             error.related(local.span, "it is declared here").help(help)
@@ -120,7 +119,7 @@ impl Checker<'_> {
         } else if let Some(span) = elsewhere {
             let help = "a file sees only its own names, and those that it imports";
             error.related(span, "another file declares it").help(help)
-        } else if is_among("tokens seq seq_len") && self.model.task == Task::Diffusion {
+        } else if is_among("tokens seq seq_len") && self.batching == Some(Batching::Dense) {
             error.help("a `diffusion` model has `batch`, and declares its token axes: `axis image`")
         } else if let Some((_, help)) = FOREIGN.iter().find(|(words, _)| is_among(words)) {
             error.help(*help)
@@ -130,7 +129,7 @@ impl Checker<'_> {
     }
 
     fn misspelt(&self, error: Diagnostic, text: &str, sought: Sought) -> Diagnostic {
-        let builtins = primitives::builtins();
+        let builtins = self.builtins();
         let files = [self.frame.file, Sources::LIBRARY].map(|file| self.globals.get(&file));
         let globals = files
             .into_iter()

@@ -5,7 +5,6 @@ use super::item::Item;
 use super::{Checker, Outcome, count};
 use crate::ast::{Body, Expr, Name, Statement, StatementForm};
 use crate::diagnostic::Diagnostic;
-use crate::model::Task;
 
 impl Checker<'_> {
     /// Returns the value of the last statement. Names that the body binds end with it.
@@ -112,10 +111,7 @@ impl Checker<'_> {
             }
             StatementForm::Entry(entry) => {
                 self.check_hints(hints, &[]);
-                match self.model.task {
-                    Task::CausalLm => self.draft_entry(entry)?,
-                    Task::Diffusion => self.diffusion_entry(entry)?,
-                }
+                self.inner_entry(entry)?;
             }
             StatementForm::Axis(name, axes) => {
                 self.check_hints(hints, &[]);

@@ -1,13 +1,26 @@
-//! The token axes of a diffusion model, whose lengths its inputs give: declaring and joining them.
+//! The token axes of a dense batch, whose lengths its inputs give: declaring and joining them.
 
 use super::item::{Item, Operand};
 use super::{Checker, Outcome, every};
 use crate::ast::{AxisItem, Expr, ExprForm, Name};
 use crate::diagnostic::Diagnostic;
-use crate::graph::{Op, Type, ValueId};
+use crate::graph::{Type, ValueId};
 use crate::limits;
-use crate::model::{Axis, AxisId, Dimension, Makeup, Task, Tokens};
+use crate::model::{Axis, AxisId, Dimension, Makeup, Tokens};
+use crate::presets::Batching;
+use crate::primitive::{Operands, Primitive, Reads, Rule, Setting};
 use crate::source::Span;
+
+/// The tokens of its operands, one after the other.
+static JOIN_TOKENS: Primitive = Primitive {
+    name: "join_tokens",
+    operands: Operands::List,
+    result: Some("joined"),
+    reads: Reads::OwnRow,
+    effect: None,
+    computes: false,
+    rule: |_| Rule::default(),
+};
 
 impl Checker<'_> {
     /// Whether each axis of the item has no size, or is a product of token axes.
@@ -23,7 +36,7 @@ impl Checker<'_> {
             Some(ExprForm::Tuple(sides)) => sides.iter().all(names_tokens),
             other => other.is_none(),
         };
-        self.task != Some(Task::CausalLm) && item.axes.iter().all(|(_, size)| is_tokens(size))
+        self.batching != Some(Batching::Packed) && item.axes.iter().all(|(_, size)| is_tokens(size))
     }
 
     pub(super) fn token_axes(&mut self, item: &AxisItem) {
@@ -71,7 +84,20 @@ impl Checker<'_> {
         AxisId(self.model.axes.len() - 1)
     }
 
-    pub(super) fn makeup(&self, axis: AxisId) -> Option<&Makeup> {
+    /// [`Self::rows`] of a dense batch.
+    pub fn sample_rows(&mut self, x: &Operand) -> Outcome<ValueId> {
+        let value = self.rows(x)?;
+        if self.model.token_axis(&self.ty(value).axes).is_none() {
+            let message = format!(
+                "expected `batch` and a token axis, found `{}`",
+                self.shape(value)
+            );
+            return self.error(x.span, message);
+        }
+        Ok(value)
+    }
+
+    pub fn makeup(&self, axis: AxisId) -> Option<&Makeup> {
         Some(&self.model[axis].tokens.as_ref()?.makeup)
     }
 
@@ -145,7 +171,13 @@ impl Checker<'_> {
         let (values, element) = self.alike(&values, span)?;
         let joined = self.joined_axis(tokens, span)?;
         let axes = self.with_tokens(&types[0].axes, joined);
-        self.operation(Op::JoinTokens, &values, Type { element, axes }, span)
+        self.primitive(
+            &JOIN_TOKENS,
+            &values,
+            [Setting::Axis(joined)],
+            Type { element, axes },
+            span,
+        )
     }
 
     /// The parts of a value's token axis, if that is joined.
@@ -169,8 +201,7 @@ impl Checker<'_> {
                 axes: self.with_tokens(&ty.axes, part),
                 ..ty
             };
-            self.operation(Op::Pick(joined, n), &[whole], ty, span)
-                .map(Item::Tensor)
+            self.pick(whole, (joined, n), ty, span).map(Item::Tensor)
         }))
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Pair, Parsed, Parser, Rule, all, find, get};
 use crate::ast::*;
-use crate::fixed::Operator;
+use crate::fixed::{Literal, Operator};
 use crate::limits;
 
 impl Parser {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::{Pair, Rule, all, find};
-use crate::source::Span;
+use crate::source::{Sources, Span};
 
 #[derive(Default)]
 pub struct Outline<'a> {
@@ -62,7 +62,15 @@ pub struct Hint<'a> {
     pub item: Span,
 }
 
-pub fn outline(file: usize, tree: Pair<'_>) -> Outline<'_> {
+impl Sources {
+    /// The names in one of the files, if it parses.
+    pub(crate) fn outline(&self, file: usize) -> Option<Outline<'_>> {
+        let tree = super::recover::tree(file, &self.files.get(file)?.text)?;
+        Some(outline(file, tree))
+    }
+}
+
+fn outline(file: usize, tree: Pair<'_>) -> Outline<'_> {
     let mut walker = Walker::default();
     for item in all(&tree, Rule::item) {
         walker.item.file = file;

@@ -44,6 +44,26 @@ impl Recorder {
         Ok((rotated, self.store(k, v, Some(rotation))?))
     }
 
+    #[doc(hidden)]
+    pub fn causal_attention(
+        &self,
+        q: Tensor,
+        cache: Cache,
+        scale: Option<f64>,
+        window: Option<i64>,
+        soft_cap: Option<f64>,
+    ) -> Result<Tensor> {
+        self.attend(
+            q,
+            cache,
+            Attention {
+                scale,
+                window,
+                soft_cap,
+            },
+        )
+    }
+
     pub fn attend(&self, q: Tensor, Cache(cache): Cache, options: Attention) -> Result<Tensor> {
         let axes = self.view(q).axes;
         let (queries, keys) = (heads(&axes)?, self.record.borrow().caches[cache]);

@@ -67,7 +67,7 @@ impl Recorder {
     pub fn receive<const N: usize>(&self, shapes: [&[Axis]; N]) -> Result<[Tensor; N]> {
         Ok(shapes.map(|axes| {
             if !self.crossing.get().receives || Axis::held(axes) == 0 {
-                return self.zeros(axes);
+                return self.zero_view(axes);
             }
             let (tensor, out) = self.allocate(axes, self.dtype);
             self.cross(Exchange::Receive(out), axes);

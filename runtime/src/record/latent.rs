@@ -34,7 +34,7 @@ impl Recorder {
     /// Causal attention of queries `plain | rotary`, where `expand` makes each head's plain key and
     /// its value from the latent.
     #[doc(hidden)]
-    pub fn attend_latent(
+    pub fn latent_attention(
         &self,
         rotary: Tensor,
         Cache(cache): Cache,

@@ -51,7 +51,7 @@ impl Recorder {
     }
 
     #[doc(hidden)]
-    pub fn given(
+    pub fn input_tensor(
         &self,
         name: &'static str,
         stored: &[&[Axis]],
@@ -69,9 +69,14 @@ impl Recorder {
     }
 
     #[doc(hidden)]
-    pub fn result(&self, tensor: Tensor, stored: &[&[Axis]]) -> Result<()> {
+    pub fn output_tensor(
+        &self,
+        name: &'static str,
+        tensor: Tensor,
+        stored: &[&[Axis]],
+    ) -> Result<()> {
         let rows = self.matrix(self.copy(tensor, Dtype::F32)?)?;
-        let port = Port::new("sample", stored, &self.view(tensor).axes, rows);
+        let port = Port::new(name, stored, &self.view(tensor).axes, rows);
         self.record.borrow_mut().result = Some(port);
         Ok(())
     }

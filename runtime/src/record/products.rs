@@ -91,7 +91,7 @@ impl Recorder {
     /// `[tokens, batch.., over..]` times a weight with those axes and more, in any order: a product
     /// for each index of the batch axes. A partial sum where `over` is split.
     #[doc(hidden)]
-    pub fn product(&self, x: Tensor, weight: &Weight, over: &[Axis]) -> Result<Tensor> {
+    pub fn matmul(&self, x: Tensor, weight: &Weight, over: &[Axis]) -> Result<Tensor> {
         let axes = self.view(x).axes;
         let (_, columns) = Axis::rows_and_columns(&axes);
         let batch = &columns[..columns.len() - over.len()];

@@ -245,11 +245,15 @@ impl Recorder {
 
     /// Zeros that take no memory and no launch.
     pub fn zeros_like(&self, tensor: Tensor) -> Tensor {
-        self.zeros(&self.view(tensor).axes)
+        self.zero_view(&self.view(tensor).axes)
     }
 
     #[doc(hidden)]
-    pub fn zeros(&self, axes: &[Axis]) -> Tensor {
+    pub fn zeros(&self, axes: &[Axis]) -> Result<Tensor> {
+        Ok(self.zero_view(axes))
+    }
+
+    pub(super) fn zero_view(&self, axes: &[Axis]) -> Tensor {
         self.tensor(View {
             strides: vec![0; axes.len()],
             ..View::dense(Storage::Zeros, axes)
@@ -275,7 +279,7 @@ impl Recorder {
 
     /// The rows whose logits the engine asked for.
     #[doc(hidden)]
-    pub fn wanted(&self, tensor: Tensor) -> Result<Tensor> {
+    pub fn logit_rows(&self, tensor: Tensor) -> Result<Tensor> {
         let Some(rows) = self.bucket.wanted else {
             return Ok(tensor);
         };

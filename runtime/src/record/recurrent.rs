@@ -68,7 +68,7 @@ impl Scan {
 
 impl Recorder {
     #[doc(hidden)]
-    pub fn convolve(&self, x: Tensor, layer: &CausalConv) -> Result<Tensor> {
+    pub fn causal_conv(&self, x: Tensor, layer: &CausalConv) -> Result<Tensor> {
         let slab = |weight: &Weight| self.slab(Slab::dense(weight, Dtype::F32));
         let (result, out) = self.allocate(&self.view(x).axes, self.dtype);
         let taps = Axis::held(&layer.weight.rows_and_columns().1);
@@ -84,7 +84,15 @@ impl Recorder {
     }
 
     #[doc(hidden)]
-    pub fn scan(&self, [x, dt, a_log, b, c, d]: [Tensor; 6]) -> Result<Tensor> {
+    pub fn selective_scan(
+        &self,
+        x: Tensor,
+        dt: Tensor,
+        a_log: Tensor,
+        b: Tensor,
+        c: Tensor,
+        d: Tensor,
+    ) -> Result<Tensor> {
         let axes = self.view(b).axes;
         let (state, groups) = axes[1..].split_last().expect("`b` has an axis of state");
         if state.len > MAX_STATE_WIDTH {

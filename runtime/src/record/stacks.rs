@@ -8,7 +8,7 @@ use crate::{Dtype, Result};
 impl Recorder {
     /// One index of an axis, or one part of a joined token axis. It takes no launch.
     #[doc(hidden)]
-    pub fn pick(&self, tensor: Tensor, axis: Axis, index: usize) -> Tensor {
+    pub fn pick(&self, tensor: Tensor, axis: Axis, index: usize) -> Result<Tensor> {
         let mut view = self.view(tensor);
         let place = view.axes.iter().position(|own| own.name == axis.name);
         let place = place.expect("the compiler has checked the axes");
@@ -21,7 +21,7 @@ impl Recorder {
             view.axes.remove(place);
             view.offset += index * view.strides.remove(place);
         }
-        self.tensor(view)
+        Ok(self.tensor(view))
     }
 
     /// The tokens of the parts, one after the other. Where the parts are the same columns of merged
@@ -34,7 +34,7 @@ impl Recorder {
         let tokens = Axis::rows_and_columns(&axes).0.len() - 1;
         axes[tokens] = joined;
         let Some(&first) = parts.first() else {
-            return Ok(self.zeros(&axes));
+            return Ok(self.zero_view(&axes));
         };
         let lines_up = |part: &Matrix| {
             let len = self.record.borrow().buffers[part.buffer].len;

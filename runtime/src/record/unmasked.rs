@@ -158,7 +158,7 @@ impl Recorder {
 
     /// The scale defaults to one over the square root of the head width.
     #[doc(hidden)]
-    pub fn attend_all(&self, [q, k, v]: [Tensor; 3], scale: Option<f64>) -> Result<Tensor> {
+    pub fn attention(&self, q: Tensor, k: Tensor, v: Tensor, scale: Option<f64>) -> Result<Tensor> {
         let (axes, keys) = (self.view(q).axes, self.view(k).axes[1].name);
         let (queries, head_width) = (axes[1].name, axes[axes.len() - 1].len);
         self.known_length(keys)?;

@@ -1,12 +1,26 @@
-//! Embeddings, linear layers and `linear`.
+//! Calls of the built-in layers.
 
 use super::item::{Item, Operand};
 use super::joins::Nesting;
 use super::{Checker, Outcome, every};
-use crate::diagnostic::Diagnostic;
 use crate::graph::{Element, Math, Op, Type, ValueId};
 use crate::model::{AxisId, Contents, Dimension, Field, Place, Step};
+use crate::primitive::{Call, Operands, Primitive, Reads, Rule, Setting};
 use crate::source::Span;
+
+pub static EMBED: Primitive = Primitive {
+    name: "embed",
+    operands: Operands::Named(&["ids"]),
+    result: None,
+    reads: Reads::EveryRow,
+    effect: None,
+    computes: true,
+    rule: |shapes| Rule {
+        sums_over: shapes.layer_inputs.clone(),
+        weight_has_sides: true,
+        ..Rule::default()
+    },
+};
 
 pub fn per_token(axes: &[AxisId]) -> Vec<AxisId> {
     [&[AxisId::TOKENS], axes].concat()
@@ -36,9 +50,13 @@ impl Checker<'_> {
                 }))?;
                 Ok(Nesting::of_axes(to).fill(&mut outputs.into_iter()))
             }
-            Contents::Embedding { vocab, width } => {
+            Contents::Embedding { width, .. } => {
                 let ids = self.ids(x)?;
-                self.weighted(Op::Embed(place, *vocab), ids, width, span)
+                let call = Call {
+                    primitive: &EMBED,
+                    settings: vec![Setting::Layer(place)],
+                };
+                self.weighted(Op::Primitive(call), ids, width, span)
             }
             Contents::CausalConv { channels, .. } => self.convolve(channels, &place, x, span),
             _ => unreachable!("`{}` is a primitive layer", field.name),
@@ -88,61 +106,18 @@ impl Checker<'_> {
         }))
     }
 
-    /// `x` is `[tokens, batch.., over..]`, and the weight has those axes and more, in any order.
-    pub(super) fn weight_product(
-        &mut self,
-        x: &Operand,
-        weight: &Operand,
-        over: Option<&Operand>,
-        span: Span,
-    ) -> Outcome<Item> {
-        let value = self.rows(x)?;
-        let Item::Weight(place, ty) = &weight.item else {
-            return self.expected("a weight", weight);
-        };
-        if ty.element == Element::Wide {
-            return self.error(
-                weight.span,
-                "a product with an `f32` weight is not implemented yet",
-            );
-        }
-        let summed = match (over, &self.model[self.model.field_at(place)].contents) {
-            (Some(over), _) => {
-                let axes = self.axes(over)?;
-                self.plain(axes, over.span)?
-            }
-            (None, Contents::Weight { shape, .. }) => {
-                let last = shape.last().into_iter().flat_map(Dimension::axes);
-                ty.axes
-                    .iter()
-                    .copied()
-                    .filter(|axis| last.clone().any(|other| other == *axis))
-                    .collect()
-            }
-            (None, _) => unreachable!("a weight is declared as one"),
-        };
-        let shared = self.ty(value).axes.split_off(self.rows_of(value).len());
-        let batch = shared.strip_suffix(&summed[..]);
-        let Some(batch) = batch.filter(|_| shared.iter().all(|axis| ty.axes.contains(axis))) else {
-            let [weight, summed] = [&ty.axes, &summed].map(|axes| self.model.show_axes(axes));
-            let message = format!(
-                "cannot multiply `{}` by `{weight}` over `{summed}`",
-                self.shape(value)
-            );
-            let help = "the input ends in the axes that are summed over, and the weight has all its axes but `tokens`";
-            return self.fail(Diagnostic::new(span, message).help(help));
-        };
-        let new = ty.axes.iter().filter(|axis| !shared.contains(axis));
-        let axes = Vec::from_iter(batch.iter().chain(new).copied());
-        self.weighted(Op::Product(place.clone(), summed), value, &axes, span)
-    }
-
     /// The axes that a product with this input keeps.
-    fn rows_of(&self, input: ValueId) -> Vec<AxisId> {
+    pub fn rows_of(&self, input: ValueId) -> Vec<AxisId> {
         per_token(self.model.token_axis(&self.ty(input).axes).as_slice())
     }
 
-    fn weighted(&mut self, op: Op, input: ValueId, axes: &[AxisId], span: Span) -> Outcome<Item> {
+    pub fn weighted(
+        &mut self,
+        op: Op,
+        input: ValueId,
+        axes: &[AxisId],
+        span: Span,
+    ) -> Outcome<Item> {
         let ty = Type {
             element: Element::Narrow,
             axes: [&self.rows_of(input), axes].concat(),

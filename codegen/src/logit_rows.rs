@@ -4,13 +4,15 @@
 use std::collections::BTreeSet;
 
 use shardwright_dsl::graph::Element;
-use shardwright_dsl::model::{FunctionId, Task};
+use shardwright_dsl::model::FunctionId;
+use shardwright_dsl::presets::Batching;
+use shardwright_dsl::primitive::Reads;
 
 use crate::ir::{self, Op, Program, Statement};
-use crate::{pipeline, primitives};
+use crate::pipeline;
 
 pub fn run(program: &mut Program) {
-    if program.model.task == Task::Diffusion {
+    if program.model.preset.batching == Batching::Dense {
         return;
     }
     let mut mixers = BTreeSet::new();
@@ -19,12 +21,12 @@ pub fn run(program: &mut Program) {
             .body
             .statements
             .iter()
-            .any(|statement| needs_every_token(program, &mixers, statement))
+            .any(|statement| needs_every_token(&mixers, statement))
         {
             mixers.insert(id);
         }
     }
-    for entry in program.entries() {
+    for entry in program.entries.clone() {
         drop_rows(program, entry, &mixers);
     }
 }
@@ -34,7 +36,7 @@ fn drop_rows(program: &mut Program, entry: FunctionId, mixers: &BTreeSet<Functio
     // Later stages take every row, and token ids are no rows to choose from.
     let is_id = |value| program[value].ty.element == Element::TokenId;
     let last = before.iter().rposition(|statement| {
-        needs_every_token(program, mixers, statement)
+        needs_every_token(mixers, statement)
             || pipeline::pipeline(statement).is_some()
             || ir::reads(std::slice::from_ref(statement))
                 .into_iter()
@@ -53,19 +55,15 @@ fn drop_rows(program: &mut Program, entry: FunctionId, mixers: &BTreeSet<Functio
     before.extend(
         live.iter()
             .zip(kept)
-            .map(|(&all, kept)| ir::statement(Op::Wanted, &[all], &[kept], span)),
+            .map(|(&all, kept)| ir::statement(Op::LogitRows, &[all], &[kept], span)),
     );
     before.append(&mut after);
     program.body_of(entry).statements = before;
 }
 
-fn needs_every_token(
-    program: &Program,
-    mixers: &BTreeSet<FunctionId>,
-    statement: &Statement,
-) -> bool {
+fn needs_every_token(mixers: &BTreeSet<FunctionId>, statement: &Statement) -> bool {
     statement.walk().into_iter().any(|inner| {
-        primitives::rule(program, inner).needs_every_token
+        matches!(&inner.op, Op::Written(op) if op.reads() >= Reads::EveryRow)
             || ir::callee(inner).is_some_and(|callee| mixers.contains(&callee))
     })
 }

@@ -1,17 +1,17 @@
-//! What only a diffusion model tells the runtime: its token axes, its tensors' layouts, its schedule.
+//! What only a model of dense batches tells the runtime: its token axes, its tensors' layouts, its schedule.
 
 use proc_macro2::TokenStream;
 use quote::quote;
 use shardwright_dsl::fixed::Fixed;
-use shardwright_dsl::graph::Port;
-use shardwright_dsl::model::{AxisId, Makeup, Schedule, Task};
+use shardwright_dsl::model::{AxisId, Makeup, Schedule};
+use shardwright_dsl::presets::Batching;
 
 use super::fixed::{Scope, Site};
 use super::{Emitter, ident};
 
 impl Emitter<'_> {
     pub(super) fn token_axes(&self) -> TokenStream {
-        if self.model.task == Task::CausalLm {
+        if self.model.preset.batching == Batching::Packed {
             return quote!(None);
         }
         let axes = self.model.axes.iter().enumerate().filter_map(|(n, axis)| {
@@ -34,8 +34,8 @@ impl Emitter<'_> {
         quote!(Some(&[#(#axes),*]))
     }
 
-    pub(super) fn stored(&self, port: &Port) -> TokenStream {
-        let dimensions = port.stored.iter().map(|axes| self.held_axes(axes, None));
+    pub(super) fn stored(&self, stored: &[Vec<AxisId>]) -> TokenStream {
+        let dimensions = stored.iter().map(|axes| self.held_axes(axes, None));
         quote!(&[#(#dimensions),*])
     }
 

@@ -1,0 +1,133 @@
+//! Causal attention through the KV cache, and bidirectional attention within a sample.
+
+use crate::check::{Arguments, Checker, Function, Item, Outcome, every};
+use crate::diagnostic::Diagnostic;
+use crate::fixed::Kind;
+use crate::graph::{Element, Type};
+use crate::model::AxisId;
+use crate::presets::Batching;
+use crate::primitive::{Effect, Operands, Primitive, Reads, Rule};
+
+pub(super) const CAUSAL: Function = Function {
+    name: "causal_attention",
+    required: &["q", "k", "v"],
+    optional: &["scale", "window", "soft_cap"],
+    check: causal,
+};
+
+pub(super) const BIDIRECTIONAL: Function = Function {
+    name: "attention",
+    required: &["q", "k", "v"],
+    optional: &["scale"],
+    check: bidirectional,
+};
+
+/// Appends keys and values to their sequences' KV cache.
+pub static CACHE: Primitive = Primitive {
+    name: "cache",
+    operands: Operands::Named(&["k", "v"]),
+    result: Some("cache"),
+    reads: Reads::Sequence,
+    effect: Some(Effect::State),
+    computes: true,
+    rule: Rule::whole_heads,
+};
+
+static CAUSAL_ATTENTION: Primitive = Primitive {
+    name: "causal_attention",
+    operands: Operands::Named(&["q", "cache"]),
+    result: Some("attended"),
+    reads: Reads::Sequence,
+    effect: None,
+    computes: true,
+    rule: Rule::whole_heads,
+};
+
+/// Under sequence parallelism, the ranks exchange heads for tokens.
+static ATTENTION: Primitive = Primitive {
+    name: "attention",
+    operands: Operands::Named(&["q", "k", "v"]),
+    result: Some("attended"),
+    reads: Reads::EveryRow,
+    effect: Some(Effect::Collective),
+    computes: true,
+    rule: Rule::whole_heads,
+};
+
+/// Keys and values are `[tokens, kv.., dim]`, and queries `[tokens, kv.., group.., dim]`.
+fn causal(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
+    let settings = [
+        ("scale", Kind::Float),
+        ("window", Kind::Int),
+        ("soft_cap", Kind::Float),
+    ];
+    let settings = every(settings.map(|(name, kind)| cx.optional_setting(given, name, kind)))?;
+    let operands = ["q", "k", "v"].map(|name| &given[name]);
+    let [q, k, v] = operands.map(|operand| cx.rows(operand));
+    let (q, k, v) = (q?, k?, v?);
+    let [queries, keys, values] = [q, k, v].map(|value| cx.ty(value).axes);
+    if values != keys {
+        let error = cx.mismatch(operands[2].span, &cx.shape(k), &keys, &values);
+        return cx.fail(error.related(operands[1].span, "values have the axes of their keys"));
+    }
+    let heads = |axes: &[AxisId]| axes[..axes.len() - 1].to_vec();
+    if queries.last() != keys.last() || !heads(&queries).starts_with(&heads(&keys)) {
+        let message = format!(
+            "queries `{}` do not fit keys `{}`",
+            cx.shape(q),
+            cx.shape(k)
+        );
+        let help = "for keys `[tokens, kv, dim]`, queries are `[tokens, kv, dim]` or `[tokens, kv, group, dim]`";
+        let error = Diagnostic::new(operands[0].span, message)
+            .label(format!("`{}`", cx.shape(q)))
+            .related(operands[1].span, format!("`{}`", cx.shape(k)));
+        return cx.fail(error.help(help));
+    }
+    let cache = Type {
+        element: Element::Cache,
+        axes: keys,
+    };
+    let cache = cx.primitive(&CACHE, &[k, v], [], cache, given.span)?;
+    cx.primitive(
+        &CAUSAL_ATTENTION,
+        &[q, cache],
+        settings,
+        cx.ty(q),
+        given.span,
+    )
+    .map(Item::Tensor)
+}
+
+/// Keys and values are `[batch, any tokens, kv.., dim]`, and queries may have more axes before `dim`.
+fn bidirectional(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
+    let (operands, span) = (["q", "k", "v"].map(|name| &given[name]), given.span);
+    if cx.batching == Some(Batching::Packed) {
+        let error = Diagnostic::new(
+            span,
+            "`attention` sees later tokens, so it is for `diffusion` models",
+        );
+        return cx.fail(error.help("write `causal_attention(q, k, v)`"));
+    }
+    let scale = cx.optional_setting(given, "scale", Kind::Float);
+    let [q, k, v] = operands.map(|operand| cx.sample_rows(operand));
+    let (q, k, v) = (q?, k?, v?);
+    cx.expect_axes(v, &cx.ty(k).axes, operands[2].span)?;
+    let [queries, keys] = [q, k].map(|value| cx.ty(value).axes.split_off(2));
+    let (width, kv) = keys.split_last().expect("a row has an axis");
+    if !queries
+        .strip_suffix(&[*width])
+        .is_some_and(|heads| heads.starts_with(kv))
+    {
+        let message = format!(
+            "queries `{}` do not fit keys `{}`",
+            cx.shape(q),
+            cx.shape(k)
+        );
+        let help = "for keys that end in `kv, dim`, queries end in `kv, dim` or `kv, group, dim`";
+        let error =
+            Diagnostic::new(operands[0].span, message).related(operands[1].span, "the keys");
+        return cx.fail(error.help(help));
+    }
+    cx.primitive(&ATTENTION, &[q, k, v], [scale?], cx.ty(q), span)
+        .map(Item::Tensor)
+}
