@@ -2,9 +2,10 @@
 
 use safetensors::Dtype as Stored;
 
-use super::{Checkpoint, InputScale, StoredTensor};
-use crate::quant::{FP8, Format};
-use crate::{Error, Result};
+use super::Checkpoint;
+use super::scheme::InputScale;
+use super::tensors::StoredTensor;
+use crate::core::{Error, FP8, Format, Result};
 
 /// What follows a tensor's name in the names of its scales.
 const SCALE_ENDINGS: [&str; 2] = ["_scale", "_scale_inv"];

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::files::{is_present, read_text};
-use crate::{Error, Result};
+use crate::core::{Error, Result};
 
 /// A JSON file of settings, such as `config.json`. A key that holds `null` has no value.
 #[derive(Clone, Debug)]

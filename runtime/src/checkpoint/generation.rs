@@ -1,8 +1,9 @@
 //! What a checkpoint says about generating from it.
 
-use super::files::{GENERATION_CONFIG, TOKENIZER};
-use super::{Checkpoint, ConfigFile, is_present};
-use crate::{LogitsProcessors, Result};
+use super::Checkpoint;
+use super::config::ConfigFile;
+use super::files::{GENERATION_CONFIG, TOKENIZER, is_present};
+use crate::core::{LogitsProcessors, Result};
 
 /// The settings that would change greedy output and that we lack. Each does nothing where it is
 /// false, zero or empty, or has the number beside it.

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Component, Path};
 
-use super::ConfigFile;
-use crate::{Error, Result};
+use super::config::ConfigFile;
+use crate::core::{Error, Result};
 
 /// What one library calls its files.
 struct Naming {

@@ -1,6 +1,6 @@
 //! Checkpoints as they are published: a config and safetensors files, in a folder or on the hub.
 
-mod adapter;
+pub(crate) mod adapter;
 mod coded;
 mod config;
 pub(crate) mod files;
@@ -13,22 +13,25 @@ mod scheme;
 mod tensors;
 #[cfg(test)]
 mod tests;
+pub(crate) mod text;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use adapter::{Adapter, Factor, Lora, Update};
-pub(crate) use coded::CodedTensor;
-pub use config::{ConfigFile, ConfigValue};
-use files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER};
-pub(crate) use files::{is_present, open_regular, read_text};
-pub use generation::GenerationConfig;
-use layout::Layout;
-pub(crate) use scheme::{InputScale, Scheme};
-pub(crate) use tensors::{StoredTensor, TensorRef, Tensors};
-
-use crate::{Dtype, Error, Result, Rope, Tokenizer};
+use self::adapter::{Adapter, Update};
+pub(crate) use self::coded::CodedTensor;
+pub use self::config::{ConfigFile, ConfigValue};
+use self::files::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER, is_present,
+};
+pub use self::generation::GenerationConfig;
+use self::layout::Layout;
+pub(crate) use self::open::Hooks;
+pub(crate) use self::scheme::{InputScale, Scheme};
+pub(crate) use self::tensors::{StoredTensor, TensorRef, Tensors};
+use self::text::Tokenizer;
+use crate::core::{Dtype, Error, Result};
 
 /// A model's config and its weights, which are mapped and not yet read.
 #[derive(Clone, Debug)]
@@ -224,19 +227,6 @@ impl Checkpoint {
             self.release_pages();
         }
         digest.digest()
-    }
-
-    /// The longest sequence that the model is made for, if its config says.
-    pub(crate) fn context_limit(&self) -> Result<Option<usize>> {
-        let key = "max_position_embeddings";
-        match self.config.get::<i64>(key)? {
-            None => Ok(None),
-            Some(..=0) => Err(self.config.mismatch(key, "a positive integer")),
-            Some(stated) => {
-                let rope: Rope = self.config.require("rope")?;
-                Ok(Some(rope.extend_context(stated as usize)))
-            }
-        }
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Option<StoredTensor<'_>> {

@@ -3,14 +3,33 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, QUANTIZATION_CONFIG, TRANSFORMER};
-use super::hub::{Hub, ModelId, Snapshot};
-use super::{Checkpoint, ConfigFile, Tensors, is_present};
-use crate::ranks::while_busy;
-use crate::{Error, Result};
+use super::Checkpoint;
+use super::config::ConfigFile;
+use super::files::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, QUANTIZATION_CONFIG, TRANSFORMER, is_present,
+};
+use super::tensors::Tensors;
+use crate::checkpoint::hub::{Hub, ModelId, Snapshot};
+use crate::core::{Error, Result};
 
-/// Looks at a checkpoint that has all its files but the weights.
-type Check<'a> = &'a dyn Fn(&Checkpoint) -> Result<()>;
+/// What the caller does when a checkpoint has to be downloaded.
+#[derive(Clone, Copy)]
+pub(crate) struct Hooks<'a> {
+    /// Looks at a checkpoint that has all its files but the weights.
+    pub check: &'a dyn Fn(&Checkpoint) -> Result<()>,
+    pub around_download: fn(Download) -> Result<Checkpoint>,
+}
+
+type Download<'a> = &'a dyn Fn() -> Result<Checkpoint>;
+
+impl Default for Hooks<'_> {
+    fn default() -> Self {
+        Self {
+            check: &|_| Ok(()),
+            around_download: |download| download(),
+        }
+    }
+}
 
 enum Source {
     Config(PathBuf),
@@ -46,26 +65,15 @@ impl Source {
 }
 
 impl Checkpoint {
-    /// Opens a folder, a Hugging Face id (`owner/name` or `owner/name@revision`), or a bare config
-    /// file, which has no tensors. A diffusers pipeline stands for its transformer, and a PEFT
-    /// adapter for its base model with that adapter.
-    ///
-    /// What exists on disk comes first. Of an id, what the cache lacks is downloaded.
-    pub fn open(source: &str) -> Result<Self> {
-        Self::open_checked(source, |_| Ok(()))
-    }
-
-    /// Like [`Self::open`], but before any weight is downloaded, `check` sees the checkpoint without
-    /// them, and may refuse it.
-    pub fn open_checked(source: &str, check: impl Fn(&Self) -> Result<()>) -> Result<Self> {
-        Self::open_under(None, source, &check)
+    pub(crate) fn open_with(source: &str, hooks: Hooks) -> Result<Self> {
+        Self::open_under(None, source, hooks)
     }
 
     /// Like [`Self::open`], but only the config is downloaded, and only the config need exist.
     #[doc(hidden)]
     pub fn open_without_weights(source: &str) -> Result<Self> {
         let folder = match Source::of(source)? {
-            Source::Config(_) => return Self::open(source),
+            Source::Config(_) => return Self::open_with(source, Hooks::default()),
             Source::Folder(folder) => folder,
             Source::Hub(id) => {
                 let hub = Hub::from_env()?;
@@ -86,14 +94,14 @@ impl Checkpoint {
     }
 
     /// `adapter` is the folder of the one that has named `source` as its base.
-    fn open_under(adapter: Option<&Path>, source: &str, check: Check) -> Result<Self> {
+    fn open_under(adapter: Option<&Path>, source: &str, hooks: Hooks) -> Result<Self> {
         match Source::of(source)? {
             Source::Config(path) => {
                 Self::of_config(ConfigFile::open(&path)?, path.parent().unwrap_or(&path))
             }
-            Source::Folder(folder) => Self::open_folder(adapter, &folder, None, check),
+            Source::Folder(folder) => Self::open_folder(adapter, &folder, None, hooks),
             Source::Hub(id) => {
-                while_busy(|| Self::download(adapter, &Hub::from_env()?, &id, check))
+                (hooks.around_download)(&|| Self::download(adapter, &Hub::from_env()?, &id, hooks))
             }
         }
     }
@@ -102,11 +110,11 @@ impl Checkpoint {
         adapter: Option<&Path>,
         hub: &Hub,
         id: &ModelId,
-        check: Check,
+        hooks: Hooks,
     ) -> Result<Self> {
         let snapshot = hub.snapshot(id)?;
         snapshot.fetch_settings()?;
-        let checkpoint = Self::open_folder(adapter, &snapshot.folder(), Some(&snapshot), check)?;
+        let checkpoint = Self::open_folder(adapter, &snapshot.folder(), Some(&snapshot), hooks)?;
         snapshot.record().map(|()| checkpoint)
     }
 
@@ -114,7 +122,7 @@ impl Checkpoint {
         adapter: Option<&Path>,
         folder: &Path,
         snapshot: Option<&Snapshot>,
-        check: Check,
+        hooks: Hooks,
     ) -> Result<Self> {
         let has_config = is_present(&folder.join(CONFIG));
         let peft = match adapter {
@@ -135,7 +143,7 @@ impl Checkpoint {
                     format!("its base model: {error}"),
                 )
             };
-            let base = Self::open_under(Some(folder), &base, check).map_err(in_base)?;
+            let base = Self::open_under(Some(folder), &base, hooks).map_err(in_base)?;
             fetch_adapter()?;
             let source = snapshot.map_or(folder.to_owned(), |it| it.pinned_id().into());
             return Ok(Self { source, ..base });
@@ -151,7 +159,7 @@ impl Checkpoint {
         checkpoint.own_adapter = adapter.or(own.map(|_| folder)).map(Path::to_owned);
         checkpoint.source = folder.to_owned();
         if let Some(snapshot) = snapshot {
-            check(&checkpoint)?;
+            (hooks.check)(&checkpoint)?;
             snapshot.fetch_weights(&checkpoint.config)?;
         }
         if checkpoint.own_adapter.as_deref() == Some(folder) {

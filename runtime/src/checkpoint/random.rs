@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use super::{Checkpoint, ConfigFile};
-use crate::Result;
+use super::Checkpoint;
+use super::config::ConfigFile;
+use crate::core::Result;
 
 impl Checkpoint {
     /// Random weights for the text of a `config.json`. They depend only on the tensors' names and

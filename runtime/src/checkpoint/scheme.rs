@@ -5,10 +5,9 @@ use std::path::Path;
 use fancy_regex::{Regex, escape};
 use serde_json::{Value, json};
 
-use super::ConfigFile;
+use super::config::ConfigFile;
 use super::files::QUANTIZATION_CONFIG;
-use crate::quant::Format;
-use crate::{Error, Result};
+use crate::core::{Error, Format, Result};
 
 const IMPLEMENTED: &str =
     "FP8 from DeepSeek, ModelOpt and compressed-tensors, and NVFP4 from ModelOpt, are";

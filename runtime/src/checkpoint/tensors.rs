@@ -8,10 +8,10 @@ use memmap2::Mmap;
 use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::ConfigFile;
+use super::config::ConfigFile;
 use super::files::{list_folder, open_regular, refuse_lfs_pointer};
 use super::layout::Layout;
-use crate::{Error, Result};
+use crate::core::{Error, Result};
 
 /// A tensor as it lies in its file.
 #[derive(Clone, Copy)]

@@ -256,7 +256,10 @@ fn a_bare_config_from_a_windows_editor_loads() {
     let checkpoint = open(folder.path().join("small.json")).unwrap();
     assert!(checkpoint.is_bare_config());
     assert_eq!(checkpoint.folder(), folder.path());
-    assert_eq!(checkpoint.context_limit().unwrap(), Some(64));
+    assert_eq!(
+        checkpoint.config().get("max_position_embeddings").unwrap(),
+        Some(64)
+    );
     assert_eq!(checkpoint.tensor_names().count(), 0);
 }
 

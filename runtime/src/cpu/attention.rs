@@ -10,10 +10,10 @@ use super::rotary::Turns;
 use super::sgemm::add_product;
 use super::softmax::{QUERIES, RunningSoftmax, transposed};
 use super::tiles::{self, Tile};
-use crate::backend::{PAGE_TOKENS, Span};
-use crate::quant::FP8;
-use crate::record::{Attend, CacheShape};
-use crate::{Dtype, Result};
+use crate::core::{Dtype, FP8, PAGE_TOKENS, Result};
+use crate::exec::Span;
+use crate::graph::CacheShape;
+use crate::graph::ops::Attend;
 
 type Queries<'a> = (Rows<'a>, Option<Rows<'a>>);
 

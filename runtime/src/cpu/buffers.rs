@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::Result;
-use crate::record::{BufferId, Matrix, Record};
+use super::memory::out_of_memory;
+use crate::core::Result;
+use crate::graph::{BufferId, Matrix, Record};
 
 /// Rows of values.
 #[derive(Clone, Copy)]
@@ -144,5 +145,5 @@ impl Buffers {
 
 pub(super) fn zeros(len: usize) -> Result<Vec<f32>> {
     let zeros = bytemuck::allocation::try_zeroed_vec(len);
-    zeros.map_err(|()| super::out_of_memory(len.saturating_mul(size_of::<f32>())))
+    zeros.map_err(|()| out_of_memory(len.saturating_mul(size_of::<f32>())))
 }

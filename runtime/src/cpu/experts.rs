@@ -3,8 +3,10 @@
 use super::buffers::{Buffers, Rows};
 use super::product::product;
 use super::weights::Weights;
-use crate::Dtype;
-use crate::record::{ExpertProduct, Mix, Routing, largest};
+use crate::core::Dtype;
+use crate::graph::largest;
+use crate::graph::ops::{ExpertProduct, Routing};
+use crate::graph::passes::Mix;
 
 /// In place of an expert that this rank does not run.
 const ELSEWHERE: f32 = -1.0;

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::Dtype;
+use crate::core::Dtype;
 
 /// The values in the widest vector, and so a whole number of any narrower one.
 pub(super) const LANES: usize = 16;
@@ -108,7 +108,7 @@ fn round_to_f16(value: f32) -> f32 {
 #[inline(always)]
 pub(super) fn exp_of_negative(x: f32) -> f32 {
     const UNDERFLOW: f32 = -60.0;
-    let power = crate::maths::exp(if x < UNDERFLOW { UNDERFLOW } else { x });
+    let power = crate::core::maths::exp(if x < UNDERFLOW { UNDERFLOW } else { x });
     if x < UNDERFLOW { 0.0 } else { power }
 }
 

@@ -1,10 +1,8 @@
 //! Collectives on the CPU, through the post. Every rank adds the terms in rank order.
 
-use crate::collectives::Collectives;
-use crate::mapping::{Among, Rank};
-use crate::ranks::Post;
-use crate::reply::Floats;
-use crate::{Error, Result};
+use crate::core::mapping::{Among, Rank};
+use crate::core::{Error, Result};
+use crate::exec::{Collectives, Floats, Post};
 
 pub(super) struct Links {
     pub post: Post,

@@ -2,11 +2,9 @@
 
 use indicatif::HumanBytes;
 
-use crate::backend::{Capacity, PAGE_TOKENS, Places};
-use crate::program::Program;
-use crate::record::Record;
-use crate::weights::Slab;
-use crate::{Error, Result};
+use crate::core::{Error, PAGE_TOKENS, Result};
+use crate::exec::{Capacity, Places};
+use crate::graph::{Program, Record, Slab};
 
 /// How far the cache and the states may grow beside the weights.
 ///

@@ -28,17 +28,13 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use self::attention::Cache;
 use self::buffers::Buffers;
 use self::links::Links;
-use self::memory::out_of_memory;
 pub(crate) use self::memory::places_that_fit;
 use self::recurrent::States;
 use self::replay::Replay;
 use self::weights::Weights;
-use crate::backend::{Backend, Places, Span, Step};
-use crate::program::Program;
-use crate::ranks::{Job, Post};
-use crate::record::{Bucket, Logits, Record, Tap};
-use crate::reply::{Floats, Reply, Vote};
-use crate::{Error, Result};
+use crate::core::{Error, Result};
+use crate::exec::{Backend, Floats, Job, Places, Post, Reply, Span, Step, Vote};
+use crate::graph::{Bucket, Logits, Program, Record, Tap};
 
 pub(crate) struct Cpu {
     program: Program,

@@ -11,7 +11,7 @@ use super::lanes::{Element, LANES, round};
 use super::sgemm::{add_product, aligned, transpose};
 use super::tiles::{self, Tile};
 use super::weights::{Elements, Weights};
-use crate::Dtype;
+use crate::core::Dtype;
 
 /// Up to this many rows, the time goes on reading the weights, and transposing the input would not pay.
 const FEW_ROWS: usize = 24;

@@ -2,7 +2,8 @@
 
 use super::buffers::{Buffers, Rows};
 use super::weights::Weights;
-use crate::record::{Product, Quantize};
+use crate::graph::ops::Product;
+use crate::graph::passes::Quantize;
 
 pub(super) fn quantize(op: &Quantize, buffers: &Buffers, weights: &[Weights], out: &mut [f32]) {
     let (x, scale) = (

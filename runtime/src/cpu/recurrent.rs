@@ -3,9 +3,9 @@
 use rayon::prelude::*;
 
 use super::buffers::{Rows, zeros};
-use crate::Result;
-use crate::backend::Span;
-use crate::record::Scan;
+use crate::core::Result;
+use crate::exec::Span;
+use crate::graph::ops::Scan;
 
 /// Independent sums, which a processor keeps in one vector.
 const LANES: usize = 8;

@@ -3,8 +3,9 @@
 use rayon::prelude::*;
 
 use super::lanes::round;
-use crate::Dtype;
-use crate::record::{Operand, Output, Region, Row};
+use crate::core::Dtype;
+use crate::graph::ops::{Operand, Region};
+use crate::graph::{Output, Row};
 
 /// About how many elements make one task.
 const TASK_ELEMENTS: usize = 1 << 13;

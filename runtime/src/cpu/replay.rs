@@ -2,21 +2,18 @@
 
 use super::attention::Cache;
 use super::buffers::Buffers;
-use super::experts;
 use super::lanes::round;
 use super::links::Links;
 use super::product::product;
 use super::quantize::{quantize, with_input};
 use super::recurrent::States;
-use super::region;
 use super::rotary::{self, Turns};
-use super::unmasked;
 use super::weights::Weights;
-use crate::backend::{Sample, Span, wanted_rows};
-use crate::collectives::Collectives;
-use crate::record::{CustomOperands, Op, Record, Rotary, Storage};
-use crate::reply::Floats;
-use crate::{Dtype, Result};
+use super::{experts, region, unmasked};
+use crate::core::{Dtype, Result};
+use crate::exec::{Collectives, Floats, Sample, Span, wanted_rows};
+use crate::graph::Record;
+use crate::graph::ops::{CustomOperands, Op, Rotary, Storage};
 
 pub(super) struct Replay<'a> {
     pub spans: &'a [Span],

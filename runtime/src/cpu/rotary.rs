@@ -4,8 +4,8 @@ use rayon::prelude::*;
 
 use super::buffers::Rows;
 use super::lanes::{round, vectorized};
-use crate::Dtype;
-use crate::record::{Rotary, Turn};
+use crate::core::Dtype;
+use crate::graph::ops::{Rotary, Turn};
 
 /// The fewest tokens that are worth handing to another thread.
 const TASK_TOKENS: usize = 32;

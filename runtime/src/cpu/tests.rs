@@ -5,13 +5,15 @@ use super::buffers::Rows;
 use super::rotary::Turns;
 use super::weights::Weights;
 use super::*;
-use crate::backend::Capacity;
-use crate::mapping::Mapping;
-use crate::model::{Axis, Linear, Loader};
-use crate::record::{Attend, CacheShape, Kernel, Matrix, Operand, Output, Region, Rotary, Storage};
-use crate::sampling::uniform;
-use crate::weights::{Slab, WeightSource};
-use crate::{Checkpoint, Dtype};
+use crate::checkpoint::Checkpoint;
+use crate::core::mapping::Mapping;
+use crate::core::{Dtype, uniform};
+use crate::exec::Capacity;
+use crate::exec::weights::WeightSource;
+use crate::graph::model::{Axis, Linear, Loader};
+use crate::graph::ops::{Attend, Operand, Region, Rotary, Storage};
+use crate::graph::passes::Link;
+use crate::graph::{CacheShape, Kernel, Matrix, Output, Slab};
 
 fn random(seed: u64, len: usize) -> Vec<f32> {
     (0..len as u64)
@@ -219,7 +221,7 @@ fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
     };
     // The region's rows are the columns of a 2 by 3 matrix.
     let region = Region {
-        links: crate::record::Link::whole(&SCALE_AND_SUM, 2),
+        links: Link::whole(&SCALE_AND_SUM, 2),
         outer: vec![3],
         inner: vec![2],
         reduces: true,

@@ -7,8 +7,8 @@ use super::lanes::round;
 use super::sgemm::add_product;
 use super::softmax::{QUERIES, RunningSoftmax, transposed};
 use super::tiles::{self, Tile};
-use crate::Dtype;
-use crate::record::AttendAll;
+use crate::core::Dtype;
+use crate::graph::ops::AttendAll;
 
 /// As many as keep a tile's scores in the nearest cache.
 const KEYS: usize = 64;

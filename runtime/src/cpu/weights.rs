@@ -6,9 +6,10 @@ use half::{bf16, f16};
 use memmap2::MmapMut;
 
 use super::lanes::{vectorized, widen};
-use crate::quant::Packed;
-use crate::weights::{Slab, WeightSource};
-use crate::{Dtype, Result};
+use super::memory::out_of_memory;
+use crate::core::{Dtype, Packed, Result};
+use crate::exec::weights::WeightSource;
+use crate::graph::Slab;
 
 pub(super) struct Weights {
     /// Mapped rather than allocated: it is aligned for vectors, and can have huge pages.
@@ -30,7 +31,7 @@ pub(super) enum Elements<'a> {
 impl Weights {
     pub fn load(slab: &Slab, source: &WeightSource) -> Result<Self> {
         let memory = MmapMut::map_anon(slab.bytes());
-        let mut memory = memory.map_err(|_| super::out_of_memory(slab.bytes()))?;
+        let mut memory = memory.map_err(|_| out_of_memory(slab.bytes()))?;
         #[cfg(target_os = "linux")]
         memory.advise(memmap2::Advice::HugePage).ok();
         source.read(slab, 0, &mut memory)?;

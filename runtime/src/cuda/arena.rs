@@ -2,13 +2,14 @@
 
 use super::placement::{Form, Group};
 use super::schedule::Fork;
-use crate::record::{BufferId, Op, Record};
+use crate::graph::ops::Op;
+use crate::graph::{BufferId, Record};
 
 const ALIGNMENT: usize = 256;
 /// What kernels read at once, and so expect every buffer to start on.
 const CHUNK_BYTES: usize = 16;
 
-pub(super) struct Arena {
+pub(crate) struct Arena {
     /// In bytes, for each buffer.
     pub offsets: Vec<usize>,
     /// For a buffer that lies in the memory shared with peers instead, its slot there.

@@ -14,14 +14,14 @@ use cudarc::cublaslt::sys::{
 use super::driver::{Address, Gpu, Stream, missing_library};
 use super::memory::Memory;
 use super::releases::{self, Release, of_number};
-use crate::{Dtype, Error, Result};
+use crate::core::{Dtype, Error, Result};
 
 /// What NVIDIA recommends for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
 /// The first release with [`Scales`], which only Hopper has.
-pub(super) const SCALED_VERSION: Release = (12, 9);
+pub(crate) const SCALED_VERSION: Release = (12, 9);
 /// How many of its suggestions are tuned among.
-pub(super) const MOST_ALGORITHMS: usize = 8;
+pub(crate) const MOST_ALGORITHMS: usize = 8;
 /// `CUBLAS_OP_T`, which cuBLASLt shares with cuBLAS.
 const TRANSPOSED: u32 = 1;
 
@@ -32,12 +32,12 @@ impl From<CublasError> for Error {
 }
 
 /// The library's version, as major and minor.
-pub(super) fn version() -> Result<Release> {
+pub(crate) fn version() -> Result<Release> {
     release().map(of_number)
 }
 
 /// The same as one number, with the patch.
-pub(super) fn release() -> Result<usize> {
+pub(crate) fn release() -> Result<usize> {
     // SAFETY: this only tries to load NVIDIA's library.
     if !unsafe { sys::is_culib_present() } {
         return Err(missing_library(
@@ -51,7 +51,7 @@ pub(super) fn release() -> Result<usize> {
 
 /// Rows in device memory.
 #[derive(Clone, Copy)]
-pub(super) struct Rows {
+pub(crate) struct Rows {
     pub address: Address,
     pub dtype: Dtype,
     pub rows: usize,
@@ -62,7 +62,7 @@ pub(super) struct Rows {
 }
 
 /// `out = x * weight^T + bias`.
-pub(super) struct Gemm {
+pub(crate) struct Gemm {
     pub x: Rows,
     pub weight: Rows,
     pub bias: Option<Address>,
@@ -78,13 +78,13 @@ pub(super) struct Gemm {
 
 /// In f32: one for each row, or for each block of 128 x 128 weights and of 128 inputs.
 #[derive(Clone, Copy)]
-pub(super) struct Scales {
+pub(crate) struct Scales {
     pub of_blocks: bool,
     pub weight: Address,
     pub x: Address,
 }
 
-pub(super) struct Blas {
+pub(crate) struct Blas {
     gpu: Arc<Gpu>,
     handle: sys::cublasLtHandle_t,
     /// One for the main stream, and one for any other.

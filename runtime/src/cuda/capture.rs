@@ -6,12 +6,12 @@ use rayon::prelude::*;
 
 use super::driver::{Function, Graph, Stream};
 use super::events::Side;
-use super::lower::{KernelLaunch, Launch, Source};
 use super::{Cuda, cubins};
-use crate::Result;
+use crate::core::Result;
+use crate::cuda::lower::{KernelLaunch, Launch, Source};
 
 /// What tells one kernel's source from another's.
-pub(super) type SourceKey = (&'static str, String);
+pub(crate) type SourceKey = (&'static str, String);
 
 impl Cuda {
     pub(super) fn capture(&mut self, launches: &[Launch]) -> Result<Graph> {
@@ -96,7 +96,7 @@ fn key(source: &Source) -> SourceKey {
     (source.name, source.given.clone())
 }
 
-pub(super) fn distinct_sources(launches: &[Launch]) -> HashMap<SourceKey, &Source> {
+pub(crate) fn distinct_sources(launches: &[Launch]) -> HashMap<SourceKey, &Source> {
     let sources = flattened(launches).filter_map(|launch| match launch {
         Launch::Kernel(kernel) | Launch::Attention(_, kernel) => Some(&kernel.source),
         _ => None,

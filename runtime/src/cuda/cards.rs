@@ -2,9 +2,9 @@
 
 use super::driver::{self, Card};
 use super::nccl;
-use crate::{AllReduce, Error, Options, Result};
+use crate::core::{AllReduce, Error, Options, Result};
 
-pub(crate) fn is_present() -> bool {
+pub(crate) fn has_gpu() -> bool {
     driver::cards().is_ok_and(|cards| !cards.is_empty())
 }
 
@@ -24,7 +24,7 @@ pub(crate) fn check_devices(options: &Options, world: usize) -> Result<()> {
 }
 
 /// The GPU of a rank that is number `local` on its machine.
-pub(super) fn card(options: &Options, rank: usize, local: usize) -> Result<Card> {
+pub(crate) fn card(options: &Options, rank: usize, local: usize) -> Result<Card> {
     let cards = driver::cards()?;
     let visible = cards.len();
     let number = match options.devices.get(rank) {

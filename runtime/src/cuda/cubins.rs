@@ -3,21 +3,20 @@
 //! A file is named by the hash of all that went into it, and ends with the hash of its cubin. Any
 //! file can be deleted at any time.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::lower::Source;
 use super::nvrtc;
-use crate::{Result, atomic};
+use crate::core::{Result, atomic};
+use crate::cuda::lower::Source;
 
-pub(super) fn folder() -> Option<PathBuf> {
+pub(crate) fn folder() -> Option<PathBuf> {
     Some(crate::cache_folder()?.join("kernels"))
 }
 
-pub(super) fn cubin(source: &Source, sm: usize) -> Result<Vec<u8>> {
+pub(crate) fn cubin(source: &Source, sm: usize) -> Result<Vec<u8>> {
     let (text, options) = (source.text(), nvrtc::options(sm));
     let recipe = format!("{:?} {options:?} {text}", nvrtc::version()?);
     let name = format!("{}-{:032x}.cubin", source.name, xxh3_128(recipe.as_bytes()));

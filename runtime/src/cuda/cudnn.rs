@@ -6,17 +6,21 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use cudarc::cudnn::sys::cudnnBackendAttributeName_t::{self as Name, *};
-use cudarc::cudnn::sys::cudnnBackendAttributeType_t::{self as Type, *};
-use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::{self as Kind, *};
-use cudarc::cudnn::sys::{cudnnBackendHeurMode_t as Mode, cudnnDataType_t as Element};
+use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
+use cudarc::cudnn::sys::cudnnBackendAttributeType_t::*;
+use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
+use cudarc::cudnn::sys::{
+    cudnnBackendAttributeName_t as Name, cudnnBackendAttributeType_t as Type,
+    cudnnBackendDescriptorType_t as Kind, cudnnBackendHeurMode_t as Mode,
+    cudnnDataType_t as Element,
+};
 use libloading::Library;
 
 use super::driver::{Address, Gpu, Stream, missing_library};
 use super::functions::functions;
 use super::memory::Memory;
 use super::releases::{Release, of_number};
-use crate::{Dtype, Error, Result};
+use crate::core::{Dtype, Error, Result};
 
 /// The first release whose attention is one operation.
 const LEAST_VERSION: usize = 91_301;
@@ -72,13 +76,13 @@ impl Api {
 }
 
 /// The library's version, as major and minor.
-pub(super) fn version() -> Result<Release> {
+pub(crate) fn version() -> Result<Release> {
     Ok(of_number(Api::get()?.release()))
 }
 
 /// What a plan is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Geometry {
+pub(crate) struct Geometry {
     pub dtype: Dtype,
     pub head_width: usize,
     /// The heads, the tokens and the pitch of the queries, the keys, the values and the result.
@@ -86,13 +90,13 @@ pub(super) struct Geometry {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Attention {
+pub(crate) struct Attention {
     pub geometry: Geometry,
     pub addresses: [Address; 4],
     pub scale: f32,
 }
 
-pub(super) struct Cudnn {
+pub(crate) struct Cudnn {
     api: &'static Api,
     gpu: Arc<Gpu>,
     handle: Handle,

@@ -3,7 +3,7 @@
 use indicatif::HumanBytes;
 
 use super::{cubins, cudnn, driver, nccl, releases};
-use crate::Result;
+use crate::core::Result;
 
 /// Something that the CUDA back end needs, and what was found of it.
 pub struct Finding {

@@ -11,19 +11,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use cudarc::driver::{DriverError, result};
 
-use super::lower::{KernelLaunch, Target};
 use super::releases::{self, Release};
 use super::simulate::Simulated;
 use super::tensor_map::TensorMap;
-use crate::{Error, Result};
+use crate::core::{Error, Result};
+use crate::cuda::lower::{KernelLaunch, Target};
 
 const OLDEST_SM: usize = 80;
 /// The first driver whose graphs can hold an early start.
 const EARLY_STARTS: Release = (12, 3);
 
 /// A place in device memory.
-pub(super) type Address = u64;
-pub(super) type Stream = sys::CUstream;
+pub(crate) type Address = u64;
+pub(crate) type Stream = sys::CUstream;
 
 /// Freeing things can wait for the whole device, which spoils a capture on any thread. So the
 /// engines of a process take turns at both.
@@ -42,14 +42,14 @@ impl From<DriverError> for Error {
     }
 }
 
-pub(super) fn missing_library(name: &str, source: &str) -> Error {
+pub(crate) fn missing_library(name: &str, source: &str) -> Error {
     Error::Device(format!(
         "{name} was not found. It comes with {source}; put its folder on LD_LIBRARY_PATH, or run on the CPU"
     ))
 }
 
 /// The newest CUDA release that the driver runs, as major and minor.
-pub(super) fn version() -> Result<Release> {
+pub(crate) fn version() -> Result<Release> {
     // SAFETY: this only tries to load NVIDIA's library.
     if !unsafe { sys::is_culib_present() } {
         return Err(missing_library("libcuda.so", "the NVIDIA driver"));
@@ -61,7 +61,7 @@ pub(super) fn version() -> Result<Release> {
 }
 
 /// One GPU, as the driver describes it.
-pub(super) struct Card {
+pub(crate) struct Card {
     device: sys::CUdevice,
     pub name: String,
     pub bytes: usize,
@@ -84,7 +84,7 @@ impl Card {
     }
 }
 
-pub(super) fn cards() -> Result<Vec<Card>> {
+pub(crate) fn cards() -> Result<Vec<Card>> {
     let (major, minor) = version()?;
     if major < 12 {
         return Err(Error::Device(format!(
@@ -127,7 +127,7 @@ pub(super) fn cards() -> Result<Vec<Card>> {
 }
 
 /// A context and its one stream.
-pub(super) struct Gpu {
+pub(crate) struct Gpu {
     pub card: Card,
     context: sys::CUcontext,
     pub stream: sys::CUstream,
@@ -234,7 +234,7 @@ impl Drop for Gpu {
 }
 
 /// A loaded kernel.
-pub(super) struct Function {
+pub(crate) struct Function {
     gpu: Arc<Gpu>,
     module: sys::CUmodule,
     function: sys::CUfunction,
@@ -336,7 +336,7 @@ impl Drop for Function {
 }
 
 /// Captured work. Its owner keeps the kernels and the memory that it names alive.
-pub(super) struct Graph {
+pub(crate) struct Graph {
     gpu: Arc<Gpu>,
     executable: sys::CUgraphExec,
 }

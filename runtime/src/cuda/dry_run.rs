@@ -6,18 +6,18 @@ use std::sync::{Mutex, PoisonError};
 use rayon::prelude::*;
 
 use super::capture::distinct_sources;
-use super::lower::{
-    Addresses, Kind, Launch, Lowering, PeerMemory, Picks, Source, Tactic, Target, begin, stamp,
-    sweep,
-};
 use super::nvrtc;
 use super::releases::Release;
 use super::schedule::Schedule;
 use super::step::Shape;
-use super::tuning::Excerpt;
-use crate::program::Program;
-use crate::record::{Bucket, Entry};
-use crate::{Architecture, Checkpoint, Error, Options, Result};
+use crate::checkpoint::Checkpoint;
+use crate::core::{Error, Options, Result};
+use crate::cuda::lower::{
+    Addresses, Kind, Launch, Lowering, PeerMemory, Picks, Source, Tactic, Target, begin, stamp,
+    sweep,
+};
+use crate::cuda::tuning::Excerpt;
+use crate::graph::{Architecture, Bucket, Entry, Program};
 
 /// Enough that no product of a diffusion model's tokens counts as few.
 const SAMPLE_TOKENS: usize = 256;

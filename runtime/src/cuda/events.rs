@@ -3,17 +3,17 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUevent_flags;
-use cudarc::driver::{result, sys};
+use cudarc::driver::result;
+use cudarc::driver::sys::{self, CUevent_flags};
 
 use super::driver::{self, Gpu, Stream};
 use super::releases::Release;
-use crate::{Error, Result};
+use crate::core::{Error, Result};
 
 /// The first driver with the form of `cuEventElapsedTime` that cudarc calls.
 const OLDEST_DRIVER: Release = (12, 8);
 
-pub(super) struct Event {
+pub(crate) struct Event {
     gpu: Arc<Gpu>,
     event: sys::CUevent,
 }
@@ -54,7 +54,7 @@ impl Drop for Event {
 }
 
 /// A second stream, for the length of a capture. The graph keeps only the branches that it made.
-pub(super) struct Side {
+pub(crate) struct Side {
     pub stream: Stream,
     event: Event,
 }
@@ -92,7 +92,7 @@ impl Drop for Side {
     }
 }
 
-pub(super) struct Stopwatch {
+pub(crate) struct Stopwatch {
     start: Event,
     stop: Event,
 }

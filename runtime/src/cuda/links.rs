@@ -8,18 +8,17 @@ use std::{env, fs, thread};
 use serde::{Deserialize, Serialize};
 
 use super::driver::Gpu;
-use super::lower::{MOST_PEERS, PeerMemory, Run, one_shot_bytes};
 use super::nccl::{self, Nccl};
 use super::nvml;
 use super::peers::Peers;
 use super::residents::Needs;
 use super::simulate::Simulated;
-use crate::backend::{Capacity, Places};
-use crate::collectives::Collectives;
-use crate::mapping::Rank;
-use crate::ranks::Post;
-use crate::record::{AllToAll, Exchange, Op, Record};
-use crate::{AllReduce, Error, Options, Result};
+use crate::core::mapping::Rank;
+use crate::core::{AllReduce, Error, Options, Result};
+use crate::cuda::lower::{MOST_PEERS, PeerMemory, Run, one_shot_bytes};
+use crate::exec::{Capacity, Collectives, Places, Post};
+use crate::graph::Record;
+use crate::graph::ops::{AllToAll, Exchange, Op};
 
 /// The longest that a step may take, waiting for other stages included.
 const STEP_DEADLINE: Duration = Duration::from_secs(120);
@@ -33,7 +32,7 @@ struct Seat {
     gpu: [u8; 16],
 }
 
-pub(super) struct Links {
+pub(crate) struct Links {
     pub gpu: Arc<Gpu>,
     pub rank: Rank,
     pub post: Post,

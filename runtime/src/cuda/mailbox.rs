@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use super::driver::{Address, Gpu};
 use super::events::Event;
-use super::lower::{KernelLaunch, begin};
 use super::memory::Pinned;
 use super::step::{Edit, Shape, device_edits};
-use crate::Result;
-use crate::backend::{MAX_WANTED_ROWS, Span, Step};
+use crate::core::{MAX_WANTED_ROWS, Result};
+use crate::cuda::lower::{KernelLaunch, begin};
+use crate::exec::{Span, Step};
 
 const LEAST_EDIT_BYTES: usize = 1 << 20;
 
 /// An id and a logit, as in `step.cuh`.
-pub(super) type Winner = [u32; 2];
+pub(crate) type Winner = [u32; 2];
 
-pub(super) struct Mailbox {
+pub(crate) struct Mailbox {
     gpu: Arc<Gpu>,
     descriptions: [Pinned; 2],
     /// The last of each is in use. Freeing an outgrown one would wait for the GPU.

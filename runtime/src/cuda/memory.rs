@@ -8,10 +8,10 @@ use std::sync::atomic::AtomicU32;
 use cudarc::driver::{result, sys};
 
 use super::driver::{Address, Gpu};
-use crate::{Error, Result};
+use crate::core::{Error, Result};
 
 /// Device memory.
-pub(super) struct Memory {
+pub(crate) struct Memory {
     gpu: Arc<Gpu>,
     pub address: Address,
     pub bytes: usize,
@@ -48,7 +48,7 @@ impl Drop for Memory {
 }
 
 /// Another process's device memory.
-pub(super) struct Mapped {
+pub(crate) struct Mapped {
     gpu: Arc<Gpu>,
     pub address: Address,
 }
@@ -82,7 +82,7 @@ impl Drop for Mapped {
 
 /// Page-locked host memory, which the GPU can also address. Its owner synchronises the stream
 /// between the GPU's use of it and its own.
-pub(super) struct Pinned {
+pub(crate) struct Pinned {
     gpu: Arc<Gpu>,
     pointer: *mut u8,
     bytes: usize,

@@ -18,13 +18,12 @@ use libloading::Library;
 
 use super::driver::{Address, Gpu, missing_library};
 use super::functions::functions;
-use super::lower::Run;
 use super::releases::{Release, of_number};
-use crate::collectives::Collectives;
-use crate::mapping::{Among, Rank};
-use crate::ranks::Post;
-use crate::record::AllToAll;
-use crate::{Dtype, Error, Result};
+use crate::core::mapping::{Among, Rank};
+use crate::core::{Dtype, Error, Result};
+use crate::cuda::lower::Run;
+use crate::exec::{Collectives, Post};
+use crate::graph::ops::AllToAll;
 
 /// Newer releases have more results than an enum could list.
 type Status = c_int;
@@ -88,7 +87,7 @@ impl Api {
 }
 
 /// The library's version, as major and minor.
-pub(super) fn version() -> Result<Release> {
+pub(crate) fn version() -> Result<Release> {
     let (api, mut version) = (Api::get()?, 0);
     // SAFETY: the pointer is to a live integer.
     api.check(unsafe { (api.version)(&mut version) })?;
@@ -96,7 +95,7 @@ pub(super) fn version() -> Result<Release> {
 }
 
 /// Sets one of NCCL's options, which it takes only from the environment, unless the user has.
-pub(super) fn suggest(name: &str, value: &str) {
+pub(crate) fn suggest(name: &str, value: &str) {
     if env::var_os(name).is_none() {
         // SAFETY: NCCL has not started, and the ranks' other threads only wait for letters. A
         // program whose own threads call C's `getenv` can set these variables itself.
@@ -104,7 +103,7 @@ pub(super) fn suggest(name: &str, value: &str) {
     }
 }
 
-pub(super) struct Nccl {
+pub(crate) struct Nccl {
     api: &'static Api,
     gpu: Arc<Gpu>,
     rank: Rank,

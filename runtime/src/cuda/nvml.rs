@@ -23,7 +23,7 @@ functions! {
 }
 
 /// Whether one GPU has NVLink to each of the others, or `None` if NVML cannot say.
-pub(super) fn has_nvlink(own: [u8; 16], others: &[[u8; 16]]) -> Option<bool> {
+pub(crate) fn has_nvlink(own: [u8; 16], others: &[[u8; 16]]) -> Option<bool> {
     // SAFETY: this only loads NVIDIA's library.
     let api = Api::find(unsafe { Library::new("libnvidia-ml.so.1") }.ok()?).ok()?;
     // SAFETY: it takes no arguments.

@@ -8,7 +8,7 @@ use cudarc::nvrtc::sys;
 
 use super::driver::missing_library;
 use super::releases::Release;
-use crate::{Error, Result};
+use crate::core::{Error, Result};
 
 impl From<NvrtcError> for Error {
     fn from(error: NvrtcError) -> Self {
@@ -17,7 +17,7 @@ impl From<NvrtcError> for Error {
 }
 
 /// The library's version, as major and minor.
-pub(super) fn version() -> Result<Release> {
+pub(crate) fn version() -> Result<Release> {
     // SAFETY: this only tries to load NVIDIA's library.
     if !unsafe { sys::is_culib_present() } {
         return Err(missing_library(
@@ -32,7 +32,7 @@ pub(super) fn version() -> Result<Release> {
 }
 
 /// The compute capabilities that the library compiles for, as in `sm_90`.
-pub(super) fn architectures() -> Result<Vec<usize>> {
+pub(crate) fn architectures() -> Result<Vec<usize>> {
     version()?;
     let mut count = 0;
     // SAFETY: the library is present, and the pointer is to a live integer.
@@ -43,7 +43,7 @@ pub(super) fn architectures() -> Result<Vec<usize>> {
     Ok(known.into_iter().map(|sm| sm as usize).collect())
 }
 
-pub(super) fn options(sm: usize) -> Vec<String> {
+pub(crate) fn options(sm: usize) -> Vec<String> {
     let hopper_only = if sm == 90 { "a" } else { "" };
     let architecture = format!("--gpu-architecture=sm_{sm}{hopper_only}");
     vec![
@@ -54,7 +54,7 @@ pub(super) fn options(sm: usize) -> Vec<String> {
 }
 
 /// The cubin, and what the compiler had to say about it.
-pub(super) fn compile(source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
+pub(crate) fn compile(source: &str, options: &[String]) -> Result<(Vec<u8>, String)> {
     let (major, minor) = version()?;
     let source = CString::new(source).map_err(|error| Error::Device(error.to_string()))?;
     let program = result::create_program(&source, None)?;

@@ -7,17 +7,16 @@ use std::time::{Duration, Instant};
 
 use super::cubins;
 use super::driver::{Function, Gpu};
-use super::lower::{PATIENCE_SECONDS, PeerMemory, Run};
 use super::memory::{Mapped, Memory, Pinned};
 use super::simulate::Simulated;
-use crate::collectives::Collectives;
-use crate::mapping::{Among, Rank};
-use crate::ranks::Post;
-use crate::{Dtype, Error, Result};
+use crate::core::mapping::{Among, Rank};
+use crate::core::{Dtype, Error, Result};
+use crate::cuda::lower::{PATIENCE_SECONDS, PeerMemory, Run};
+use crate::exec::{Collectives, Post};
 
 const TEST_DEADLINE: Duration = Duration::from_secs(3);
 
-pub(super) struct Peers {
+pub(crate) struct Peers {
     pub memory: PeerMemory,
     gpu: Arc<Gpu>,
     exchange: Function,

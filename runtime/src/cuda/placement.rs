@@ -1,27 +1,28 @@
 //! Groups a record's operations into launches.
 
-use super::lower::{
+use super::recurrence::{self, Convolution, Recurrence};
+use crate::core::Dtype;
+use crate::core::mapping::Among;
+use crate::cuda::lower::{
     Staging, Target, VECTOR_LANES, has_few_rows, region_lanes, suits_scaled_gemm, suits_tiles,
 };
-use super::recurrence::{self, Convolution, Recurrence};
-use crate::Dtype;
-use crate::mapping::Among;
-use crate::record::{
-    Attend, BufferId, Exchange, ExpertProduct, Matrix, Op, Operand, Product, Quantize, Record,
-    Region, Store, Turn,
+use crate::graph::ops::{
+    Attend, Exchange, ExpertProduct, Op, Operand, Product, Region, Store, Turn,
 };
+use crate::graph::passes::Quantize;
+use crate::graph::{BufferId, Matrix, Record};
 
 /// Every block of a product repeats its prologue, token by token. Beyond this many tokens, a
 /// kernel of its own is quicker.
-pub(super) const PROLOGUE_TOKENS: usize = 2;
+pub(crate) const PROLOGUE_TOKENS: usize = 2;
 
 /// Neighbouring operations that run as one launch.
-pub(super) struct Group<'a> {
+pub(crate) struct Group<'a> {
     pub ops: &'a [Op],
     pub form: Form<'a>,
 }
 
-pub(super) enum Form<'a> {
+pub(crate) enum Form<'a> {
     Alone(&'a Op),
     /// A product of few tokens, on our own kernel.
     Stream {
@@ -58,7 +59,7 @@ pub(super) enum Form<'a> {
 
 /// A small collective, on our own kernels.
 #[derive(Clone, Copy)]
-pub(super) struct PeerTurn<'a> {
+pub(crate) struct PeerTurn<'a> {
     /// The mix of experts that gives `x`, which runs in the same launch.
     pub first: Option<&'a Region>,
     pub exchange: Exchange,
@@ -81,7 +82,7 @@ impl PeerTurn<'_> {
     }
 }
 
-pub(super) fn place<'a>(
+pub(crate) fn place<'a>(
     record: &'a Record,
     readers: &[usize],
     decodes: bool,
@@ -118,7 +119,7 @@ pub(super) fn place<'a>(
 }
 
 /// A launch, and how many operations it takes.
-pub(super) type Placed<'a> = Option<(Form<'a>, usize)>;
+pub(crate) type Placed<'a> = Option<(Form<'a>, usize)>;
 
 struct Placer<'a> {
     record: &'a Record,
@@ -351,13 +352,13 @@ fn gives_rows(region: &Region, x: Matrix) -> Option<usize> {
 }
 
 /// Which output of the region is `x`, if the region can be the prologue that makes it.
-pub(super) fn feed(region: &Region, x: Matrix) -> Option<usize> {
+pub(crate) fn feed(region: &Region, x: Matrix) -> Option<usize> {
     gives_rows(region, x).filter(|_| x.rows <= PROLOGUE_TOKENS)
 }
 
 /// Whether the region can be an epilogue: it is pointwise, and reads equal parts of `out` that
 /// share a tile of 16 weight rows evenly.
-pub(super) fn finishes(region: &Region, out: Matrix) -> bool {
+pub(crate) fn finishes(region: &Region, out: Matrix) -> bool {
     let width = region.width();
     let mut parts = region
         .inputs

@@ -1,13 +1,13 @@
 //! What this back end would make of a rank on an H100, worked out with no GPU.
 
-use super::lower::{Target, cache_pitches};
 use super::residents::SPARE_BYTES;
 use super::schedule::Schedule;
 use super::step::Shape;
-use crate::backend::Step;
-use crate::program::Program;
-use crate::record::{CacheShape, Op, Record};
-use crate::{Dtype, Result};
+use crate::core::Result;
+use crate::cuda::lower::Target;
+use crate::exec::Step;
+use crate::graph::ops::Op;
+use crate::graph::{Program, Record};
 
 fn h100(program: &Program) -> Target {
     Target::typical(90, program.rank.mapping.sharers())
@@ -57,10 +57,5 @@ impl Preview {
                 bytes(&program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?)
             }
         })
-    }
-
-    /// The keys and values of one position.
-    pub fn position_bytes(cache: CacheShape, dtype: Dtype) -> usize {
-        cache.heads * cache_pitches(cache).iter().sum::<usize>() * cache.element_bytes(dtype)
     }
 }

@@ -7,19 +7,18 @@ use std::sync::Arc;
 
 use super::Cuda;
 use super::driver::Gpu;
-use super::lower::Picks;
 use super::memory::Memory;
 use super::schedule::Schedule;
 use super::step::Shape;
-use crate::Result;
-use crate::backend::{Span, Step};
-use crate::plan::{self, Launch, Timing};
+use crate::core::Result;
+use crate::cuda::lower::Picks;
+use crate::exec::{Launch, Span, Step, Timing, launch};
 
 /// They come first, and the last two show what a stamp itself takes.
-pub(super) const OPENING_STAMPS: usize = 4;
+pub(crate) const OPENING_STAMPS: usize = 4;
 
 /// With one for each group, and one for sampling.
-pub(super) fn stamps(gpu: &Arc<Gpu>, schedule: &Schedule) -> Result<Memory> {
+pub(crate) fn stamps(gpu: &Arc<Gpu>, schedule: &Schedule) -> Result<Memory> {
     Memory::zeroed(
         gpu,
         (OPENING_STAMPS + schedule.groups.len() + 1) * size_of::<u64>(),
@@ -82,10 +81,10 @@ fn durations(times: &[u64], sides: &[(usize, std::ops::Range<usize>)]) -> Vec<(u
 }
 
 /// As if every sequence had the mean length.
-fn mean_of(spans: &[Span]) -> plan::Step {
+fn mean_of(spans: &[Span]) -> launch::StepSize {
     let batch = spans.len().max(1);
     let mean = |of: fn(&Span) -> usize| spans.iter().map(of).sum::<usize>().div_ceil(batch);
-    plan::Step {
+    launch::StepSize {
         batch,
         tokens: mean(|span| span.tokens.len()),
         context: mean(Span::end),

@@ -3,30 +3,31 @@
 use std::ptr;
 
 use super::placement::{self, Form, Placed, finishes};
-use crate::record::{Convolve, Matrix, Op, Region, Scan};
+use crate::graph::Matrix;
+use crate::graph::ops::{Convolve, Op, Region, Scan};
 
 /// Every block pays for a tail with a fence. Beyond this many tokens, a kernel of its own is quicker.
 const TAIL_TOKENS: usize = 8;
 /// Each row of a tail takes a counter.
-pub(super) const MOST_TAILS: usize = 4096;
+pub(crate) const MOST_TAILS: usize = 4096;
 /// A convolution and a region for each of a scan's four inputs.
 const MOST_FEEDERS: usize = 8;
 
 #[derive(Clone, Copy)]
-pub(super) struct Convolution<'a> {
+pub(crate) struct Convolution<'a> {
     pub op: &'a Convolve,
     pub epilogue: Option<&'a Region>,
 }
 
 /// How a step gets one input of its scan: from memory, then through any convolution and region.
 #[derive(Clone, Copy)]
-pub(super) struct Feed<'a> {
+pub(crate) struct Feed<'a> {
     pub rows: Matrix,
     pub convolution: Option<&'a Convolve>,
     pub region: Option<&'a Region>,
 }
 
-pub(super) struct Recurrence<'a> {
+pub(crate) struct Recurrence<'a> {
     pub scan: &'a Scan,
     /// Of `x`, `dt`, `b` and `c`.
     pub feeds: [Feed<'a>; 4],
@@ -35,7 +36,7 @@ pub(super) struct Recurrence<'a> {
 }
 
 /// A run of convolutions, and the regions right after it that each finish one of them.
-pub(super) fn convolutions<'a>(ops: &'a [Op], readers: &[usize]) -> Placed<'a> {
+pub(crate) fn convolutions<'a>(ops: &'a [Op], readers: &[usize]) -> Placed<'a> {
     let mut parts: Vec<Convolution> = Vec::new();
     for op in ops {
         match op {
@@ -58,7 +59,7 @@ pub(super) fn convolutions<'a>(ops: &'a [Op], readers: &[usize]) -> Placed<'a> {
 }
 
 /// A scan, if everything before it does nothing but feed it.
-pub(super) fn step<'a>(ops: &'a [Op], readers: &[usize]) -> Placed<'a> {
+pub(crate) fn step<'a>(ops: &'a [Op], readers: &[usize]) -> Placed<'a> {
     let is_feeder = |op: &&Op| matches!(op, Op::Convolve(_) | Op::Fused(_));
     let before = ops.iter().take(MOST_FEEDERS).take_while(is_feeder).count();
     let (feeders, [Op::Scan(scan), after @ ..]) = ops.split_at(before) else {

@@ -1,10 +1,10 @@
 //! Whether the libraries that were found can work with the driver.
 
 use super::{blas, driver, nvrtc};
-use crate::{Error, Result};
+use crate::core::{Error, Result};
 
 /// As major and minor.
-pub(super) type Release = (usize, usize);
+pub(crate) type Release = (usize, usize);
 
 /// Earlier ones make wrong code with no warning. Up to 12.4, `across_lanes` compares a key with a
 /// stale register, and 12.0 also converts the address of a `__grid_constant__` twice.
@@ -12,17 +12,17 @@ const OLDEST_NVRTC: Release = (12, 5);
 const OLDEST_BLAS: Release = (12, 0);
 
 /// Libraries give 12.9.1 as 120901.
-pub(super) fn of_number(number: usize) -> Release {
+pub(crate) fn of_number(number: usize) -> Release {
     (number / 10_000, number % 10_000 / 100)
 }
 
-pub(super) fn nvrtc() -> Result<Release> {
+pub(crate) fn nvrtc() -> Result<Release> {
     let driver = driver::version().ok();
     suited("NVRTC", nvrtc::version()?, OLDEST_NVRTC, driver)
 }
 
 /// Whether NVRTC can compile for a card.
-pub(super) fn check_nvrtc_knows(card: &str, sm: usize) -> Result<()> {
+pub(crate) fn check_nvrtc_knows(card: &str, sm: usize) -> Result<()> {
     let (major, minor) = nvrtc()?;
     if !nvrtc::architectures()?.contains(&sm) {
         return Err(Error::Device(format!(
@@ -33,7 +33,7 @@ pub(super) fn check_nvrtc_knows(card: &str, sm: usize) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn blas() -> Result<Release> {
+pub(crate) fn blas() -> Result<Release> {
     let driver = driver::version().ok();
     suited("cuBLASLt", blas::version()?, OLDEST_BLAS, driver)
 }

@@ -7,23 +7,23 @@ use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 
 use super::driver::Gpu;
-use super::lower::{Addresses, PeerMemory, TALLY_BYTES, cache_pitches, scratch_bytes};
 use super::mailbox::Mailbox;
 use super::memory::{Memory, Pinned};
 use super::step::{MAX_RECALLED_PAGES, Shape};
-use crate::backend::{Capacity, MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Places};
-use crate::mapping::MAX_RANKS;
-use crate::record::{CacheShape, Record};
-use crate::weights::{Slab, WeightSource};
-use crate::{Dtype, Error, Result};
+use crate::core::mapping::MAX_RANKS;
+use crate::core::{Dtype, Error, MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, Result};
+use crate::cuda::lower::{Addresses, PeerMemory, TALLY_BYTES, scratch_bytes};
+use crate::exec::weights::WeightSource;
+use crate::exec::{Capacity, Places};
+use crate::graph::{CacheShape, Record, Slab};
 
 /// Left free for graphs, kernels, and what the driver adds to each allocation.
-pub(super) const SPARE_BYTES: usize = 1 << 30;
+pub(crate) const SPARE_BYTES: usize = 1 << 30;
 const STAGING_BYTES: usize = 64 << 20;
 
 /// The bytes that one or more ranks need on a GPU.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Needs {
+pub(crate) struct Needs {
     weights: usize,
     working: usize,
     page: usize,
@@ -74,10 +74,12 @@ impl Needs {
 
 /// The keys and the values of one page.
 fn page_bytes(shape: CacheShape, dtype: Dtype) -> [usize; 2] {
-    cache_pitches(shape).map(|pitch| shape.heads * PAGE_TOKENS * pitch * shape.element_bytes(dtype))
+    shape
+        .pitches()
+        .map(|pitch| shape.heads * PAGE_TOKENS * pitch * shape.element_bytes(dtype))
 }
 
-pub(super) struct Residents {
+pub(crate) struct Residents {
     pub addresses: Addresses,
     pub places: Places,
     pub mailbox: Mailbox,

@@ -6,9 +6,10 @@
 use std::ops::Range;
 
 use super::arena::Arena;
-use super::lower::Target;
 use super::placement::{Form, Group, place};
-use crate::record::{BufferId, CacheId, Op, Record};
+use crate::cuda::lower::Target;
+use crate::graph::ops::Op;
+use crate::graph::{BufferId, CacheId, Record};
 
 /// Round figures for an H100. Only their ratios matter.
 const BYTES_PER_MICROSECOND: f64 = 3e6;
@@ -21,7 +22,7 @@ const LEAST_GAIN: f64 = 0.02;
 /// The most launches in a branch.
 const LONGEST: usize = 16;
 
-pub(super) struct Schedule<'a> {
+pub(crate) struct Schedule<'a> {
     pub groups: Vec<Group<'a>>,
     pub forks: Vec<Fork>,
     pub arena: Arena,
@@ -30,7 +31,7 @@ pub(super) struct Schedule<'a> {
 }
 
 /// Two runs of groups, of which the second has a stream of its own.
-pub(super) struct Fork {
+pub(crate) struct Fork {
     pub main: Range<usize>,
     pub side: Range<usize>,
 }
@@ -152,7 +153,7 @@ fn forks(record: &Record, groups: &[Group]) -> Vec<Fork> {
 }
 
 /// Whether a branch is under `@overlap`.
-pub(super) fn is_asked(record: &Record, branch: &[Group]) -> bool {
+pub(crate) fn is_asked(record: &Record, branch: &[Group]) -> bool {
     let ops = branch.iter().flat_map(|group| group.ops);
     ops.flat_map(Op::writes)
         .any(|buffer| record.buffers[buffer].overlaps)

@@ -3,7 +3,7 @@
 use std::env;
 
 #[derive(Clone, Copy)]
-pub(super) enum Simulated {
+pub(crate) enum Simulated {
     /// Ranks that share a GPU count as peers with NVLink.
     Peers,
     /// One peer's memory does not hold what it wrote.

@@ -4,34 +4,34 @@
 use std::cmp::Reverse;
 
 use super::driver::Address;
-use super::lower::STREAMED_TOKENS;
-use crate::backend::{MAX_WANTED_ROWS, PAGE_TOKENS, Span, Step, padded, step_tokens, wanted_rows};
-use crate::processors::LogitEdits;
-use crate::record::Bucket;
+use crate::core::{LogitEdits, MAX_WANTED_ROWS, PAGE_TOKENS, padded, step_tokens};
+use crate::cuda::lower::MOST_TOKENS as STREAMED_TOKENS;
+use crate::exec::{Span, Step, wanted_rows};
+use crate::graph::Bucket;
 
 /// The most queries in a tile.
-pub(super) const TILE_ROWS: usize = 128;
+pub(crate) const TILE_ROWS: usize = 128;
 /// The sizes of `Tile` and `Span` in `step.cuh`, of `Draw` in `sample.cuh`, and of
 /// `RowEdits` in `edit_logits.cu`.
 const TILE_WORDS: usize = 4;
 const DRAW_WORDS: usize = 6;
 const EDITS_WORDS: usize = 4;
 /// Bounds the memory for expanded keys and values. Beyond it, latent attention stays absorbed.
-pub(super) const MAX_RECALLED_PAGES: usize = 256;
+pub(crate) const MAX_RECALLED_PAGES: usize = 256;
 /// Expanding a position pays once about this many queries see it.
 const LEAST_QUERIES: usize = 16;
 const NO_PAGE: u32 = u32::MAX;
 
 /// As in `edit_logits.cu`.
-pub(super) type Edit = [u32; 2];
+pub(crate) type Edit = [u32; 2];
 
 /// Logits that are reported must stay as they are, so the host edits a copy of those.
-pub(super) fn device_edits(span: &Span) -> &[LogitEdits] {
+pub(crate) fn device_edits(span: &Span) -> &[LogitEdits] {
     if span.logits { &[] } else { &span.edits }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     pub bucket: Bucket,
     /// Of ranks, in a stage.
     pub groups: usize,
@@ -43,7 +43,7 @@ pub(super) struct Shape {
 }
 
 /// Where each list starts, in words. The tiles come first.
-pub(super) struct Layout {
+pub(crate) struct Layout {
     /// As many as there are tiles.
     pub spans: usize,
     pub ids: usize,
@@ -235,7 +235,7 @@ impl Shape {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::MAX_STEP_TOKENS;
+    use crate::core::MAX_STEP_TOKENS;
 
     #[test]
     fn filler_rows_have_no_page_and_no_tile() {

@@ -4,15 +4,15 @@
 use cudarc::driver::sys;
 
 use super::driver::Address;
-use crate::Result;
+use crate::core::Result;
 
 /// The elements in a row of a box: 128 bytes, which the engine swizzles as wgmma expects.
-pub(super) const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 const ELEMENT_BYTES: usize = 2;
 
 /// Rows of 16-bit elements, each of which starts on 16 bytes.
 #[derive(Clone, Debug)]
-pub(super) struct TensorMap {
+pub(crate) struct TensorMap {
     pub address: Address,
     pub width: usize,
     /// What numbers the rows, innermost first.
@@ -20,7 +20,7 @@ pub(super) struct TensorMap {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Dimension {
+pub(crate) struct Dimension {
     pub size: usize,
     /// In elements.
     pub stride: usize,

@@ -5,17 +5,16 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::driver::Gpu;
-use super::lower::Run;
 use super::memory::Pinned;
-use crate::backend::Sample;
-use crate::record::Given;
-use crate::reply::Floats;
-use crate::{Dtype, Result};
+use crate::core::{Dtype, Result};
+use crate::cuda::lower::Run;
+use crate::exec::{Floats, Sample};
+use crate::graph::ops::Given;
 
 /// The fewest elements that are worth handing to another thread.
 const TASK_ELEMENTS: usize = 1 << 16;
 
-pub(super) struct Uploads {
+pub(crate) struct Uploads {
     given: Vec<(Given, Run)>,
     staging: Pinned,
 }
@@ -46,7 +45,7 @@ impl Uploads {
     }
 }
 
-pub(super) fn download(gpu: &Gpu, run: Run) -> Result<Floats> {
+pub(crate) fn download(gpu: &Gpu, run: Run) -> Result<Floats> {
     if run.dtype == Dtype::F32 {
         let mut values = vec![0f32; run.len];
         return gpu

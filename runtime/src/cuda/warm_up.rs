@@ -4,11 +4,12 @@
 use std::iter;
 
 use super::links::Links;
-use super::lower::Run;
 use super::memory::Memory;
-use crate::mapping::Among;
-use crate::record::{AllToAll, Exchange, Matrix, Op, Record};
-use crate::{Dtype, Result};
+use crate::core::mapping::Among;
+use crate::core::{Dtype, Result};
+use crate::cuda::lower::Run;
+use crate::graph::ops::{AllToAll, Exchange, Op};
+use crate::graph::{Matrix, Record};
 
 /// In elements of f32.
 const SMALLEST: usize = 1 << 10;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use shardwright::Mapping;
-use shardwright_runtime::plan::{Plan, RankPlan, Step};
+use shardwright_runtime::plan::{Plan, RankPlan, StepSize};
 
 use super::cost::{Hardware, Time};
 use super::words::{bytes, weight_types};
@@ -14,7 +14,7 @@ pub struct Ranking<'a> {
     pub dtype: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantized: Option<&'a str>,
-    pub step: Step,
+    pub step: StepSize,
     pub gpus: usize,
     pub memory_bytes: usize,
     pub hardware: &'a Hardware,

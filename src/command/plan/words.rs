@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 use itertools::Itertools;
-use shardwright_runtime::plan::Step;
+use shardwright_runtime::plan::StepSize;
 
 pub fn bytes(bytes: usize) -> String {
     ByteSize(bytes as u64).to_string()
@@ -34,7 +34,7 @@ pub fn runs(numbers: &[usize]) -> String {
     runs.map(|of| run(of[0], of[0] + of.len())).join(", ")
 }
 
-pub fn step(step: Step) -> String {
+pub fn step(step: StepSize) -> String {
     if let Some([height, width, frames]) = step.canvas {
         let (frames, prompt) = (count(frames, "frame"), count(step.context, "token"));
         return format!("{frames} of {width} x {height}, a prompt of {prompt}");

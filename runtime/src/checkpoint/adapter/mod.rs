@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use self::peft::PeftConfig;
 use self::trainers::Trainers;
 pub(crate) use self::update::{Factor, Update};
-use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
-use super::tensors::{MappedFile, TensorRef};
-use super::{ConfigFile, is_present};
-use crate::{Error, Result};
+use crate::checkpoint::config::ConfigFile;
+use crate::checkpoint::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_present};
+use crate::checkpoint::tensors::{MappedFile, TensorRef};
+use crate::core::{Error, Result};
 
 const PEFT_PREFIX: &str = "base_model.model.";
 /// What diffusers puts before the names of a pipeline's transformer, and of their settings.

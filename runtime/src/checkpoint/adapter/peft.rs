@@ -2,7 +2,8 @@
 
 use fancy_regex::Regex;
 
-use crate::{ConfigFile, Result};
+use crate::checkpoint::config::ConfigFile;
+use crate::core::Result;
 
 /// With these, a layer gains something other than one product.
 const VARIANTS: [&str; 9] = [

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::ConfigFile;
+use crate::checkpoint::config::ConfigFile;
 
 /// What trainers put before a name, once its dots are underscores.
 const PREFIXES: [&str; 4] = [

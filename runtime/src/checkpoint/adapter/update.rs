@@ -1,6 +1,6 @@
 //! What an adapter adds to one weight.
 
-use crate::checkpoint::TensorRef;
+use crate::checkpoint::tensors::TensorRef;
 
 /// Adds `scale * left * right` to a weight as it is stored. A bias is one column.
 #[derive(Clone, Debug)]

@@ -20,7 +20,7 @@ use ureq::{Agent, Body, RequestBuilder};
 
 use super::ModelId;
 use super::cache::is_hash;
-use crate::{Error, Result, progress};
+use crate::core::{Error, Result, progress};
 
 const PROGRESS: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 /// Seconds before each further try, with the usual patience.

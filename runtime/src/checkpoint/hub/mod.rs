@@ -12,10 +12,12 @@ use std::time::Duration;
 
 use self::cache::Repo;
 use self::client::{Client, Failure, Timeouts};
-use super::files::{ADAPTER_CONFIG, CONFIG, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER};
-use super::layout::Layout;
-use super::{ConfigFile, read_text};
-use crate::{Error, Result};
+use crate::checkpoint::config::ConfigFile;
+use crate::checkpoint::files::{
+    ADAPTER_CONFIG, CONFIG, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER, read_text,
+};
+use crate::checkpoint::layout::Layout;
+use crate::core::{Error, Result};
 
 const MAIN: &str = "main";
 

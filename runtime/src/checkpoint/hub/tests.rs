@@ -11,7 +11,8 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::Checkpoint;
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::open::Hooks;
 
 const COMMIT: &str = "c0ffee";
 const REPO: &str = "hub/models--owner--model";
@@ -118,7 +119,7 @@ impl Mock {
 
     fn open(&self, id: &str, variables: &[(&str, &str)]) -> Result<Checkpoint, String> {
         let id = ModelId::parse(id).unwrap();
-        Checkpoint::download(None, &self.hub(variables), &id, &|_| Ok(()))
+        Checkpoint::download(None, &self.hub(variables), &id, Hooks::default())
             .map_err(|it| it.to_string())
     }
 
@@ -355,8 +356,22 @@ fn what_cannot_run_is_refused_before_its_weights_are_fetched() {
         &[("config.json", r#"{"model_type": "other"}"#), PLAIN[1]],
     );
     let id = ModelId::parse("owner/model").unwrap();
-    let check = |checkpoint: &Checkpoint| crate::Architecture::check_config(checkpoint, &[]);
-    let error = Checkpoint::download(None, &mock.hub(&[]), &id, &check).unwrap_err();
+    let check = |checkpoint: &Checkpoint| {
+        let model_type: String = checkpoint.config().require("model_type")?;
+        Err(Error::Request(format!(
+            "no architecture serves {model_type}"
+        )))
+    };
+    let error = Checkpoint::download(
+        None,
+        &mock.hub(&[]),
+        &id,
+        Hooks {
+            check: &check,
+            ..Hooks::default()
+        },
+    )
+    .unwrap_err();
     assert!(error.to_string().contains("other"), "{error}");
     assert_eq!(mock.take_downloads().len(), 1);
 }

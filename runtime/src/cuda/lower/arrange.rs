@@ -1,9 +1,11 @@
 //! Copies of columns from one matrix to another.
 
-use super::source::files;
-use super::{KernelLaunch, Lowering, Source, THREADS, lanes};
+use super::launch::KernelLaunch;
+use super::source::{Source, files};
+use super::{Lowering, THREADS, lanes};
 use crate::cuda::driver::Address;
-use crate::record::{Arrange, BufferId, Matrix};
+use crate::graph::ops::Arrange;
+use crate::graph::{BufferId, Matrix};
 
 /// What fits in the 4 KiB of a kernel's parameters, with room to spare.
 const MOST_PIECES: usize = 64;

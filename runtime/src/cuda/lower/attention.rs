@@ -1,16 +1,16 @@
 //! Rotation, cache writes, and attention for decoding.
 
-use super::source::files;
-use super::{
-    KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Tactic, Target, VECTOR_LANES,
-    lanes,
-};
-use crate::backend::PAGE_TOKENS;
+use super::launch::KernelLaunch;
+use super::source::{Source, files};
+use super::tactics::Tactic;
+use super::target::Target;
+use super::{Lowering, STATIC_SHARED_BYTES, THREADS, lanes};
+use crate::core::{Error, PAGE_TOKENS, Result};
 use crate::cuda::recurrence::MOST_TAILS;
-use crate::record::{Attend, CacheShape, Matrix, Rotary, Rotation, Store};
-use crate::{Error, Result};
+use crate::graph::ops::{Attend, Rotary, Rotation, Store};
+use crate::graph::{CacheShape, Matrix};
 
-pub(super) const MAX_HEAD_WIDTH: usize = 512;
+pub(crate) const MAX_HEAD_WIDTH: usize = 512;
 /// The upper half of a tensor-core fragment.
 const DECODE_HEADS: usize = 8;
 /// One for each lane of the warp that merges them.
@@ -18,14 +18,9 @@ const MAX_SPLITS: usize = 32;
 /// A shorter split usually spends more on merging than it saves.
 const LEAST_SPLIT: usize = 256;
 
-/// Elements from one cached position to the next, for keys and for values.
-pub(in crate::cuda) fn cache_pitches(shape: CacheShape) -> [usize; 2] {
-    [shape.head_width, shape.value_width].map(|width| width.next_multiple_of(VECTOR_LANES))
-}
-
 /// Room for the partial results of split attention, and for its counters. Positions are split only
 /// while that leaves at most one block for each multiprocessor.
-pub(in crate::cuda) fn scratch_bytes(target: Target) -> [usize; 2] {
+pub(crate) fn scratch_bytes(target: Target) -> [usize; 2] {
     let partials = target.multiprocessors * DECODE_HEADS * partial_bytes(MAX_HEAD_WIDTH);
     [
         partials.max(super::latent::scratch_bytes(target)),
@@ -233,12 +228,12 @@ impl Lowering<'_> {
 }
 
 /// The memory of a `CacheScales`.
-pub(super) fn cache_scales(shape: CacheShape) -> u64 {
+pub(crate) fn cache_scales(shape: CacheShape) -> u64 {
     bytemuck::cast(shape.scales().unwrap_or([1.0; 2]))
 }
 
-pub(super) fn with_cache(source: Source, shape: CacheShape) -> Source {
-    let [key_pitch, value_pitch] = cache_pitches(shape);
+pub(crate) fn with_cache(source: Source, shape: CacheShape) -> Source {
+    let [key_pitch, value_pitch] = shape.pitches();
     source
         .cached("Cached", shape.exponents.is_some())
         .int("HEAD_WIDTH", shape.head_width)
@@ -249,7 +244,7 @@ pub(super) fn with_cache(source: Source, shape: CacheShape) -> Source {
         .int("VALUE_PITCH", value_pitch)
 }
 
-pub(super) fn with_softmax(
+pub(crate) fn with_softmax(
     source: Source,
     scale: f32,
     window: Option<usize>,

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use super::source::files;
-use super::{KernelLaunch, Source, THREADS};
+use super::THREADS;
+use super::launch::KernelLaunch;
+use super::source::{Source, files};
 use crate::cuda::driver::Address;
 
 /// Copies so many words of a description, of which the `ids` are taken from the `winners`.
-pub(in crate::cuda) fn begin(
+pub(crate) fn begin(
     [from, to]: [Address; 2],
     words: usize,
     ids: Range<usize>,
@@ -26,13 +27,13 @@ pub(in crate::cuda) fn begin(
 }
 
 /// Writes the time into this one of the `stamps`.
-pub(in crate::cuda) fn stamp(stamps: Address, index: usize) -> KernelLaunch {
+pub(crate) fn stamp(stamps: Address, index: usize) -> KernelLaunch {
     let place = stamps + (index * size_of::<u64>()) as u64;
     KernelLaunch::new(Source::new("stamp", files!["stamp.cu"]), 1, 1, &[place])
 }
 
 /// Reads this run of zeros.
-pub(in crate::cuda) fn sweep(zeros: Address, bytes: usize) -> KernelLaunch {
+pub(crate) fn sweep(zeros: Address, bytes: usize) -> KernelLaunch {
     let source = Source::new("sweep", files!["sweep.cu"]);
     KernelLaunch::new(source, bytes / (16 * THREADS), THREADS, &[zeros])
 }

@@ -1,8 +1,11 @@
 //! A user's function, inside a kernel of ours. So NVRTC checks its parameters against the call.
 
-use super::{KernelLaunch, Lowering, Source, Tactic};
-use crate::Result;
-use crate::record::Custom;
+use super::Lowering;
+use super::launch::KernelLaunch;
+use super::source::Source;
+use super::tactics::Tactic;
+use crate::core::Result;
+use crate::graph::ops::Custom;
 
 impl Lowering<'_> {
     pub(super) fn custom(&self, custom: &Custom) -> Result<KernelLaunch> {

@@ -1,19 +1,20 @@
 //! Routing, and products with one of many matrices or with a packed one.
 
-use super::product::StreamedPicks;
+use super::launch::KernelLaunch;
+use super::product::{Staging, StreamedPicks};
 use super::region::region_lanes;
-use super::source::files;
-use super::{
-    KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, Staging, THREADS, Tactic, Target,
-    VECTOR_LANES, lanes,
-};
-use crate::quant::{Format, Packed};
-use crate::record::{ExpertProduct, Matrix, Op, Product, Record, Region, Routing};
+use super::source::{Source, files};
+use super::tactics::Tactic;
+use super::target::Target;
+use super::{Lowering, STATIC_SHARED_BYTES, THREADS, VECTOR_LANES, lanes};
+use crate::core::{Format, Packed};
+use crate::graph::ops::{ExpertProduct, Op, Product, Region, Routing};
+use crate::graph::{Matrix, Record};
 
 /// The slots in a tile of `few_rows.cu`, which reads an expert's weights again for each, and in one
 /// of `grouped.cu`.
-pub(super) const FEW_ROWS: usize = Routing::LEAST_TILE;
-pub(super) const MANY_ROWS: usize = 128;
+pub(crate) const FEW_ROWS: usize = Routing::LEAST_TILE;
+pub(crate) const MANY_ROWS: usize = 128;
 /// The weight rows that a block of `few_rows.cu` takes.
 const WEIGHT_ROWS: usize = 16;
 const LINE_BYTES: usize = 128;
@@ -24,12 +25,12 @@ const MOST_STAGES: usize = 4;
 const MOST_STREAMED_SLOTS: usize = 16;
 
 /// Whether a batched product is quicker on our kernel than on cuBLASLt, and can run there.
-pub(in crate::cuda) fn has_few_rows(Product { x, batches, .. }: &Product) -> bool {
+pub(crate) fn has_few_rows(Product { x, batches, .. }: &Product) -> bool {
     x.rows <= 4 * FEW_ROWS && x.is_aligned() && (x.width / batches).is_multiple_of(VECTOR_LANES)
 }
 
 /// Whether the slots are so few that each is a product of one token on the streaming kernel.
-pub(super) fn streams_picks(
+pub(crate) fn streams_picks(
     record: &Record,
     ExpertProduct { product, routing }: &ExpertProduct,
     target: Target,

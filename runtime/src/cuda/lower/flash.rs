@@ -1,13 +1,15 @@
 //! Attention for many tokens of a sequence, over the cache, over recalled positions, or unmasked.
 
+use super::Lowering;
 use super::attention::{cache_scales, with_cache, with_softmax};
-use super::source::files;
-use super::{KernelLaunch, Launch, Lowering, Source, Tactic};
-use crate::Result;
-use crate::backend::PAGE_TOKENS;
+use super::launch::{KernelLaunch, Launch};
+use super::source::{Source, files};
+use super::tactics::Tactic;
+use crate::core::{PAGE_TOKENS, Result};
 use crate::cuda::cudnn::{Attention, Geometry};
 use crate::cuda::step::TILE_ROWS;
-use crate::record::{Attend, AttendAll, AttendRecalled, CacheShape, Matrix};
+use crate::graph::ops::{Attend, AttendAll, AttendRecalled};
+use crate::graph::{CacheShape, Matrix};
 
 /// Less takes only microseconds on any kernel, and is not worth the time that cuDNN takes to plan.
 const LEAST_LIBRARY_FLOPS: f64 = 1e9;

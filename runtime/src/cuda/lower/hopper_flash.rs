@@ -1,15 +1,18 @@
 //! Attention for many tokens on Hopper's copy engine, over the cache or unmasked.
 
 use super::attention::{with_cache, with_softmax};
-use super::source::{File, files};
-use super::{KernelLaunch, Lowering, Source, TEAM_THREADS, Tactic};
-use crate::backend::PAGE_TOKENS;
+use super::launch::KernelLaunch;
+use super::source::{File, Source, files};
+use super::tactics::Tactic;
+use super::{Lowering, TEAM_THREADS};
+use crate::core::PAGE_TOKENS;
 use crate::cuda::step::TILE_ROWS;
 use crate::cuda::tensor_map::{Dimension, TensorMap};
-use crate::record::{Attend, AttendAll, CacheShape, Matrix};
+use crate::graph::ops::{Attend, AttendAll};
+use crate::graph::{CacheShape, Matrix};
 
 /// The positions in a step. Without pages to keep to, it can be as long as registers allow.
-pub(super) const PAGED_KEYS: usize = 2 * PAGE_TOKENS;
+pub(crate) const PAGED_KEYS: usize = 2 * PAGE_TOKENS;
 const MOST_KEYS: usize = 144;
 const STAGES: usize = 2;
 

@@ -1,11 +1,13 @@
 //! Latent attention in its absorbed form, and the copy out of the cache for its expanded form.
 
 use super::attention::{MAX_HEAD_WIDTH, cache_scales, with_cache, with_softmax};
-use super::source::files;
-use super::{KernelLaunch, Lowering, Source, Target, lanes};
-use crate::Result;
-use crate::backend::PAGE_TOKENS;
-use crate::record::{Attend, CacheId, Matrix};
+use super::launch::KernelLaunch;
+use super::source::{Source, files};
+use super::target::Target;
+use super::{Lowering, lanes};
+use crate::core::{PAGE_TOKENS, Result};
+use crate::graph::ops::Attend;
+use crate::graph::{CacheId, Matrix};
 
 /// The rows of a tensor-core fragment.
 const BLOCK_HEADS: usize = 16;
@@ -15,7 +17,7 @@ const MAX_SPLITS: usize = 128;
 const RESIDENT_BLOCKS: usize = 2;
 
 /// Room for the results of all splits.
-pub(super) fn scratch_bytes(target: Target) -> usize {
+pub(crate) fn scratch_bytes(target: Target) -> usize {
     RESIDENT_BLOCKS * target.multiprocessors * partial_bytes(MAX_HEAD_WIDTH)
 }
 

@@ -1,14 +1,14 @@
 //! What lowering gives, and a graph is captured from.
 
-use super::Source;
-use crate::Dtype;
+use super::source::Source;
+use crate::core::Dtype;
 use crate::cuda::blas::Gemm;
 use crate::cuda::cudnn::Attention;
 use crate::cuda::driver::Address;
 use crate::cuda::tensor_map::TensorMap;
-use crate::record::{AllToAll, Exchange};
+use crate::graph::ops::{AllToAll, Exchange};
 
-pub(in crate::cuda) enum Launch {
+pub(crate) enum Launch {
     Kernel(KernelLaunch),
     Gemm(Gemm),
     /// By cuDNN if it can, or else by our kernel.
@@ -23,7 +23,7 @@ pub(in crate::cuda) enum Launch {
 
 /// Elements in device memory.
 #[derive(Clone, Copy)]
-pub(in crate::cuda) struct Run {
+pub(crate) struct Run {
     pub address: Address,
     pub len: usize,
     pub dtype: Dtype,
@@ -35,7 +35,7 @@ impl Run {
     }
 }
 
-pub(in crate::cuda) struct KernelLaunch {
+pub(crate) struct KernelLaunch {
     pub source: Source,
     pub grid: (usize, usize),
     pub threads: usize,

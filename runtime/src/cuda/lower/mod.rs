@@ -25,43 +25,42 @@ mod tiled;
 mod turn;
 mod wgmma;
 
-pub(super) use attention::{cache_pitches, scratch_bytes};
-pub(super) use chores::{begin, stamp, sweep};
-pub(super) use experts::has_few_rows;
-pub(super) use launch::{KernelLaunch, Launch, Run};
-pub(super) use peers::{MOST_PEERS, PATIENCE_SECONDS, PeerMemory};
-pub(super) use product::{MOST_TOKENS as STREAMED_TOKENS, Staging, suits_scaled_gemm};
-pub(super) use region::region_lanes;
-pub(super) use sample::TALLY_BYTES;
-pub(super) use source::{Source, kernels_digest};
-pub(super) use tactics::{Kind, Offer, Picks, Tactic};
-pub(super) use target::{Target, one_shot_bytes};
-pub(super) use tiled::suits_tiles;
-
 use std::ops::Range;
 
+pub(crate) use self::attention::scratch_bytes;
+pub(crate) use self::chores::{begin, stamp, sweep};
+pub(crate) use self::experts::has_few_rows;
+pub(crate) use self::launch::{KernelLaunch, Launch, Run};
+pub(crate) use self::peers::{MOST_PEERS, PATIENCE_SECONDS, PeerMemory};
+pub(crate) use self::product::{MOST_TOKENS, Staging, suits_scaled_gemm};
+pub(crate) use self::region::region_lanes;
+pub(crate) use self::sample::TALLY_BYTES;
 use self::source::files;
-use super::driver::Address;
-use super::placement::{Form, Group};
-use super::profile::OPENING_STAMPS;
-use super::schedule::{Fork, Schedule};
-use super::step::Shape;
-use super::tensor_map::{Dimension, TensorMap};
-use crate::Result;
-use crate::backend::MAX_STEP_TOKENS;
-use crate::record::{AllToAll, BufferId, Matrix, Op, Record};
+pub(crate) use self::source::{Source, kernels_digest};
+pub(crate) use self::tactics::{Kind, Offer, Picks, Tactic};
+pub(crate) use self::target::{Target, one_shot_bytes};
+pub(crate) use self::tiled::suits_tiles;
+use crate::core::{MAX_STEP_TOKENS, Result};
+use crate::cuda::driver::Address;
+use crate::cuda::placement::{Form, Group};
+use crate::cuda::profile::OPENING_STAMPS;
+use crate::cuda::schedule::{Fork, Schedule};
+use crate::cuda::step::Shape;
+use crate::cuda::tensor_map::{Dimension, TensorMap};
+use crate::graph::ops::{AllToAll, Op};
+use crate::graph::{BufferId, Matrix, Record};
 
 const THREADS: usize = 256;
 /// The threads that start a wgmma together.
 const TEAM_THREADS: usize = 128;
 /// Elements that a thread reads at once, where every row starts on a multiple of them.
-pub(super) const VECTOR_LANES: usize = 8;
+pub(crate) const VECTOR_LANES: usize = 8;
 /// Kept free of a block's shared memory for the small arrays that kernels declare themselves.
 const STATIC_SHARED_BYTES: usize = 4096;
 
 /// Where the back end keeps things.
 #[derive(Default)]
-pub(super) struct Addresses {
+pub(crate) struct Addresses {
     pub slabs: Vec<Address>,
     /// Keys and values.
     pub caches: Vec<[Address; 2]>,
@@ -81,7 +80,7 @@ pub(super) struct Addresses {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Lowering<'a> {
+pub(crate) struct Lowering<'a> {
     pub record: &'a Record,
     pub shape: Shape,
     pub target: Target,

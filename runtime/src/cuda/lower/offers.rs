@@ -2,14 +2,17 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Lowering;
 use super::experts::{FEW_ROWS, MANY_ROWS, has_few_rows, streams_picks};
 use super::hopper_flash::PAGED_KEYS;
+use super::product::Staging;
+use super::tactics::{Kind, Offer, Tactic};
 use super::tiled::TEAM_ROWS;
-use super::{Kind, Lowering, Offer, Staging, Tactic};
 use crate::cuda::blas::MOST_ALGORITHMS;
 use crate::cuda::placement::{Form, Group, PROLOGUE_TOKENS, PeerTurn};
 use crate::cuda::schedule::{Fork, is_asked};
-use crate::record::{Attend, Custom, Exchange, Matrix, Op, Product, Record, Routing, Storage};
+use crate::graph::ops::{Attend, Custom, Exchange, Op, Product, Routing, Storage};
+use crate::graph::{Matrix, Record};
 
 /// Where our own kernel is the default, the library's first suggestions are enough to challenge it.
 const CHALLENGERS: usize = 3;

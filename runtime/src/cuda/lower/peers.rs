@@ -1,17 +1,21 @@
 //! Collectives on our own kernels; see `peers.cuh`.
 
+use super::launch::{KernelLaunch, Launch, Run};
 use super::region::{Feed, region_lanes};
-use super::source::files;
-use super::{KernelLaunch, Launch, Lowering, Run, Source, THREADS, Tactic};
-use crate::Dtype;
+use super::source::{Source, files};
+use super::tactics::Tactic;
+use super::{Lowering, THREADS};
+use crate::core::Dtype;
 use crate::cuda::driver::Address;
 use crate::cuda::placement::PeerTurn;
-use crate::record::{Matrix, Quantize, Region};
+use crate::graph::Matrix;
+use crate::graph::ops::Region;
+use crate::graph::passes::Quantize;
 
 /// The most ranks that meet on our kernels.
-pub(in crate::cuda) const MOST_PEERS: usize = 16;
+pub(crate) const MOST_PEERS: usize = 16;
 /// How long a kernel waits for the other ranks.
-pub(in crate::cuda) const PATIENCE_SECONDS: usize = 30;
+pub(crate) const PATIENCE_SECONDS: usize = 30;
 /// The room for `Meetings`, before the slots.
 const HEAD_BYTES: usize = 4096;
 /// Blocks that wait for each other must all be resident, so they are few.
@@ -21,7 +25,7 @@ const MOST_THREADS: usize = 512;
 
 /// The memory that the ranks of a stage share, as one of them sees it.
 #[derive(Clone, Default)]
-pub(in crate::cuda) struct PeerMemory {
+pub(crate) struct PeerMemory {
     pub of_rank: Vec<Address>,
     pub own: usize,
     pub slot_bytes: usize,

@@ -2,20 +2,21 @@
 
 use std::ops::RangeInclusive;
 
+use super::launch::{KernelLaunch, Launch};
 use super::region::{Feed, region_lanes};
-use super::source::files;
-use super::{
-    KernelLaunch, Launch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, Tactic, Target, lanes,
-};
+use super::source::{Source, files};
+use super::tactics::Tactic;
+use super::target::Target;
+use super::{Lowering, STATIC_SHARED_BYTES, THREADS, lanes};
+use crate::core::{Format, Packed};
 use crate::cuda::blas::{Gemm, Rows, Scales};
 use crate::cuda::driver::Address;
 use crate::cuda::placement::feed;
-use crate::quant::{Format, Packed};
-use crate::record::{Matrix, Product, Region};
-use crate::weights::Slab;
+use crate::graph::ops::{Product, Region};
+use crate::graph::{Matrix, Slab};
 
 /// The width of a tensor-core fragment.
-pub(in crate::cuda) const MOST_TOKENS: usize = 8;
+pub(crate) const MOST_TOKENS: usize = 8;
 const TILE_ROWS: usize = 16;
 const LINE_BYTES: usize = 128;
 const CHUNK_BYTES: usize = 16;
@@ -28,11 +29,11 @@ const PACKED_STAGES: RangeInclusive<usize> = 3..=4;
 const STEPS_IN_L2: usize = 3;
 const LARGE_BYTES: usize = 20 << 20;
 /// The shared memory that attention needs beside two products.
-pub(super) const ATTENTION_BYTES: usize = 19 << 10;
+pub(crate) const ATTENTION_BYTES: usize = 19 << 10;
 
 /// The list from which the streaming kernel reads each slot's expert.
 #[derive(Clone, Copy)]
-pub(super) struct StreamedPicks {
+pub(crate) struct StreamedPicks {
     pub address: Address,
     pub slots: usize,
     pub slots_per_row: usize,
@@ -42,7 +43,7 @@ pub(super) struct StreamedPicks {
 
 /// How the streaming kernel divides its shared memory.
 #[derive(Clone, Copy)]
-pub(in crate::cuda) struct Staging {
+pub(crate) struct Staging {
     stages: usize,
     /// The tiles whose sums it keeps.
     round_tiles: usize,
@@ -85,11 +86,7 @@ impl Staging {
 }
 
 /// Whether cuBLASLt can multiply by packed weights.
-pub(in crate::cuda) fn suits_scaled_gemm(
-    product: &Product,
-    weights: Packed,
-    target: Target,
-) -> bool {
+pub(crate) fn suits_scaled_gemm(product: &Product, weights: Packed, target: Target) -> bool {
     let block = weights.format.block();
     let has_its_scales = match weights.format {
         Format::Fp8 => true,

@@ -1,9 +1,11 @@
 //! Quantising the input of a product, as part of the launch that gives it.
 
-use super::source::files;
-use super::{KernelLaunch, Lowering, Source, VECTOR_LANES};
+use super::launch::KernelLaunch;
+use super::source::{Source, files};
+use super::{Lowering, VECTOR_LANES};
 use crate::cuda::driver::Address;
-use crate::record::{Coded, Quantize, Region};
+use crate::graph::ops::Region;
+use crate::graph::passes::{Coded, Quantize};
 
 impl Lowering<'_> {
     /// Without a region, it reads `x` from memory.

@@ -1,11 +1,13 @@
 //! Convolutions and scans: over many tokens of a sequence, or fused for one.
 
+use super::launch::KernelLaunch;
 use super::region::{self, region_lanes};
-use super::source::files;
-use super::{KernelLaunch, Lowering, STATIC_SHARED_BYTES, Source, THREADS, lanes};
+use super::source::{Source, files};
+use super::{Lowering, STATIC_SHARED_BYTES, THREADS, lanes};
 use crate::cuda::recurrence::{Convolution, Feed, Recurrence};
 use crate::cuda::step::TILE_ROWS;
-use crate::record::{Convolve, Matrix, Scan, Storage};
+use crate::graph::Matrix;
+use crate::graph::ops::{Convolve, Scan, Storage};
 
 /// The tokens that a thread of `convolve.cu` takes. No convolution has more taps.
 const SEGMENT_ROWS: usize = 16;

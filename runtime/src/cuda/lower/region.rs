@@ -2,10 +2,13 @@
 
 use std::fmt::Write;
 
-use super::source::files;
-use super::{KernelLaunch, Lowering, Source, THREADS, lanes};
-use crate::Dtype;
-use crate::record::{BufferId, Link, Mix, Operand, Region, Storage};
+use super::launch::KernelLaunch;
+use super::source::{Source, files};
+use super::{Lowering, THREADS, lanes};
+use crate::core::Dtype;
+use crate::graph::BufferId;
+use crate::graph::ops::{Operand, Region, Storage};
+use crate::graph::passes::{Link, Mix};
 
 /// A row that a warp covers in this many turns does not get a whole block.
 const WARP_TURNS: usize = 2;
@@ -18,7 +21,7 @@ const FEW_ROWS: usize = 32;
 
 /// Which buffer, if any, a region does not simply read from memory.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Feed {
+pub(crate) enum Feed {
     Memory,
     /// It comes from the sums of the product that the region finishes.
     Product(BufferId),
@@ -256,7 +259,7 @@ fn is_uniform(operand: &Operand) -> bool {
 }
 
 /// A vector is read at once if it lies within one run of every operand, and starts on a chunk.
-pub(in crate::cuda) fn region_lanes(region: &Region) -> usize {
+pub(crate) fn region_lanes(region: &Region) -> usize {
     let mut counts = vec![region.width()];
     for operand in region
         .inputs

@@ -1,11 +1,12 @@
 //! The kernels that draw tokens.
 
-use super::source::files;
-use super::{KernelLaunch, Lowering, Source};
-use crate::record::Logits;
+use super::Lowering;
+use super::launch::KernelLaunch;
+use super::source::{Source, files};
+use crate::graph::Logits;
 
 /// The size of `Tally` in `sample.cuh`.
-pub(in crate::cuda) const TALLY_BYTES: usize = 24;
+pub(crate) const TALLY_BYTES: usize = 24;
 const THREADS: usize = 1024;
 const LOGITS_PER_THREAD: usize = 4;
 /// The most blocks that any GPU with clusters allows in one.

@@ -5,23 +5,22 @@ use std::fmt::Write;
 use include_dir::{Dir, include_dir};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::Dtype;
-use crate::quant::Format;
+use crate::core::{Dtype, Format};
 
 /// A file in `kernels/`, as its name and its text.
-pub(super) type File = (&'static str, &'static str);
+pub(crate) type File = (&'static str, &'static str);
 
 macro_rules! files {
     ($($name:literal),*) => {
         &[$(($name, include_str!(concat!("../kernels/", $name)))),*]
     };
 }
-pub(super) use files;
+pub(crate) use files;
 
 const COMMON: &[File] = files!["common.cuh", "codes.cuh", "step.cuh", "region.cuh"];
 
 #[derive(Clone, Debug)]
-pub(in crate::cuda) struct Source {
+pub(crate) struct Source {
     /// The kernel's function.
     pub name: &'static str,
     /// With the name, this tells one source from another.
@@ -96,7 +95,7 @@ impl Source {
 }
 
 /// It changes with any kernel.
-pub(in crate::cuda) fn kernels_digest() -> u64 {
+pub(crate) fn kernels_digest() -> u64 {
     static KERNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/cuda/kernels");
     let digests = KERNELS.files().map(|file| xxh3_64(file.contents()));
     digests.fold(0, u64::wrapping_add)

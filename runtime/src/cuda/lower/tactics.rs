@@ -7,11 +7,11 @@ use std::fmt;
 use super::Lowering;
 use super::tiled::Tiling;
 use crate::cuda::schedule::Fork;
-use crate::record::CustomTactic;
-use crate::tune::{Choices, DEFAULT, Key};
+use crate::exec::tune::{Choices, DEFAULT, Key};
+use crate::graph::ops::CustomTactic;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(in crate::cuda) enum Tactic {
+pub(crate) enum Tactic {
     #[default]
     Default,
     /// cuBLASLt, with this one of the algorithms that it suggests.
@@ -38,7 +38,7 @@ pub(in crate::cuda) enum Tactic {
 }
 
 /// One place in a step where there is a choice.
-pub(in crate::cuda) struct Offer {
+pub(crate) struct Offer {
     pub key: Key,
     pub tactics: Vec<Tactic>,
     /// Those of the schedule that it is about.
@@ -47,7 +47,7 @@ pub(in crate::cuda) struct Offer {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(in crate::cuda) enum Kind {
+pub(crate) enum Kind {
     Kernels,
     Collective,
     /// Its groups have offers of their own.
@@ -56,7 +56,7 @@ pub(in crate::cuda) enum Kind {
 
 /// What was chosen for each group, and for the fork that each group is in.
 #[derive(Default)]
-pub(in crate::cuda) struct Picks(HashMap<(usize, bool), Tactic>);
+pub(crate) struct Picks(HashMap<(usize, bool), Tactic>);
 
 impl Picks {
     pub fn new(lowering: &Lowering, choices: &Choices) -> Self {

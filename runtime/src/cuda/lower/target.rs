@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::MOST_PEERS;
-use crate::Dtype;
-use crate::program::Program;
+use super::peers::MOST_PEERS;
+use crate::core::Dtype;
+use crate::graph::Program;
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::cuda) struct Target {
+pub(crate) struct Target {
     /// The compute capability, as in `sm_90`.
     pub sm: usize,
     pub multiprocessors: usize,
@@ -50,7 +50,7 @@ impl Target {
 }
 
 /// Each rank reads all the others' inputs, so beyond this NCCL's rings and trees move less.
-pub(in crate::cuda) fn one_shot_bytes(tp: usize) -> usize {
+pub(crate) fn one_shot_bytes(tp: usize) -> usize {
     if (2..=MOST_PEERS).contains(&tp) {
         (2 << 20) / tp
     } else {

@@ -2,17 +2,19 @@
 
 use std::fmt;
 
+use super::launch::{KernelLaunch, Launch};
 use super::product::ATTENTION_BYTES;
-use super::source::files;
-use super::{
-    KernelLaunch, Launch, Lowering, STATIC_SHARED_BYTES, Source, TEAM_THREADS, Tactic, Target,
-    VECTOR_LANES, region_lanes,
-};
+use super::region::region_lanes;
+use super::source::{Source, files};
+use super::tactics::Tactic;
+use super::target::Target;
+use super::{Lowering, STATIC_SHARED_BYTES, TEAM_THREADS, VECTOR_LANES};
 use crate::cuda::tensor_map::{Dimension, LINE, TensorMap};
-use crate::record::{Product, Record, Region};
+use crate::graph::Record;
+use crate::graph::ops::{Product, Region};
 
 /// The rows of `x` that a team multiplies. Up to this many, the time goes into reading the weights.
-pub(super) const TEAM_ROWS: usize = 64;
+pub(crate) const TEAM_ROWS: usize = 64;
 /// The weight rows that are shuffled among themselves.
 const RUN: usize = 32;
 /// The widest tiles for one team and for two.
@@ -27,7 +29,7 @@ const MOST_STAGES: usize = 16;
 const LEAST_FILL: f64 = 0.8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::cuda) struct Tiling {
+pub(crate) struct Tiling {
     /// In weight rows.
     width: usize,
     /// Blocks that divide the depth of a tile.
@@ -37,7 +39,7 @@ pub(in crate::cuda) struct Tiling {
 }
 
 /// Whether `tiled.cu` can run the product, and finish it with the epilogue.
-pub(in crate::cuda) fn suits_tiles(
+pub(crate) fn suits_tiles(
     record: &Record,
     product: &Product,
     epilogue: Option<&Region>,

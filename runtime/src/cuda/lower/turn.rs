@@ -1,8 +1,9 @@
 //! Rotary positions from tables, by themselves or after a region.
 
-use super::source::files;
-use super::{KernelLaunch, Lowering, Source, THREADS, VECTOR_LANES};
-use crate::record::{Region, Turn};
+use super::launch::KernelLaunch;
+use super::source::{Source, files};
+use super::{Lowering, THREADS, VECTOR_LANES};
+use crate::graph::ops::{Region, Turn};
 
 impl Lowering<'_> {
     pub(super) fn turn(&self, turn: &Turn) -> KernelLaunch {

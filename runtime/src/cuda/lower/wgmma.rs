@@ -1,7 +1,7 @@
 //! Writes Hopper's products. The instruction names each register, so C++ cannot vary its width.
 
-use super::Source;
-use crate::Dtype;
+use super::source::Source;
+use crate::core::Dtype;
 
 impl Source {
     /// Defines `start_product`, which starts `c = a * b` or `c += a * b` for 64 x `width` x 16. `b`

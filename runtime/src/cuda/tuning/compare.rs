@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use crate::Dtype;
+use crate::core::Dtype;
 
 /// Each run of this many bytes is judged by itself, so that a small wrong part cannot hide.
 const RUN_BYTES: usize = 1 << 17;
@@ -10,7 +10,7 @@ const RUN_BYTES: usize = 1 << 17;
 const OUTLIER: f64 = 16.0;
 
 /// How `found` is wrong, if it is. It holds `stored` numbers, from a model that runs in `dtype`.
-pub(super) fn fault(found: &[u8], expected: &[u8], stored: Dtype, dtype: Dtype) -> Option<String> {
+pub(crate) fn fault(found: &[u8], expected: &[u8], stored: Dtype, dtype: Dtype) -> Option<String> {
     // A few roundings of the type. FP8 tensor cores sum less exactly than f16 rounds.
     let tolerance = match dtype {
         Dtype::F32 => 1e-4,

@@ -1,11 +1,11 @@
 //! The part of a step that is timed for one operation.
 
-use crate::Result;
+use crate::core::{Result, Strategy};
 use crate::cuda::lower::{Kind, Launch, Lowering, Offer, Picks, Run, Tactic};
 use crate::cuda::placement::Form;
 use crate::cuda::schedule::Schedule;
-use crate::record::{BufferId, Op};
-use crate::tune::Strategy;
+use crate::graph::BufferId;
+use crate::graph::ops::Op;
 
 /// An operation is timed in this many layers, one after another. So each has weights of its own, and
 /// starts while the last is ending, as it would in a step.
@@ -13,7 +13,7 @@ const MOST_LAYERS: usize = 8;
 /// Beyond the first layer, none is added that would keep more bytes of buffers than this.
 const MOST_BYTES: usize = 32 << 20;
 
-pub(in crate::cuda) struct Excerpt {
+pub(crate) struct Excerpt {
     /// They have the same key and tactics.
     pub offers: Vec<Offer>,
     pub hint: Option<Strategy>,

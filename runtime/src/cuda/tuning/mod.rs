@@ -7,25 +7,23 @@ mod trials;
 
 use std::path::PathBuf;
 
-pub(super) use excerpt::Excerpt;
-
+pub(crate) use self::excerpt::Excerpt;
 use self::trials::Trials;
-use super::driver::{self, Gpu};
-use super::links::Links;
-use super::lower::kernels_digest;
-use super::schedule::Schedule;
-use super::step::Shape;
-use super::{Cuda, blas, cudnn, nccl, nvrtc};
-use crate::backend::Step;
-use crate::reply::Reply;
-use crate::tune::{self, Platform, Tuning};
-use crate::{Result, cache_folder};
+use crate::core::{Result, Tuning, cache_folder};
+use crate::cuda::driver::{self, Gpu};
+use crate::cuda::links::Links;
+use crate::cuda::lower::kernels_digest;
+use crate::cuda::schedule::Schedule;
+use crate::cuda::step::Shape;
+use crate::cuda::{Cuda, blas, cudnn, nccl, nvrtc};
+use crate::exec::tune::{Platform, tune};
+use crate::exec::{Reply, Step};
 
-pub(super) fn file() -> Option<PathBuf> {
+pub(crate) fn file() -> Option<PathBuf> {
     Some(cache_folder()?.join("tuning.jsonl"))
 }
 
-pub(super) fn platform(gpu: &Gpu, has_cudnn: bool, links: Option<&Links>) -> Result<Platform> {
+pub(crate) fn platform(gpu: &Gpu, has_cudnn: bool, links: Option<&Links>) -> Result<Platform> {
     fn named<T: ToString>(name: &str, (major, minor): (T, T)) -> String {
         format!("{name} {}.{}", major.to_string(), minor.to_string())
     }
@@ -73,7 +71,7 @@ impl Cuda {
         let mut choices = self.choices.clone();
         let mut trials = Trials::new(self, &record, &schedule, shape, excerpts)?;
         let operations = trials.operations()?;
-        let tuned = tune::tune(
+        let tuned = tune(
             &mut trials,
             operations,
             &mut choices,

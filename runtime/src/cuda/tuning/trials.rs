@@ -2,7 +2,9 @@
 
 use std::cell::OnceCell;
 
-use super::{Excerpt, compare};
+use super::compare;
+use super::excerpt::Excerpt;
+use crate::core::{Error, Result, uniform};
 use crate::cuda::Cuda;
 use crate::cuda::driver::Graph;
 use crate::cuda::events::Stopwatch;
@@ -10,12 +12,10 @@ use crate::cuda::lower::{KernelLaunch, Kind, Launch, Lowering, Offer, Picks, Run
 use crate::cuda::memory::{Memory, Pinned};
 use crate::cuda::schedule::Schedule;
 use crate::cuda::step::Shape;
-use crate::record::Record;
-use crate::sampling::uniform;
-use crate::tune::{Choices, Key, Operation, Subject};
-use crate::{Error, Result};
+use crate::exec::tune::{Choices, Key, Operation, Subject};
+use crate::graph::Record;
 
-pub(super) struct Trials<'a> {
+pub(crate) struct Trials<'a> {
     cuda: &'a mut Cuda,
     record: &'a Record,
     schedule: &'a Schedule<'a>,
@@ -28,7 +28,7 @@ pub(super) struct Trials<'a> {
     found: Vec<Vec<u8>>,
 }
 
-pub(super) struct Trial {
+pub(crate) struct Trial {
     graph: Graph,
     layers: usize,
     is_collective: bool,

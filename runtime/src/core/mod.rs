@@ -1,0 +1,33 @@
+//! Plain data that every layer uses: errors, number formats, options, the mapping and sampling.
+
+pub(crate) mod atomic;
+mod cache_folder;
+mod dtype;
+mod error;
+mod format;
+mod limits;
+pub(crate) mod mapping;
+pub(crate) mod maths;
+mod minifloat;
+mod options;
+mod packed;
+mod processors;
+pub(crate) mod progress;
+mod sampling;
+mod tuning;
+
+pub use self::atomic::Draft;
+pub use self::cache_folder::cache_folder;
+pub use self::dtype::Dtype;
+pub use self::error::{Error, Result};
+pub(crate) use self::format::Format;
+pub(crate) use self::limits::{MAX_STEP_TOKENS, MAX_WANTED_ROWS, PAGE_TOKENS, padded, step_tokens};
+pub use self::maths::{erf, exp};
+pub(crate) use self::minifloat::{FP4, FP8};
+pub use self::options::{AllReduce, Device, Options, Quantize, QuantizeActivations};
+pub(crate) use self::packed::{Packed, encode_fp8, fp4_word, write_f32};
+pub use self::processors::LogitsProcessors;
+pub(crate) use self::processors::{LogitEdits, ProcessorState};
+pub use self::sampling::Sampling;
+pub(crate) use self::sampling::{Candidate, uniform};
+pub use self::tuning::{Strategy, Tuned, Tuning};

@@ -1,0 +1,238 @@
+//! The choices that a caller has when loading a model.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::dtype::Dtype;
+use super::error::{Error, Result};
+use super::limits::MAX_STEP_TOKENS;
+use crate::core::mapping::Mapping;
+
+/// Each draft is a run of the prediction module, and few are right beyond the first several.
+const MAX_DRAFTS: usize = 16;
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Device {
+    Cpu,
+    Cuda,
+}
+
+/// What carries the collectives among the GPUs of a stage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum AllReduce {
+    /// [`Self::Peer`] where the GPUs are distinct and can read each other's memory, else NCCL.
+    #[default]
+    Auto,
+    Nccl,
+    /// Our own kernels for small messages, and NCCL for large ones.
+    Peer,
+    /// For testing: our own kernels alone, between streams of one process on one GPU.
+    Streams,
+}
+
+/// How to load and run a model.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Options {
+    /// By default CUDA, when there is a GPU.
+    pub device: Option<Device>,
+    /// By default the checkpoint's own.
+    pub dtype: Option<Dtype>,
+    /// Converts the linear layers of the model's body as they are read.
+    pub quantize: Option<Quantize>,
+    pub quantize_activations: QuantizeActivations,
+    /// The type of cached keys, values and latents. By default `dtype`.
+    pub kv_dtype: Option<Quantize>,
+    /// LoRA files, each with a scale. They are merged into the weights as those are read.
+    pub adapters: Vec<(PathBuf, f32)>,
+    pub mapping: Mapping,
+    /// The GPU of each rank. By default, a rank takes the GPU with its number on its machine.
+    pub devices: Vec<usize>,
+    pub all_reduce: AllReduce,
+    /// Loads this rank alone and leaves out communication, so that only the timing means anything.
+    #[doc(hidden)]
+    pub only_rank: Option<usize>,
+    /// The most sequences that run at once.
+    pub max_batch: usize,
+    /// The most tokens of one sequence in one step.
+    pub chunk: usize,
+    /// The most positions that a sequence will need. It spares memory that could not be used.
+    pub max_length: Option<usize>,
+    /// Positions in the cache, over all sequences of a group. By default, as many as fit and could be used.
+    pub cache_tokens: Option<usize>,
+    /// How many tokens the model's `entry draft` guesses after each step, for the next to verify.
+    /// The tokens that are drawn stay the same.
+    pub drafts: usize,
+    /// Whether independent branches may run side by side on a GPU.
+    pub overlap: bool,
+    /// Whether a GPU goes by the tuning cache.
+    pub tuned: bool,
+    /// The token counts of the GPU's graphs for prompts and mixed batches, each a multiple of 8. A
+    /// step of more than 8 tokens is padded to the next. Without one, padding adds at most an eighth.
+    pub graph_tokens: Vec<usize>,
+    /// Whether to show a progress bar, where standard error is a terminal.
+    pub progress: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            device: None,
+            dtype: None,
+            quantize: None,
+            quantize_activations: QuantizeActivations::default(),
+            kv_dtype: None,
+            adapters: Vec::new(),
+            mapping: Mapping::default(),
+            devices: Vec::new(),
+            all_reduce: AllReduce::default(),
+            only_rank: None,
+            max_batch: 64,
+            chunk: MAX_STEP_TOKENS,
+            max_length: None,
+            cache_tokens: None,
+            drafts: 0,
+            overlap: true,
+            tuned: true,
+            graph_tokens: Vec::new(),
+            progress: false,
+        }
+    }
+}
+
+impl Options {
+    /// Checks what needs no model, and settles the device.
+    pub(crate) fn check(&self, has_gpu: impl FnOnce() -> bool) -> Result<Device> {
+        let refuse = |cause: String| Err(Error::Request(cause));
+        let (world, degrees) = (self.mapping.world(), self.mapping.degrees());
+        let named = self.devices.len();
+        let needs_gpus = named > 0 || self.all_reduce != AllReduce::Auto;
+        if self.max_batch == 0 || self.chunk == 0 || self.cache_tokens == Some(0) {
+            return refuse("max_batch, chunk and cache_tokens must be at least 1".into());
+        }
+        if self.drafts > MAX_DRAFTS {
+            return refuse(format!(
+                "at most {MAX_DRAFTS} tokens can be drafted, not {}",
+                self.drafts
+            ));
+        }
+        let is_odd = |&&count: &&usize| !(8..=MAX_STEP_TOKENS).contains(&count) || count % 8 != 0;
+        if let Some(count) = self.graph_tokens.iter().find(is_odd) {
+            return refuse(format!(
+                "a graph takes a multiple of 8 tokens from 8 to {MAX_STEP_TOKENS}, not {count}"
+            ));
+        }
+        if named > 0 && named != world {
+            return refuse(format!(
+                "{degrees} needs a device for each of {world} ranks, but {named} are named"
+            ));
+        }
+        if let Some(rank) = self.only_rank.filter(|&rank| rank >= world) {
+            return refuse(format!(
+                "there is no rank {rank}: {degrees} has {world}, counted from 0"
+            ));
+        }
+        if self.all_reduce == AllReduce::Streams
+            && (world > self.mapping.tp
+                || self.mapping.attention_dp > 1
+                || self.devices.iter().any(|&device| device != self.devices[0]))
+        {
+            return refuse(
+                "ranks on streams must be one stage on one GPU, without attention DP or sp".into(),
+            );
+        }
+        match self.device {
+            Some(Device::Cpu) if needs_gpus => refuse(
+                "a list of devices and a choice of all-reduce are for GPUs, not the CPU".into(),
+            ),
+            Some(device) => Ok(device),
+            None if needs_gpus || has_gpu() => Ok(Device::Cuda),
+            None => Ok(Device::Cpu),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Cpu => "cpu",
+            Self::Cuda => "cuda",
+        })
+    }
+}
+
+impl FromStr for Device {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda),
+            _ => Err("expected cpu or cuda".into()),
+        }
+    }
+}
+
+impl FromStr for AllReduce {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "nccl" => Ok(Self::Nccl),
+            "peer" => Ok(Self::Peer),
+            "streams" => Ok(Self::Streams),
+            _ => Err("expected auto, nccl, peer or streams".into()),
+        }
+    }
+}
+
+/// An 8-bit type for weights or for the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Quantize {
+    /// E4M3.
+    Fp8,
+}
+
+/// When the inputs of quantised layers are quantised too. With f32, they never are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum QuantizeActivations {
+    /// Where that is quicker: for many tokens, in FP8, on Hopper. The CPU does as Hopper does.
+    #[default]
+    Auto,
+    /// Wherever the checkpoint's format says how. This is for checking, and slow for few tokens.
+    Always,
+    Never,
+}
+
+impl FromStr for Quantize {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "fp8" => Ok(Self::Fp8),
+            _ => Err("expected fp8".into()),
+        }
+    }
+}
+
+impl FromStr for QuantizeActivations {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "always" => Ok(Self::Always),
+            "never" => Ok(Self::Never),
+            _ => Err("expected auto, always or never".into()),
+        }
+    }
+}

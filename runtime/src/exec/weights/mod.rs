@@ -1,0 +1,12 @@
+//! From a checkpoint's tensors to the memory that a back end multiplies by.
+
+mod adapters;
+mod binding;
+mod lora;
+mod packing;
+mod slice;
+mod source;
+mod values;
+
+pub(crate) use self::binding::bind;
+pub(crate) use self::source::WeightSource;

@@ -1,0 +1,120 @@
+//! A step on made-up inputs, for tuning, `bench`, `verify` and `plan`.
+
+use super::denoise::{Denoising, noise};
+use super::signature::{Signature, named};
+use super::{Array, Denoiser, Inputs, joined};
+use crate::core::{Device, Error, Result, Tuned, Tuning};
+use crate::exec::tune::Tour;
+use crate::exec::{Step, Timing};
+use crate::front::engine::LayerOutput;
+use crate::graph::model::Tokens;
+use crate::graph::ops::Port;
+use crate::graph::{Entry, Program};
+
+/// What one step of the sampling loop runs, without classifier-free guidance.
+pub struct Trial {
+    steps: Vec<Step>,
+    result: Port,
+    tokens: Tokens,
+    /// Of products and attention, over all samples.
+    pub flops: f64,
+}
+
+/// The entry that `denoising` would run, or else `forward`. Any token axis that it does not size
+/// gets the length `context`.
+pub(crate) fn sample_like(
+    whole: &Program,
+    mut tokens: Tokens,
+    denoising: &Denoising,
+    context: usize,
+) -> Result<(Signature, Tokens)> {
+    let signature = match Signature::of(whole, Entry::Velocity) {
+        Err(Error::Model(_)) => Signature::of(whole, Entry::Forward),
+        outcome => outcome,
+    }?;
+    denoising.schedule(whole, &mut tokens)?;
+    for axis in signature.inputs.iter().flat_map(Port::token_axes) {
+        if tokens.length(axis) == 0 {
+            tokens.set(axis, context)?;
+        }
+    }
+    Ok((signature, tokens))
+}
+
+impl Denoiser {
+    /// As [`crate::Engine::tune`], for samples of this size and prompts of `context` tokens.
+    pub fn tune(
+        &mut self,
+        denoising: &Denoising,
+        context: usize,
+        tuning: Tuning,
+    ) -> Result<Vec<Tuned>> {
+        let steps = self.trial(denoising, 1, context)?.steps;
+        if self.summary.device == Device::Cpu {
+            return Ok(Vec::new());
+        }
+        let mut tour = Tour::new(&mut *self.ranks, tuning, steps.len(), self.shows_progress);
+        for step in steps {
+            tour.visit("a step".into(), step)?;
+        }
+        Ok(tour.finish())
+    }
+
+    #[doc(hidden)]
+    pub fn trial(&self, denoising: &Denoising, batch: usize, context: usize) -> Result<Trial> {
+        let (signature, tokens) = sample_like(&self.whole, self.tokens, denoising, context)?;
+        let mut inputs = Inputs::new();
+        for (seed, port) in (0..).zip(&signature.inputs) {
+            let shape = port.shape(batch, &tokens)?;
+            let values = noise(&shape, seed)?;
+            inputs.insert(port.name.to_owned(), Array { shape, values });
+        }
+        let inputs = named(&inputs);
+        let steps =
+            Vec::from_iter((0..batch).map(|sample| signature.step(&inputs, sample, &tokens)));
+        let record = self.whole.record(steps[0].bucket())?;
+        let flops = record.ops.iter().map(|op| record.flops(op));
+        Ok(Trial {
+            flops: batch as f64 * flops.sum::<f64>(),
+            steps,
+            result: signature.result,
+            tokens,
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn run_trial(&mut self, trial: &Trial) -> Result<Vec<f32>> {
+        self.run(&trial.steps, &trial.result, &trial.tokens)
+            .map(joined)
+    }
+
+    /// The time of each launch, for every sample.
+    #[doc(hidden)]
+    pub fn profile_trial(&mut self, trial: &mut Trial) -> Result<Vec<Timing>> {
+        let mut timings = Vec::new();
+        for step in &mut trial.steps {
+            step.profiled = true;
+            self.ranks.start(step)?;
+            timings.extend(
+                self.ranks
+                    .finish(step)?
+                    .into_iter()
+                    .flat_map(|it| it.timings),
+            );
+        }
+        Ok(timings)
+    }
+
+    /// Each layer's output for the first sample, and then the result of a step that is not traced.
+    #[doc(hidden)]
+    pub fn trace_trial(&mut self, mut trial: Trial) -> Result<Vec<LayerOutput>> {
+        let values = self.run_trial(&trial)?;
+        let mut outputs = self.trace(trial.steps.swap_remove(0), &trial.tokens)?;
+        outputs.push(LayerOutput {
+            name: trial.result.name.into(),
+            width: values.len(),
+            values,
+        });
+        Ok(outputs)
+    }
+}

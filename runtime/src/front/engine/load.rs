@@ -1,0 +1,36 @@
+//! From a checkpoint and options to a running back end.
+
+use super::Engine;
+use crate::checkpoint::Checkpoint;
+use crate::core::{Error, Options, Result};
+use crate::front::load::start_ranks;
+use crate::graph::Architecture;
+
+impl Engine {
+    /// Loads a checkpoint with whichever of `architectures` serves its `model_type`.
+    ///
+    /// Under a launcher, every process calls this with the same mapping. It returns on rank 0, and
+    /// on the others it serves that rank's engine and then ends the process.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        architectures: &[&Architecture],
+        options: &Options,
+    ) -> Result<Self> {
+        let architecture = Architecture::serving(checkpoint.config(), architectures)?;
+        if architecture.is_diffusion() {
+            let cause = format!(
+                "{} is a diffusion model, which takes no token ids",
+                architecture.name
+            );
+            return Err(Error::file(checkpoint.config().path(), cause));
+        }
+        let (ranks, summary) = start_ranks(checkpoint, architectures, options)?;
+        let generation = checkpoint.generation_config();
+        Ok(Self {
+            processors: generation
+                .map(|it| it.processors)
+                .map_err(|error| error.to_string()),
+            ..Self::new(ranks, summary, options)
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! Starts the ranks of a model of any kind.
+
+use super::ranks;
+use super::summary::Summary;
+use crate::checkpoint::Checkpoint;
+use crate::core::{Error, Options, Result};
+use crate::exec::weights::WeightSource;
+use crate::exec::{Job, Ranks};
+use crate::front::ranks::context;
+use crate::graph::{Architecture, Program, Slab};
+
+/// Loads every rank of a model of either kind.
+pub(crate) fn start_ranks(
+    checkpoint: &Checkpoint,
+    architectures: &[&Architecture],
+    options: &Options,
+) -> Result<(Box<dyn Ranks>, Summary)> {
+    let (job, programs) = Job::new(checkpoint, architectures, options)?;
+    let outlines = programs
+        .iter()
+        .map(Program::outline)
+        .collect::<Result<Vec<_>>>();
+    let outlines = outlines.map_err(|error| error.sized_by(checkpoint.config().path()))?;
+    let slabs: Vec<&Slab> = outlines.iter().flat_map(|outline| &outline.slabs).collect();
+    // This checks every rank's tensors before any rank starts.
+    let source = WeightSource::new(&job.checkpoint, &slabs, false)?;
+    for warning in &job.checkpoint.changes().warnings {
+        tracing::warn!("{warning}");
+    }
+    let mut summary = Summary::new(&programs, &outlines, job.device, context(checkpoint)?);
+    summary.unread_tensors.clone_from(&source.unread);
+    drop(source);
+    if options.drafts > 0 && summary.state_bytes > 0 {
+        return Err(Error::Request(
+            "cannot draft: a convolution or a scan could not forget a wrong guess".into(),
+        ));
+    }
+    Ok((ranks::start(job, programs)?, summary))
+}

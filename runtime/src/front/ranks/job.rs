@@ -1,0 +1,61 @@
+//! From a checkpoint and options to what each rank loads.
+
+use crate::checkpoint::Checkpoint;
+use crate::core::{Options, PAGE_TOKENS, Result};
+use crate::cuda::has_gpu;
+use crate::exec::weights::bind;
+use crate::exec::{Capacity, Job, Places};
+use crate::graph::{Architecture, Program, context_limit};
+
+/// The context of a model whose config states none, and the longest of any.
+const MAX_CONTEXT: usize = 1 << 24;
+
+impl Job {
+    /// The job, and the programs of its ranks.
+    pub fn new(
+        checkpoint: &Checkpoint,
+        architectures: &[&Architecture],
+        options: &Options,
+    ) -> Result<(Self, Vec<Program>)> {
+        let device = options.check(has_gpu)?;
+        let whole = Program::whole(checkpoint, architectures, options)?;
+        let checkpoint = &bind(checkpoint, &whole, &options.adapters)?;
+        let mut programs = Program::for_ranks(checkpoint, architectures, options)?;
+        if let Some(rank) = options.only_rank {
+            programs = vec![programs.swap_remove(rank)];
+        }
+        for program in &mut programs {
+            program.drafts = options.drafts > 0 && program.rank.is_in_last_stage();
+        }
+        // A step holds guesses, and the drafts after them.
+        let length = options.max_length.unwrap_or(usize::MAX);
+        let usable = context(checkpoint)?
+            .min(length.saturating_add(2 * options.drafts))
+            .max(1)
+            .div_ceil(PAGE_TOKENS)
+            .saturating_mul(options.max_batch);
+        let asked = options
+            .cache_tokens
+            .map(|tokens| tokens.div_ceil(PAGE_TOKENS).min(usable));
+        let mut outlines = programs.iter().map(Program::outline);
+        let has_cache = outlines.any(|outline| outline.is_ok_and(|it| !it.caches.is_empty()));
+        let places = |pages, slots| Places {
+            pages: if has_cache { pages } else { 0 },
+            slots,
+        };
+        let job = Self {
+            checkpoint: checkpoint.clone(),
+            options: options.clone(),
+            device,
+            capacity: Capacity {
+                least: places(asked.unwrap_or(1), 1),
+                most: places(asked.unwrap_or(usable), options.max_batch),
+            },
+        };
+        Ok((job, programs))
+    }
+}
+
+pub(crate) fn context(checkpoint: &Checkpoint) -> Result<usize> {
+    Ok(context_limit(checkpoint.config())?.map_or(MAX_CONTEXT, |limit| limit.min(MAX_CONTEXT)))
+}

@@ -1,0 +1,31 @@
+//! A model as a list of operations: axes, weights, the recorder and its passes. Nothing here runs.
+
+mod architecture;
+mod by_hand;
+mod kernel;
+pub(crate) mod matching;
+pub(crate) mod model;
+pub(crate) mod ops;
+mod partial_sums;
+pub(crate) mod passes;
+mod program;
+pub(crate) mod quantization;
+mod record;
+mod recorder;
+mod rope;
+mod trace;
+mod weight_buffer;
+
+pub use self::architecture::{Architecture, Arguments, Model, Schedule};
+pub(crate) use self::kernel::largest;
+pub use self::kernel::{Kernel, Output, Row};
+pub(crate) use self::program::{Family, Program};
+pub(crate) use self::record::{
+    Bucket, BufferId, CacheId, CacheShape, Entry, Logits, Matrix, Record, SlabId,
+};
+pub(crate) use self::recorder::TOKENS;
+pub use self::recorder::{Recorder, Tensor};
+pub use self::rope::Rope;
+pub(crate) use self::rope::context_limit;
+pub(crate) use self::trace::{Tap, TapPlace};
+pub(crate) use self::weight_buffer::{Part, Slab};

@@ -1,0 +1,119 @@
+//! Which ranks' values add up to a tensor.
+//!
+//! The compiler calls a value partial if some mapping makes it so. Under the mapping at hand it may
+//! be complete already: on one rank, with its axis replicated, or summed within groups that no two
+//! ranks share. So the recorder keeps track, and records only the collectives that are needed.
+
+use super::kernel::Kernel;
+use super::recorder::{Recorder, Tensor, View, mismatch};
+use crate::core::{Dtype, Error, Result};
+use crate::graph::model::Axis;
+
+/// All ranks agree on whether a tensor is complete.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Terms {
+    Complete,
+    /// This rank holds one of them.
+    Own,
+    /// This rank holds a copy of one that counts for another rank.
+    Duplicate,
+}
+
+impl Recorder {
+    /// For a sum `over` some of the axes in `space`.
+    pub(super) fn terms_of_sum(&self, over: &[Axis], space: &[Axis]) -> Terms {
+        if !over.iter().any(|axis| axis.divided) {
+            Terms::Complete
+        } else if Axis::counts(space, &self.rank, self.rank.share) {
+            Terms::Own
+        } else {
+            Terms::Duplicate
+        }
+    }
+
+    pub(super) fn with_terms(&self, tensor: Tensor, terms: Terms) -> Tensor {
+        self.tensor(View {
+            terms,
+            ..self.view(tensor)
+        })
+    }
+
+    pub(super) fn is_partial(&self, tensor: Tensor) -> bool {
+        self.view(tensor).terms != Terms::Complete
+    }
+
+    /// What this rank adds to a sum over all ranks. A complete value counts for the first.
+    pub(super) fn own_term(&self, tensor: Tensor) -> Tensor {
+        match self.view(tensor).terms {
+            Terms::Own => tensor,
+            Terms::Complete if self.rank.share == 0 => tensor,
+            _ => self.zeros_like(tensor),
+        }
+    }
+
+    /// What an `extern` block gave, held to its declaration: `[tokens, axes..]`, in f32 if `wide`,
+    /// and one term of a sum where `sums` is split.
+    #[doc(hidden)]
+    pub fn extern_result(
+        &self,
+        block: &str,
+        result: Tensor,
+        axes: &[Axis],
+        sums: &[Axis],
+        wide: bool,
+    ) -> Result<Tensor> {
+        let (found, wanted) = (self.view(result).axes, [&[self.tokens()], axes].concat());
+        let run = |axis: &Axis| (axis.name, axis.len);
+        if !found.iter().map(run).eq(wanted.iter().map(run)) {
+            return Err(mismatch(
+                &format!("the result of `{block}`"),
+                &found,
+                &wanted,
+            ));
+        }
+        let terms = self.terms_of_sum(sums, &[sums, axes].concat());
+        if terms == Terms::Complete && self.is_partial(result) {
+            return Err(Error::Model(format!(
+                "`{block}` gives a partial sum, but its `@sums` names no split axis"
+            )));
+        }
+        let dtype = if wide { Dtype::F32 } else { self.dtype };
+        let result = match self.dtype_of_tensor(result) == dtype {
+            true => result,
+            false => self.copy(result, dtype)?,
+        };
+        Ok(self.tensor(View {
+            axes: wanted,
+            terms,
+            ..self.view(result)
+        }))
+    }
+
+    /// [`Self::fused`], for a kernel that adds or scales partial sums. `terms` has, for each
+    /// output, the places of the inputs that it is a sum of.
+    #[doc(hidden)]
+    pub fn fused_sums<const N: usize>(
+        &self,
+        kernel: &'static Kernel,
+        over: &[Axis],
+        inputs: &[Tensor],
+        scalars: &[f32],
+        terms: [&[usize]; N],
+    ) -> Result<[Tensor; N]> {
+        let terms = terms.map(|places| {
+            places
+                .iter()
+                .any(|&n| self.is_partial(inputs[n]))
+                .then_some(places)
+        });
+        let mut inputs = inputs.to_vec();
+        for &n in terms.into_iter().flatten().flatten() {
+            inputs[n] = self.own_term(inputs[n]);
+        }
+        let outputs: [Tensor; N] = self.fused(kernel, over, &inputs, scalars)?;
+        Ok(std::array::from_fn(|n| match terms[n] {
+            Some(_) => self.with_terms(outputs[n], Terms::Own),
+            None => outputs[n],
+        }))
+    }
+}

@@ -1,0 +1,200 @@
+//! Chains regions that the compiler had to keep apart, so that values pass between them in registers.
+//!
+//! The compiler cannot fuse across an iteration of a loop, or across an all-reduce. A record has no
+//! loops, and only the all-reduces that its mapping needs.
+
+use crate::graph::kernel::{Kernel, Output};
+use crate::graph::ops::{Op, Operand, Region, Storage};
+use crate::graph::record::Record;
+
+const MOST_LINKS: usize = 4;
+/// A block keeps a chained row's inputs in registers, and has room for about this many elements.
+const MOST_ELEMENTS: usize = 40 << 10;
+
+/// One of a region's kernels, and the region's operands that its own stand for.
+#[derive(Clone, Debug)]
+pub(crate) struct Link {
+    pub kernel: &'static Kernel,
+    pub inputs: Vec<usize>,
+    pub first_scalar: usize,
+    /// For each result, the output that stores it, if anything outside the region reads it.
+    pub stored: Vec<Option<usize>>,
+    /// For each result, the input that it becomes for later links. That input's storage is zeros.
+    pub carried: Vec<Option<usize>>,
+}
+
+impl Link {
+    /// The only link of a region.
+    pub fn whole(kernel: &'static Kernel, inputs: usize) -> Vec<Self> {
+        vec![Self {
+            kernel,
+            inputs: (0..inputs).collect(),
+            first_scalar: 0,
+            stored: (0..kernel.outputs.len()).map(Some).collect(),
+            carried: vec![None; kernel.outputs.len()],
+        }]
+    }
+}
+
+/// Moves each region down into its first reader, where that is a region over the same elements.
+pub(crate) fn join(record: &mut Record) {
+    let readers = record.readers();
+    // For each buffer, the region that wrote it, while none of that region's results has been read.
+    let mut unread: Vec<Option<usize>> = vec![None; record.buffers.len()];
+    let mut ops: Vec<Option<Op>> = Vec::new();
+    for mut op in std::mem::take(&mut record.ops) {
+        for buffer in op.reads() {
+            let Some(earlier) = unread[buffer].map(|place| &mut ops[place]) else {
+                continue;
+            };
+            earlier
+                .iter()
+                .flat_map(Op::writes)
+                .for_each(|buffer| unread[buffer] = None);
+            if let (Some(Op::Fused(first)), Op::Fused(then)) = (&*earlier, &op)
+                && let Some(both) = chain(first, then, &readers)
+            {
+                (*earlier, op) = (None, Op::Fused(both));
+            }
+        }
+        if matches!(op, Op::Fused(_)) {
+            op.writes()
+                .into_iter()
+                .for_each(|buffer| unread[buffer] = Some(ops.len()));
+        }
+        ops.push(Some(op));
+    }
+    record.ops = ops.into_iter().flatten().collect();
+}
+
+fn chain(first: &Region, then: &Region, readers: &[usize]) -> Option<Region> {
+    let links = || first.links.iter().chain(&then.links);
+    let is_refused = links().count() > MOST_LINKS
+        || links().any(|link| link.kernel.stays_apart)
+        || first.only_mixes()
+        || then.mix.is_some();
+    if is_refused {
+        return None;
+    }
+    let rows_of = if first.reduces { first } else { then };
+    let (mut both, then) = (with_rows_of(rows_of, first)?, with_rows_of(rows_of, then)?);
+    both.reduces |= then.reduces;
+
+    let inputs = then.inputs.iter().map(|input| both.take_input(input));
+    let inputs: Vec<usize> = inputs.collect::<Option<_>>()?;
+    both.drop_outputs(|output| {
+        then.inputs.contains(output) && output.buffer().is_some_and(|buffer| readers[buffer] == 1)
+    });
+    let (scalars, outputs) = (both.scalars.len(), both.outputs.len());
+    both.links.extend(then.links.iter().map(|link| {
+        Link {
+            kernel: link.kernel,
+            inputs: link.inputs.iter().map(|&input| inputs[input]).collect(),
+            first_scalar: scalars + link.first_scalar,
+            stored: link
+                .stored
+                .iter()
+                .map(|&output| Some(outputs + output?))
+                .collect(),
+            carried: link
+                .carried
+                .iter()
+                .map(|&input| Some(inputs[input?]))
+                .collect(),
+        }
+    }));
+    both.scalars.extend(then.scalars);
+    both.outputs.extend(then.outputs);
+    let loaded = both
+        .inputs
+        .iter()
+        .filter(|input| input.storage != Storage::Zeros);
+    (loaded.count() * both.width() <= MOST_ELEMENTS).then_some(both)
+}
+
+/// The region with its dimensions divided into rows and columns as the other's are. Later row
+/// dimensions of size 1 count as columns, so that a norm over the only group has a row for each token.
+fn with_rows_of(other: &Region, region: &Region) -> Option<Region> {
+    let sizes = |region: &Region| [&region.outer[..], &region.inner].concat();
+    if sizes(other) != sizes(region) || region.reduces && region.outer != other.outer {
+        return None;
+    }
+    let ones = other
+        .outer
+        .iter()
+        .skip(1)
+        .rev()
+        .take_while(|&&size| size == 1);
+    let cut = other.outer.len() - ones.count();
+    // A mix finds its token by the number of the row.
+    if region.mix.is_some() && cut != region.outer.len() {
+        return None;
+    }
+    let divide = |outer: &mut Vec<usize>, inner: &mut Vec<usize>| {
+        outer.append(inner);
+        *inner = outer.split_off(cut);
+    };
+    let mut region = region.clone();
+    divide(&mut region.outer, &mut region.inner);
+    for operand in region.inputs.iter_mut().chain(&mut region.outputs) {
+        divide(&mut operand.outer_strides, &mut operand.inner_strides);
+        // Back ends know a value that is the same along a row by strides that are all 0.
+        operand.inner_strides[..other.outer.len() - cut].fill(0);
+    }
+    Some(region)
+}
+
+impl Region {
+    /// What each output holds.
+    pub fn output_kinds(&self) -> impl Iterator<Item = Output> {
+        let results = self
+            .links
+            .iter()
+            .flat_map(|link| link.stored.iter().zip(link.kernel.outputs));
+        results.filter_map(|(stored, &kind)| stored.and(Some(kind)))
+    }
+
+    /// The input for a later link's operand. `None` if that is a result, but from other elements.
+    fn take_input(&mut self, operand: &Operand) -> Option<usize> {
+        let next = self.inputs.len();
+        let Some(output) = self
+            .outputs
+            .iter()
+            .position(|output| output.storage == operand.storage)
+        else {
+            // Zeros may stand for what is carried or mixed.
+            let is_same = |input: &Operand| input == operand && input.storage != Storage::Zeros;
+            let same = self.inputs.iter().position(is_same);
+            self.inputs.extend(same.is_none().then(|| operand.clone()));
+            return same.or(Some(next));
+        };
+        if self.outputs[output] != *operand {
+            return None;
+        }
+        let mut results = self
+            .links
+            .iter_mut()
+            .flat_map(|link| link.stored.iter().zip(&mut link.carried));
+        let (_, carried) = results.find(|(stored, _)| **stored == Some(output))?;
+        if carried.is_none() {
+            self.inputs.push(Operand {
+                storage: Storage::Zeros,
+                offset: 0,
+                outer_strides: vec![0; self.outer.len()],
+                inner_strides: vec![0; self.inner.len()],
+            });
+        }
+        Some(*carried.get_or_insert(next))
+    }
+
+    fn drop_outputs(&mut self, is_dropped: impl Fn(&Operand) -> bool) {
+        let outputs = std::mem::take(&mut self.outputs);
+        for stored in self.links.iter_mut().flat_map(|link| &mut link.stored) {
+            let kept = stored
+                .map(|output| &outputs[output])
+                .filter(|output| !is_dropped(output));
+            *stored = kept.map(|_| self.outputs.len());
+            self.outputs.extend(kept.cloned());
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! One step of one rank, as a list of operations. Generated code writes it; back ends replay it.
+//!
+//! Every buffer is written once, by one operation, so a back end is free to assign memory and to
+//! place a region in a neighbour's launch.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::trace::Tap;
+use super::weight_buffer::{ROW_ALIGNMENT, Slab};
+use crate::core::{Dtype, Error, Result, Strategy};
+use crate::graph::model::{Lengths, Weight};
+use crate::graph::ops::{ExpertProduct, Op, Port};
+
+/// An index into [`Record::buffers`].
+pub(crate) type BufferId = usize;
+/// An index into [`Record::slabs`]. It is the same in every bucket.
+pub(crate) type SlabId = usize;
+/// An index into [`Record::caches`]. It is the same in every bucket.
+pub(crate) type CacheId = usize;
+/// An index into [`Record::states`]. It is the same in every bucket.
+pub(crate) type StateId = usize;
+
+/// The sizes that a record is made for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Bucket {
+    pub entry: Entry,
+    /// In each group of ranks.
+    pub tokens: usize,
+    /// How many rows reach the head; `None` when all do.
+    pub wanted: Option<usize>,
+    /// Whether a draw needs a whole row of logits on one rank.
+    pub gathers: bool,
+    /// Whether to keep [`Record::taps`].
+    pub traced: bool,
+    /// If not 0, latent attention expands this many of the step's pages, which are all of them.
+    pub recalled_pages: usize,
+    /// Of a diffusion model's token axes. Its `tokens` are a batch of one.
+    pub lengths: Lengths,
+}
+
+/// Which part of a model a step runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Entry {
+    #[default]
+    Forward,
+    Draft,
+    Velocity,
+}
+
+impl Entry {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Draft => "draft",
+            Self::Velocity => "velocity",
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Record {
+    /// Operations on no rows are left out.
+    pub ops: Vec<Op>,
+    pub buffers: Vec<Buffer>,
+    pub slabs: Vec<Slab>,
+    /// The weights that read an embedding's table, whose slab they may share.
+    pub tied: Vec<Weight>,
+    pub caches: Vec<CacheShape>,
+    /// How many f32 each convolution and scan keeps for a sequence.
+    pub states: Vec<usize>,
+    /// The width of a row that is kept for a draft, if the rank drafts.
+    pub kept_width: Option<usize>,
+    /// Only the last stage has them.
+    pub logits: Option<Logits>,
+    /// A diffusion model's inputs, on the first stage.
+    pub inputs: Vec<Port>,
+    /// Its result, dense and in f32, on the last stage.
+    pub result: Option<Port>,
+    pub taps: Vec<Tap>,
+    /// The stage's iterations of the `@pipeline` loops, counted through them all.
+    pub layers: Option<Range<usize>>,
+    /// Token ids must be below this; `None` on a rank that embeds none.
+    pub vocabulary: Option<usize>,
+    /// Positions must be below this, where their embedding or their rotation has an end.
+    pub context: Option<usize>,
+    /// The `.model` line that is being recorded.
+    pub line: &'static str,
+}
+
+/// A rank's run of the vocabulary, for each wanted row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Logits {
+    /// Dense, and in f32.
+    pub rows: Matrix,
+    pub first_id: usize,
+    /// Whether other ranks hold other runs.
+    pub split: bool,
+    /// Over all ranks. `None` for the result of a block that runs by itself.
+    pub vocabulary: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Buffer {
+    pub len: usize,
+    pub dtype: Dtype,
+    /// Whether it is written under `@overlap`.
+    pub overlaps: bool,
+    /// Of the `@tune` that it is written under.
+    pub strategy: Option<Strategy>,
+    /// [`Record::line`], when it was allocated.
+    pub line: &'static str,
+}
+
+impl Buffer {
+    pub fn bytes(self) -> usize {
+        self.len * self.dtype.size()
+    }
+}
+
+/// Rows in a buffer. All counts are in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Matrix {
+    pub buffer: BufferId,
+    pub offset: usize,
+    pub rows: usize,
+    pub width: usize,
+    /// From one row to the next.
+    pub pitch: usize,
+}
+
+/// What one attention keeps for a token. Latent attention has one head, whose key is the rotary
+/// part and whose value is the latent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CacheShape {
+    pub heads: usize,
+    pub head_width: usize,
+    pub value_width: usize,
+    /// If it holds FP8, the powers of two that scale its keys and its values.
+    pub exponents: Option<[i8; 2]>,
+}
+
+impl CacheShape {
+    /// In a run of this type.
+    pub fn element_bytes(self, dtype: Dtype) -> usize {
+        self.exponents.map_or(dtype.size(), |_| 1)
+    }
+
+    /// Elements from one cached position to the next on a GPU, for keys and for values.
+    pub fn pitches(self) -> [usize; 2] {
+        [self.head_width, self.value_width].map(|width| width.next_multiple_of(ROW_ALIGNMENT))
+    }
+
+    /// The keys and values of one position on a GPU.
+    pub fn position_bytes(self, dtype: Dtype) -> usize {
+        self.heads * self.pitches().iter().sum::<usize>() * self.element_bytes(dtype)
+    }
+
+    pub fn scales(self) -> Option<[f32; 2]> {
+        Some(self.exponents?.map(|exponent| 2f32.powi(exponent.into())))
+    }
+
+    pub fn elements(self) -> usize {
+        self.heads * (self.head_width + self.value_width)
+    }
+}
+
+impl Logits {
+    /// Whether the rank with this share reports them. Of ranks that hold the same, the first does.
+    pub fn are_reported_by(&self, share: usize) -> bool {
+        self.split || share == 0
+    }
+}
+
+impl Matrix {
+    pub fn elements(self) -> usize {
+        self.rows * self.width
+    }
+
+    /// Whether its rows start and end where tensor cores can.
+    pub fn is_aligned(self) -> bool {
+        [self.offset, self.width, self.pitch]
+            .iter()
+            .all(|count| count % ROW_ALIGNMENT == 0)
+    }
+
+    /// The elements of a matrix without gaps, as one row.
+    pub fn flat(self) -> Self {
+        Self {
+            rows: 1,
+            width: self.elements(),
+            pitch: self.elements(),
+            ..self
+        }
+    }
+}
+
+impl Record {
+    /// A sampled id is embedded in the next step, and the host lays logits out by the embedding's size.
+    pub fn check_logits(&self) -> Result<()> {
+        match (
+            self.logits.and_then(|logits| logits.vocabulary),
+            self.vocabulary,
+        ) {
+            (Some(logits), Some(ids)) if logits != ids => Err(Error::Model(format!(
+                "the model gives {logits} logits for each token, but embeds {ids} token ids"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Of one sequence.
+    pub fn state_bytes(&self) -> usize {
+        let bytes = self
+            .states
+            .iter()
+            .map(|len| len.saturating_mul(size_of::<f32>()));
+        bytes.fold(0, usize::saturating_add)
+    }
+
+    /// What the host reads after the step.
+    pub fn results(&self) -> impl Iterator<Item = Matrix> {
+        let logits = self.logits.iter().map(|logits| logits.rows);
+        let result = self.result.iter().map(|result| result.rows);
+        logits
+            .chain(result)
+            .chain(self.taps.iter().map(|tap| tap.rows))
+    }
+
+    /// How many operations read each buffer. The host counts as one more.
+    pub fn readers(&self) -> Vec<usize> {
+        let mut readers = vec![0; self.buffers.len()];
+        for op in &self.ops {
+            let mut reads = op.reads();
+            reads.sort_unstable();
+            reads.dedup();
+            reads.into_iter().for_each(|buffer| readers[buffer] += 1);
+        }
+        self.results()
+            .for_each(|result| readers[result.buffer] += 1);
+        readers
+    }
+
+    /// The bytes of weights that a product reads, and its floating-point operations.
+    pub fn product_work(&self, op: &Op) -> Option<(f64, f64)> {
+        let (product, rows, share) = match op {
+            Op::Product(product) => (product, product.out.rows as f64, 1.0),
+            Op::Experts(ExpertProduct { product, routing }) => {
+                let (slots, experts) = routing.expected_load();
+                (product, slots, experts / routing.held as f64)
+            }
+            _ => return None,
+        };
+        let weight = &self.slabs[product.weight];
+        let weights = (weight.width * product.out.width) as f64;
+        Some((share * weight.bytes() as f64, 2.0 * rows * weights))
+    }
+
+    /// The floating-point operations of a product or of unmasked attention, and 0 for the rest.
+    pub fn flops(&self, op: &Op) -> f64 {
+        match op {
+            Op::AttendAll(attend) => attend.flops(),
+            _ => self.product_work(op).map_or(0.0, |(_, flops)| flops),
+        }
+    }
+
+    /// A new dense buffer.
+    pub fn allocate(&mut self, rows: usize, width: usize, dtype: Dtype) -> Matrix {
+        let len = rows * width;
+        self.buffers.push(Buffer {
+            len,
+            dtype,
+            overlaps: false,
+            strategy: None,
+            line: self.line,
+        });
+        Matrix {
+            buffer: self.buffers.len() - 1,
+            offset: 0,
+            rows,
+            width,
+            pitch: width,
+        }
+    }
+
+    /// A buffer as one row.
+    pub fn whole(&self, buffer: BufferId) -> Matrix {
+        let width = self.buffers[buffer].len;
+        Matrix {
+            buffer,
+            offset: 0,
+            rows: 1,
+            width,
+            pitch: width,
+        }
+    }
+
+    /// Whether the rows are all of their buffer.
+    pub fn is_whole(&self, matrix: Matrix) -> bool {
+        matrix.elements() == self.buffers[matrix.buffer].len
+    }
+
+    pub fn dtype(&self, matrix: Matrix) -> Dtype {
+        self.buffers[matrix.buffer].dtype
+    }
+}
