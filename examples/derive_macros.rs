@@ -25,7 +25,7 @@ struct AdapterConfig {
     bias: bool,
 }
 
-/// A generated MLP, with a low-rank product beside it.
+/// A generated MLP, with a low-rank matmul beside it.
 #[derive(Layer)]
 #[layer(args(config: &base::Config, axes: &base::Axes, hidden: Axis, rank: Axis, bias: bool))]
 #[shard(tp(rank))]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times Llama-3.1-8B and Flux.1-dev in FP8 and NVFP4 beside our own bf16, on one H100.
 
-First each product that is timed is compared with the CPU's, at its real shape. Exits 0 if that
+First each matmul that is timed is compared with the CPU's, at its real shape. Exits 0 if that
 passes and every target is met.
 """
 
@@ -42,9 +42,9 @@ SHAPES = {
 }
 
 
-def products_match(tests: Path | None) -> bool:
+def matmuls_match(tests: Path | None) -> bool:
     cargo = ["cargo", "test", "--release", "--test=cuda", "--"]
-    command = [*([str(tests)] if tests else cargo), "--ignored", "each_product_of_llama"]
+    command = [*([str(tests)] if tests else cargo), "--ignored", "each_matmul_of_llama"]
     return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
 
 
@@ -72,8 +72,8 @@ def main() -> None:
     parser.add_argument("--tests", type=Path, help="a build of tests/cuda.rs, in place of cargo")
     arguments = parser.parse_args()
 
-    passed = products_match(arguments.tests)
-    print(f"{query_gpu('name')}; the products {'match' if passed else 'DO NOT MATCH'}\n")
+    passed = matmuls_match(arguments.tests)
+    print(f"{query_gpu('name')}; the matmuls {'match' if passed else 'DO NOT MATCH'}\n")
     print("| Shape | Weights | Job | bf16, ms | ms | Speed-up | Target | Memory |")
     print("| --- " * 8 + "|")
     for shape, formats in SHAPES.items():

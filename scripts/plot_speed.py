@@ -13,7 +13,7 @@ PANELS = {
 
 
 def number(cell: str) -> float:
-    return float(cell.split(",")[0].rstrip("x%"))
+    return float(cell.rstrip("x%"))
 
 
 def main() -> None:
@@ -28,8 +28,7 @@ def main() -> None:
         names = [f"{row[0]}: {row[1]}" for row in rows]
         bars = plot.barh(names, [number(row[5]) for row in rows], color="#9ecae1")
         plot.bar_label(bars, [row[5] for row in rows], label_type="center")
-        plot.scatter([number(row[6]) for row in rows], names, marker="|", s=150, color="black")
-        plot.set_title(f"{title} (| is the target)", fontsize="medium")
+        plot.set_title(title, fontsize="medium")
         plot.invert_yaxis()
         plot.spines[["top", "right"]].set_visible(False)
     figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})

@@ -14,8 +14,8 @@ pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
     Acceptance, AllReduce, Architecture, Array, Boundary, Checkpoint, Denoiser, Denoising, Device,
     Dtype, Engine, Error, Event, Finish, GenerationConfig, Inputs, LogitsProcessors, Mapping,
-    Message, Options, Quantize, QuantizeActivations, Request, Result, Sampling, SequenceId,
-    Strategy, Summary, TemplateVariables, TextStream, Tokenizer, Tuned, Tuning, layer,
+    Message, Options, Outputs, Quantize, QuantizeActivations, Request, Result, Runner, Sampling,
+    SequenceId, Strategy, Summary, TemplateVariables, TextStream, Tokenizer, Tuned, Tuning, layer,
     serve_if_rank, testing,
 };
 

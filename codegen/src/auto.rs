@@ -1,7 +1,7 @@
 //! Infers the hints that `@shard(auto)` stands for, from the primitives' rules alone.
 //!
-//! A product that sums over some axes closes a region. Splitting those axes makes it row-parallel,
-//! and the products that opened the region column-parallel, with nothing to exchange in between.
+//! A matmul that sums over some axes closes a region. Splitting those axes makes it row-parallel,
+//! and the matmuls that opened the region column-parallel, with nothing to exchange in between.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;

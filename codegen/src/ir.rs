@@ -95,7 +95,7 @@ pub enum Op {
     AllGather,
     /// This rank's run of a replicated value.
     Slice,
-    /// Linear layers of one input, as one product.
+    /// Linear layers of one input, as one matmul.
     Linears(Vec<Place>),
     /// From queries, keys and values to rotated queries and a cache.
     RotateAndCache(Vec<Setting>),
@@ -136,7 +136,7 @@ pub struct Fused {
     pub scalars: Vec<Fixed>,
     /// Whether the first input is a partial sum, to be all-reduced first.
     pub reduces_first: bool,
-    /// For each output, the places of the inputs that are its terms, if it is a partial sum of them.
+    /// For each output, the indices of the inputs that are its terms, if it is a partial sum of them.
     pub terms: Vec<Vec<usize>>,
 }
 

@@ -28,13 +28,13 @@ pub struct Generate {
     /// 0 is greedy [default: 0, or 1 with --top-k, --top-p or --seed]
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
-    /// Draw from the K likeliest tokens
+    /// Sample from the K likeliest tokens
     #[arg(long, value_name = "K")]
     top_k: Option<u32>,
-    /// Draw from the likeliest tokens that hold this share of the probability
+    /// Sample from the likeliest tokens that hold this share of the probability
     #[arg(long, value_name = "P")]
     top_p: Option<f32>,
-    /// Makes the draws repeatable
+    /// Makes sampling repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     #[command(flatten)]

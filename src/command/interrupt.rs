@@ -2,7 +2,7 @@
 
 use std::{fs, thread};
 
-use shardwright_runtime::Draft;
+use shardwright_runtime::AtomicFile;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
@@ -18,7 +18,7 @@ pub fn discard_drafts_on_signals() {
     if let Ok(mut signals) = Signals::new(ending) {
         thread::spawn(move || {
             for signal in &mut signals {
-                Draft::discard_all(|| drop(emulate_default_handler(signal)));
+                AtomicFile::discard_all(|| drop(emulate_default_handler(signal)));
             }
         });
     }
@@ -46,7 +46,7 @@ mod tests {
     fn a_signal_ends_the_process_and_leaves_no_draft() {
         if let Some(folder) = std::env::var_os("DRAFT_FOLDER") {
             discard_drafts_on_signals();
-            let _draft = Draft::new_in(folder.as_ref()).unwrap();
+            let _draft = AtomicFile::new_in(folder.as_ref()).unwrap();
             signal_hook::low_level::raise(SIGTERM).unwrap();
             return thread::sleep(Duration::from_secs(60));
         }

@@ -13,7 +13,6 @@ macro_rules! note {
 mod arrays;
 mod bench;
 mod build;
-mod canvas;
 mod check;
 mod denoise;
 mod doctor;
@@ -32,6 +31,7 @@ mod output;
 mod plan;
 mod processors;
 mod prompt;
+mod resolution;
 mod tune;
 mod types;
 mod verify;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
-use shardwright_runtime::Draft;
+use shardwright_runtime::AtomicFile;
 
 /// Finds out before the work that a result could not be saved, or would destroy one of the `inputs`
 /// or another result.
@@ -110,8 +110,8 @@ impl Target {
     }
 
     /// A file that is there keeps its permissions.
-    fn draft(&self) -> io::Result<Draft> {
-        let draft = Draft::new_in(&self.0.with_file_name(""))?;
+    fn draft(&self) -> io::Result<AtomicFile> {
+        let draft = AtomicFile::new_in(&self.0.with_file_name(""))?;
         if let Ok(old) = self.0.metadata() {
             draft.file.set_permissions(old.permissions())?;
         }

@@ -8,8 +8,8 @@ use comfy_table::{CellAlignment, Table, presets};
 use itertools::Itertools;
 use shardwright::{Device, Options, Strategy, Tuned, Tuning};
 
-use super::canvas::{Canvas, PROMPT_TOKENS};
 use super::load::{Load, is_diffusion};
+use super::resolution::{PROMPT_TOKENS, Resolution};
 
 #[derive(Args)]
 pub struct Tune {
@@ -28,7 +28,7 @@ pub struct Tune {
     #[command(flatten)]
     pub load: Load,
     #[command(flatten)]
-    canvas: Canvas,
+    resolution: Resolution,
 }
 
 impl Tune {
@@ -46,12 +46,12 @@ impl Tune {
                 "--max-batch is for language models"
             );
             let context = (self.context).map_or(PROMPT_TOKENS, |context| context.get() as usize);
-            let denoising = self.canvas.denoising(Canvas::USUAL_SIDE);
+            let denoising = self.resolution.denoising(Resolution::USUAL_SIDE);
             let mut denoiser = self.load.denoiser(&checkpoint, options)?;
             let (device, started) = (denoiser.summary().device, Instant::now());
             (device, started, denoiser.tune(&denoising, context, tuning)?)
         } else {
-            self.canvas.refuse_for_language()?;
+            self.resolution.refuse_for_language()?;
             ensure!(self.context.is_none(), "--context is for diffusion models");
             options.max_batch = self
                 .max_batch

@@ -6,8 +6,8 @@ use shardwright::testing::relative_error;
 use shardwright::{Checkpoint, Denoiser, Device, Dtype, Engine, Options, Summary};
 use shardwright_runtime::LayerOutput;
 
-use super::canvas::Canvas;
 use super::load::{Load, is_diffusion, room_for};
+use super::resolution::Resolution;
 
 const TOKENS: usize = 19;
 const PIXELS: usize = 96;
@@ -23,7 +23,7 @@ pub struct Verify {
     #[command(flatten)]
     pub load: Load,
     #[command(flatten)]
-    canvas: Canvas,
+    resolution: Resolution,
 }
 
 impl Verify {
@@ -57,7 +57,7 @@ impl Verify {
         checkpoint: &Checkpoint,
         options: Options,
     ) -> Result<(Summary, [Vec<LayerOutput>; 2])> {
-        self.canvas.refuse_for_language()?;
+        self.resolution.refuse_for_language()?;
         let split = self.load.engine(checkpoint, options.clone())?;
         let summary = split.summary().clone();
         let tokens =
@@ -78,7 +78,7 @@ impl Verify {
         options: Options,
     ) -> Result<(Summary, [Vec<LayerOutput>; 2])> {
         let trace = |mut denoiser: Denoiser| {
-            let trial = denoiser.trial(&self.canvas.denoising(PIXELS), 1, TOKENS)?;
+            let trial = denoiser.trial(&self.resolution.denoising(PIXELS), 1, TOKENS)?;
             denoiser.trace_trial(trial)
         };
         let split = self.load.denoiser(checkpoint, options.clone())?;

@@ -18,7 +18,7 @@ pub struct Rate {
 }
 
 impl Rate {
-    /// The rate of running `positions` of each of `batch` sequences, and drawing a token for each.
+    /// The rate of running `positions` of each of `batch` sequences, and sampling a token for each.
     /// It counts every multiplied weight and every cached position once, each state twice, and as
     /// many experts as tokens that picked evenly would reach.
     /// The summary's ranks serve `own` of the sequences, and their experts serve all.
@@ -31,20 +31,19 @@ impl Rate {
         let [own, batch, start, end] =
             [own, batch, positions.start, positions.end].map(|count| count as f64);
         let work = &summary.work;
-        let [body, head] = [work.body_weights, work.head_weights].map(|count| count as f64);
-        let [experts, picked] =
-            [work.expert_weights, work.picked_weights].map(|count| count as f64);
-        let reached = 1.0 - (1.0 - picked / experts.max(1.0)).powf(batch * (end - start));
-        let bytes = work.multiplied_bytes as f64
-            + reached * work.expert_bytes as f64
+        let tokens = end - start;
+        let picked = work.picked_expert_bytes / work.expert_bytes.max(1.0);
+        let reached = 1.0 - (1.0 - picked).powf(batch * tokens);
+        let bytes = work.weight_bytes
+            + reached * work.expert_bytes
             + own * (end * summary.position_bytes as f64 + 2.0 * summary.state_bytes as f64);
-        let pairs = (end - start) * (start + end + 1.0) / 2.0;
-        let products = (end - start) * body + head + 2.0 * pairs * work.query_width as f64;
+        let pairs = tokens * (start + end + 1.0) / 2.0;
+        let dense = tokens * work.body_flops + work.head_flops + pairs * work.position_flops;
         let seconds = time.as_secs_f64();
         Self {
             ms: seconds * 1e3,
             gb_per_s: bytes / seconds / 1e9,
-            tflop_per_s: 2.0 * (own * products + batch * (end - start) * picked) / seconds / 1e12,
+            tflop_per_s: (own * dense + batch * tokens * work.expert_flops) / seconds / 1e12,
         }
     }
 }

@@ -243,7 +243,7 @@ fn a_pipe_gets_no_colour_and_no_progress_bar() {
         "--prompt 1 --max-tokens 1 --device cpu --tp 2",
     );
     assert_eq!(errors(run.env_remove("RUST_LOG")).lines().count(), 1);
-    assert!(errors(run.env("RUST_LOG", "trace")).contains("step posted"));
+    assert!(errors(run.env("RUST_LOG", "trace")).contains("step sent"));
     assert!(errors(run.env("RUST_LOG", "a=loud")).contains("RUST_LOG is ignored"));
 
     let mut check = shardwright("check", folder.path().join("config.json"), "");

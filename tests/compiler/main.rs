@@ -2,5 +2,6 @@
 
 mod errors;
 mod language;
+mod layers;
 mod passes;
 mod rust;

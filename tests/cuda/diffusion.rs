@@ -1,4 +1,4 @@
-//! Unmasked attention, rotation by tables, joined tokens and GELU in a product.
+//! Bidirectional attention, rotation by tables, joined tokens and GELU in a matmul.
 
 use std::collections::BTreeSet;
 
@@ -100,8 +100,13 @@ fn the_last_row_of_more_than_two_billion_elements_is_right() {
 #[ignore = "needs NVRTC"]
 fn compiles_for_diffusion() {
     for (keys, dtype, sm, kernels) in [
-        (ODD, Dtype::F32, 80, ["turn", "unmasked"]),
-        (USUAL, Dtype::Bf16, 90, ["turned", "hopper_unmasked"]),
+        (ODD, Dtype::F32, 80, ["rope", "bidirectional"]),
+        (
+            USUAL,
+            Dtype::Bf16,
+            90,
+            ["region_rope", "hopper_bidirectional"],
+        ),
     ] {
         let names = compile_kernels(
             &checkpoint(keys),

@@ -35,7 +35,7 @@ fn few_tokens_stream_their_experts_and_absorb_the_latent() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn many_tokens_take_grouped_products_and_flash_attention() {
+fn many_tokens_take_grouped_matmuls_and_flash_attention() {
     for keys in SMALL {
         check(keys, 333, &[&[600, 1, 129, 17], &[5]]);
     }
@@ -105,7 +105,13 @@ fn compiles() {
         (REAL, Dtype::Bf16, 90, 2),
     ] {
         let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, tp), sm).unwrap();
-        for name in ["dispatch", "few_rows", "grouped", "latent", "latent_merge"] {
+        for name in [
+            "dispatch",
+            "grouped_gemv",
+            "grouped_gemm",
+            "mla",
+            "mla_merge",
+        ] {
             assert!(names.contains(&name), "{name} with {keys}");
         }
     }

@@ -2,13 +2,13 @@
 //!
 //! `cargo test --test cuda -- --ignored` runs these on a GPU. `compiles` needs only NVRTC.
 
-mod codes;
 mod diffusion;
 mod experts;
+mod logit_rows;
 mod packed;
+mod quantizer;
 mod scans;
 mod tuning;
-mod wanted;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::RwLock;
@@ -48,7 +48,7 @@ const ODD: &str =
     r#""hidden_size": 45, "inner_size": 173, "head_width": 10, "group_size": 3, "bias": true"#;
 const WIDE: &str = r#""hidden_size": 1544, "inner_size": 4400, "vocab_size": 4099"#;
 const VERY_WIDE: &str = r#""hidden_size": 12296, "inner_size": 8"#;
-/// On Hopper, few tokens split the depth of some products, and 256 fill the GPU with shared tiles.
+/// On Hopper, few tokens split the depth of some matmuls, and 256 fill the GPU with shared tiles.
 const TILED: &str = r#""hidden_size": 2080, "inner_size": 8416, "vocab_size": 160, "bias": true"#;
 const HEADS: [&str; 14] = [
     ODD,
@@ -178,7 +178,7 @@ fn check_split(keys: &str, chunk: usize, batches: &[&[usize]], tp: usize) {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn streaming_products_with_prologues_and_epilogues() {
+fn streaming_matmuls_with_prologues_and_epilogues() {
     for keys in [ODD, WIDE, r#""self_gated": true"#] {
         check(keys, 1, &[&[3], &[2; 2], &[2; 3], &[2; 8]]);
     }
@@ -186,7 +186,7 @@ fn streaming_products_with_prologues_and_epilogues() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn large_products_and_regions_of_their_own() {
+fn large_matmuls_and_regions_of_their_own() {
     for keys in [ODD, WIDE] {
         check(keys, WHOLE, &[&[9], &[70, 3]]);
     }
@@ -194,7 +194,7 @@ fn large_products_and_regions_of_their_own() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn tiled_products_of_batches_and_prompts() {
+fn tiled_matmuls_of_batches_and_prompts() {
     check(TILED, WHOLE, &[&[7], &[20, 3], &[64], &[250]]);
 }
 
@@ -266,7 +266,7 @@ fn sampling_draws_the_tokens_that_the_cpu_draws() {
                 engine(keys, device, Dtype::F32, 8, tp),
                 Vec::from_iter(requests),
             );
-            // The first two need no filter, so by themselves they draw without gathering.
+            // The first two need no filter, so by themselves they sample without gathering.
             [&requests[..2], &requests].map(|some| run(&mut engine, some.iter().cloned()))
         });
         assert_eq!(gpu, cpu, "{keys}");
@@ -340,16 +340,16 @@ fn compiles() {
                 "edit_logits",
                 "filter",
                 "gather",
-                "product",
+                "gemv",
                 "region",
-                "store_heads",
+                "kv_write",
             ]);
             all.insert(if sm == 90 && keys == HEADS[4] {
                 "hopper_causal"
             } else {
                 "flash"
             });
-            all.extend((sm == 90 && keys != ODD).then_some("tiled"));
+            all.extend((sm == 90 && keys != ODD).then_some("hopper_gemm"));
             assert_eq!(BTreeSet::from_iter(names), all, "{keys}");
         }
     }
@@ -360,7 +360,7 @@ fn compiles() {
 fn compiles_for_peers() {
     for (keys, dtype, sm) in [(ODD, Dtype::F16, 80), (WIDE, Dtype::Bf16, 90)] {
         let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, 3), sm).unwrap();
-        for name in ["arrange", "exchange", "reduce"] {
+        for name in ["arrange", "exchange", "fused_all_reduce"] {
             assert!(names.contains(&name), "{name} with {keys}");
         }
     }

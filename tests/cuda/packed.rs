@@ -1,4 +1,4 @@
-//! Products by packed weights, and attention over an FP8 cache.
+//! Matmuls by packed weights, and attention over an FP8 cache.
 
 use shardwright_runtime::QuantizeActivations::{Always, Auto};
 use shardwright_runtime::{
@@ -11,15 +11,15 @@ use crate::{
     relative_error,
 };
 
-mod product {
-    shardwright::include_model!("../models/product.model");
+mod matmul {
+    shardwright::include_model!("../models/matmul.model");
 }
 
-mod expert_product {
-    shardwright::include_model!("../models/expert_product.model");
+mod expert_matmul {
+    shardwright::include_model!("../models/expert_matmul.model");
 }
 
-const PRODUCTS: &[&Architecture] = &[&product::ARCHITECTURE, &expert_product::ARCHITECTURE];
+const MATMULS: &[&Architecture] = &[&matmul::ARCHITECTURE, &expert_matmul::ARCHITECTURE];
 
 pub const STATIC_FP8: &str = r#""quantization_config": {"quant_algo": "FP8"}"#;
 pub const DYNAMIC_FP8: &str = r#""quantization_config": {"quant_method": "fp8"}"#;
@@ -33,7 +33,7 @@ const DENSE: &str = r#""hidden_size": 1168, "inner_size": 208, "bias": true"#;
 const ROUTED: &str =
     r#""model_type": "test", "hidden_size": 272, "intermediate_size": 144, "bias": true"#;
 
-/// The depth and the width of each product.
+/// The depth and the width of each matmul.
 const LLAMA_8B: [[usize; 2]; 4] = [[4096, 6144], [4096, 4096], [4096, 28672], [14336, 4096]];
 const FLUX: [[usize; 2]; 4] = [[3072, 9216], [3072, 3072], [3072, 12288], [12288, 3072]];
 
@@ -58,18 +58,18 @@ fn assert_within_rounding(found: &[f32], expected: &[f32], case: &str) {
     );
 }
 
-fn check_product(
+fn check_matmul(
     keys: &str,
     [depth, width]: [usize; 2],
     tokens: &[usize],
     choose: impl Fn(&mut Options),
 ) {
     let _shared = DEVICE.read();
-    let keys = format!(r#""model_type": "product", "depth": {depth}, "width": {width}, {keys}"#);
+    let keys = format!(r#""model_type": "matmul", "depth": {depth}, "width": {width}, {keys}"#);
     let [mut gpu, mut cpu] = [Device::Cuda, Device::Cpu].map(|device| {
         let mut options = options_on(device, Dtype::Bf16, WHOLE, 1);
         choose(&mut options);
-        Denoiser::load(&checkpoint(&keys), PRODUCTS, &options).unwrap()
+        Denoiser::load(&checkpoint(&keys), MATMULS, &options).unwrap()
     });
     for &tokens in tokens {
         let trial = cpu.trial(&Denoising::new(1, 16, 16), 1, tokens).unwrap();
@@ -80,53 +80,53 @@ fn check_product(
 
 #[test]
 #[ignore = "needs a GPU"]
-fn each_product_of_llama_8b_in_fp8() {
+fn each_matmul_of_llama_8b_in_fp8() {
     for shape in LLAMA_8B {
-        check_product(STATIC_FP8, shape, &[1, 32, 2048], |_| ());
+        check_matmul(STATIC_FP8, shape, &[1, 32, 2048], |_| ());
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn each_product_of_llama_8b_in_fp8_blocks() {
+fn each_matmul_of_llama_8b_in_fp8_blocks() {
     for shape in LLAMA_8B {
-        check_product(FP8_BLOCKS, shape, &[1, 32, 2048], |_| ());
+        check_matmul(FP8_BLOCKS, shape, &[1, 32, 2048], |_| ());
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn each_product_of_llama_8b_in_nvfp4() {
+fn each_matmul_of_llama_8b_in_nvfp4() {
     for shape in LLAMA_8B {
-        check_product(NVFP4, shape, &[1, 32, 2048], |_| ());
+        check_matmul(NVFP4, shape, &[1, 32, 2048], |_| ());
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn each_product_of_llama_8b_and_flux_converted() {
+fn each_matmul_of_llama_8b_and_flux_converted() {
     let convert = |options: &mut Options| options.quantize = Some(Quantize::Fp8);
     for shape in LLAMA_8B {
-        check_product(r#""bias": false"#, shape, &[1, 32, 2048], convert);
+        check_matmul(r#""bias": false"#, shape, &[1, 32, 2048], convert);
     }
     for shape in FLUX {
-        check_product(r#""bias": true"#, shape, &[512, 4096, 4608], convert);
+        check_matmul(r#""bias": true"#, shape, &[512, 4096, 4608], convert);
     }
     for modulation in [[3072, 18432], [3072, 9216]] {
-        check_product(r#""bias": true"#, modulation, &[1], convert);
+        check_matmul(r#""bias": true"#, modulation, &[1], convert);
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn products_of_odd_shapes() {
+fn matmuls_of_odd_shapes() {
     for (format, when) in FORMATS
         .into_iter()
         .flat_map(|format| [(format, Auto), (format, Always)])
     {
         let keys = format!(r#""bias": true, {format}"#);
         for shape in [[1168, 203], [256, 400]] {
-            check_product(&keys, shape, &[1, 7, 20, 131, 132], |options| {
+            check_matmul(&keys, shape, &[1, 7, 20, 131, 132], |options| {
                 options.quantize_activations = when
             });
         }
@@ -135,16 +135,16 @@ fn products_of_odd_shapes() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn each_product_of_an_expert_of_deepseek_v3() {
+fn each_matmul_of_an_expert_of_deepseek_v3() {
     let _shared = DEVICE.read();
     for format in [STATIC_FP8, FP8_BLOCKS, NVFP4] {
         for [depth, width] in [[7168, 4096], [2048, 7168]] {
             let keys = format!(
-                r#""model_type": "expert_product", "depth": {depth}, "width": {width}, "expert_count": 4, {format}"#
+                r#""model_type": "expert_matmul", "depth": {depth}, "width": {width}, "expert_count": 4, {format}"#
             );
             let [found, expected] = [Device::Cuda, Device::Cpu].map(|device| {
                 let options = options_on(device, Dtype::Bf16, WHOLE, 1);
-                let mut engine = Engine::load(&checkpoint(&keys), PRODUCTS, &options).unwrap();
+                let mut engine = Engine::load(&checkpoint(&keys), MATMULS, &options).unwrap();
                 logits(&mut engine, &[&[1], &[8], &[1024]]).concat()
             });
             assert_within_rounding(&found, &expected, &keys);
@@ -252,7 +252,7 @@ fn compiles() {
             sm,
         )
         .unwrap();
-        assert!(names.contains(&"grouped"));
+        assert!(names.contains(&"grouped_gemm"));
         assert_eq!(names.contains(&"quantize"), when == Always || sm == 90);
     }
 }

@@ -83,13 +83,13 @@ fn filler_rows_leave_the_state_of_a_waiting_sequence_alone() {
 #[ignore = "needs NVRTC"]
 fn compiles() {
     for (keys, dtype, sm, tp, prefill) in [
-        (ODD, Dtype::F32, 90, 1, "chunked"),
+        (ODD, Dtype::F32, 90, 1, "chunked_scan"),
         (APART, Dtype::F16, 80, 3, "scan"),
-        (REAL, Dtype::Bf16, 80, 3, "chunked"),
-        (REAL, Dtype::Bf16, 90, 1, "chunked"),
+        (REAL, Dtype::Bf16, 80, 3, "chunked_scan"),
+        (REAL, Dtype::Bf16, 90, 1, "chunked_scan"),
     ] {
         let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, tp), sm).unwrap();
-        for name in ["convolve", "recur", prefill] {
+        for name in ["causal_conv", "scan_update", prefill] {
             assert!(names.contains(&name), "{name} with {keys}");
         }
     }

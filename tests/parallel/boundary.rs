@@ -6,11 +6,11 @@ use shardwright_runtime::{
     serve_if_rank,
 };
 
-mod boundary {
+mod model {
     shardwright::include_model!("../models/boundary.model");
 }
 
-const MODEL: &[&Architecture] = &[&boundary::ARCHITECTURE];
+const MODEL: &[&Architecture] = &[&model::ARCHITECTURE];
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
 const TOKENS: [usize; 4] = [1, 4, 16, 64];
 

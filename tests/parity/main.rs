@@ -314,7 +314,7 @@ fn compiles_for_the_gpu() {
         let checkpoint = Checkpoint::open(reference(&name).to_str().unwrap()).unwrap();
         let models = shardwright::models::ALL;
         let names = shardwright_runtime::compile_kernels(&checkpoint, models, &options, sm);
-        assert!(names.unwrap().contains(&"product"));
+        assert!(names.unwrap().contains(&"gemv"));
     }
 }
 

@@ -179,7 +179,7 @@ fn the_layouts_of_compressed_tensors() {
 #[test]
 fn any_layer_may_be_left_unquantised() {
     let case = Case::new(FP8).with_tensors(|tensors| {
-        // Two are parts of merged products.
+        // Two are parts of merged matmuls.
         for layer in ["0.self_attn.k_proj", "1.mlp.gate_proj", "2.mlp.down_proj"] {
             expand(tensors, &format!("model.layers.{layer}"));
         }
@@ -317,4 +317,30 @@ fn an_fp8_cache_costs_no_more_than_its_missing_bits() {
             );
         }
     }
+}
+
+#[test]
+fn an_fp8_cache_takes_each_layer_s_own_scales() {
+    let flags = format!("{EXACT} --kv-dtype fp8");
+    let with = |scales: &[(&str, f32)]| {
+        Case::new(FP8).with_tensors(|tensors| {
+            tensors.retain(|name, _| !name.ends_with(".k_scale") && !name.ends_with(".v_scale"));
+            for (name, scale) in scales {
+                tensors.insert(format!("model.layers.{name}"), floats(&[], &[*scale]));
+            }
+        })
+    };
+    // A scale this small clips the cache, so the logits show where it was applied.
+    let clipped = |name| with(&[(name, 1e-4)]).logits(&flags);
+    let keys = clipped("1.self_attn.k_proj.k_scale");
+    assert_eq!(keys, clipped("1.self_attn.k_scale"));
+    assert_eq!(keys, clipped("1.self_attn.attn.k_scale"));
+    assert_ne!(keys, clipped("2.self_attn.k_proj.k_scale"));
+    assert_ne!(keys, clipped("1.self_attn.v_proj.v_scale"));
+    assert_ne!(keys, with(&[]).logits(&flags));
+    with(&[
+        ("1.self_attn.a.k_scale", 1.0),
+        ("1.self_attn.b.k_scale", 2.0),
+    ])
+    .refuses(&flags, "cannot tell which FP8 KV cache");
 }

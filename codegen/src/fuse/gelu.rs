@@ -1,4 +1,4 @@
-//! Recognises the one activation that cuBLASLt can apply to a product, by its maths.
+//! Recognises the one activation that cuBLASLt can apply to a matmul, by its maths.
 
 use shardwright_dsl::fixed::{Literal, Term};
 use shardwright_dsl::graph::{Op as Written, ValueId};

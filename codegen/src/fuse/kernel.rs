@@ -22,7 +22,7 @@ struct Builder {
     step_of: HashMap<ValueId, usize>,
     inputs: Vec<ValueId>,
     scalars: Vec<Fixed>,
-    /// For each partial sum, the places of the inputs that are its terms.
+    /// For each partial sum, the indices of the inputs that are its terms.
     terms: HashMap<ValueId, Vec<usize>>,
 }
 

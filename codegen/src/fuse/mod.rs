@@ -79,7 +79,7 @@ fn merge_linears(program: &Program, body: &Body, groups: &mut Groups) {
     }
 }
 
-/// A sample has many tokens, so merging gains a layer less than having its product apply the GELU.
+/// A sample has many tokens, so merging gains a layer less than having its matmul apply the GELU.
 fn applies_gelu(program: &Program, body: &Body, groups: &Groups, result: ValueId) -> bool {
     program.model.token_axis(&program[result].ty.axes).is_some()
         && gelu::feeds_gelu(body, groups, result)

@@ -37,7 +37,7 @@ impl Shard<'_, '_> {
             ..statement.clone()
         });
 
-        // Only a product's sum over all ranks can wait. Scaling a statistic before it is reduced
+        // Only a matmul's sum over all ranks can wait. Scaling a statistic before it is reduced
         // would cost a kernel of its own.
         if maximises || sums && (kept.is_some() || rules::weight(self.program, statement).is_none())
         {

@@ -149,7 +149,7 @@ impl Checker<'_> {
             _ if hides_function => "it hides the function of this name, so rename it",
             Item::Definition(..) | Item::Builtin(_) => "declare a `layer` of it, and call that",
             Item::Layers(_) => "loop over it with `for`",
-            Item::Weight(..) => "`x * w` scales by a weight, and `linear(x, w)` is a product with it",
+            Item::Weight(..) => "`x * w` scales by a weight, and `linear(x, w)` is a matmul with it",
             Item::Fixed(fixed) => match fixed.required().kind {
                 Kind::Rope => "write `rotate(x, rope)`",
                 Kind::Text => "only a key of a type such as `\"silu\" | \"gelu\"` names a function; a block takes one as `fn`",

@@ -37,7 +37,7 @@ impl Checker<'_> {
         match &field.contents {
             Contents::Linear { from, to, .. } => {
                 let inputs = self.linear_inputs(field, from, x)?;
-                // Each part of the result is a sum of products, one for each part of the input.
+                // Each part of the result is a sum of matmuls, one for each part of the input.
                 let outputs = every(to.parts().iter().enumerate().map(|(row, axes)| {
                     let terms = every(inputs.iter().enumerate().map(|(column, &input)| {
                         let place = match field.contents.is_joined() {
@@ -106,7 +106,7 @@ impl Checker<'_> {
         }))
     }
 
-    /// The axes that a product with this input keeps.
+    /// The axes that a matmul with this input keeps.
     pub fn rows_of(&self, input: ValueId) -> Vec<AxisId> {
         per_token(self.model.token_axis(&self.ty(input).axes).as_slice())
     }

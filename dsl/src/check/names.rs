@@ -39,7 +39,7 @@ const FOREIGN: [(&str, &str); 14] = [
         "flatten permute reshape transpose view",
         "axes go by name: declare a layer with the ones you need, as in `Linear[hidden -> heads, dim]`",
     ),
-    ("einsum matmul", "a product with a weight is `linear(x, w)`"),
+    ("einsum matmul", "a matmul with a weight is `linear(x, w)`"),
     (
         "Conv1D",
         "this is `Linear[from -> to](bias: true, transposed: true)`",

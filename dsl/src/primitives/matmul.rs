@@ -36,7 +36,7 @@ fn check(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
     if ty.element == Element::Wide {
         return cx.error(
             weight.span,
-            "a product with an `f32` weight is not implemented yet",
+            "a matmul with an `f32` weight is not implemented yet",
         );
     }
     let summed = match (over, &cx.model[cx.model.field_at(place)].contents) {

@@ -299,8 +299,8 @@ impl<T: FromJson> FromJson for Vec<T> {
     /// As in Python, a string is a list of its letters.
     fn from_json(value: &Value) -> Option<Self> {
         if let Some(text) = value.as_str().filter(|text| !text.is_empty()) {
-            let letter = |letter: char| T::from_json(&letter.to_string().into());
-            return text.chars().map(letter).collect();
+            let message = |message: char| T::from_json(&message.to_string().into());
+            return text.chars().map(message).collect();
         }
         value.as_array()?.iter().map(T::from_json).collect()
     }

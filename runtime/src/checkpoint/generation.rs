@@ -3,7 +3,7 @@
 use super::Checkpoint;
 use super::config::ConfigFile;
 use super::files::{GENERATION_CONFIG, TOKENIZER, is_present};
-use crate::core::{LogitsProcessors, Result};
+use crate::core::{Error, LogitsProcessors, Result};
 
 /// The settings that would change greedy output and that we lack. Each does nothing where it is
 /// false, zero or empty, or has the number beside it.
@@ -86,7 +86,7 @@ impl GenerationConfig {
         };
         processors
             .check()
-            .map_err(|cause| crate::Error::file(file.path(), cause))?;
+            .map_err(|cause| Error::file(file.path(), cause))?;
         Ok(Self {
             processors,
             stop_strings: file.one_or_many("stop_strings", "a string")?,

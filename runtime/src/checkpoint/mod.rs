@@ -1,13 +1,13 @@
 //! Checkpoints as they are published: a config and safetensors files, in a folder or on the hub.
 
 pub(crate) mod adapter;
-mod coded;
 mod config;
-pub(crate) mod files;
+mod files;
 mod generation;
-mod hub;
+pub(crate) mod hub;
 mod layout;
 mod open;
+mod quantized;
 mod random;
 mod scheme;
 mod tensors;
@@ -20,18 +20,21 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use self::adapter::{Adapter, Update};
-pub(crate) use self::coded::CodedTensor;
-pub use self::config::{ConfigFile, ConfigValue};
-use self::files::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER, is_present,
-};
-pub use self::generation::GenerationConfig;
 use self::layout::Layout;
-pub(crate) use self::open::Hooks;
-pub(crate) use self::scheme::{InputScale, Scheme};
-pub(crate) use self::tensors::{StoredTensor, TensorRef, Tensors};
 use self::text::Tokenizer;
 use crate::core::{Dtype, Error, Result};
+
+pub use self::config::{ConfigFile, ConfigValue};
+pub(crate) use self::files::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADDED_TOKENS, CONFIG, JINJA_TEMPLATE, JSON_TEMPLATE, PIPELINE,
+    SCHEDULER, SETTINGS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, TRANSFORMER, is_present,
+    open_regular, read_text,
+};
+pub use self::generation::GenerationConfig;
+pub(crate) use self::open::Hooks;
+pub(crate) use self::quantized::QuantizedTensor;
+pub(crate) use self::scheme::{InputScale, Scheme};
+pub(crate) use self::tensors::{StoredTensor, TensorRef, Tensors};
 
 /// A model's config and its weights, which are mapped and not yet read.
 #[derive(Clone, Debug)]

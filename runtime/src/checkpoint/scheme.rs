@@ -32,7 +32,7 @@ pub(crate) enum InputScale {
 impl Scheme {
     pub fn of_conversion() -> Self {
         Self {
-            format: Format::Fp8,
+            format: Format::FP8,
             inputs: Some(InputScale::Dynamic),
             left_out: Vec::new(),
         }
@@ -116,9 +116,9 @@ fn fp8(section: &ConfigFile) -> Result<Scheme> {
     let is_static = section.json("activation_scheme") == Some(&kinds[1]);
     Ok(Scheme {
         format: if has_blocks {
-            Format::Fp8Blocks
+            Format::FP8_BLOCKS
         } else {
-            Format::Fp8
+            Format::FP8
         },
         inputs: Some(if is_static {
             InputScale::Static
@@ -137,12 +137,12 @@ fn model_opt(section: &ConfigFile) -> Result<Option<Scheme>> {
     let format = match section.get::<String>("quant_algo")?.as_deref() {
         // Only the cache was calibrated.
         None => return Ok(None),
-        Some("FP8") => Format::Fp8,
-        Some("NVFP4") => Format::Nvfp4,
+        Some("FP8") => Format::FP8,
+        Some("NVFP4") => Format::NVFP4,
         Some(other) => return Err(refusal(section, "quant_algo", other)),
     };
-    if format == Format::Nvfp4 {
-        expect(section, "group_size", &[json!(format.block())])?;
+    if format == Format::NVFP4 {
+        expect(section, "group_size", &[json!(format.block_columns())])?;
     }
     let glob = |name: &str| {
         format!(
@@ -222,20 +222,20 @@ fn of_group(group: &ConfigFile) -> Result<(Format, Option<InputScale>)> {
     is_fp8(&weights, &["tensor", "channel", "block"])?;
     expect(&weights, "block_structure", &[json!([128, 128])])?;
     let (format, strategies): (_, &[_]) = match weights.json("strategy") == Some(&json!("block")) {
-        true => (Format::Fp8Blocks, &["group"]),
-        false => (Format::Fp8, &["tensor", "token"]),
+        true => (Format::FP8_BLOCKS, &["group"]),
+        false => (Format::FP8, &["tensor", "token"]),
     };
     let Some(inputs) = group.section("input_activations")? else {
         return Ok((format, None));
     };
     is_fp8(&inputs, strategies)?;
-    if format == Format::Fp8Blocks {
-        expect(&inputs, "group_size", &[json!(format.block())])?;
+    if format == Format::FP8_BLOCKS {
+        expect(&inputs, "group_size", &[json!(format.block_columns())])?;
         expect(&inputs, "dynamic", &[json!(true)])?;
     }
     let is_dynamic = inputs
         .get("dynamic")?
-        .unwrap_or(format == Format::Fp8Blocks);
+        .unwrap_or(format == Format::FP8_BLOCKS);
     Ok((
         format,
         Some(if is_dynamic {

@@ -24,11 +24,11 @@ pub(crate) struct StoredTensor<'a> {
 }
 
 impl StoredTensor<'_> {
-    pub fn float_type(&self) -> Option<crate::Dtype> {
+    pub fn float_type(&self) -> Option<crate::core::Dtype> {
         match self.dtype {
-            Dtype::F32 => Some(crate::Dtype::F32),
-            Dtype::BF16 => Some(crate::Dtype::Bf16),
-            Dtype::F16 => Some(crate::Dtype::F16),
+            Dtype::F32 => Some(crate::core::Dtype::F32),
+            Dtype::BF16 => Some(crate::core::Dtype::Bf16),
+            Dtype::F16 => Some(crate::core::Dtype::F16),
             _ => None,
         }
     }
@@ -51,10 +51,10 @@ impl StoredTensor<'_> {
     }
 
     /// Its type, or why the tensor of this `name` cannot be read.
-    pub fn readable_type(&self, name: &str) -> Result<crate::Dtype> {
+    pub fn readable_type(&self, name: &str) -> Result<crate::core::Dtype> {
         self.float_type().ok_or_else(|| {
             let cause = format!(
-                "the tensor `{name}` is {:?}; only BF16, F16 and F32 are implemented, and the codes of a quantisation that the config names",
+                "the tensor `{name}` is {:?}; only BF16, F16 and F32 are implemented, and the values of a quantisation that the config names",
                 self.dtype
             );
             Error::file(self.file, cause)

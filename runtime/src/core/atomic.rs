@@ -13,12 +13,12 @@ fn drafts() -> MutexGuard<'static, BTreeSet<PathBuf>> {
 }
 
 /// A new file with a name of its own, which is removed unless it is persisted.
-pub struct Draft {
+pub struct AtomicFile {
     pub file: File,
     path: PathBuf,
 }
 
-impl Draft {
+impl AtomicFile {
     pub fn new_in(folder: &Path) -> io::Result<Self> {
         let mut drafts = drafts();
         let create = |path: &Path| {
@@ -46,7 +46,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for AtomicFile {
     fn drop(&mut self) {
         let mut drafts = drafts();
         let _ = fs::remove_file(&self.path);
@@ -58,7 +58,7 @@ impl Drop for Draft {
 pub(crate) fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
-    let mut draft = Draft::new_in(folder)?;
+    let mut draft = AtomicFile::new_in(folder)?;
     draft.file.write_all(contents)?;
     draft.persist(path)
 }

@@ -6,11 +6,11 @@ pub(crate) const PAGE_TOKENS: usize = 64;
 /// The most tokens in one step, which bounds the memory for activations.
 pub(crate) const MAX_STEP_TOKENS: usize = 2048;
 
-/// Fewer tokens than this in a step would leave its products bound by memory.
+/// Fewer tokens than this in a step would leave its matmuls bound by memory.
 const LEAST_STEP_TOKENS: usize = 256;
 
 /// The most rows that reach the head in one step, which bounds the memory for logits.
-pub(crate) const MAX_WANTED_ROWS: usize = 1024;
+pub(crate) const MAX_LOGIT_ROWS: usize = 1024;
 
 /// The most tokens in one of so many micro-batches, or in one of so many groups of ranks.
 pub(crate) fn step_tokens(ways: usize) -> usize {

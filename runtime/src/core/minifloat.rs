@@ -1,4 +1,4 @@
-//! The two small number formats. `cuda/kernels/codes.cuh` gives the same bits.
+//! The two small number formats. `cuda/compile/minifloat.cuh` gives the same bits.
 
 /// A sign, an exponent and a mantissa, with subnormal numbers and no infinity.
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ pub(crate) const FP4: Minifloat = Minifloat {
 const NOT_A_NUMBER: u8 = 0x7f;
 
 impl Minifloat {
-    /// The code of the nearest value, the even one on a tie. It saturates.
+    /// The bits of the nearest value, the even one on a tie. It saturates.
     #[inline(always)]
     pub fn encode(self, value: f32) -> u8 {
         let (magnitude, least) = (value.abs().min(self.largest), 128 - self.bias);
@@ -65,7 +65,7 @@ impl Minifloat {
         f32::from_bits(magnitude.to_bits() | sign << 31)
     }
 
-    /// The nearest value that `scale` times a code can be.
+    /// The nearest value that `scale` times a value of this format can be.
     #[inline(always)]
     pub fn round(self, value: f32, scale: f32) -> f32 {
         self.decode(self.encode(value * scale.recip())) * scale
@@ -87,7 +87,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn codes_mean_what_the_formats_say() {
+    fn quantized_mean_what_the_formats_say() {
         assert_eq!(
             [0, 1, 2, 3, 4, 5, 6, 7, 15].map(|code| FP4.decode(code)),
             [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -6.0]

@@ -66,8 +66,8 @@ pub struct Options {
     pub max_length: Option<usize>,
     /// Positions in the cache, over all sequences of a group. By default, as many as fit and could be used.
     pub cache_tokens: Option<usize>,
-    /// How many tokens the model's `entry draft` guesses after each step, for the next to verify.
-    /// The tokens that are drawn stay the same.
+    /// How many tokens the model's `entry draft` proposes after each step, for the next to verify.
+    /// The tokens that are sampled stay the same.
     pub drafts: usize,
     /// Whether independent branches may run side by side on a GPU.
     pub overlap: bool,

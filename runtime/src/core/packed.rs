@@ -1,13 +1,13 @@
 //! How quantised rows lie in memory, on either back end.
 
-use super::format::Format;
+use super::format::{Element, Format, Scale};
 use super::minifloat::{FP4, FP8, peak};
 
 /// What kernels copy at once.
 const CHUNK_BYTES: usize = 16;
 const LINE_BYTES: usize = 128;
 
-/// A matrix as its codes, then its block scales, then its row scales, then one f32 for the static
+/// A matrix as its quantised values, then its block scales, then its row scales, then one f32 for the static
 /// scale of its inputs. The width is a multiple of 16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Packed {
@@ -27,12 +27,12 @@ impl Packed {
             rows,
             width,
             block_rows: 1,
-            by_block: format == Format::Fp8Blocks,
+            by_block: format.block_scale() == Some(Scale::F32),
         }
     }
 
     pub fn row_bytes(self) -> usize {
-        (self.width / self.format.codes_per_byte()).next_multiple_of(CHUNK_BYTES)
+        (self.width / self.format.values_per_byte()).next_multiple_of(CHUNK_BYTES)
     }
 
     /// The bytes of the block scales of a row, where those lie together.
@@ -41,7 +41,7 @@ impl Packed {
     }
 
     fn blocks(self) -> usize {
-        self.width.div_ceil(self.format.block())
+        self.width.div_ceil(self.format.block_columns())
     }
 
     pub fn block_scales_at(self) -> usize {
@@ -53,10 +53,10 @@ impl Packed {
     }
 
     pub fn input_scale_at(self) -> usize {
-        let rows = if self.format == Format::Fp8Blocks {
-            0
-        } else {
+        let rows = if self.format.has_row_scales {
             self.rows
+        } else {
+            0
         };
         self.row_scales_at() + rows * size_of::<f32>()
     }
@@ -83,38 +83,38 @@ impl Packed {
 
     /// What [`Self::widen`] leaves out, so that sums can be scaled instead.
     pub fn row_scale(self, bytes: &[u8], row: usize) -> f32 {
-        match self.format {
-            Format::Fp8Blocks => 1.0,
-            _ => read_f32(bytes, self.row_scales_at() + row * size_of::<f32>()),
+        match self.format.has_row_scales {
+            true => read_f32(bytes, self.row_scales_at() + row * size_of::<f32>()),
+            false => 1.0,
         }
     }
 
-    /// A row's codes times their block scales.
+    /// A row's quantised values times their block scales.
     #[inline(always)]
     pub fn widen(self, bytes: &[u8], row: usize, out: &mut [f32]) {
-        let codes = &bytes[row * self.row_bytes()..][..self.row_bytes()];
+        let quantized = &bytes[row * self.row_bytes()..][..self.row_bytes()];
         let out = &mut out[..self.width];
-        if self.format == Format::Nvfp4 {
-            for (out, &word) in out
-                .as_chunks_mut::<8>()
-                .0
-                .iter_mut()
-                .zip(codes.as_chunks().0)
-            {
-                for (index, out) in out.iter_mut().enumerate() {
-                    *out = FP4.decode((u32::from_le_bytes(word) >> nibble_shift(index)) as u8 & 15);
+        match self.format.element {
+            Element::E4M3 => {
+                for (out, &bits) in out.iter_mut().zip(quantized) {
+                    *out = FP8.decode(bits);
                 }
             }
-        } else {
-            for (out, &code) in out.iter_mut().zip(codes) {
-                *out = FP8.decode(code);
+            Element::E2M1 => {
+                let words = quantized.as_chunks().0;
+                for (out, &word) in out.as_chunks_mut::<8>().0.iter_mut().zip(words) {
+                    for (index, out) in out.iter_mut().enumerate() {
+                        *out = FP4
+                            .decode((u32::from_le_bytes(word) >> nibble_shift(index)) as u8 & 15);
+                    }
+                }
             }
         }
-        for (block, values) in out.chunks_mut(self.format.block()).enumerate() {
-            let scale = match self.format {
-                Format::Fp8 => return,
-                Format::Fp8Blocks => read_f32(bytes, self.block_scale_at(row, block)),
-                Format::Nvfp4 => FP8.decode(bytes[self.block_scale_at(row, block)]),
+        for (block, values) in out.chunks_mut(self.format.block_columns()).enumerate() {
+            let scale = match self.format.block_scale() {
+                None => return,
+                Some(Scale::F32) => read_f32(bytes, self.block_scale_at(row, block)),
+                Some(Scale::E4M3) => FP8.decode(bytes[self.block_scale_at(row, block)]),
             };
             values.iter_mut().for_each(|value| *value *= scale);
         }
@@ -123,57 +123,60 @@ impl Packed {
     /// Stores a token. Without a static scale, its row scale follows from its values.
     pub fn quantize(self, values: &[f32], scale: Option<f32>, row: usize, bytes: &mut [u8]) {
         let row_scale = scale.unwrap_or_else(|| FP8.scale_for(values));
-        if self.format != Format::Fp8Blocks {
+        if self.format.has_row_scales {
             write_f32(
                 bytes,
                 self.row_scales_at() + row * size_of::<f32>(),
                 row_scale,
             );
         }
-        let block_bytes = self.format.block() / self.format.codes_per_byte();
-        for (block, values) in values.chunks(self.format.block()).enumerate() {
-            let (codes_at, scale_at) = (
+        let block_bytes = self.format.block_columns() / self.format.values_per_byte();
+        for (block, values) in values.chunks(self.format.block_columns()).enumerate() {
+            let (quantized_at, scale_at) = (
                 row * self.row_bytes() + block * block_bytes,
                 self.block_scale_at(row, block),
             );
-            match self.format {
-                Format::Fp8 => encode_fp8(values, row_scale, &mut bytes[codes_at..]),
-                Format::Fp8Blocks => {
+            let scale = match self.format.block_scale() {
+                None => row_scale,
+                Some(Scale::F32) => {
                     let scale = FP8.scale_for(values);
                     write_f32(bytes, scale_at, scale);
-                    encode_fp8(values, scale, &mut bytes[codes_at..]);
+                    scale
                 }
-                Format::Nvfp4 => {
-                    let wanted = peak(values) / (FP4.largest * row_scale);
-                    bytes[scale_at] = FP8.encode(wanted.max(FP8.decode(1)));
-                    let inverse = (FP8.decode(bytes[scale_at]) * row_scale).recip();
-                    for (word, values) in bytes[codes_at..]
-                        .as_chunks_mut()
-                        .0
-                        .iter_mut()
-                        .zip(values.chunks(8))
-                    {
-                        *word = fp4_word(|index| FP4.encode(values[index] * inverse));
-                    }
+                Some(Scale::E4M3) => {
+                    let exact = peak(values) / (FP4.largest * row_scale);
+                    bytes[scale_at] = FP8.encode(exact.max(FP8.decode(1)));
+                    FP8.decode(bytes[scale_at]) * row_scale
                 }
+            };
+            match self.format.element {
+                Element::E4M3 => encode_fp8(values, scale, &mut bytes[quantized_at..]),
+                Element::E2M1 => encode_fp4(values, scale, &mut bytes[quantized_at..]),
             }
         }
     }
 }
 
-pub(crate) fn encode_fp8(values: &[f32], scale: f32, codes: &mut [u8]) {
+pub(crate) fn encode_fp8(values: &[f32], scale: f32, quantized: &mut [u8]) {
     let inverse = scale.recip();
-    for (code, value) in codes.iter_mut().zip(values) {
+    for (code, value) in quantized.iter_mut().zip(values) {
         *code = FP8.encode(value * inverse);
     }
 }
 
-/// Checkpoints have FP4 codes in order. We keep neighbours 16 bits apart, where one mask takes both.
+fn encode_fp4(values: &[f32], scale: f32, quantized: &mut [u8]) {
+    let inverse = scale.recip();
+    for (word, values) in quantized.as_chunks_mut().0.iter_mut().zip(values.chunks(8)) {
+        *word = fp4_word(|index| FP4.encode(values[index] * inverse));
+    }
+}
+
+/// Checkpoints have FP4 values in order. We keep neighbours 16 bits apart, where one mask takes both.
 fn nibble_shift(index: usize) -> usize {
     index / 2 * 4 + index % 2 * 16
 }
 
-/// Eight codes, as we keep them.
+/// Eight FP4 values, as we keep them.
 #[inline(always)]
 pub(crate) fn fp4_word(code: impl Fn(usize) -> u8) -> [u8; 4] {
     let placed = (0..8).map(|index| u32::from(code(index)) << nibble_shift(index));

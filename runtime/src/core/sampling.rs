@@ -1,4 +1,4 @@
-//! Choosing the next token. `cuda/kernels/sample.cu` draws the same tokens on the device.
+//! Choosing the next token. `cuda/ops/sample/` samples the same tokens on the device.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,11 +14,11 @@ pub struct Sampling {
     pub top_k: u32,
     /// Then keeps the fewest likeliest tokens that hold this share of what remains.
     pub top_p: f32,
-    /// A draw depends on the seed, the position and the logits, never on the rest of the batch.
+    /// A sampled token depends on the seed, the position and the logits, never on the rest of the batch.
     pub seed: u64,
 }
 
-/// A token that may be drawn.
+/// A token that may be sampled.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Candidate {
     pub id: u32,
@@ -67,9 +67,9 @@ impl Sampling {
         self.temperature > 0.0 && (self.top_k > 0 || self.top_p < 1.0)
     }
 
-    /// Draws from the logits of the ids from `first_id` on. `None` if one is NaN or infinitely
+    /// Samples from the logits of the ids from `first_id` on. `None` if one is NaN or infinitely
     /// large.
-    pub(crate) fn draw(&self, logits: &[f32], first_id: usize) -> Option<Candidate> {
+    pub(crate) fn sample(&self, logits: &[f32], first_id: usize) -> Option<Candidate> {
         if !logits.iter().all(|&logit| logit < f32::INFINITY) {
             return None;
         }
@@ -150,7 +150,7 @@ mod tests {
         let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
         let mut shares = [0.0; 4];
         for position in 0..20_000 {
-            shares[sampling.at(position).draw(&logits, 0).unwrap().id as usize] += 1.0 / 20_000.0;
+            shares[sampling.at(position).sample(&logits, 0).unwrap().id as usize] += 1.0 / 20_000.0;
         }
         shares
     }
@@ -200,7 +200,7 @@ mod tests {
     #[test]
     fn overflowed_logits_give_no_token() {
         for bad in [f32::NAN, f32::INFINITY] {
-            assert_eq!(Sampling::default().draw(&[0.0, bad], 0), None);
+            assert_eq!(Sampling::default().sample(&[0.0, bad], 0), None);
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::graph::{BufferId, Matrix, Record};
 
 /// Rows of values.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
+pub(crate) struct Rows<'a> {
     pub values: &'a [f32],
     pub rows: usize,
     pub width: usize,

@@ -104,12 +104,24 @@ fn round_to_f16(value: f32) -> f32 {
     rounded.copysign(value)
 }
 
-/// `e^x` for `x <= 0`. Cutting off early keeps slow subnormal numbers out of later products.
+/// `e^x` for `x <= 0`. Cutting off early keeps slow subnormal numbers out of later matmuls.
 #[inline(always)]
 pub(super) fn exp_of_negative(x: f32) -> f32 {
     const UNDERFLOW: f32 = -60.0;
-    let power = crate::core::maths::exp(if x < UNDERFLOW { UNDERFLOW } else { x });
+    let power = crate::core::exp(if x < UNDERFLOW { UNDERFLOW } else { x });
     if x < UNDERFLOW { 0.0 } else { power }
+}
+
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    // Independent sums, which a processor keeps in one vector.
+    const SUMS: usize = 8;
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<SUMS>(), b.as_chunks::<SUMS>());
+    let mut sums = [0.0; SUMS];
+    for (a, b) in a.iter().zip(b) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    let rest = a_rest.iter().zip(b_rest).map(|(a, b)| a * b);
+    rest.chain(sums).sum()
 }
 
 #[cfg(test)]

@@ -3,30 +3,35 @@
 use indicatif::HumanBytes;
 
 use crate::core::{Error, PAGE_TOKENS, Result};
-use crate::exec::{Capacity, Places};
-use crate::graph::{Program, Record, Slab};
+use crate::exec::{CacheCapacity, CapacityBounds};
+use crate::graph::{Program, Record, WeightBuffer};
 
 /// How far the cache and the states may grow beside the weights.
 ///
 /// The system hands out more memory than it has and later kills the process, so this asks first.
-pub(crate) fn places_that_fit(programs: &[Program], capacity: Capacity) -> Result<Places> {
+pub(crate) fn capacity_that_fits(
+    programs: &[Program],
+    bounds: CapacityBounds,
+) -> Result<CacheCapacity> {
     let outlines = programs
         .iter()
         .map(Program::outline)
         .collect::<Result<Vec<_>>>()?;
-    places_within(&outlines, capacity, available_memory())
+    capacity_within(&outlines, bounds, available_memory())
 }
 
-pub(super) fn places_within(
+pub(super) fn capacity_within(
     outlines: &[Record],
-    capacity: Capacity,
+    bounds: CapacityBounds,
     available: usize,
-) -> Result<Places> {
-    let slabs = outlines.iter().flat_map(|record| &record.slabs);
-    let weights = slabs.map(Slab::bytes).fold(0, usize::saturating_add);
+) -> Result<CacheCapacity> {
+    let weight_buffers = outlines.iter().flat_map(|record| &record.weight_buffers);
+    let weights = weight_buffers
+        .map(WeightBuffer::bytes)
+        .fold(0, usize::saturating_add);
     let caches = outlines.iter().flat_map(|record| &record.caches);
     let page = caches.map(|shape| PAGE_TOKENS * shape.elements() * size_of::<f32>());
-    let each = Places {
+    let each = CacheCapacity {
         pages: page.fold(0, usize::saturating_add),
         slots: outlines
             .iter()
@@ -34,15 +39,15 @@ pub(super) fn places_within(
             .fold(0, usize::saturating_add),
     };
     // A fifth of what is left stays free for activations and for other programs.
-    let places = available
+    let capacity = available
         .checked_sub(weights)
-        .and_then(|left| capacity.within(left / 5 * 4, each));
-    places.ok_or_else(|| {
+        .and_then(|left| bounds.within(left / 5 * 4, each));
+    capacity.ok_or_else(|| {
         Error::Device(format!(
             "the model does not fit in memory: its weights take {} and its least cache {}, \
              but {} is available",
             HumanBytes(weights as u64),
-            HumanBytes(capacity.least.bytes(each) as u64),
+            HumanBytes(bounds.least.bytes(each) as u64),
             HumanBytes(available as u64),
         ))
     })

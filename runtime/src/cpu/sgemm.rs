@@ -39,7 +39,7 @@ impl Strided<'_> {
 }
 
 /// `c += a * b`. The other two are dense, with rows whose length is a multiple of [`LANES`].
-pub(super) fn add_product(a: Strided, b: &[f32], c: &mut [f32]) {
+pub(super) fn add_matmul(a: Strided, b: &[f32], c: &mut [f32]) {
     let columns = c.len() / a.shape[0];
     assert!(columns.is_multiple_of(LANES) && b.len() == a.shape[1] * columns);
     Arch::new().dispatch(Sgemm { a, b, c });
@@ -217,7 +217,7 @@ mod tests {
             for a in [plain, plain.transposed()] {
                 let (b, before) = (numbers(a.shape[1] * columns), numbers(a.shape[0] * columns));
                 let mut c = before.clone();
-                add_product(a, &b, &mut c);
+                add_matmul(a, &b, &mut c);
                 for (at, sum) in c.into_iter().enumerate() {
                     let term = |k| {
                         values[at / columns * a.strides[0] + k * a.strides[1]]

@@ -1,11 +1,11 @@
 //! The running softmax of a tile of queries, which every kind of attention feeds with scores.
 //!
-//! Every matrix here has the queries along its contiguous axis. The products then need no packing,
+//! Every matrix here has the queries along its contiguous axis. The matmuls then need no packing,
 //! and the softmax no sums across a vector's lanes.
 
 use super::buffers::Rows;
 use super::lanes::{LANES, exp_of_negative, vectorized};
-use super::sgemm::{Strided, add_product};
+use super::sgemm::{Strided, add_matmul};
 use super::tiles::Tile;
 
 /// About how many queries, over tokens and the heads that share a key head, make one task.
@@ -46,7 +46,7 @@ impl RunningSoftmax {
     /// Takes in some more keys' scores, and their values.
     pub fn add(&mut self, scores: &mut [f32], values: Rows) {
         self.absorb(scores);
-        add_product(Strided::from(values).transposed(), scores, &mut self.mixed);
+        add_matmul(Strided::from(values).transposed(), scores, &mut self.mixed);
     }
 
     pub fn finish(self, tile: &mut Tile) {

@@ -1,19 +1,32 @@
 //! Each kernel against its definition, at sizes that leave a remainder everywhere.
 
-use super::attention::Cache;
 use super::buffers::Rows;
-use super::rotary::Turns;
+use super::gemm::matmul;
 use super::weights::Weights;
 use super::*;
 use crate::checkpoint::Checkpoint;
 use crate::core::mapping::Mapping;
 use crate::core::{Dtype, uniform};
-use crate::exec::Capacity;
+use crate::cpu::ops::attention::attend_paged;
+use crate::cpu::ops::kv_cache::Cache;
+use crate::cpu::ops::region::run_region;
+use crate::cpu::ops::rotary::{RopeCache, rotate};
+use crate::exec::CapacityBounds;
 use crate::exec::weights::WeightSource;
 use crate::graph::model::{Axis, Linear, Loader};
-use crate::graph::ops::{Attend, Operand, Region, Rotary, Storage};
-use crate::graph::passes::Link;
-use crate::graph::{CacheShape, Kernel, Matrix, Output, Slab};
+use crate::graph::ops::{
+    Angles, Attend, CacheShape, Frequencies, FusedStage, Keys, Mask, Operand, Region, Rotary,
+    Softmax, Storage,
+};
+use crate::graph::{Kernel, Matrix, Output, WeightBuffer};
+
+const UNUSED: Matrix = Matrix {
+    buffer: 0,
+    offset: 0,
+    rows: 0,
+    width: 0,
+    pitch: 0,
+};
 
 fn random(seed: u64, len: usize) -> Vec<f32> {
     (0..len as u64)
@@ -42,28 +55,28 @@ fn assert_close(actual: &[f32], expected: &[f32]) {
     }
 }
 
-fn matrix(from: i64, to: i64, dtype: Dtype) -> Slab {
+fn matrix(from: i64, to: i64, dtype: Dtype) -> WeightBuffer {
     let loader = Loader::new(Mapping::default().ranks().unwrap().remove(0));
     let [from, to] = [from, to].map(|size| [Axis::new("axis", size).unwrap()]);
-    Slab::matrix(
+    WeightBuffer::matrix(
         [&Linear::load(&loader, &from, &to, false).unwrap().weight],
         dtype,
     )
 }
 
-fn random_weights(slab: &Slab) -> Weights {
+fn random_weights(weight_buffer: &WeightBuffer) -> Weights {
     let config = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
     std::fs::write(&config, "{}").unwrap();
     let checkpoint = Checkpoint::open(config.path().to_str().unwrap()).unwrap();
     Weights::load(
-        slab,
-        &WeightSource::new(&checkpoint, &[slab], false).unwrap(),
+        weight_buffer,
+        &WeightSource::new(&checkpoint, &[weight_buffer], false).unwrap(),
     )
     .unwrap()
 }
 
 #[test]
-fn products_match_for_any_number_of_rows() {
+fn matmuls_match_for_any_number_of_rows() {
     for dtype in [Dtype::F32, Dtype::Bf16, Dtype::F16] {
         for (from, to) in [(173, 201), (3, 1), (40_000, 2)] {
             let weights = random_weights(&matrix(from as i64, to as i64, dtype));
@@ -77,7 +90,7 @@ fn products_match_for_any_number_of_rows() {
                     pitch: from + 5,
                 };
                 let mut out = vec![f32::NAN; rows * to];
-                product::product(
+                matmul(
                     (x, &[]),
                     (&weights, 0..weights.rows()),
                     Some(&bias),
@@ -105,24 +118,16 @@ fn attention_matches_across_chunks_pages_and_windows() {
     let q = random(1, tokens * q_width);
     let [k, v] = [2, 3].map(|seed| random(seed, tokens * kv_width));
     let ids = vec![0; tokens];
-    let unused = Matrix {
-        buffer: 0,
-        offset: 0,
-        rows: 0,
-        width: 0,
-        pitch: 0,
-    };
-
     for (window, soft_cap) in [(None, None), (Some(1), None), (Some(70), Some(1.5))] {
         let op = Attend {
-            q: unused,
-            absorbed: None,
-            useful_width: q_width,
-            cache: 0,
-            scale: 0.9,
-            window,
-            soft_cap,
-            out: unused,
+            q: UNUSED,
+            keys: Keys::Paged(0),
+            mask: window.map_or(Mask::Causal, Mask::SlidingWindow),
+            softmax: Softmax {
+                scale: 0.9,
+                soft_cap,
+            },
+            out: UNUSED,
         };
         let mut cache = Cache::new(CacheShape {
             exponents: None,
@@ -132,20 +137,21 @@ fn attention_matches_across_chunks_pages_and_windows() {
         });
         let mut out = vec![f32::NAN; q.len()];
         for step in [&[0, 1][..], &[1, 100, 149], &[149, 150]] {
-            let spans = Vec::from_iter(step.windows(2).map(|ends| Span {
+            let chunks = Vec::from_iter(step.windows(2).map(|ends| SequenceChunk {
                 tokens: ids[ends[0]..ends[1]].to_vec(),
                 start: ends[0],
                 pages: vec![4, 0, 2],
-                ..Span::default()
+                ..SequenceChunk::default()
             }));
             let (start, end) = (step[0], step[step.len() - 1]);
             let [k, v] =
                 [&k, &v].map(|all| dense(&all[start * kv_width..end * kv_width], kv_width));
-            cache.store(&spans, k, v, None, Dtype::F32).unwrap();
+            cache.store(&chunks, k, v, None, Dtype::F32).unwrap();
             let range = start * q_width..end * q_width;
-            cache.attend(
+            attend_paged(
                 &op,
-                &spans,
+                &cache,
+                &chunks,
                 (dense(&q[range.clone()], q_width), None),
                 Dtype::F32,
                 &mut out[range],
@@ -157,7 +163,7 @@ fn attention_matches_across_chunks_pages_and_windows() {
             let (mut mixed, mut total) = (vec![0.0; width], 0.0);
             for at in (0..=token).rev().take(window.unwrap_or(tokens)) {
                 let [k, v] = [&k, &v].map(|all| &all[at * kv_width + head * width..][..width]);
-                let score = op.scale * dot(q, k);
+                let score = op.softmax.scale * dot(q, k);
                 let share = soft_cap
                     .map_or(score, |cap| cap * (score / cap).tanh())
                     .exp();
@@ -179,16 +185,24 @@ fn rotary_pairs_are_halves_or_neighbours() {
         (false, [-6.0, 4.0, 2.0, 8.0, 5.0]),
         (true, [-4.0, 2.0, 6.0, 8.0, 5.0]),
     ] {
-        let rotary = Rotary {
-            head_width: 5,
-            frequencies: frequencies.clone(),
+        let frequencies = Frequencies {
+            of_pair: frequencies.clone(),
             magnitude: 2.0,
+        };
+        let cache = RopeCache::new(&frequencies, [0, 2].into_iter());
+        let op = Rotary {
+            x: UNUSED,
+            head_width: 5,
             interleaved,
+            angles: Angles::Positions(frequencies),
+            out: UNUSED,
         };
         let mut out = [0.0; 5];
-        Turns::new(&rotary, [0, 2].into_iter()).rotate(
-            1,
+        let tables = cache.tables().map(|table| table.row(1));
+        rotate(
+            &op,
             &[1.0, 2.0, 3.0, 4.0, 5.0],
+            tables,
             Dtype::F32,
             &mut out,
         );
@@ -221,18 +235,18 @@ fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
     };
     // The region's rows are the columns of a 2 by 3 matrix.
     let region = Region {
-        links: Link::whole(&SCALE_AND_SUM, 2),
+        stages: FusedStage::whole(&SCALE_AND_SUM, 2),
         outer: vec![3],
         inner: vec![2],
         reduces: true,
         inputs: vec![operand(0, 1, 3), operand(1, 1, 0)],
-        mix: None,
+        combine: None,
         scalars: vec![1.0 / 4096.0],
         outputs: vec![operand(0, 1, 3), operand(0, 1, 0)],
     };
     let inputs: [&[f32]; 2] = [&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[0.0, 1.0, 2.0, 3.0]];
     let mut outputs = [vec![0.0; 6], vec![0.0; 3]];
-    region::run(&region, &inputs, Dtype::Bf16, &mut outputs);
+    run_region(&region, &inputs, Dtype::Bf16, &mut outputs);
     assert_eq!(outputs[0], [1.0, 4.0, 9.0, 4.0, 10.0, 18.0]);
     assert_eq!(outputs[1], [5.0, 14.0, 27.0].map(|sum| sum + 1.0 / 2048.0));
 }
@@ -240,7 +254,7 @@ fn a_region_broadcasts_and_reduces_over_a_leading_axis() {
 #[test]
 fn a_model_that_does_not_fit_is_an_error() {
     let outlines = [Record {
-        slabs: vec![matrix(1024, 1024, Dtype::Bf16)],
+        weight_buffers: vec![matrix(1024, 1024, Dtype::Bf16)],
         caches: vec![CacheShape {
             exponents: None,
             heads: 2,
@@ -250,8 +264,9 @@ fn a_model_that_does_not_fit_is_an_error() {
         ..Record::default()
     }];
     let pages = |least, most| {
-        let [least, most] = [least, most].map(|pages| Places { pages, slots: 1 });
-        memory::places_within(&outlines, Capacity { least, most }, 13 << 20).map(|fit| fit.pages)
+        let [least, most] = [least, most].map(|pages| CacheCapacity { pages, slots: 1 });
+        memory::capacity_within(&outlines, CapacityBounds { least, most }, 13 << 20)
+            .map(|fit| fit.pages)
     };
     assert_eq!((pages(1, 99).unwrap(), pages(1, 5).unwrap()), (8, 5));
     let error = pages(9, 99).unwrap_err().to_string();
@@ -263,13 +278,13 @@ fn a_model_that_does_not_fit_is_an_error() {
 
 #[test]
 fn states_leave_half_of_the_memory_to_a_cache_that_can_use_it() {
-    let places = |pages, slots| Places { pages, slots };
+    let capacity = |pages, slots| CacheCapacity { pages, slots };
     let fit = |most_pages, each| {
-        let (least, most) = (places(1, 1), places(most_pages, 64));
-        Capacity { least, most }.within(1011, each)
+        let (least, most) = (capacity(1, 1), capacity(most_pages, 64));
+        CapacityBounds { least, most }.within(1011, each)
     };
-    assert_eq!(fit(9999, places(1, 10)), Some(places(501, 51)));
-    assert_eq!(fit(101, places(1, 20)), Some(places(101, 45)));
-    assert_eq!(fit(9999, places(1, 0)), Some(places(1011, 64)));
-    assert_eq!(fit(9999, places(12, 1000)), None);
+    assert_eq!(fit(9999, capacity(1, 10)), Some(capacity(501, 51)));
+    assert_eq!(fit(101, capacity(1, 20)), Some(capacity(101, 45)));
+    assert_eq!(fit(9999, capacity(1, 0)), Some(capacity(1011, 64)));
+    assert_eq!(fit(9999, capacity(12, 1000)), None);
 }

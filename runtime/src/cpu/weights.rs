@@ -1,4 +1,4 @@
-//! A slab in memory.
+//! A weight buffer in memory.
 
 use std::sync::OnceLock;
 
@@ -9,7 +9,7 @@ use super::lanes::{vectorized, widen};
 use super::memory::out_of_memory;
 use crate::core::{Dtype, Packed, Result};
 use crate::exec::weights::WeightSource;
-use crate::graph::Slab;
+use crate::graph::WeightBuffer;
 
 pub(super) struct Weights {
     /// Mapped rather than allocated: it is aligned for vectors, and can have huge pages.
@@ -29,18 +29,18 @@ pub(super) enum Elements<'a> {
 }
 
 impl Weights {
-    pub fn load(slab: &Slab, source: &WeightSource) -> Result<Self> {
-        let memory = MmapMut::map_anon(slab.bytes());
-        let mut memory = memory.map_err(|_| out_of_memory(slab.bytes()))?;
+    pub fn load(weight_buffer: &WeightBuffer, source: &WeightSource) -> Result<Self> {
+        let memory = MmapMut::map_anon(weight_buffer.bytes());
+        let mut memory = memory.map_err(|_| out_of_memory(weight_buffer.bytes()))?;
         #[cfg(target_os = "linux")]
         memory.advise(memmap2::Advice::HugePage).ok();
-        source.read(slab, 0, &mut memory)?;
+        source.read(weight_buffer, 0, &mut memory)?;
         Ok(Self {
             memory,
-            dtype: slab.dtype,
-            pitch: slab.pitch,
-            rows: slab.rows(),
-            packed: slab.packed(),
+            dtype: weight_buffer.dtype,
+            pitch: weight_buffer.pitch,
+            rows: weight_buffer.rows(),
+            packed: weight_buffer.packed(),
             widened: OnceLock::new(),
         })
     }
@@ -49,7 +49,7 @@ impl Weights {
         self.rows
     }
 
-    /// The static scale of a packed slab's inputs.
+    /// The static scale of a packed weight buffer's inputs.
     pub fn input_scale(&self) -> Option<f32> {
         Some(self.packed?.input_scale(&self.memory))
     }
@@ -92,7 +92,7 @@ impl Weights {
         }
     }
 
-    /// All of it in f32. The copy is kept, so this is for small slabs such as a norm's.
+    /// All of it in f32. The copy is kept, so this is for small weight buffers such as a norm's.
     pub fn as_f32(&self) -> &[f32] {
         self.widened.get_or_init(|| {
             let mut values = vec![0.0; self.rows() * self.pitch];

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
-use super::driver::{Function, Graph, Stream};
-use super::events::Side;
-use super::{Cuda, cubins};
+use super::Cuda;
 use crate::core::Result;
-use crate::cuda::lower::{KernelLaunch, Launch, Source};
+use crate::cuda::compile::{KernelLaunch, Source, cubins};
+use crate::cuda::lower::Launch;
+use crate::cuda::sys::{Function, Graph, Side, Stream};
 
 /// What tells one kernel's source from another's.
 pub(crate) type SourceKey = (&'static str, String);
@@ -51,7 +51,7 @@ impl Cuda {
         stream: Stream,
         early: bool,
     ) -> Result<()> {
-        self.functions[&key(&kernel.source)].launch(kernel, stream, early)
+        kernel.start(&self.functions[&key(&kernel.source)], stream, early)
     }
 
     fn launch(
@@ -61,8 +61,8 @@ impl Cuda {
         side: Option<&Side>,
         mut follows_library: bool,
     ) -> Result<()> {
-        let links = || {
-            self.links
+        let comm = || {
+            self.comm
                 .as_ref()
                 .expect("a rank by itself has no exchanges")
         };
@@ -74,9 +74,9 @@ impl Cuda {
                     .and_then(|cudnn| cudnn.launch(attention, stream))
                     .unwrap_or_else(|| self.start_kernel(own, stream, !follows_library)),
                 Launch::Gemm(gemm) => self.blas.launch(gemm, stream),
-                Launch::Nccl(exchange) => links().over_nccl(*exchange),
-                Launch::AllToAll(all) => links().all_to_all(all),
-                Launch::BetweenPeers(exchange) => links().between_peers(*exchange),
+                Launch::Nccl(exchange) => comm().over_nccl(*exchange),
+                Launch::AllToAll(all) => comm().all_to_all(all),
+                Launch::BetweenPeers(exchange) => comm().between_peers(*exchange),
                 Launch::Fork(beside) => (side().fork())
                     .and_then(|()| self.launch(beside, side().stream, None, follows_library)),
                 Launch::Join => side().join(),

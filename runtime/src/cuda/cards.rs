@@ -1,8 +1,8 @@
 //! Which GPU each rank gets.
 
-use super::driver::{self, Card};
-use super::nccl;
 use crate::core::{AllReduce, Error, Options, Result};
+use crate::cuda::sys::driver::{self};
+use crate::cuda::sys::{Card, nccl};
 
 pub(crate) fn has_gpu() -> bool {
     driver::cards().is_ok_and(|cards| !cards.is_empty())

@@ -2,8 +2,9 @@
 
 use indicatif::HumanBytes;
 
-use super::{cubins, cudnn, driver, nccl, releases};
 use crate::core::Result;
+use crate::cuda::compile::cubins;
+use crate::cuda::sys::{cudnn, driver, nccl, releases};
 
 /// Something that the CUDA back end needs, and what was found of it.
 pub struct Finding {

@@ -6,20 +6,19 @@ use std::sync::{Mutex, PoisonError};
 use rayon::prelude::*;
 
 use super::capture::distinct_sources;
-use super::nvrtc;
-use super::releases::Release;
-use super::schedule::Schedule;
-use super::step::Shape;
 use crate::checkpoint::Checkpoint;
 use crate::core::{Error, Options, Result};
+use crate::cuda::compile::Source;
 use crate::cuda::lower::{
-    Addresses, Kind, Launch, Lowering, PeerMemory, Picks, Source, Tactic, Target, begin, stamp,
-    sweep,
+    Addresses, ChosenTactics, Kind, Launch, Lowering, PeerMemory, Shape, Tactic,
 };
+use crate::cuda::ops::schedule_record;
+use crate::cuda::ops::utility::{begin, stamp, sweep};
+use crate::cuda::sys::{Release, Target, nvrtc};
 use crate::cuda::tuning::Excerpt;
 use crate::graph::{Architecture, Bucket, Entry, Program};
 
-/// Enough that no product of a diffusion model's tokens counts as few.
+/// Enough that no matmul of a diffusion model's tokens counts as few.
 const SAMPLE_TOKENS: usize = 256;
 /// The first NVRTC that can skip optimising, which halves its time.
 const HASTY_RELEASE: Release = (12, 9);
@@ -32,11 +31,11 @@ pub fn compile_kernels(
     sm: usize,
 ) -> Result<Vec<&'static str>> {
     compile_each(checkpoint, architectures, options, sm, |lowering| {
-        lowering.launches(&Picks::default())
+        lowering.launches(&ChosenTactics::default())
     })
 }
 
-/// Compiles the kernels that tuning and chores add to those, and returns each operation with each of its
+/// Compiles the kernels that tuning and utility kernels add to those, and returns each operation with each of its
 /// tactics and any hint.
 pub fn compile_tactics(
     checkpoint: &Checkpoint,
@@ -49,7 +48,7 @@ pub fn compile_tactics(
         let mut launches =
             Vec::from([sweep(0, 0), stamp(0, 0), begin([0; 2], 0, 0..0, 0)].map(Launch::Kernel));
         for excerpt in Excerpt::all(&lowering) {
-            let offer = excerpt.first();
+            let candidate = excerpt.first();
             let hint = excerpt
                 .hint
                 .map(|hint| format!(", {hint:?}"))
@@ -57,16 +56,16 @@ pub fn compile_tactics(
             assert!(
                 !excerpt.results(&lowering).is_empty(),
                 "{:?} is unchecked",
-                offer.key
+                candidate.key
             );
-            for &tactic in offer.tactics[1..]
+            for &tactic in candidate.tactics[1..]
                 .iter()
-                .filter(|_| offer.kind != Kind::Fork)
+                .filter(|_| candidate.kind != Kind::Fork)
             {
-                launches.extend(excerpt.launches(lowering, Picks::default(), tactic)?);
+                launches.extend(excerpt.launches(lowering, ChosenTactics::default(), tactic)?);
             }
-            let names = offer.names().into_iter().skip(1);
-            listed.extend(names.map(|name| format!("{}: {name}{hint}", offer.key.operation)));
+            let names = candidate.names().into_iter().skip(1);
+            listed.extend(names.map(|name| format!("{}: {name}{hint}", candidate.key.operation)));
         }
         Ok(launches)
     })?;
@@ -86,11 +85,11 @@ fn compile_each(
     );
     let (mut program, target) = (
         programs.remove(programs.len() - 1),
-        Target::typical(sm, mapping.sharers()),
+        Target::typical(sm, mapping.tp_size()),
     );
     target.adapt(&mut program);
     let peers = PeerMemory {
-        of_rank: vec![0; mapping.sharers()],
+        of_rank: vec![0; mapping.tp_size()],
         ..PeerMemory::default()
     };
     let decode = |tokens| Shape {
@@ -105,7 +104,7 @@ fn compile_each(
         profiled: false,
     };
     let mut launches =
-        Vec::from_iter((mapping.sharers() > 1).then(|| Launch::Kernel(peers.meeting())));
+        Vec::from_iter((mapping.tp_size() > 1).then(|| Launch::Kernel(peers.barrier())));
     let mut shapes = vec![
         decode(1),
         // The largest batch that streams, or on Hopper the smallest that takes tiles.
@@ -122,9 +121,9 @@ fn compile_each(
             decodes: false,
             ..decode(1)
         };
-        shapes = [Entry::Forward, Entry::Velocity].map(shape).to_vec();
+        shapes = (0..program.entries.len()).map(Entry).map(shape).collect();
         shapes.retain(|shape| {
-            shape.bucket.entry == Entry::Forward || program.record(shape.bucket).is_ok()
+            shape.bucket.entry == Entry::default() || program.record(shape.bucket).is_ok()
         });
     }
     for shape in shapes {
@@ -133,15 +132,15 @@ fn compile_each(
             record: &record,
             shape,
             target,
-            schedule: &Schedule::new(&record, shape.decodes, target),
+            schedule: &schedule_record(&record, shape.decodes, target),
             addresses: &Addresses {
-                slabs: vec![0; record.slabs.len()],
+                weight_buffers: vec![0; record.weight_buffers.len()],
                 caches: vec![[0; 2]; record.caches.len()],
                 states: vec![0; record.states.len()],
                 peers: peers.clone(),
                 ..Addresses::default()
             },
-            share: 0,
+            tp_rank: 0,
             stamps: None,
             tactic: Tactic::Default,
         };
@@ -149,7 +148,7 @@ fn compile_each(
     }
     for launch in &launches {
         if let Launch::Kernel(kernel) = launch
-            && kernel.shared_bytes > target.shared_bytes
+            && kernel.grid.shared_bytes > target.shared_bytes
         {
             let name = kernel.source.name;
             return Err(Error::Device(format!(

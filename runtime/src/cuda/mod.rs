@@ -1,62 +1,45 @@
 //! The CUDA back end. Each shape of step is placed, lowered and captured once, as one graph.
 
-mod arena;
-mod blas;
 mod capture;
 mod cards;
-mod cubins;
-mod cudnn;
+pub(crate) mod comm;
+pub(crate) mod compile;
 mod doctor;
-pub(crate) mod driver;
 mod dry_run;
-mod events;
-mod functions;
-mod links;
-mod lower;
-mod mailbox;
-mod memory;
-mod nccl;
-mod nvml;
-mod nvrtc;
-mod peers;
-mod placement;
+mod launches;
+pub(crate) mod lower;
+pub(crate) mod ops;
 mod preview;
 mod profile;
-mod recurrence;
-mod releases;
-mod residents;
-mod schedule;
-mod simulate;
-mod step;
-mod tensor_map;
+mod staging;
+mod state;
+pub(crate) mod sys;
 mod transfers;
-mod tuning;
-mod warm_up;
+pub(crate) mod tuning;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use self::blas::Blas;
 use self::capture::SourceKey;
-pub(crate) use self::cards::{check_devices, has_gpu};
-use self::cudnn::Cudnn;
-pub use self::doctor::{Finding, doctor};
-use self::driver::{Function, Gpu, Graph};
-pub use self::dry_run::{compile_kernels, compile_tactics};
-use self::links::Links;
-use self::lower::{Launch, Lowering, Picks, Run, Tactic, Target, begin};
-use self::mailbox::Winner;
-use self::memory::Memory;
-pub(crate) use self::preview::Preview;
-use self::residents::{Needs, Residents};
-use self::schedule::Schedule;
-use self::step::Shape;
+use self::comm::Communicator;
+use self::lower::{ChosenTactics, Launch, Lowering, SampledToken, Schedule, Shape, Tactic};
+use self::ops::schedule_record;
+use self::ops::utility::begin;
+use self::state::{DeviceState, Needs};
+use self::sys::{Blas, Cudnn, DeviceSlice, Function, Gpu, Graph, Memory, Target, blas};
 use self::transfers::{Uploads, download};
 use crate::core::{AllReduce, Candidate, Error, Result};
 use crate::exec::tune::Choices;
-use crate::exec::{Backend, Floats, Job, Places, Post, Reply, Span, Step, Vote};
+use crate::exec::{
+    Backend, CacheCapacity, Channel, Floats, Job, RankOutput, Reply, SequenceChunk, Step,
+};
 use crate::graph::ops::Op;
 use crate::graph::{Program, Record, TapPlace};
+
+pub(crate) use self::cards::{check_devices, has_gpu};
+pub use self::doctor::{Finding, doctor};
+pub use self::dry_run::{compile_kernels, compile_tactics};
+pub(crate) use self::preview::Preview;
 
 /// Graphs take memory, so past this many they are captured afresh.
 const MAX_PLANS: usize = 128;
@@ -65,16 +48,16 @@ pub(crate) struct Cuda {
     program: Program,
     target: Target,
     /// Whether the model has latent attention that can be expanded.
-    recalls: bool,
+    gathers_kv: bool,
     graph_tokens: Vec<usize>,
     choices: Choices,
     // Dropped before the communicators, the kernels and the memory that their graphs name.
     plans: HashMap<Shape, Plan>,
-    links: Option<Links>,
+    comm: Option<Communicator>,
     /// The shapes for which the stage's ranks have met.
     met: HashSet<Shape>,
     functions: HashMap<SourceKey, Function>,
-    residents: Residents,
+    state: DeviceState,
     blas: Blas,
     /// Only a diffusion model has a use for it.
     cudnn: Option<Cudnn>,
@@ -84,20 +67,25 @@ pub(crate) struct Cuda {
 struct Plan {
     graph: Graph,
     /// The first row, if this rank reports them.
-    logits: Option<Run>,
+    logits: Option<DeviceSlice>,
     /// The token of its first logit.
     first_id: usize,
-    taps: Vec<(TapPlace, Run)>,
+    taps: Vec<(TapPlace, DeviceSlice)>,
     uploads: Option<Uploads>,
     /// A diffusion model's, if this rank reports it.
-    result: Option<Run>,
+    result: Option<DeviceSlice>,
     /// If it is profiled.
     stamps: Option<Memory>,
 }
 
 impl Cuda {
     /// Loads the rank that is number `local` on its machine.
-    pub fn load(job: &Job, mut program: Program, post: Option<Post>, local: usize) -> Result<Self> {
+    pub fn load(
+        job: &Job,
+        mut program: Program,
+        channel: Option<Channel>,
+        local: usize,
+    ) -> Result<Self> {
         let card = cards::card(&job.options, program.rank.index(), local)?;
         let gpu = Gpu::open(card)?;
         let blas = Blas::new(&gpu)?;
@@ -107,62 +95,66 @@ impl Cuda {
             Cudnn::open(&gpu).inspect_err(absent).ok()
         });
         let largest = program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?;
-        let open = |post| Links::open(&gpu, &program.rank, post, &job.options, &largest);
-        let links = post.clone().map(open).transpose()?;
-        let peers = links.as_ref().map(Links::peer_memory).unwrap_or_default();
+        let open =
+            |channel| Communicator::open(&gpu, &program.rank, channel, &job.options, &largest);
+        let comm = channel.clone().map(open).transpose()?;
+        let peers = comm
+            .as_ref()
+            .map(Communicator::peer_memory)
+            .unwrap_or_default();
         let target = Target {
             peer_bytes: peers.slot_bytes,
-            has_nccl: links.as_ref().is_some_and(Links::has_nccl),
+            has_nccl: comm.as_ref().is_some_and(Communicator::has_nccl),
             // Ranks that wait for each other on one GPU need all of its few queues.
             overlaps: job.options.overlap && job.options.all_reduce != AllReduce::Streams,
             has_scaled_gemm: gpu.card.target.sm == 90 && blas::version()? >= blas::SCALED_VERSION,
             ..gpu.card.target
         };
 
-        let platform = tuning::platform(&gpu, cudnn.is_some(), links.as_ref())?;
+        let platform = tuning::platform(&gpu, cudnn.is_some(), comm.as_ref())?;
         let mut choices = Choices::new(platform, tuning::file());
         if job.options.tuned {
             choices.read();
         }
-        if let Some(post) = &post {
-            choices.agree(post, program.rank.group_ranks())?;
+        if let Some(channel) = &channel {
+            choices.agree(channel, program.rank.group_ranks())?;
         }
 
-        let arena_bytes = Schedule::new(&largest, false, target).arena.bytes;
+        let arena_bytes = schedule_record(&largest, false, target).arena.bytes;
         let needs = Needs::of(&largest, program.dtype, arena_bytes);
-        let places = match &links {
-            Some(links) => links.agree_on_places(needs, job.capacity)?,
-            None => needs.places_that_fit(&gpu, job.capacity)?,
+        let capacity = match &comm {
+            Some(comm) => comm.agree_on_capacity(needs, job.bounds)?,
+            None => needs.capacity_that_fits(&gpu, job.bounds)?,
         };
-        let recalls = largest.ops.iter().any(|op| matches!(op, Op::Recall { .. }));
+        let gathers_kv = largest.ops.iter().any(|op| matches!(op, Op::GatherKv(_)));
         // The ranks of a stage meet for each new shape, so they must agree on the shapes.
-        let recalls = match &post {
-            Some(post) => post
-                .gather(program.rank.stage_ranks(), &recalls)?
+        let gathers_kv = match &channel {
+            Some(channel) => channel
+                .gather(program.rank.stage_ranks(), &gathers_kv)?
                 .contains(&true),
-            None => recalls,
+            None => gathers_kv,
         };
-        let weights = job.weights(&largest, post.as_ref())?;
-        let residents = Residents::new(
+        let weights = job.weights(&largest, channel.as_ref())?;
+        let state = DeviceState::new(
             &gpu,
             &largest,
             program.dtype,
             arena_bytes,
             &weights,
-            places,
+            capacity,
             peers,
         )?;
         let mut cuda = Self {
             program,
             target,
-            recalls,
+            gathers_kv,
             graph_tokens: job.options.graph_tokens.clone(),
             choices,
             plans: HashMap::new(),
-            links,
+            comm,
             met: HashSet::new(),
             functions: HashMap::new(),
-            residents,
+            state,
             blas,
             cudnn,
             gpu,
@@ -173,7 +165,7 @@ impl Cuda {
 
     fn record(&self, shape: Shape) -> Result<Record> {
         let mut record = self.program.record(shape.bucket)?;
-        if self.links.is_none() {
+        if self.comm.is_none() {
             record.leave_out_exchanges();
         }
         Ok(record)
@@ -190,8 +182,8 @@ impl Cuda {
             shape,
             target: self.target,
             schedule,
-            addresses: &self.residents.addresses,
-            share: self.program.rank.share,
+            addresses: &self.state.addresses,
+            tp_rank: self.program.rank.tp_rank,
             stamps: None,
             tactic: Tactic::Default,
         }
@@ -200,10 +192,10 @@ impl Cuda {
     fn plan(&mut self, record: &Record, schedule: &Schedule, shape: Shape) -> Result<Plan> {
         let arena = &schedule.arena;
         // A smaller step can leave worse gaps than the largest did.
-        if arena.bytes > self.residents.arena.bytes {
+        if arena.bytes > self.state.arena.bytes {
             self.plans.clear();
-            self.residents.arena = Memory::zeroed(&self.gpu, arena.bytes)?;
-            self.residents.addresses.arena = self.residents.arena.address;
+            self.state.arena = Memory::zeroed(&self.gpu, arena.bytes)?;
+            self.state.addresses.arena = self.state.arena.address;
         }
         let stamps = shape
             .profiled
@@ -213,26 +205,28 @@ impl Cuda {
             stamps: stamps.as_ref().map(|stamps| stamps.address),
             ..self.lowering(record, schedule, shape)
         };
-        let share = lowering.share;
-        let launches = lowering.launches(&Picks::new(&lowering, &self.choices))?;
-        let logits = record.logits.filter(|logits| logits.are_reported_by(share));
+        let tp_rank = lowering.tp_rank;
+        let launches = lowering.launches(&ChosenTactics::new(&lowering, &self.choices))?;
+        let logits = record
+            .logits
+            .filter(|logits| logits.are_reported_by(tp_rank));
         let first_id = logits.map_or(0, |logits| logits.first_id);
-        let logits = logits.map(|logits| Run {
+        let logits = logits.map(|logits| DeviceSlice {
             len: logits.rows.width,
-            ..lowering.run(logits.rows)
+            ..lowering.slice(logits.rows)
         });
         let taps = record
             .taps
             .iter()
-            .map(|tap| (tap.place.clone(), lowering.run(tap.rows)))
+            .map(|tap| (tap.place.clone(), lowering.slice(tap.rows)))
             .collect();
         let given = record.ops.iter().filter_map(|op| match op {
-            Op::Given(given) => Some((given.clone(), lowering.run(given.out))),
+            Op::HostInput(given) => Some((given.clone(), lowering.slice(given.out))),
             _ => None,
         });
         let uploads = Uploads::new(&self.gpu, given.collect())?;
-        let result =
-            (record.result.as_ref().filter(|_| share == 0)).map(|result| lowering.run(result.rows));
+        let result = (record.result.as_ref().filter(|_| tp_rank == 0))
+            .map(|result| lowering.slice(result.rows));
         tracing::debug!(?shape, launches = launches.len(), "capturing");
         Ok(Plan {
             graph: self.capture(&launches)?,
@@ -246,15 +240,15 @@ impl Cuda {
     }
 
     fn wait(&self) -> Result<()> {
-        match &self.links {
-            Some(links) => links.wait(),
+        match &self.comm {
+            Some(comm) => comm.wait(),
             None => self.gpu.synchronize(),
         }
     }
 
     fn shape_of(&self, step: &Step) -> Shape {
         let groups = self.program.rank.mapping.attention_dp;
-        Shape::of(step, groups, self.recalls, &self.graph_tokens)
+        Shape::of(step, groups, self.gathers_kv, &self.graph_tokens)
     }
 
     /// Lends out the plan for a shape, which it captures if it has none.
@@ -270,7 +264,7 @@ impl Cuda {
                     self.plans.clear();
                 }
                 let record = self.record(shape)?;
-                let schedule = Schedule::new(&record, shape.decodes, self.target);
+                let schedule = schedule_record(&record, shape.decodes, self.target);
                 self.plan(&record, &schedule, shape)?
             }
         };
@@ -280,30 +274,30 @@ impl Cuda {
     }
 
     /// Puts a step on the stream.
-    fn post(&mut self, plan: &mut Plan, step: &Step, shape: Shape) -> Result<()> {
+    fn submit(&mut self, plan: &mut Plan, step: &Step, shape: Shape) -> Result<()> {
         // Every rank sees the same shapes in the same order, so all meet at the same steps.
-        if let Some(links) = &self.links
+        if let Some(comm) = &self.comm
             && self.met.insert(shape)
         {
-            links.meet()?;
+            comm.meet()?;
         }
         if let Some(uploads) = &mut plan.uploads {
             uploads.start(step.sample.as_ref())?;
         }
-        let (group, to) = (self.program.rank.group, self.residents.addresses.step);
-        let begin = self.residents.mailbox.describe(step, shape, group, to)?;
+        let (group, to) = (self.program.rank.group, self.state.addresses.step);
+        let begin = self.state.staging.describe(step, shape, group, to)?;
         self.start_kernel(&begin, self.gpu.stream, false)?;
         plan.graph.launch()?;
-        self.residents.mailbox.post()
+        self.state.staging.submit()
     }
 
     /// Runs a step, unless it is already on the stream, and waits for it.
     fn execute(&mut self, plan: &mut Plan, step: &Step, shape: Shape) -> Result<Reply> {
-        if !self.residents.mailbox.is_waiting() {
-            self.post(plan, step, shape)?;
+        if !self.state.staging.is_waiting() {
+            self.submit(plan, step, shape)?;
         }
-        self.links.iter().try_for_each(Links::wait)?;
-        let winners = self.residents.mailbox.collect(shape.rows())?;
+        self.comm.iter().try_for_each(Communicator::wait)?;
+        let sampled_tokens = self.state.staging.collect(shape.rows())?;
 
         let group = self.program.rank.group;
         let mut reply = Reply {
@@ -311,12 +305,12 @@ impl Cuda {
             ..Reply::default()
         };
         if let Some(logits) = plan.logits {
-            reply.votes = votes(
+            reply.outputs = outputs(
                 &self.gpu,
-                step.spans_of(group),
+                step.chunks_of(group),
                 logits,
                 plan.first_id,
-                &winners,
+                &sampled_tokens,
             )?;
         }
         for (place, run) in &plan.taps {
@@ -334,21 +328,21 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
-    fn places(&self) -> Places {
-        self.residents.places
+    fn capacity(&self) -> CacheCapacity {
+        self.state.capacity
     }
 
-    fn runs_ahead(&self) -> bool {
+    fn supports_async_scheduling(&self) -> bool {
         true
     }
 
     fn start(&mut self, step: &Step) -> Result<()> {
-        if !step.only_draws() {
+        if !step.only_samples() {
             return Ok(());
         }
         self.gpu.bind()?;
         let shape = self.shape_of(step);
-        self.with_plan(shape, |cuda, plan| cuda.post(plan, step, shape))
+        self.with_plan(shape, |cuda, plan| cuda.submit(plan, step, shape))
     }
 
     fn run(&mut self, step: &Step) -> Result<Reply> {
@@ -361,38 +355,40 @@ impl Backend for Cuda {
     }
 }
 
-fn votes(
+fn outputs(
     gpu: &Gpu,
-    spans: &[Span],
-    first_row: Run,
+    chunks: &[SequenceChunk],
+    first_row: DeviceSlice,
     first_id: usize,
-    winners: &[Winner],
-) -> Result<Vec<Vote>> {
+    sampled_tokens: &[SampledToken],
+) -> Result<Vec<RankOutput>> {
     let mut row = 0;
-    let vote = |span: &Span| {
+    let output = |chunk: &SequenceChunk| {
         let mut logits = Vec::new();
-        if span.logits {
-            logits.resize(span.wanted() * first_row.len, 0.0);
+        if chunk.logits {
+            logits.resize(chunk.logit_rows() * first_row.len, 0.0);
             let skipped = row * first_row.len * size_of::<f32>();
             gpu.download(first_row.address + skipped as u64, &mut logits)?;
         }
-        row += span.wanted();
-        let candidate = |&[id, logit]: &Winner| {
-            let logit = f32::from_bits(logit);
-            (id != u32::MAX).then_some(Candidate { id, logit })
+        row += chunk.logit_rows();
+        let candidate = |&SampledToken { id, logit }: &SampledToken| {
+            Some(Candidate {
+                id: id.try_into().ok()?,
+                logit,
+            })
         };
-        let candidates = match span.logits && !span.edits.is_empty() {
-            true => span.sample(&logits, first_row.len, first_id),
-            false => winners[row - span.drawn.len()..row]
+        let candidates = match chunk.logits && !chunk.edits.is_empty() {
+            true => chunk.sample(&logits, first_row.len, first_id),
+            false => sampled_tokens[row - chunk.sampled.len()..row]
                 .iter()
                 .map(candidate)
                 .collect(),
         };
-        Ok(Vote {
+        Ok(RankOutput {
             logits: Floats(logits),
             candidates,
-            ..Vote::default()
+            ..RankOutput::default()
         })
     };
-    spans.iter().map(vote).collect()
+    chunks.iter().map(output).collect()
 }

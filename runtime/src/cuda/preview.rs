@@ -1,16 +1,16 @@
 //! What this back end would make of a rank on an H100, worked out with no GPU.
 
-use super::residents::SPARE_BYTES;
-use super::schedule::Schedule;
-use super::step::Shape;
+use super::state::SPARE_BYTES;
 use crate::core::Result;
-use crate::cuda::lower::Target;
+use crate::cuda::lower::{Schedule, Shape};
+use crate::cuda::ops::schedule_record;
+use crate::cuda::sys::Target;
 use crate::exec::Step;
 use crate::graph::ops::Op;
 use crate::graph::{Program, Record};
 
 fn h100(program: &Program) -> Target {
-    Target::typical(90, program.rank.mapping.sharers())
+    Target::typical(90, program.rank.mapping.tp_size())
 }
 
 /// One step of one rank.
@@ -37,20 +37,24 @@ impl Preview {
             forks,
             arena,
             ..
-        } = Schedule::new(&self.record, self.decodes, self.target);
+        } = schedule_record(&self.record, self.decodes, self.target);
         let mut is_beside = vec![false; groups.len()];
         forks
             .into_iter()
             .for_each(|fork| is_beside[fork.side].fill(true));
         let launches = groups.into_iter().map(|group| group.ops).zip(is_beside);
-        launches.filter(move |(ops, _)| !arena.spares(&ops[0]))
+        launches.filter(move |(ops, _)| match &ops[0] {
+            Op::HostInput(_) => false,
+            Op::Stack(stack) => !arena.holds(stack),
+            _ => true,
+        })
     }
 
     /// The memory that a rank needs beside its weights and cache: for a diffusion model in this step,
     /// and for any other whatever the step.
     pub fn working_bytes(&self, program: &Program) -> Result<usize> {
         let bytes =
-            |record: &Record| Schedule::new(record, false, self.target).arena.bytes + SPARE_BYTES;
+            |record: &Record| schedule_record(record, false, self.target).arena.bytes + SPARE_BYTES;
         Ok(match program.tokens {
             Some(_) => bytes(&self.record),
             None => {

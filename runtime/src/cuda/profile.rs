@@ -6,13 +6,12 @@
 use std::sync::Arc;
 
 use super::Cuda;
-use super::driver::Gpu;
-use super::memory::Memory;
-use super::schedule::Schedule;
-use super::step::Shape;
 use crate::core::Result;
-use crate::cuda::lower::Picks;
-use crate::exec::{Launch, Span, Step, Timing, launch};
+use crate::cuda::lower::{ChosenTactics, Schedule, Shape};
+use crate::cuda::ops::schedule_record;
+use crate::cuda::sys::{Gpu, Memory};
+use crate::exec::{Launch, SequenceChunk, Step, Timing};
+use crate::graph::StepSize;
 
 /// They come first, and the last two show what a stamp itself takes.
 pub(crate) const OPENING_STAMPS: usize = 4;
@@ -36,14 +35,14 @@ impl Cuda {
         let mut times = vec![0u64; stamps.bytes / size_of::<u64>()];
         self.gpu.download(stamps.address, &mut times)?;
         let record = self.record(shape)?;
-        let schedule = Schedule::new(&record, shape.decodes, self.target);
-        let picks = Picks::new(&self.lowering(&record, &schedule, shape), &self.choices);
-        let forks = schedule.forks.iter().filter(|fork| !picks.undoes(fork));
+        let schedule = schedule_record(&record, shape.decodes, self.target);
+        let chosen = ChosenTactics::new(&self.lowering(&record, &schedule, shape), &self.choices);
+        let forks = schedule.forks.iter().filter(|fork| !chosen.undoes(fork));
         let sides = Vec::from_iter(forks.map(|fork| (fork.main.start, fork.side.clone())));
 
         let (rank, mean) = (
             &self.program.rank,
-            mean_of(step.spans_of(self.program.rank.group)),
+            mean_of(step.chunks_of(self.program.rank.group)),
         );
         let timing = |(at, nanoseconds): (usize, u64)| {
             let beside = sides.iter().any(|(_, side)| side.contains(&at));
@@ -81,14 +80,15 @@ fn durations(times: &[u64], sides: &[(usize, std::ops::Range<usize>)]) -> Vec<(u
 }
 
 /// As if every sequence had the mean length.
-fn mean_of(spans: &[Span]) -> launch::StepSize {
-    let batch = spans.len().max(1);
-    let mean = |of: fn(&Span) -> usize| spans.iter().map(of).sum::<usize>().div_ceil(batch);
-    launch::StepSize {
+fn mean_of(chunks: &[SequenceChunk]) -> StepSize {
+    let batch = chunks.len().max(1);
+    let mean =
+        |of: fn(&SequenceChunk) -> usize| chunks.iter().map(of).sum::<usize>().div_ceil(batch);
+    StepSize {
         batch,
-        tokens: mean(|span| span.tokens.len()),
-        context: mean(Span::end),
-        canvas: None,
+        tokens: mean(|chunk| chunk.tokens.len()),
+        context: mean(SequenceChunk::end),
+        resolution: None,
     }
 }
 

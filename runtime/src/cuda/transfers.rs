@@ -4,24 +4,22 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::driver::Gpu;
-use super::memory::Pinned;
 use crate::core::{Dtype, Result};
-use crate::cuda::lower::Run;
+use crate::cuda::sys::{DeviceSlice, Gpu, Pinned};
 use crate::exec::{Floats, Sample};
-use crate::graph::ops::Given;
+use crate::graph::ops::HostInput;
 
 /// The fewest elements that are worth handing to another thread.
 const TASK_ELEMENTS: usize = 1 << 16;
 
 pub(crate) struct Uploads {
-    given: Vec<(Given, Run)>,
+    given: Vec<(HostInput, DeviceSlice)>,
     staging: Pinned,
 }
 
 impl Uploads {
     /// `None` if there is nothing to upload.
-    pub fn new(gpu: &Arc<Gpu>, given: Vec<(Given, Run)>) -> Result<Option<Self>> {
+    pub fn new(gpu: &Arc<Gpu>, given: Vec<(HostInput, DeviceSlice)>) -> Result<Option<Self>> {
         let bytes = given.iter().map(|(_, run)| run.bytes()).sum();
         let staging = (bytes > 0)
             .then(|| Pinned::zeroed(gpu, bytes))
@@ -45,7 +43,7 @@ impl Uploads {
     }
 }
 
-pub(crate) fn download(gpu: &Gpu, run: Run) -> Result<Floats> {
+pub(crate) fn download(gpu: &Gpu, run: DeviceSlice) -> Result<Floats> {
     if run.dtype == Dtype::F32 {
         let mut values = vec![0f32; run.len];
         return gpu

@@ -1,18 +1,18 @@
 //! What the engine asks of the executor, and the executor of each rank's back end.
 
-use super::capacity::Places;
+use super::capacity::CacheCapacity;
 use super::reply::Reply;
 use super::step::Step;
 use crate::core::Result;
 
 /// Every rank of one model. They own the weights and the cache's memory; the engine says which
-/// places each sequence has.
-pub(crate) trait Ranks: Send {
+/// pages and slots each sequence has.
+pub(crate) trait Executor: Send {
     /// The engine uses the lowest numbers first.
-    fn places(&self) -> Places;
+    fn capacity(&self) -> CacheCapacity;
 
-    /// Whether a step that [`Step::follows`] may be started.
-    fn runs_ahead(&self) -> bool {
+    /// Whether a step that [`Step::is_async`] may be started.
+    fn supports_async_scheduling(&self) -> bool {
         false
     }
 
@@ -25,10 +25,10 @@ pub(crate) trait Ranks: Send {
 
 /// One rank, on one kind of device.
 pub(crate) trait Backend: Send {
-    fn places(&self) -> Places;
+    fn capacity(&self) -> CacheCapacity;
 
-    /// As for [`Ranks`], if it is the only rank.
-    fn runs_ahead(&self) -> bool {
+    /// As for [`Executor`], if it is the only rank.
+    fn supports_async_scheduling(&self) -> bool {
         false
     }
 

@@ -5,19 +5,19 @@ use serde::{Deserialize, Serialize};
 /// What sequences take up on a rank: a page for each run of positions in the cache, and a slot for
 /// the state that does not grow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Places {
+pub(crate) struct CacheCapacity {
     pub pages: usize,
     pub slots: usize,
 }
 
-/// The places that a back end should make room for: as many as fit, within these bounds.
+/// The cache capacity that a back end should allocate: as much as fits, within these bounds.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Capacity {
-    pub least: Places,
-    pub most: Places,
+pub(crate) struct CapacityBounds {
+    pub least: CacheCapacity,
+    pub most: CacheCapacity,
 }
 
-impl Places {
+impl CacheCapacity {
     pub fn common(self, other: Self) -> Self {
         Self {
             pages: self.pages.min(other.pages),
@@ -32,10 +32,10 @@ impl Places {
     }
 }
 
-impl Capacity {
+impl CapacityBounds {
     /// What fits in so many `bytes`, unless that is too little. Slots leave the pages half of what
     /// is spare, if they can use it.
-    pub fn within(self, bytes: usize, each: Places) -> Option<Places> {
+    pub fn within(self, bytes: usize, each: CacheCapacity) -> Option<CacheCapacity> {
         let Self { least, most } = self;
         let spare = bytes.checked_sub(least.bytes(each))?;
         let for_pages = (most.pages - least.pages).saturating_mul(each.pages);
@@ -46,6 +46,6 @@ impl Capacity {
             count(least.slots, spare - for_pages.min(spare / 2), each.slots).min(most.slots);
         let spare = spare - (slots - least.slots) * each.slots;
         let pages = count(least.pages, spare, each.pages).min(most.pages);
-        Some(Places { pages, slots })
+        Some(CacheCapacity { pages, slots })
     }
 }

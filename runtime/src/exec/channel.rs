@@ -1,6 +1,6 @@
-//! Letters between the ranks and the engine, wherever they run, and the news that one has failed.
+//! Messages between the ranks and the engine, wherever they run, and the news that one has failed.
 //!
-//! Letters from one address to another stay in order. After a failure, every wait ends with its
+//! Messages from one address to another stay in order. After a failure, every wait ends with its
 //! cause.
 
 use std::collections::{HashMap, VecDeque};
@@ -13,16 +13,16 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::connection::{Frame, Wire};
+use super::connection::{Connection, Frame};
 use crate::core::{Device, Error, Result};
 
 /// Beside a GPU, a wait spins for this long first: waking a thread takes as long as a small layer.
 const SPIN: Duration = Duration::from_millis(20);
 
-pub(crate) type Letter = Arc<Vec<u8>>;
+pub(crate) type Message = Arc<Vec<u8>>;
 
-/// One process's part of the post. Ranks have their numbers as addresses, and the engine the next.
-pub(crate) struct Office {
+/// One process's part of the control channel. Ranks have their numbers as addresses, and the engine the next.
+pub(crate) struct Router {
     routes: Vec<Route>,
     first_cause: OnceLock<String>,
     spins: bool,
@@ -30,24 +30,24 @@ pub(crate) struct Office {
 
 pub(crate) enum Route {
     Here(Inbox),
-    Away(Arc<Wire>),
+    Away(Arc<Connection>),
 }
 
 #[derive(Default)]
 pub(crate) struct Inbox {
-    by_sender: Mutex<HashMap<usize, VecDeque<Letter>>>,
+    by_sender: Mutex<HashMap<usize, VecDeque<Message>>>,
     changed: Condvar,
 }
 
 impl Inbox {
-    fn lock(&self) -> MutexGuard<'_, HashMap<usize, VecDeque<Letter>>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<usize, VecDeque<Message>>> {
         self.by_sender
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Office {
+impl Router {
     pub fn new(routes: Vec<Route>, device: Device) -> Arc<Self> {
         Arc::new(Self {
             routes,
@@ -56,23 +56,23 @@ impl Office {
         })
     }
 
-    pub fn post(self: &Arc<Self>, address: usize) -> Post {
-        Post {
-            office: self.clone(),
+    pub fn channel(self: &Arc<Self>, address: usize) -> Channel {
+        Channel {
+            router: self.clone(),
             address,
         }
     }
 
-    pub fn deliver(&self, from: usize, to: usize, letter: Letter) {
+    pub fn deliver(&self, from: usize, to: usize, message: Message) {
         match self.routes.get(to) {
             Some(Route::Here(inbox)) => {
-                inbox.lock().entry(from).or_default().push_back(letter);
+                inbox.lock().entry(from).or_default().push_back(message);
                 inbox.changed.notify_all();
             }
-            Some(Route::Away(wire)) => wire.write(&Frame::Letter {
+            Some(Route::Away(connection)) => connection.write(&Frame::Message {
                 from,
                 to,
-                body: &letter,
+                body: &message,
             }),
             None => self.fail(&format!(
                 "rank {from} wrote to rank {to}, which does not exist"
@@ -88,10 +88,10 @@ impl Office {
         for route in &self.routes {
             match route {
                 Route::Here(inbox) => {
-                    let _letters = inbox.lock();
+                    let _messages = inbox.lock();
                     inbox.changed.notify_all();
                 }
-                Route::Away(wire) => wire.write(&Frame::Failed(cause)),
+                Route::Away(connection) => connection.write(&Frame::Failed(cause)),
             }
         }
     }
@@ -104,20 +104,20 @@ impl Office {
     }
 }
 
-/// The post, as one rank or the engine uses it.
+/// The control channel, as one rank or the engine uses it.
 #[derive(Clone)]
-pub(crate) struct Post {
-    pub office: Arc<Office>,
+pub(crate) struct Channel {
+    pub router: Arc<Router>,
     pub address: usize,
 }
 
-impl Post {
-    /// A post for each of so many ranks in this process.
+impl Channel {
+    /// A channel for each of so many ranks in this process.
     #[cfg(test)]
     pub fn of_threads(world: usize) -> Vec<Self> {
         let routes = (0..=world).map(|_| Route::Here(Inbox::default()));
-        let office = Office::new(routes.collect(), Device::Cpu);
-        (0..world).map(|rank| office.post(rank)).collect()
+        let router = Router::new(routes.collect(), Device::Cpu);
+        (0..world).map(|rank| router.channel(rank)).collect()
     }
 
     pub fn address(&self) -> usize {
@@ -126,7 +126,7 @@ impl Post {
 
     /// Stops every rank, and blames this one.
     pub fn fail(&self, cause: impl Display) {
-        self.office.fail(&format!("rank {}: {cause}", self.address));
+        self.router.fail(&format!("rank {}: {cause}", self.address));
     }
 
     /// The numbers of all ranks.
@@ -135,12 +135,12 @@ impl Post {
     }
 
     pub(crate) fn engine(&self) -> usize {
-        self.office.routes.len() - 1
+        self.router.routes.len() - 1
     }
 
     /// The first cause, once any rank has failed.
     pub fn check(&self) -> Result<()> {
-        self.office.check()
+        self.router.check()
     }
 
     /// Gives the news of another rank's failure a moment to arrive, before this one reports what may
@@ -150,30 +150,30 @@ impl Post {
     }
 
     pub fn send(&self, to: impl IntoIterator<Item = usize>, value: &impl Serialize) -> Result<()> {
-        let letter = Arc::new(postcard::to_stdvec(value).map_err(unreadable)?);
+        let message = Arc::new(postcard::to_stdvec(value).map_err(unreadable)?);
         for address in to {
-            self.office.deliver(self.address, address, letter.clone());
+            self.router.deliver(self.address, address, message.clone());
         }
         self.check()
     }
 
     pub fn receive<T: DeserializeOwned>(&self, from: usize) -> Result<T> {
-        let Route::Here(inbox) = &self.office.routes[self.address] else {
-            unreachable!("a post is made only for an address in this process");
+        let Route::Here(inbox) = &self.router.routes[self.address] else {
+            unreachable!("a channel is made only for an address in this process");
         };
-        let (started, mut letters) = (Instant::now(), inbox.lock());
+        let (started, mut messages) = (Instant::now(), inbox.lock());
         loop {
             self.check()?;
-            if let Some(letter) = letters.get_mut(&from).and_then(VecDeque::pop_front) {
-                drop(letters);
-                return postcard::from_bytes(&letter).map_err(unreadable);
+            if let Some(message) = messages.get_mut(&from).and_then(VecDeque::pop_front) {
+                drop(messages);
+                return postcard::from_bytes(&message).map_err(unreadable);
             }
-            if self.office.spins && started.elapsed() < SPIN {
-                drop(letters);
+            if self.router.spins && started.elapsed() < SPIN {
+                drop(messages);
                 thread::yield_now();
-                letters = inbox.lock();
+                messages = inbox.lock();
             } else {
-                letters = (inbox.changed.wait(letters)).unwrap_or_else(PoisonError::into_inner);
+                messages = (inbox.changed.wait(messages)).unwrap_or_else(PoisonError::into_inner);
             }
         }
     }

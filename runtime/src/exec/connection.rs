@@ -11,14 +11,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::channel::Office;
+use super::channel::Router;
 
 const PULSE: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Frame<'a> {
-    Letter {
+    Message {
         from: usize,
         to: usize,
         #[serde(serialize_with = "as_block")]
@@ -34,36 +34,36 @@ fn as_block<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, 
     serializer.serialize_bytes(bytes)
 }
 
-pub(crate) struct Wire {
+pub(crate) struct Connection {
     stream: TcpStream,
     /// Keeps frames whole.
     writing: Mutex<()>,
     closed: AtomicBool,
 }
 
-impl Wire {
+impl Connection {
     pub fn new(stream: TcpStream) -> io::Result<Arc<Self>> {
         stream.set_nonblocking(false)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(SILENCE))?;
         stream.set_write_timeout(Some(SILENCE))?;
-        let wire = Arc::new(Self {
+        let connection = Arc::new(Self {
             stream,
             writing: Mutex::new(()),
             closed: AtomicBool::new(false),
         });
-        let weak = Arc::downgrade(&wire);
+        let weak = Arc::downgrade(&connection);
         thread::Builder::new().spawn(move || {
             thread::sleep(PULSE);
             while weak
                 .upgrade()
-                .map(|wire| wire.write(&Frame::Pulse))
+                .map(|connection| connection.write(&Frame::Pulse))
                 .is_some()
             {
                 thread::sleep(PULSE);
             }
         })?;
-        Ok(wire)
+        Ok(connection)
     }
 
     /// A failure shuts the connection, and the reading thread reports that.
@@ -78,15 +78,15 @@ impl Wire {
         }
     }
 
-    /// Passes what arrives on to the office, from a new thread. `rank` is at the other end.
-    pub fn listen(self: &Arc<Self>, rank: usize, office: &Arc<Office>) {
-        let (wire, own_office) = (self.clone(), office.clone());
+    /// Passes what arrives on to the router, from a new thread. `rank` is at the other end.
+    pub fn listen(self: &Arc<Self>, rank: usize, router: &Arc<Router>) {
+        let (connection, own_router) = (self.clone(), router.clone());
         let listen = move || {
-            let Err(error) = wire.relay(&own_office) else {
+            let Err(error) = connection.relay(&own_router) else {
                 return;
             };
-            if !wire.closed.load(Ordering::SeqCst) {
-                own_office.fail(&match error.kind() {
+            if !connection.closed.load(Ordering::SeqCst) {
+                own_router.fail(&match error.kind() {
                     ErrorKind::WouldBlock | ErrorKind::TimedOut => {
                         format!("rank {rank} has not answered for {SILENCE:?}")
                     }
@@ -97,19 +97,21 @@ impl Wire {
                 });
             }
             // Frees whoever is writing to it.
-            let _ = wire.stream.shutdown(Shutdown::Both);
+            let _ = connection.stream.shutdown(Shutdown::Both);
         };
         if let Err(error) = thread::Builder::new().spawn(listen) {
-            office.fail(&format!("cannot start a thread: {error}"));
+            router.fail(&format!("cannot start a thread: {error}"));
         }
     }
 
-    fn relay(&self, office: &Office) -> io::Result<()> {
+    fn relay(&self, router: &Router) -> io::Result<()> {
         let (mut reader, mut bytes) = (BufReader::new(&self.stream), Vec::new());
         loop {
             match read_frame(&mut reader, &mut bytes)? {
-                Frame::Letter { from, to, body } => office.deliver(from, to, Arc::new(body.into())),
-                Frame::Failed(cause) => office.fail(cause),
+                Frame::Message { from, to, body } => {
+                    router.deliver(from, to, Arc::new(body.into()))
+                }
+                Frame::Failed(cause) => router.fail(cause),
                 Frame::Farewell => return Ok(()),
                 Frame::Pulse => {}
             }

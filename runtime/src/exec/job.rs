@@ -1,7 +1,7 @@
 //! What a rank needs to load, beside its program.
 
-use super::capacity::Capacity;
-use super::channel::Post;
+use super::capacity::CapacityBounds;
+use super::channel::Channel;
 use crate::checkpoint::Checkpoint;
 use crate::core::{Device, Options, Result};
 use crate::exec::weights::WeightSource;
@@ -12,13 +12,17 @@ pub(crate) struct Job {
     pub checkpoint: Checkpoint,
     pub options: Options,
     pub device: Device,
-    pub capacity: Capacity,
+    pub bounds: CapacityBounds,
 }
 
 impl Job {
-    /// Where a rank's slabs come from. Only the first rank shows its progress.
-    pub fn weights(&self, outline: &Record, post: Option<&Post>) -> Result<WeightSource<'_>> {
-        let shows = self.options.progress && post.is_none_or(|post| post.address == 0);
-        WeightSource::new(&self.checkpoint, &Vec::from_iter(&outline.slabs), shows)
+    /// Where a rank's weight buffers come from. Only the first rank shows its progress.
+    pub fn weights(&self, outline: &Record, channel: Option<&Channel>) -> Result<WeightSource<'_>> {
+        let shows = self.options.progress && channel.is_none_or(|channel| channel.address == 0);
+        WeightSource::new(
+            &self.checkpoint,
+            &Vec::from_iter(&outline.weight_buffers),
+            shows,
+        )
     }
 }

@@ -1,11 +1,11 @@
 //! What each rank makes of a step, and how the engine puts that together.
 //!
-//! Where the vocabulary is split, each rank draws from its own run and the engine picks among the
+//! Where the vocabulary is split, each rank samples from its own run and the engine picks among the
 //! winners. So no logit crosses between ranks unless top-k or top-p must see them all.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::step::{Span, Step};
+use super::step::{SequenceChunk, Step};
 use super::timing::Timing;
 use crate::core::{Candidate, Tuned};
 use crate::graph::TapPlace;
@@ -13,8 +13,8 @@ use crate::graph::TapPlace;
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Reply {
     pub group: usize,
-    /// One for each of the group's spans, from ranks that have logits which no lower rank has.
-    pub votes: Vec<Vote>,
+    /// One for each of the group's chunks, from ranks that have logits which no lower rank has.
+    pub outputs: Vec<RankOutput>,
     pub taps: Vec<(TapPlace, Floats)>,
     /// A diffusion model's result for the group's tokens, from the first of the ranks that have it.
     pub result: Option<Floats>,
@@ -22,76 +22,81 @@ pub(crate) struct Reply {
     pub timings: Vec<Timing>,
 }
 
-/// What one rank's run of the vocabulary says about one span.
+/// What one rank's run of the vocabulary says about one chunk.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Vote {
-    /// A row for each token, if the span asked for them.
+pub(crate) struct RankOutput {
+    /// A row for each token, if the chunk asked for them.
     pub logits: Floats,
-    /// One for each draw. `None` if the logits overflowed.
+    /// One for each sampled row. `None` if the logits overflowed.
     pub candidates: Vec<Option<Candidate>>,
     /// The same rows of the first draft. The last may be missing.
     pub draft_logits: Floats,
     pub drafts: Vec<u32>,
 }
 
-pub(crate) struct Answer {
-    /// `[tokens, vocabulary]` if the span asked for them, or empty.
+pub(crate) struct ChunkOutput {
+    /// `[tokens, vocabulary]` if the chunk asked for them, or empty.
     pub logits: Vec<f32>,
-    /// What was drawn, up to the first token that differs from its guess. Empty if no draw was
+    /// What was sampled, up to the first token that differs from its draft token. Empty if no token was
     /// asked for, or if the logits overflowed.
     pub tokens: Vec<u32>,
     pub draft_logits: Vec<f32>,
-    /// Guesses at the tokens that follow.
+    /// Draft tokens for the positions that follow.
     pub drafts: Vec<u32>,
 }
 
-impl Answer {
-    /// How many of the span's tokens stand: all but the guesses that were not drawn.
-    pub fn kept(&self, span: &Span) -> usize {
-        span.tokens.len() - span.guesses().len() + self.tokens.len().saturating_sub(1)
+impl ChunkOutput {
+    /// How many of the chunk's tokens stand: all but the rejected draft tokens.
+    pub fn kept(&self, chunk: &SequenceChunk) -> usize {
+        chunk.tokens.len() - chunk.draft_tokens().len() + self.tokens.len().saturating_sub(1)
     }
 }
 
-/// The answer to each span.
-pub(crate) fn answers(step: &Step, replies: Vec<Reply>) -> Vec<Answer> {
-    let voters = replies
+/// The answer to each chunk.
+pub(crate) fn answers(step: &Step, replies: Vec<Reply>) -> Vec<ChunkOutput> {
+    let ranks = replies
         .into_iter()
-        .map(|reply| (reply.group, reply.votes.into_iter()));
-    let mut voters = Vec::from_iter(voters);
-    let answer = |span: &Span| {
-        let own = voters.iter_mut().filter(|(group, _)| *group == span.group);
-        let votes = Vec::from_iter(own.filter_map(|(_, votes)| votes.next()));
-        let tokens = drawn(span, &votes);
-        let drafts = votes.first().map_or(Vec::new(), |vote| vote.drafts.clone());
+        .map(|reply| (reply.group, reply.outputs.into_iter()));
+    let mut ranks = Vec::from_iter(ranks);
+    let answer = |chunk: &SequenceChunk| {
+        let own = ranks.iter_mut().filter(|(group, _)| *group == chunk.group);
+        let outputs = Vec::from_iter(own.filter_map(|(_, outputs)| outputs.next()));
+        let tokens = sampled(chunk, &outputs);
+        let drafts = outputs
+            .first()
+            .map_or(Vec::new(), |output| output.drafts.clone());
         let widths = Vec::from_iter(
-            votes
+            outputs
                 .iter()
-                .map(|vote| vote.logits.0.len() / span.tokens.len()),
+                .map(|output| output.logits.0.len() / chunk.tokens.len()),
         );
-        let runs = votes
+        let runs = outputs
             .into_iter()
-            .map(|vote| (vote.logits.0, vote.draft_logits.0));
+            .map(|output| (output.logits.0, output.draft_logits.0));
         let (logits, draft_logits) = runs.unzip();
-        Answer {
+        ChunkOutput {
             logits: side_by_side(logits, &widths),
             tokens,
             draft_logits: side_by_side(draft_logits, &widths),
             drafts,
         }
     };
-    step.spans.iter().map(answer).collect()
+    step.chunks.iter().map(answer).collect()
 }
 
-/// A draw depends only on its position and its logits, so a guess is right if it is what is drawn.
-fn drawn(span: &Span, votes: &[Vote]) -> Vec<u32> {
+/// A sampled token depends only on its position and its logits, so a draft token is accepted if it is what is sampled.
+fn sampled(chunk: &SequenceChunk, outputs: &[RankOutput]) -> Vec<u32> {
     let mut tokens = Vec::new();
-    for (index, draw) in span.draws().enumerate() {
-        let candidates: Option<Vec<_>> = votes.iter().map(|vote| vote.candidates[index]).collect();
-        let Some(winner) = candidates.and_then(|all| draw.choose(all.into_iter())) else {
+    for (index, sampling) in chunk.samplings().enumerate() {
+        let candidates: Option<Vec<_>> = outputs
+            .iter()
+            .map(|output| output.candidates[index])
+            .collect();
+        let Some(winner) = candidates.and_then(|all| sampling.choose(all.into_iter())) else {
             break;
         };
         tokens.push(winner.id);
-        if span.guesses().get(index) != Some(&winner.id) {
+        if chunk.draft_tokens().get(index) != Some(&winner.id) {
             break;
         }
     }

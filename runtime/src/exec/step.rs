@@ -9,22 +9,23 @@ use serde::{Deserialize, Serialize};
 use super::reply::Floats;
 use crate::core::{Candidate, LogitEdits, Sampling, Tuning};
 use crate::graph::model::Lengths;
+use crate::graph::ops::{HostInput, InputSource};
 use crate::graph::{Bucket, Entry};
 
-/// One run of the model. Each group of ranks runs the tokens of its own spans, in order.
+/// One run of the model. Each group of ranks runs the tokens of its own chunks, in order.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Step {
     pub entry: Entry,
     /// Group by group.
-    pub spans: Vec<Span>,
-    /// What a diffusion model runs, in place of spans.
+    pub chunks: Vec<SequenceChunk>,
+    /// What a diffusion model runs, in place of chunks.
     pub sample: Option<Sample>,
     /// Whether replies carry the output of each layer.
     pub traced: bool,
     /// Whether replies carry the time of each launch.
     pub profiled: bool,
-    /// Whether the one token of each span is whatever the same span of the last step draws.
-    pub follows: bool,
+    /// Whether the one token of each chunk is whatever the same chunk of the last step samples.
+    pub is_async: bool,
     /// If present, the ranks then tune its operations, and may run parts of it again.
     pub tuning: Option<Tuning>,
 }
@@ -41,42 +42,42 @@ impl Step {
                 ..Bucket::default()
             };
         }
-        let tokens = self.most(|span| span.tokens.len());
+        let tokens = self.most(|chunk| chunk.tokens.len());
         let wants_all = self
-            .spans
+            .chunks
             .iter()
-            .all(|span| span.wanted() == span.tokens.len());
-        let mut draws = self.spans.iter().flat_map(Span::draws);
+            .all(|chunk| chunk.logit_rows() == chunk.tokens.len());
+        let mut samplings = self.chunks.iter().flat_map(SequenceChunk::samplings);
         Bucket {
             entry: self.entry,
             tokens,
-            wanted: (!wants_all).then(|| self.most(Span::wanted)),
-            gathers: draws.any(|draw| draw.filters()),
+            logit_rows: (!wants_all).then(|| self.most(SequenceChunk::logit_rows)),
+            gathers: samplings.any(|sampling| sampling.filters()),
             traced: self.traced,
             ..Bucket::default()
         }
     }
 
     /// Whether nothing but drawn tokens comes back, so that the next step may use all its memory.
-    pub fn only_draws(&self) -> bool {
+    pub fn only_samples(&self) -> bool {
         let asks_more =
             self.traced || self.profiled || self.tuning.is_some() || self.sample.is_some();
-        !asks_more && !self.spans.iter().any(|span| span.logits)
+        !asks_more && !self.chunks.iter().any(|chunk| chunk.logits)
     }
 
     /// The largest of the groups' sums.
-    pub fn most(&self, count: impl Fn(&Span) -> usize) -> usize {
-        let sums = self.groups().map(|spans| spans.iter().map(&count).sum());
+    pub fn most(&self, count: impl Fn(&SequenceChunk) -> usize) -> usize {
+        let sums = self.groups().map(|chunks| chunks.iter().map(&count).sum());
         sums.max().unwrap_or(0)
     }
 
-    /// The spans of each group that has any.
-    pub fn groups(&self) -> impl Iterator<Item = &[Span]> {
-        self.spans.chunk_by(|a, b| a.group == b.group)
+    /// The chunks of each group that has any.
+    pub fn groups(&self) -> impl Iterator<Item = &[SequenceChunk]> {
+        self.chunks.chunk_by(|a, b| a.group == b.group)
     }
 
-    pub fn spans_of(&self, group: usize) -> &[Span] {
-        let own = self.groups().find(|spans| spans[0].group == group);
+    pub fn chunks_of(&self, group: usize) -> &[SequenceChunk] {
+        let own = self.groups().find(|chunks| chunks[0].group == group);
         own.unwrap_or_default()
     }
 }
@@ -89,9 +90,22 @@ pub(crate) struct Sample {
     pub inputs: BTreeMap<String, Floats>,
 }
 
+impl HostInput {
+    /// Empty for an input that is left out, since it only passes through to a later stage.
+    pub fn values<'a>(&'a self, sample: Option<&'a Sample>) -> &'a [f32] {
+        match self.source {
+            InputSource::Constant(ref values) => values,
+            InputSource::Input(name, first) => match sample.and_then(|it| it.inputs.get(name)) {
+                Some(input) => &input.0[first..][..self.out.elements()],
+                None => &[],
+            },
+        }
+    }
+}
+
 /// The next tokens of one sequence.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Span {
+pub(crate) struct SequenceChunk {
     /// The group of ranks whose cache holds the sequence.
     pub group: usize,
     /// Never empty, and all within the vocabulary.
@@ -105,51 +119,55 @@ pub(crate) struct Span {
     pub slot: usize,
     /// Whether to return the logits of every token.
     pub logits: bool,
-    /// The positions of the tokens to draw, one from each of the last rows. For each but the last,
-    /// the span ends in a guess.
-    pub drawn: Range<usize>,
+    /// The positions of the tokens to sample, one from each of the last rows. For each but the last,
+    /// the chunk ends in a draft token.
+    pub sampled: Range<usize>,
     pub sampling: Sampling,
-    /// For each token that is drawn, or for none.
+    /// For each token that is sampled, or for none.
     pub edits: Vec<LogitEdits>,
-    /// The token after the span, if the prompt goes on.
+    /// The token after the chunk, if the prompt goes on.
     pub next: Option<u32>,
-    /// How many tokens to draft after those that are drawn.
+    /// How many tokens to draft after those that are sampled.
     pub drafts: usize,
     /// In a draft, the row of the last step's state that the first token goes on from.
     pub state_row: usize,
 }
 
-impl Span {
-    /// How many of the span's last rows need the head.
-    pub fn wanted(&self) -> usize {
+impl SequenceChunk {
+    /// How many of the chunk's last rows need the head.
+    pub fn logit_rows(&self) -> usize {
         if self.logits {
             self.tokens.len()
         } else {
-            self.drawn.len()
+            self.sampled.len()
         }
     }
 
-    pub fn draws(&self) -> impl Iterator<Item = Sampling> {
-        self.drawn
+    pub fn samplings(&self) -> impl Iterator<Item = Sampling> {
+        self.sampled
             .clone()
             .map(|position| self.sampling.at(position))
     }
 
-    /// Draws on the host. `rows` are the span's wanted ones, of the ids from `first_id` on.
+    /// Samples on the host. `rows` are the chunk's logit rows, of the ids from `first_id` on.
     pub fn sample(&self, rows: &[f32], width: usize, first_id: usize) -> Vec<Option<Candidate>> {
-        let rows = rows[rows.len() - self.drawn.len() * width..].chunks(width);
-        let draw = |(index, (draw, row)): (usize, (Sampling, &[f32]))| {
+        let rows = rows[rows.len() - self.sampled.len() * width..].chunks(width);
+        let sampling = |(index, (sampling, row)): (usize, (Sampling, &[f32]))| {
             let mut row = Cow::from(row);
             if let Some(edits) = self.edits.get(index) {
                 edits.apply(row.to_mut(), first_id);
             }
-            draw.draw(&row, first_id)
+            sampling.sample(&row, first_id)
         };
-        self.draws().zip(rows).enumerate().map(draw).collect()
+        self.samplings()
+            .zip(rows)
+            .enumerate()
+            .map(sampling)
+            .collect()
     }
 
-    pub fn guesses(&self) -> &[u32] {
-        &self.tokens[self.tokens.len() - self.drawn.len().saturating_sub(1)..]
+    pub fn draft_tokens(&self) -> &[u32] {
+        &self.tokens[self.tokens.len() - self.sampled.len().saturating_sub(1)..]
     }
 
     pub fn end(&self) -> usize {
@@ -158,10 +176,10 @@ impl Span {
 }
 
 /// The rows of a step that need the head, in order.
-pub(crate) fn wanted_rows(spans: &[Span]) -> impl Iterator<Item = usize> {
+pub(crate) fn logit_row_indices(chunks: &[SequenceChunk]) -> impl Iterator<Item = usize> {
     let mut end = 0;
-    spans.iter().flat_map(move |span| {
-        end += span.tokens.len();
-        end - span.wanted()..end
+    chunks.iter().flat_map(move |chunk| {
+        end += chunk.tokens.len();
+        end - chunk.logit_rows()..end
     })
 }

@@ -23,7 +23,9 @@ impl Timing {
     /// Without its rank and its time.
     pub(crate) fn of(launch: &Launch, ops: &[Op], record: &Record) -> Self {
         let cited = ops.iter().flat_map(|op| match op {
-            Op::Fused(region) => Vec::from_iter(region.links.iter().map(|link| link.kernel.origin)),
+            Op::Fused(region) => {
+                Vec::from_iter(region.stages.iter().map(|stage| stage.kernel.origin))
+            }
             _ => Vec::from_iter(
                 op.writes()
                     .first()

@@ -5,25 +5,28 @@ use super::summary::Summary;
 use crate::checkpoint::Checkpoint;
 use crate::core::{Error, Options, Result};
 use crate::exec::weights::WeightSource;
-use crate::exec::{Job, Ranks};
+use crate::exec::{Executor, Job};
 use crate::front::ranks::context;
-use crate::graph::{Architecture, Program, Slab};
+use crate::graph::{Architecture, Program, WeightBuffer};
 
 /// Loads every rank of a model of either kind.
 pub(crate) fn start_ranks(
     checkpoint: &Checkpoint,
     architectures: &[&Architecture],
     options: &Options,
-) -> Result<(Box<dyn Ranks>, Summary)> {
+) -> Result<(Box<dyn Executor>, Summary)> {
     let (job, programs) = Job::new(checkpoint, architectures, options)?;
     let outlines = programs
         .iter()
         .map(Program::outline)
         .collect::<Result<Vec<_>>>();
     let outlines = outlines.map_err(|error| error.sized_by(checkpoint.config().path()))?;
-    let slabs: Vec<&Slab> = outlines.iter().flat_map(|outline| &outline.slabs).collect();
+    let weight_buffers: Vec<&WeightBuffer> = outlines
+        .iter()
+        .flat_map(|outline| &outline.weight_buffers)
+        .collect();
     // This checks every rank's tensors before any rank starts.
-    let source = WeightSource::new(&job.checkpoint, &slabs, false)?;
+    let source = WeightSource::new(&job.checkpoint, &weight_buffers, false)?;
     for warning in &job.checkpoint.changes().warnings {
         tracing::warn!("{warning}");
     }
@@ -32,7 +35,7 @@ pub(crate) fn start_ranks(
     drop(source);
     if options.drafts > 0 && summary.state_bytes > 0 {
         return Err(Error::Request(
-            "cannot draft: a convolution or a scan could not forget a wrong guess".into(),
+            "cannot draft: a convolution or a scan could not forget a rejected draft token".into(),
         ));
     }
     Ok((ranks::start(job, programs)?, summary))

@@ -1,8 +1,8 @@
 //! What a loaded model holds, and how much work a token is.
 
 use crate::core::{Device, Dtype};
-use crate::graph::ops::{ExpertProduct, Op};
-use crate::graph::{Program, Record, Slab};
+use crate::graph::ops::{Attend, Keys, Op};
+use crate::graph::{Program, Record, StepSize, WeightBuffer};
 
 /// Facts about a loaded model. Sizes are sums over its ranks.
 #[derive(Clone, Debug)]
@@ -28,23 +28,22 @@ pub struct Summary {
     pub work: Workload,
 }
 
-/// What `bench` counts a step's bytes and operations from.
+/// The least work that a token needs, which `bench` counts a step's bytes and FLOPs from.
 #[derive(Clone, Debug, Default)]
 pub struct Workload {
-    /// Weights in the products that every token passes through.
-    pub body_weights: usize,
-    /// Weights in routed experts.
-    pub expert_weights: usize,
-    /// As many of those as one token passes through.
-    pub picked_weights: usize,
-    /// Weights in the product that gives the logits.
-    pub head_weights: usize,
-    /// Bytes of the weights of the body and the head.
-    pub multiplied_bytes: usize,
-    /// Bytes of the routed experts' weights.
-    pub expert_bytes: usize,
-    /// The mean of one token's query and result elements, over all attentions.
-    pub query_width: usize,
+    /// Of the matmuls that every token passes through.
+    pub body_flops: f64,
+    /// Of the matmul that gives the logits.
+    pub head_flops: f64,
+    /// The weights of both.
+    pub weight_bytes: f64,
+    /// Of the routed experts that one token passes through, and their weights.
+    pub expert_flops: f64,
+    pub picked_expert_bytes: f64,
+    /// The weights of all routed experts.
+    pub expert_bytes: f64,
+    /// Of all attentions, for each position that a token sees.
+    pub position_flops: f64,
 }
 
 impl Summary {
@@ -87,13 +86,18 @@ impl Summary {
     }
 
     fn add_weights(&mut self, outline: &Record) {
-        self.weight_bytes += outline.slabs.iter().map(Slab::bytes).sum::<usize>();
+        self.weight_bytes += outline
+            .weight_buffers
+            .iter()
+            .map(WeightBuffer::bytes)
+            .sum::<usize>();
         for op in &outline.ops {
-            if let Op::Experts(ExpertProduct { product, routing }) = op {
-                let held = outline.slabs[product.weight].width * product.out.width * routing.held;
-                self.work.expert_weights += held;
-                self.work.expert_bytes += outline.slabs[product.weight].bytes();
-                self.work.picked_weights += held * routing.weights.width / routing.experts;
+            if let Op::Experts(experts) = op {
+                let cost = op.fixed_cost(outline);
+                self.work.expert_flops += cost.flops;
+                self.work.picked_expert_bytes += cost.weight_bytes(outline);
+                self.work.expert_bytes +=
+                    outline.weight_buffers[experts.matmul.weight].bytes() as f64;
             }
         }
     }
@@ -104,17 +108,27 @@ impl Summary {
         }
         self.state_bytes += outline.state_bytes();
         let mut head = outline.logits.is_some();
+        let one_token = StepSize {
+            batch: 1,
+            tokens: 1,
+            context: 1,
+            resolution: None,
+        };
         for op in outline.ops.iter().rev() {
+            let cost = op.cost(outline, one_token);
             match op {
-                Op::Product(product) => {
-                    let weights = product.x.width / product.batches * product.out.width;
-                    self.work.multiplied_bytes += outline.slabs[product.weight].bytes();
+                Op::Matmul(_) => {
+                    self.work.weight_bytes += cost.weight_bytes(outline);
                     match std::mem::take(&mut head) {
-                        true => self.work.head_weights += weights,
-                        false => self.work.body_weights += weights,
+                        true => self.work.head_flops += cost.flops,
+                        false => self.work.body_flops += cost.flops,
                     }
                 }
-                Op::Attend(attend) => self.work.query_width += attend.useful_width,
+                Op::Attend(Attend {
+                    keys: Keys::Latent(keys),
+                    ..
+                }) => self.work.position_flops += keys.expanded_flops as f64,
+                Op::Attend(_) => self.work.position_flops += cost.flops,
                 _ => {}
             }
         }

@@ -15,7 +15,10 @@ pub struct Architecture {
     /// Those after the first, where the `model` line names several.
     #[doc(hidden)]
     pub other_types: &'static [&'static str],
-    /// Only a diffusion model has the list.
+    /// The names of its preset's entries.
+    #[doc(hidden)]
+    pub entries: &'static [&'static str],
+    /// Only a model of dense batches has the list.
     #[doc(hidden)]
     pub token_axes: Option<&'static [TokenAxis]>,
     #[doc(hidden)]

@@ -7,10 +7,10 @@ pub struct Kernel {
     /// The `.model` line that it comes from.
     pub origin: &'static str,
     pub outputs: &'static [Output],
-    /// The body of a function of `row`; see `cuda/kernels/region.cuh`.
+    /// The body of a function of `row`; see `cuda/ops/region/region.cuh`.
     pub cuda: &'static str,
     pub cpu: fn(&mut Row),
-    /// Whether it is just GELU in its form with `tanh`, which a library's product can apply.
+    /// Whether it is just GELU in its form with `tanh`, which a library's matmul can apply.
     pub is_gelu: bool,
     /// Whether it must not be chained to another region.
     pub stays_apart: bool,
@@ -62,7 +62,7 @@ impl Row<'_> {
     }
 }
 
-/// The places of the `count` largest values, the largest and then the earliest first.
+/// The indices of the `count` largest values, the largest and then the earliest first.
 pub(crate) fn largest(count: usize, values: &[f32]) -> Vec<usize> {
     let mut places = Vec::from_iter(0..values.len());
     // Adding zero makes the two zeros equal.
@@ -90,8 +90,8 @@ pub(crate) static WIDE_COPY: Kernel = Kernel {
     ..COPY
 };
 
-/// Stores what a [`super::Mix`] gives.
-pub(crate) static MIX: Kernel = Kernel {
+/// Stores what a MoE combine gives.
+pub(crate) static COMBINE: Kernel = Kernel {
     name: "store",
     ..COPY
 };

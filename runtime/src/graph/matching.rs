@@ -65,8 +65,8 @@ pub(crate) fn check<'w>(
         let found = checkpoint.unpacked_shape(tensor);
         if !weight.fits(&found) {
             misshapen.insert(name, (found, needed));
-        } else if let Some(coded) = checkpoint.coded(name, tensor)? {
-            for name in &coded.scale_names {
+        } else if let Some(quantized) = checkpoint.quantized(name, tensor)? {
+            for name in &quantized.scale_names {
                 unexpected.remove(name.as_str());
             }
         }

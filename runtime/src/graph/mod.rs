@@ -2,12 +2,15 @@
 
 mod architecture;
 mod by_hand;
+mod call;
+mod cost;
 mod kernel;
 pub(crate) mod matching;
 pub(crate) mod model;
 pub(crate) mod ops;
 mod partial_sums;
 pub(crate) mod passes;
+mod print;
 mod program;
 pub(crate) mod quantization;
 mod record;
@@ -17,15 +20,18 @@ mod trace;
 mod weight_buffer;
 
 pub use self::architecture::{Architecture, Arguments, Model, Schedule};
-pub(crate) use self::kernel::largest;
+pub use self::call::{Call, Collective, Packing};
+pub(crate) use self::cost::Cost;
+pub use self::cost::StepSize;
+pub(crate) use self::kernel::{ADD, COMBINE, COPY, MAX, largest};
 pub use self::kernel::{Kernel, Output, Row};
 pub(crate) use self::program::{Family, Program};
 pub(crate) use self::record::{
-    Bucket, BufferId, CacheId, CacheShape, Entry, Logits, Matrix, Record, SlabId,
+    Bucket, Buffer, BufferId, CacheId, Entry, Logits, Matrix, Record, StateId, WeightId,
 };
 pub(crate) use self::recorder::TOKENS;
 pub use self::recorder::{Recorder, Tensor};
 pub use self::rope::Rope;
 pub(crate) use self::rope::context_limit;
-pub(crate) use self::trace::{Tap, TapPlace};
-pub(crate) use self::weight_buffer::{Part, Slab};
+pub(crate) use self::trace::{Summands, Tap, TapPlace};
+pub(crate) use self::weight_buffer::{Part, ROW_ALIGNMENT, WeightBuffer};

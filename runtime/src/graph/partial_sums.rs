@@ -11,7 +11,7 @@ use crate::graph::model::Axis;
 
 /// All ranks agree on whether a tensor is complete.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Terms {
+pub(super) enum PartialSum {
     Complete,
     /// This rank holds one of them.
     Own,
@@ -21,32 +21,32 @@ pub(super) enum Terms {
 
 impl Recorder {
     /// For a sum `over` some of the axes in `space`.
-    pub(super) fn terms_of_sum(&self, over: &[Axis], space: &[Axis]) -> Terms {
+    pub(super) fn partial_of_sum(&self, over: &[Axis], space: &[Axis]) -> PartialSum {
         if !over.iter().any(|axis| axis.divided) {
-            Terms::Complete
-        } else if Axis::counts(space, &self.rank, self.rank.share) {
-            Terms::Own
+            PartialSum::Complete
+        } else if Axis::counts(space, &self.rank, self.rank.tp_rank) {
+            PartialSum::Own
         } else {
-            Terms::Duplicate
+            PartialSum::Duplicate
         }
     }
 
-    pub(super) fn with_terms(&self, tensor: Tensor, terms: Terms) -> Tensor {
+    pub(super) fn with_partial(&self, tensor: Tensor, partial: PartialSum) -> Tensor {
         self.tensor(View {
-            terms,
+            partial,
             ..self.view(tensor)
         })
     }
 
     pub(super) fn is_partial(&self, tensor: Tensor) -> bool {
-        self.view(tensor).terms != Terms::Complete
+        self.view(tensor).partial != PartialSum::Complete
     }
 
     /// What this rank adds to a sum over all ranks. A complete value counts for the first.
     pub(super) fn own_term(&self, tensor: Tensor) -> Tensor {
-        match self.view(tensor).terms {
-            Terms::Own => tensor,
-            Terms::Complete if self.rank.share == 0 => tensor,
+        match self.view(tensor).partial {
+            PartialSum::Own => tensor,
+            PartialSum::Complete if self.rank.tp_rank == 0 => tensor,
             _ => self.zeros_like(tensor),
         }
     }
@@ -71,8 +71,8 @@ impl Recorder {
                 &wanted,
             ));
         }
-        let terms = self.terms_of_sum(sums, &[sums, axes].concat());
-        if terms == Terms::Complete && self.is_partial(result) {
+        let terms = self.partial_of_sum(sums, &[sums, axes].concat());
+        if terms == PartialSum::Complete && self.is_partial(result) {
             return Err(Error::Model(format!(
                 "`{block}` gives a partial sum, but its `@sums` names no split axis"
             )));
@@ -84,13 +84,13 @@ impl Recorder {
         };
         Ok(self.tensor(View {
             axes: wanted,
-            terms,
+            partial: terms,
             ..self.view(result)
         }))
     }
 
     /// [`Self::fused`], for a kernel that adds or scales partial sums. `terms` has, for each
-    /// output, the places of the inputs that it is a sum of.
+    /// output, the indices of the inputs that it is a sum of.
     #[doc(hidden)]
     pub fn fused_sums<const N: usize>(
         &self,
@@ -112,7 +112,7 @@ impl Recorder {
         }
         let outputs: [Tensor; N] = self.fused(kernel, over, &inputs, scalars)?;
         Ok(std::array::from_fn(|n| match terms[n] {
-            Some(_) => self.with_terms(outputs[n], Terms::Own),
+            Some(_) => self.with_partial(outputs[n], PartialSum::Own),
             None => outputs[n],
         }))
     }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::architecture::{Architecture, Model};
 use super::record::{Bucket, Entry, Record};
 use super::recorder::Recorder;
-use super::weight_buffer::Slab;
+use super::weight_buffer::WeightBuffer;
 use crate::checkpoint::{Checkpoint, ConfigFile};
 use crate::core::mapping::{MAX_RANKS, Mapping, Rank};
 use crate::core::{Dtype, Error, Options, Result};
-use crate::graph::model::{Grains, Loader, Tokens};
+use crate::graph::model::{Granularity, Loader, Tokens, no_entry};
 use crate::graph::quantization::Quantization;
 
 /// How many other arrangements of the same ranks a refusal offers.
@@ -20,6 +20,8 @@ const SUGGESTIONS: usize = 2;
 #[derive(Clone)]
 pub(crate) struct Program {
     pub model: Arc<dyn Model>,
+    /// Those of the model's preset, some of which it may lack.
+    pub entries: &'static [&'static str],
     pub rank: Rank,
     pub dtype: Dtype,
     pub quantization: Arc<Quantization>,
@@ -27,6 +29,8 @@ pub(crate) struct Program {
     pub drafts: bool,
     /// Only a diffusion model has them. They have no lengths yet.
     pub tokens: Option<Tokens>,
+    /// For printing records before all passes have run.
+    pub last_pass: Option<&'static str>,
 }
 
 impl Program {
@@ -53,14 +57,21 @@ impl Program {
         family.outline(&whole)
     }
 
+    pub fn entry(&self, name: &str) -> Result<Entry> {
+        let index = self.entries.iter().position(|entry| *entry == name);
+        index.map(Entry).ok_or_else(|| no_entry(name))
+    }
+
     fn recorder(&self, bucket: Bucket) -> Recorder {
-        Recorder::new(
+        let mut recorder = Recorder::new(
             self.rank.clone(),
             self.dtype,
             self.quantization.clone(),
             bucket,
             self.drafts && self.tokens.is_none(),
-        )
+        );
+        recorder.last_pass = self.last_pass;
+        recorder
     }
 
     pub fn record(&self, bucket: Bucket) -> Result<Record> {
@@ -81,9 +92,9 @@ impl Program {
         let draft = recorder.finish();
         draft.check_logits()?;
         Ok(match bucket.entry {
-            Entry::Draft => draft,
+            Entry::DRAFT => draft,
             _ => Record {
-                slabs: draft.slabs,
+                weight_buffers: draft.weight_buffers,
                 caches: draft.caches,
                 states: draft.states,
                 tied: draft.tied,
@@ -101,10 +112,10 @@ impl Program {
         };
         let mut recorder = self.recorder(bucket);
         recorder.sample = shortest;
-        // Every record has the slabs of both entries. One that fails says so when it is asked for.
+        // Every record has the weight buffers of all entries. One that fails says so when it is asked for.
         let mut any_has_stages = false;
-        for entry in [Entry::Forward, Entry::Velocity] {
-            self.model.record(entry.name(), &recorder).ok();
+        for entry in self.entries {
+            self.model.record(entry, &recorder).ok();
             let outline = recorder.finish();
             any_has_stages |= outline.layers.is_some();
             recorder.follow(&outline);
@@ -113,7 +124,7 @@ impl Program {
         if !is_outline {
             recorder.sample.lengths = lengths;
         }
-        self.model.record(bucket.entry.name(), &recorder)?;
+        self.model.record(self.entries[bucket.entry.0], &recorder)?;
         let record = recorder.finish();
         self.check_stages(record.layers.is_some() || is_outline && any_has_stages)?;
         Ok(record)
@@ -128,7 +139,7 @@ impl Program {
         Ok(())
     }
 
-    /// A record to read the slabs, caches and states from, which are the same in every bucket.
+    /// A record to read the weight buffers, caches and states from, which are the same in every bucket.
     pub fn outline(&self) -> Result<Record> {
         self.record(Bucket {
             tokens: 1,
@@ -143,7 +154,7 @@ pub(crate) struct Family<'a> {
     pub architecture: &'a Architecture,
     pub dtype: Dtype,
     pub quantization: Arc<Quantization>,
-    grains: Grains,
+    granularity: Granularity,
     untied: Arc<[String]>,
 }
 
@@ -160,13 +171,13 @@ impl<'a> Family<'a> {
             dtype: options.dtype.map_or_else(|| checkpoint.dtype(), Ok)?,
             architecture: Architecture::serving(config, architectures)?,
             quantization: Arc::new(Quantization::new(checkpoint, options)?),
-            grains: Grains::default(),
+            granularity: Granularity::default(),
             untied: checkpoint.changes().untied.clone(),
         };
         if let Some(format) = family.quantization.format() {
-            family.grains = Grains {
+            family.granularity = Granularity {
                 axes: family.quantized_axes()?.into(),
-                block: format.block(),
+                block: format.block_columns(),
             };
         }
         Ok(family)
@@ -175,11 +186,11 @@ impl<'a> Family<'a> {
     /// The axes along which quantised layers have their blocks.
     fn quantized_axes(&self) -> Result<Vec<&'static str>> {
         let whole = self.program(Mapping::default().ranks()?.remove(0))?;
-        let slabs = self.outline(&whole)?.slabs;
-        let weights = slabs
+        let weight_buffers = self.outline(&whole)?.weight_buffers;
+        let weights = weight_buffers
             .iter()
-            .filter(|slab| slab.packed().is_some())
-            .flat_map(Slab::weights);
+            .filter(|weight_buffer| weight_buffer.packed().is_some())
+            .flat_map(WeightBuffer::weights);
         let axes = weights.filter_map(|weight| Some(weight.shape.last()?.last()?.name));
         Ok(Vec::from_iter(BTreeSet::from_iter(axes)))
     }
@@ -188,7 +199,7 @@ impl<'a> Family<'a> {
         let mut programs: Vec<Program> = Vec::new();
         for rank in ranks {
             // Stages differ only in the part of the model that they record.
-            let place = |rank: &Rank| (rank.group, rank.share);
+            let place = |rank: &Rank| (rank.group, rank.tp_rank);
             programs.push(
                 match programs
                     .iter()
@@ -264,7 +275,7 @@ impl<'a> Family<'a> {
 
     pub fn program(&self, rank: Rank) -> Result<Program> {
         let at = Loader::new(rank.clone())
-            .with_grains(self.grains.clone())
+            .with_granularity(self.granularity.clone())
             .with_untied(self.untied.clone());
         let model = (self.architecture.load)(self.config, &at);
         let model = model.map_err(|error| error.sized_by(self.config.path()))?;
@@ -293,11 +304,13 @@ impl<'a> Family<'a> {
         }
         Ok(Program {
             model: model.into(),
+            entries: self.architecture.entries,
             tokens,
             rank,
             dtype: self.dtype,
             quantization: self.quantization.clone(),
             drafts: false,
+            last_pass: None,
         })
     }
 }

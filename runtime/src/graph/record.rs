@@ -8,15 +8,15 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::trace::Tap;
-use super::weight_buffer::{ROW_ALIGNMENT, Slab};
+use super::weight_buffer::{ROW_ALIGNMENT, WeightBuffer};
 use crate::core::{Dtype, Error, Result, Strategy};
 use crate::graph::model::{Lengths, Weight};
-use crate::graph::ops::{ExpertProduct, Op, Port};
+use crate::graph::ops::{CacheShape, Op, Port};
 
 /// An index into [`Record::buffers`].
 pub(crate) type BufferId = usize;
-/// An index into [`Record::slabs`]. It is the same in every bucket.
-pub(crate) type SlabId = usize;
+/// An index into [`Record::weight_buffers`]. It is the same in every bucket.
+pub(crate) type WeightId = usize;
 /// An index into [`Record::caches`]. It is the same in every bucket.
 pub(crate) type CacheId = usize;
 /// An index into [`Record::states`]. It is the same in every bucket.
@@ -29,34 +29,24 @@ pub(crate) struct Bucket {
     /// In each group of ranks.
     pub tokens: usize,
     /// How many rows reach the head; `None` when all do.
-    pub wanted: Option<usize>,
-    /// Whether a draw needs a whole row of logits on one rank.
+    pub logit_rows: Option<usize>,
+    /// Whether sampling needs a whole row of logits on one rank.
     pub gathers: bool,
     /// Whether to keep [`Record::taps`].
     pub traced: bool,
     /// If not 0, latent attention expands this many of the step's pages, which are all of them.
-    pub recalled_pages: usize,
+    pub gathered_pages: usize,
     /// Of a diffusion model's token axes. Its `tokens` are a batch of one.
     pub lengths: Lengths,
 }
 
-/// Which part of a model a step runs.
+/// Which part of a model a step runs: an index into the entries of its preset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Entry {
-    #[default]
-    Forward,
-    Draft,
-    Velocity,
-}
+pub(crate) struct Entry(pub usize);
 
 impl Entry {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Forward => "forward",
-            Self::Draft => "draft",
-            Self::Velocity => "velocity",
-        }
-    }
+    /// Of a language model.
+    pub const DRAFT: Self = Self(1);
 }
 
 #[derive(Debug, Default)]
@@ -64,8 +54,8 @@ pub(crate) struct Record {
     /// Operations on no rows are left out.
     pub ops: Vec<Op>,
     pub buffers: Vec<Buffer>,
-    pub slabs: Vec<Slab>,
-    /// The weights that read an embedding's table, whose slab they may share.
+    pub weight_buffers: Vec<WeightBuffer>,
+    /// The weights that read an embedding's table, whose weight buffer they may share.
     pub tied: Vec<Weight>,
     pub caches: Vec<CacheShape>,
     /// How many f32 each convolution and scan keeps for a sequence.
@@ -89,7 +79,7 @@ pub(crate) struct Record {
     pub line: &'static str,
 }
 
-/// A rank's run of the vocabulary, for each wanted row.
+/// A rank's shard of the vocabulary, for each logit row.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Logits {
     /// Dense, and in f32.
@@ -130,46 +120,10 @@ pub(crate) struct Matrix {
     pub pitch: usize,
 }
 
-/// What one attention keeps for a token. Latent attention has one head, whose key is the rotary
-/// part and whose value is the latent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct CacheShape {
-    pub heads: usize,
-    pub head_width: usize,
-    pub value_width: usize,
-    /// If it holds FP8, the powers of two that scale its keys and its values.
-    pub exponents: Option<[i8; 2]>,
-}
-
-impl CacheShape {
-    /// In a run of this type.
-    pub fn element_bytes(self, dtype: Dtype) -> usize {
-        self.exponents.map_or(dtype.size(), |_| 1)
-    }
-
-    /// Elements from one cached position to the next on a GPU, for keys and for values.
-    pub fn pitches(self) -> [usize; 2] {
-        [self.head_width, self.value_width].map(|width| width.next_multiple_of(ROW_ALIGNMENT))
-    }
-
-    /// The keys and values of one position on a GPU.
-    pub fn position_bytes(self, dtype: Dtype) -> usize {
-        self.heads * self.pitches().iter().sum::<usize>() * self.element_bytes(dtype)
-    }
-
-    pub fn scales(self) -> Option<[f32; 2]> {
-        Some(self.exponents?.map(|exponent| 2f32.powi(exponent.into())))
-    }
-
-    pub fn elements(self) -> usize {
-        self.heads * (self.head_width + self.value_width)
-    }
-}
-
 impl Logits {
-    /// Whether the rank with this share reports them. Of ranks that hold the same, the first does.
-    pub fn are_reported_by(&self, share: usize) -> bool {
-        self.split || share == 0
+    /// Whether this tp rank reports them. Of ranks that hold the same, the first does.
+    pub fn are_reported_by(&self, tp_rank: usize) -> bool {
+        self.split || tp_rank == 0
     }
 }
 
@@ -242,29 +196,6 @@ impl Record {
         readers
     }
 
-    /// The bytes of weights that a product reads, and its floating-point operations.
-    pub fn product_work(&self, op: &Op) -> Option<(f64, f64)> {
-        let (product, rows, share) = match op {
-            Op::Product(product) => (product, product.out.rows as f64, 1.0),
-            Op::Experts(ExpertProduct { product, routing }) => {
-                let (slots, experts) = routing.expected_load();
-                (product, slots, experts / routing.held as f64)
-            }
-            _ => return None,
-        };
-        let weight = &self.slabs[product.weight];
-        let weights = (weight.width * product.out.width) as f64;
-        Some((share * weight.bytes() as f64, 2.0 * rows * weights))
-    }
-
-    /// The floating-point operations of a product or of unmasked attention, and 0 for the rest.
-    pub fn flops(&self, op: &Op) -> f64 {
-        match op {
-            Op::AttendAll(attend) => attend.flops(),
-            _ => self.product_work(op).map_or(0.0, |(_, flops)| flops),
-        }
-    }
-
     /// A new dense buffer.
     pub fn allocate(&mut self, rows: usize, width: usize, dtype: Dtype) -> Matrix {
         let len = rows * width;
@@ -299,6 +230,10 @@ impl Record {
     /// Whether the rows are all of their buffer.
     pub fn is_whole(&self, matrix: Matrix) -> bool {
         matrix.elements() == self.buffers[matrix.buffer].len
+    }
+
+    pub fn bytes(&self, matrix: Matrix) -> usize {
+        matrix.elements() * self.dtype(matrix).size()
     }
 
     pub fn dtype(&self, matrix: Matrix) -> Dtype {

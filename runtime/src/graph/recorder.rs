@@ -6,14 +6,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::kernel::{COPY, WIDE_COPY};
-use super::partial_sums::Terms;
-use super::record::{Bucket, Buffer, BufferId, Logits, Matrix, Record, SlabId};
-use super::weight_buffer::Slab;
+use super::partial_sums::PartialSum;
+use super::record::{Bucket, Buffer, BufferId, Logits, Matrix, Record, StateId, WeightId};
+use super::weight_buffer::WeightBuffer;
 use crate::core::mapping::Rank;
 use crate::core::{Dtype, Error, Result, Strategy};
 use crate::graph::model::{Axis, Tokens, Weight, missing};
-use crate::graph::ops::{Arrange, Op, Product, Storage, Turns, Within, hoist};
-use crate::graph::passes::Crossing;
+use crate::graph::ops::{Arrange, Crossing, Matmul, Op, RopeTables, Storage, Within};
+use crate::graph::passes::{Context, run_passes};
 use crate::graph::quantization::Quantization;
 
 pub(crate) const TOKENS: &str = "tokens";
@@ -29,7 +29,7 @@ pub(super) struct View {
     pub offset: usize,
     pub axes: Vec<Axis>,
     pub strides: Vec<usize>,
-    pub terms: Terms,
+    pub partial: PartialSum,
 }
 
 impl View {
@@ -42,7 +42,7 @@ impl View {
             offset: 0,
             axes: axes.to_vec(),
             strides,
-            terms: Terms::Complete,
+            partial: PartialSum::Complete,
         }
     }
 
@@ -77,17 +77,19 @@ pub struct Recorder {
     /// Whether drafts follow the rank's steps.
     pub(super) drafts: bool,
     pub(crate) sample: Tokens,
+    /// For printing the record before all passes have run.
+    pub(super) last_pass: Option<&'static str>,
     pub(super) within: Option<Within>,
     pub(super) crossing: Cell<Crossing>,
     /// The cosines and sines that have been worked out for rotary positions.
-    pub(super) turns: RefCell<Vec<Turns>>,
+    pub(super) rope_tables: RefCell<Vec<RopeTables>>,
     pub(super) record: Rc<RefCell<Record>>,
-    /// The places of the sends and receives whose values cross in pieces.
+    /// The indices of the sends and receives whose values cross in pieces.
     pub(super) scattered: RefCell<Vec<usize>>,
-    /// The sums of products whose layers were all-reduced together.
+    /// The sums of matmuls whose layers were all-reduced together.
     pub(super) reduced: RefCell<HashMap<BufferId, BufferId>>,
     pub(super) views: Rc<RefCell<Vec<View>>>,
-    pub(super) slab_ids: Rc<RefCell<HashMap<Slab, SlabId>>>,
+    pub(super) weight_ids: Rc<RefCell<HashMap<WeightBuffer, WeightId>>>,
 }
 
 impl Recorder {
@@ -105,14 +107,15 @@ impl Recorder {
             bucket,
             drafts,
             sample: Tokens::default(),
+            last_pass: None,
             within: None,
             crossing: Cell::default(),
-            turns: RefCell::default(),
+            rope_tables: RefCell::default(),
             record: Rc::default(),
             scattered: RefCell::default(),
             reduced: RefCell::default(),
             views: Rc::default(),
-            slab_ids: Rc::default(),
+            weight_ids: Rc::default(),
         }
     }
 
@@ -121,7 +124,7 @@ impl Recorder {
         Self {
             record: self.record.clone(),
             views: self.views.clone(),
-            slab_ids: self.slab_ids.clone(),
+            weight_ids: self.weight_ids.clone(),
             ..Self::new(
                 self.rank.clone(),
                 self.dtype,
@@ -136,29 +139,24 @@ impl Recorder {
     pub(crate) fn finish(&self) -> Record {
         let mut record = self.record.take();
         self.reduced.take();
-        self.turns.take();
-        crate::graph::passes::scatter_boundary::scatter(
-            &mut record,
-            &self.rank,
-            &self.scattered.take(),
-        );
-        crate::graph::passes::fuse_combine::fold(&mut record);
-        if let Some(wanted) = self.bucket.wanted {
-            crate::graph::passes::logit_rows::narrow(&mut record, self.bucket.tokens, wanted);
-        }
-        hoist(&mut record);
-        crate::graph::passes::fuse_regions::join(&mut record);
-        if self.dtype != Dtype::F32 {
-            crate::graph::passes::quantize_inputs::insert(&mut record, &self.quantization);
-        }
+        self.rope_tables.take();
+        let context = Context {
+            rank: &self.rank,
+            bucket: self.bucket,
+            dtype: self.dtype,
+            quantization: &self.quantization,
+            scattered: &self.scattered.take(),
+        };
+        run_passes(&mut record, &context, self.last_pass);
         record
     }
 
-    /// Goes on with another entry, which adds to the slabs, caches and states of the `finished` one.
+    /// Goes on with another entry, which adds to the weight buffers, caches and states of the `finished` one.
     pub(crate) fn follow(&self, finished: &Record) {
         let record = &mut *self.record.borrow_mut();
         record.tied.clone_from(&finished.tied);
-        (record.slabs, record.caches) = (finished.slabs.clone(), finished.caches.clone());
+        (record.weight_buffers, record.caches) =
+            (finished.weight_buffers.clone(), finished.caches.clone());
         record.states.clone_from(&finished.states);
     }
 
@@ -240,8 +238,11 @@ impl Recorder {
 
     pub fn weight(&self, weight: &Weight) -> Tensor {
         let dtype = if weight.wide { Dtype::F32 } else { self.dtype };
-        let slab = self.slab(Slab::dense(weight, dtype));
-        self.tensor(View::dense(Storage::Slab(slab), &weight.shape.concat()))
+        let weight_buffer = self.weight_buffer(WeightBuffer::dense(weight, dtype));
+        self.tensor(View::dense(
+            Storage::Weight(weight_buffer),
+            &weight.shape.concat(),
+        ))
     }
 
     /// Zeros that take no memory and no launch.
@@ -278,22 +279,6 @@ impl Recorder {
         Ok(self.tensor(view))
     }
 
-    /// The rows whose logits the engine asked for.
-    #[doc(hidden)]
-    pub fn logit_rows(&self, tensor: Tensor) -> Result<Tensor> {
-        let Some(rows) = self.bucket.wanted else {
-            return Ok(tensor);
-        };
-        let x = self.matrix(tensor)?;
-        let View {
-            mut axes, terms, ..
-        } = self.view(tensor);
-        axes[0] = Axis::of_rows(TOKENS, rows);
-        let (selected, out) = self.allocate(&axes, self.dtype_of(x));
-        self.push(Op::Select { x, out });
-        Ok(self.with_terms(selected, terms))
-    }
-
     pub(super) fn view(&self, tensor: Tensor) -> View {
         self.views.borrow()[tensor.0].clone()
     }
@@ -304,17 +289,19 @@ impl Recorder {
         Tensor(views.len() - 1)
     }
 
-    pub(super) fn slab(&self, slab: Slab) -> SlabId {
-        let tied = slab.weights().filter(|it| !it.untied_names.is_empty());
+    pub(super) fn weight_buffer(&self, weight_buffer: WeightBuffer) -> WeightId {
+        let tied = weight_buffer
+            .weights()
+            .filter(|it| !it.untied_names.is_empty());
         self.record.borrow_mut().tied.extend(tied.cloned());
         *self
-            .slab_ids
+            .weight_ids
             .borrow_mut()
-            .entry(slab)
-            .or_insert_with_key(|slab| {
-                let slabs = &mut self.record.borrow_mut().slabs;
-                slabs.push(slab.clone());
-                slabs.len() - 1
+            .entry(weight_buffer)
+            .or_insert_with_key(|weight_buffer| {
+                let weight_buffers = &mut self.record.borrow_mut().weight_buffers;
+                weight_buffers.push(weight_buffer.clone());
+                weight_buffers.len() - 1
             })
     }
 
@@ -354,6 +341,13 @@ impl Recorder {
         }
     }
 
+    /// Room for so many f32 in the recurrent state of each sequence.
+    pub(super) fn new_state(&self, len: usize) -> StateId {
+        let states = &mut self.record.borrow_mut().states;
+        states.push(len);
+        states.len() - 1
+    }
+
     pub(super) fn dtype_of(&self, matrix: Matrix) -> Dtype {
         self.record.borrow().dtype(matrix)
     }
@@ -362,7 +356,7 @@ impl Recorder {
         let record = self.record.borrow();
         match self.view(tensor).storage {
             Storage::Buffer(buffer) => record.buffers[buffer].dtype,
-            Storage::Slab(slab) => record.slabs[slab].dtype,
+            Storage::Weight(weight_buffer) => record.weight_buffers[weight_buffer].dtype,
             Storage::Zeros | Storage::Ids | Storage::Positions => self.dtype,
         }
     }
@@ -406,13 +400,13 @@ impl Recorder {
         Ok(copy)
     }
 
-    /// Has the last product write `result` in f32, which spares a rounding and a copy.
+    /// Has the last matmul write `result` in f32, which spares a rounding and a copy.
     pub(super) fn widen(&self, result: Matrix) -> bool {
         let Record { ops, buffers, .. } = &mut *self.record.borrow_mut();
         // A bias has the run's type, and cuBLASLt adds it only to a result of the same.
         let widens = matches!(
             ops.last(),
-            Some(Op::Product(Product { out, bias: None, .. })) if *out == result
+            Some(Op::Matmul(Matmul { out, bias: None, .. })) if *out == result
         );
         if widens {
             buffers[result.buffer].dtype = Dtype::F32;

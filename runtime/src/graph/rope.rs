@@ -18,7 +18,7 @@ pub struct Rope {
     part: Part,
 }
 
-/// How much of a head turns, from its start.
+/// How much of a head rotates, from its start.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Part {
     /// What the config says. Some architectures heed it and others do not, so the model must choose.
@@ -42,7 +42,7 @@ enum Scaling {
 }
 
 impl Rope {
-    /// Turns only the first `width` elements of a head, whatever the config says.
+    /// Rotates only the first `width` elements of a head, whatever the config says.
     pub fn over(&self, width: i64) -> Self {
         Self {
             part: Part::Width(width),
@@ -70,8 +70,8 @@ impl Rope {
         }
     }
 
-    /// How many elements of a head turn.
-    pub(crate) fn turned(&self, head_width: usize) -> Result<usize> {
+    /// How many elements of a head rotate.
+    pub(crate) fn rotary_width(&self, head_width: usize) -> Result<usize> {
         let width = match self.part {
             Part::Share(1.0) => head_width as i64,
             Part::Share(share) => {
@@ -89,7 +89,7 @@ impl Rope {
         }
     }
 
-    /// The angle per position of each pair, where this many elements turn.
+    /// The angle per position of each pair, where this many elements rotate.
     ///
     /// Every step rounds to f32 where transformers does, since far positions magnify the last bit.
     pub(crate) fn frequencies(&self, width: usize) -> Vec<f32> {
@@ -346,16 +346,16 @@ mod tests {
     fn a_partial_rotation_needs_the_model_to_give_its_width() {
         let rope = read(r#""partial_rotary_factor": 0.5"#).unwrap();
         assert!(
-            rope.turned(8)
+            rope.rotary_width(8)
                 .unwrap_err()
                 .to_string()
                 .contains("no `width`")
         );
-        assert_eq!(rope.over(4).turned(8).unwrap(), 4);
+        assert_eq!(rope.over(4).rotary_width(8).unwrap(), 4);
         assert!(
             [3, 10, -2]
                 .iter()
-                .all(|&width| rope.over(width).turned(8).is_err())
+                .all(|&width| rope.over(width).rotary_width(8).is_err())
         );
     }
 

@@ -58,7 +58,7 @@ impl Recorder {
         Ok(result)
     }
 
-    /// Notes the output of a product or an embedding.
+    /// Notes the output of a matmul or an embedding.
     pub(super) fn tap(&self, weight: &Weight, output: Tensor) -> Result<()> {
         if !self.bucket.traced {
             return Ok(());

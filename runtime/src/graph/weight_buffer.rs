@@ -12,7 +12,7 @@ pub(crate) const ROW_ALIGNMENT: usize = 8;
 /// A rank's slices of one or more tensors, one below the other. In an expert, they come again for
 /// each expert that the rank holds.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Slab {
+pub(crate) struct WeightBuffer {
     pub parts: Vec<Part>,
     pub dtype: Dtype,
     pub width: usize,
@@ -38,7 +38,7 @@ impl Part {
     }
 }
 
-impl Slab {
+impl WeightBuffer {
     pub fn dense(weight: &Weight, dtype: Dtype) -> Self {
         let width = Axis::held(&weight.rows_and_columns().1);
         Self {

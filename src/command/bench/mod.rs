@@ -10,8 +10,8 @@ use itertools::Itertools;
 use shardwright::{Denoising, Engine, Event, LogitsProcessors, Options, Request};
 
 use self::profile::Profile;
-use super::canvas::{Canvas, PROMPT_TOKENS};
 use super::load::{Load, room_for};
+use super::resolution::{PROMPT_TOKENS, Resolution};
 use super::work::{Rate, acceptance, median, refuse_overflow};
 
 const DECODE_STEPS: usize = 128;
@@ -39,7 +39,7 @@ pub struct Bench {
     #[command(flatten)]
     pub load: Load,
     #[command(flatten)]
-    canvas: Canvas,
+    resolution: Resolution,
     #[command(flatten)]
     profile: Profile,
 }
@@ -48,7 +48,7 @@ pub struct Bench {
 enum Job {
     /// One step that adds a token to each sequence, as the context grows by up to 128
     Decode,
-    /// Reading each prompt, and drawing its first token
+    /// Reading each prompt, and sampling its first token
     Prefill,
     /// One run of a diffusion model for each sample, as `denoise` makes them
     Step,
@@ -62,7 +62,7 @@ impl Bench {
             Job::Prefill => ("prefill", 2048),
             Job::Step => return self.step(),
         };
-        self.canvas.refuse_for_language()?;
+        self.resolution.refuse_for_language()?;
         let batch = usize::from(self.batch.get());
         let context = self
             .context
@@ -163,7 +163,7 @@ impl Bench {
     fn step(&self) -> Result<()> {
         let (batch, denoising) = (
             usize::from(self.batch.get()),
-            self.canvas.denoising(Canvas::USUAL_SIDE),
+            self.resolution.denoising(Resolution::USUAL_SIDE),
         );
         let context = (self.context).map_or(PROMPT_TOKENS, |context| context.get() as usize);
         let mut options = Options::default();

@@ -14,7 +14,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use shardwright_codegen::DEFAULT_RUNTIME;
-use shardwright_runtime::Draft;
+use shardwright_runtime::AtomicFile;
 
 use crate::command::output;
 
@@ -143,7 +143,7 @@ fn build(file: &Path, rust: &str, folder: &Path, recipe: &str) -> Result<PathBuf
 fn checkouts_target() -> Option<PathBuf> {
     let target = Path::new(SOURCES).join(option_env!("CARGO_TARGET_DIR").unwrap_or("target"));
     let is_usable = Path::new(SOURCES).join("program/Cargo.toml").exists()
-        && Draft::new_in(&target.join(PROFILE[1])).is_ok();
+        && AtomicFile::new_in(&target.join(PROFILE[1])).is_ok();
     is_usable.then_some(target)
 }
 

@@ -90,14 +90,14 @@ impl Hardware {
             ..
         }: &Mapping,
     ) -> f64 {
-        let sharers = tp / attention_dp;
+        let tp_size = tp / attention_dp;
         let (first, partners, stride) = match across_groups {
             true => (
-                rank.stage * tp * sp + rank.share,
+                rank.stage * tp * sp + rank.tp_rank,
                 attention_dp * sp,
-                sharers,
+                tp_size,
             ),
-            false => (rank.rank - rank.share, sharers, 1),
+            false => (rank.rank - rank.tp_rank, tp_size, 1),
         };
         let among = first..=first + (partners - 1) * stride;
         let (rounds, others) = ((partners as f64).log2().ceil(), 1.0 - 1.0 / partners as f64);

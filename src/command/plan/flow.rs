@@ -37,7 +37,7 @@ pub struct Line {
 #[derive(Serialize)]
 pub struct Label {
     pub text: String,
-    /// `region`, `product`, `exchange` or `other`.
+    /// `region`, `matmul`, `exchange` or `other`.
     pub family: &'static str,
     /// The `.model` line of a region, or the bytes of an exchange.
     pub note: Option<String>,
@@ -104,8 +104,8 @@ fn flow(ranks: &[&RankPlan]) -> Flow {
 fn line(launch: &Launch) -> Line {
     let label = |call: &Call| {
         let (family, note) = match call {
-            Call::Product { quantized, .. } | Call::Experts { quantized, .. } => {
-                ("product", quantized.as_ref().map(packing))
+            Call::Matmul { quantized, .. } | Call::Experts { quantized, .. } => {
+                ("matmul", quantized.as_ref().map(packing))
             }
             Call::Quantize { keeps_input, .. } => (
                 "region",

@@ -14,17 +14,18 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 use shardwright::{Checkpoint, Options};
-use shardwright_runtime::plan::Planner;
+use shardwright_runtime::plan::{Planner, passes};
 
 use self::cost::Hardware;
 use self::ranking::Ranking;
 use super::build::ModelFlag;
-use super::canvas::{Canvas, PROMPT_TOKENS};
 use super::load::is_diffusion;
 use super::mapping::MappingFlags;
 use super::output;
+use super::resolution::{PROMPT_TOKENS, Resolution};
 use super::types::TypeFlags;
 
 #[derive(Args)]
@@ -49,6 +50,9 @@ pub struct Plan {
     /// Also draw the plan, or the best one for --gpus, as a web page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Print each rank's operations after this pass of the runtime
+    #[arg(long, value_name = "PASS", value_parser = pass_names(), conflicts_with_all = ["json", "html", "gpus"])]
+    ir: Option<&'static str>,
     /// Rank the mappings over this many GPUs
     #[arg(
         long,
@@ -65,7 +69,7 @@ pub struct Plan {
     #[command(flatten)]
     mapping: MappingFlags,
     #[command(flatten)]
-    canvas: Canvas,
+    resolution: Resolution,
     #[command(flatten)]
     hardware: Hardware,
 }
@@ -86,7 +90,7 @@ impl Plan {
                 "--batch and --tokens are for language models: a diffusion model runs a sample at a time"
             );
             let (denoising, context) = (
-                self.canvas.denoising(Canvas::USUAL_SIDE),
+                self.resolution.denoising(Resolution::USUAL_SIDE),
                 context.unwrap_or(PROMPT_TOKENS),
             );
             Planner::for_sample(
@@ -97,9 +101,15 @@ impl Plan {
                 context,
             )?
         } else {
-            self.canvas.refuse_for_language()?;
+            self.resolution.refuse_for_language()?;
             Planner::new(&checkpoint, super::architectures(), &options, step)?
         };
+        if let Some(pass) = self.ir {
+            for (rank, record) in planner.records(&self.mapping.0, pass)?.iter().enumerate() {
+                write!(stdout(), "rank {rank}:\n{record}")?;
+            }
+            return Ok(());
+        }
         let Some((gpus, memory)) = self.gpus.zip(self.memory) else {
             let plan = planner.plan(&self.mapping.0)?;
 
@@ -127,4 +137,12 @@ impl Plan {
         };
         Ok(writeln!(stdout(), "{text}")?)
     }
+}
+
+fn pass_names() -> impl TypedValueParser<Value = &'static str> {
+    PossibleValuesParser::new(passes()).map(|name| {
+        passes()
+            .find(|&pass| pass == name)
+            .expect("clap has checked it")
+    })
 }

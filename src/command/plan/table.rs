@@ -51,7 +51,7 @@ pub fn of_ranking(ranking: &Ranking) -> String {
         "tp",
         "pp",
         "ep",
-        if ranking.step.canvas.is_some() {
+        if ranking.step.resolution.is_some() {
             "sp"
         } else {
             "dp"
@@ -151,7 +151,7 @@ fn of_hardware(hardware: &Hardware) -> String {
     } = hardware;
     format!(
         "The times are estimates. A launch takes {LAUNCH_MICROSECONDS} us, plus its bytes at \
-         {memory_gb_per_s} GB/s or its products\nat {tflop_per_s} TFLOP/s, whichever is longer. \
+         {memory_gb_per_s} GB/s or its matmuls\nat {tflop_per_s} TFLOP/s, whichever is longer. \
          The links are assumptions, not measurements: {link_us} us a hop and\n{link_gb_per_s} GB/s \
          within a machine of {machine_gpus} GPUs, {network_us} us and {network_gb_per_s} GB/s \
          between machines. --help lists their flags."

@@ -35,7 +35,7 @@ pub fn runs(numbers: &[usize]) -> String {
 }
 
 pub fn step(step: StepSize) -> String {
-    if let Some([height, width, frames]) = step.canvas {
+    if let Some([height, width, frames]) = step.resolution {
         let (frames, prompt) = (count(frames, "frame"), count(step.context, "token"));
         return format!("{frames} of {width} x {height}, a prompt of {prompt}");
     }

@@ -1,5 +1,6 @@
 //! `plan`, and the mappings that every command refuses.
 
+mod passes;
 mod quantized;
 
 use std::fs;

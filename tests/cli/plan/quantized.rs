@@ -105,7 +105,7 @@ fn layers_and_caches_shrink() {
 fn norms_activations_and_all_reduces_quantise_their_results() {
     const SUMMED: &str = "all-reduce + region + quantize";
     const FUSED: &str = "region + quantize";
-    // Our own products, which NVFP4 takes, have the activation as their epilogue.
+    // Our own matmuls, which NVFP4 takes, have the activation as their epilogue.
     // The last layer ends on one row, which only `always` quantises.
     for (scheme, when, activated, alone_end, split_end) in [
         (

@@ -1,9 +1,9 @@
-//! Token axes, unmasked attention and `sp`.
+//! Token axes, bidirectional attention and `sp`.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use shardwright_runtime::{
-    Array, Boundary, Checkpoint, Denoiser, Denoising, Device, Inputs, Mapping, Options,
+    Array, Boundary, Checkpoint, Denoiser, Denoising, Device, Inputs, Mapping, Options, Runner,
 };
 
 use super::canvas;
@@ -84,6 +84,33 @@ fn attention_and_rotation_are_as_defined() {
         );
         assert_close(&model.forward(&inputs).unwrap().values, &wanted);
     }
+}
+
+#[test]
+fn a_runner_calls_entries_by_name() {
+    let case = support::reference("diffusion/flux");
+    let checkpoint = Checkpoint::open(case.to_str().unwrap()).unwrap();
+    let mut options = Options::default();
+    (options.device, options.dtype) = (Some(Device::Cpu), Some(shardwright::Dtype::F32));
+    let mut runner = Runner::load(&checkpoint, shardwright::models::ALL, &options).unwrap();
+    let file = std::fs::read(case.join("inputs.safetensors")).unwrap();
+    let file = safetensors::SafeTensors::deserialize(&file).unwrap();
+    let inputs = Inputs::from_iter(file.iter().map(|(name, tensor)| {
+        let (shape, values) = (
+            tensor.shape().to_vec(),
+            bytemuck::pod_collect_to_vec(tensor.data()),
+        );
+        (name.to_owned(), Array { shape, values })
+    }));
+    let expected = support::tensor(&case.join("expected.safetensors"), "sample").1;
+    assert_close(
+        &runner.run("forward", &inputs).unwrap()["sample"].values,
+        &expected,
+    );
+
+    let mut refusal = |entry| runner.run(entry, &inputs).unwrap_err().to_string();
+    assert!(refusal("velocity").contains("the model has no input"));
+    assert!(refusal("encode").contains("no `entry encode`"));
 }
 
 proptest! {

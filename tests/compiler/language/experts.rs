@@ -76,7 +76,7 @@ fn a_shared_expert_runs_beside_the_routed_ones() {
     let layers = beside
         .flat_map(|(launch, _)| &launch.calls)
         .filter_map(|call| match call {
-            Call::Product { layers, .. } => Some(layers.join(" ")),
+            Call::Matmul { layers, .. } => Some(layers.join(" ")),
             _ => None,
         });
     assert_eq!(Vec::from_iter(layers)[..2], ["w1 w3", "w2"]);

@@ -315,7 +315,7 @@ fn what_uneven_ranks_exchange_compiles() {
     let mut options = in_bf16();
     options.mapping = mapping((3, 1));
     let names = compile_kernels(&config(""), &model, &options, 90).unwrap();
-    assert!(names.contains(&"arrange") && names.contains(&"reduce"));
+    assert!(names.contains(&"arrange") && names.contains(&"fused_all_reduce"));
 }
 
 #[test]

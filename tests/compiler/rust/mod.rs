@@ -3,7 +3,9 @@
 
 mod random;
 
-use shardwright::layer::{Axis, Block, Config, Embedding, Layer, Linear, Loader, Weight};
+use shardwright::layer::{
+    Axis, Block, Config, Embedding, Layer, Linear, Loader, Mask, Softmax, Weight,
+};
 use shardwright::testing::{Check, twins};
 use shardwright::{Checkpoint, Mapping, Result};
 use support::built::{self, parallel};
@@ -350,4 +352,31 @@ fn a_config_has_defaults_aliases_and_requirements() -> Result<()> {
         assert!(complaint(load(text)).contains(cause), "{text}");
     }
     Ok(())
+}
+
+#[test]
+fn attention_takes_a_mask_and_a_softmax() {
+    let attend = |mask, softmax| {
+        let block = Block::new(move |call| {
+            let x = call.input(&[Axis::new("heads", 1)?, Axis::new("width", 1)?])?;
+            call.cx.attend_with(x, call.cx.cache(x, x)?, mask, softmax)
+        });
+        block.run(&Checkpoint::random("{}")?, 3, &[&[1.0, 2.0, 3.0]])
+    };
+    let mut softmax = Softmax::new(0.5);
+    softmax.soft_cap = Some(4.0);
+    for (mask, keys) in [
+        (Mask::Causal, &[1.0, 2.0, 3.0][..]),
+        (Mask::SlidingWindow(2), &[2.0, 3.0]),
+    ] {
+        let weight = |key: &f32| (4.0 * (0.5 * 3.0 * key / 4.0).tanh()).exp();
+        let sum: f32 = keys.iter().map(|key| weight(key) * key).sum();
+        let expected = sum / keys.iter().map(weight).sum::<f32>();
+        assert!(
+            (attend(mask, softmax).unwrap()[2] - expected).abs() < 1e-5,
+            "{mask:?}"
+        );
+    }
+    assert!(complaint(attend(Mask::Bidirectional, softmax)).contains("must be causal"));
+    assert!(complaint(attend(Mask::SlidingWindow(0), softmax)).contains("must be positive"));
 }

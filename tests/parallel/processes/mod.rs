@@ -65,7 +65,7 @@ impl Rank {
 
     fn wait_for_steps(&mut self, count: usize) {
         let lines = BufReader::with_capacity(1, self.0.stderr.as_mut().unwrap()).lines();
-        let steps = lines.filter(|line| line.as_ref().unwrap().contains("step posted"));
+        let steps = lines.filter(|line| line.as_ref().unwrap().contains("step sent"));
         assert_eq!(steps.take(count).count(), count);
     }
 }
@@ -149,7 +149,7 @@ fn endless(folder: &Path, flags: &str) -> Command {
         &folder.join("out"),
         &format!("--generate 50000 {flags}"),
     );
-    command.env("RUST_LOG", "shardwright_runtime::ranks=trace");
+    command.env("RUST_LOG", "shardwright_runtime=trace");
     command
 }
 
@@ -390,7 +390,7 @@ fn peer_memory_is_used_only_if_it_passes_its_test() {
             ("NCCL_P2P_DISABLE", is_disabled),
         ]);
         let (status, log) =
-            Rank::start(command.env("RUST_LOG", "shardwright_runtime::cuda::links=info")).end();
+            Rank::start(command.env("RUST_LOG", "shardwright_runtime::cuda::comm=info")).end();
         assert_eq!(status, Some(0), "{log}");
         assert!(
             cause.map_or(log.is_empty(), |cause| log.contains(cause)),

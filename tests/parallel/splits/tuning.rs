@@ -20,7 +20,7 @@ fn leave_its_cache_and_its_state_alone() {
         let mut engine = Engine::load(&checkpoint, shardwright::models::ALL, &options).unwrap();
         engine.add(request).unwrap();
         let mut events = engine.step().unwrap();
-        assert_eq!(engine.tour(Tuning::default()).unwrap(), []);
+        assert_eq!(engine.tune(Tuning::default()).unwrap(), []);
         while !engine.is_idle() {
             events.extend(engine.step().unwrap());
         }

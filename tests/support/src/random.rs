@@ -224,7 +224,7 @@ impl Body<'_> {
         format!("causal_attention({q}, {k}, {v}, scale: 0.1, window: {window})")
     }
 
-    /// A product that is taken apart, and one whose input is put together.
+    /// A matmul that is taken apart, and one whose input is put together.
     fn joined(&mut self, value: &Value) -> String {
         let x = self.projected(value, HIDDEN);
         let up = self.declare("layer", "Linear[hidden -> inner | (kv, dim) | inner]");

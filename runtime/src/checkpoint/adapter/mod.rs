@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 
 use self::peft::PeftConfig;
 use self::trainers::Trainers;
-pub(crate) use self::update::{Factor, Update};
-use crate::checkpoint::config::ConfigFile;
-use crate::checkpoint::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_present};
-use crate::checkpoint::tensors::{MappedFile, TensorRef};
+use crate::checkpoint::tensors::MappedFile;
+use crate::checkpoint::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ConfigFile, TensorRef, is_present};
 use crate::core::{Error, Result};
+
+pub(crate) use self::update::{Factor, Update};
 
 const PEFT_PREFIX: &str = "base_model.model.";
 /// What diffusers puts before the names of a pipeline's transformer, and of their settings.

@@ -2,7 +2,7 @@
 
 use fancy_regex::Regex;
 
-use crate::checkpoint::config::ConfigFile;
+use crate::checkpoint::ConfigFile;
 use crate::core::Result;
 
 /// With these, a layer gains something other than one product.

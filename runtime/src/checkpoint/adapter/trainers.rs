@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::checkpoint::config::ConfigFile;
+use crate::checkpoint::ConfigFile;
 
 /// What trainers put before a name, once its dots are underscores.
 const PREFIXES: [&str; 4] = [

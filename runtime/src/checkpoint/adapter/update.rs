@@ -1,6 +1,6 @@
 //! What an adapter adds to one weight.
 
-use crate::checkpoint::tensors::TensorRef;
+use crate::checkpoint::TensorRef;
 
 /// Adds `scale * left * right` to a weight as it is stored. A bias is one column.
 #[derive(Clone, Debug)]

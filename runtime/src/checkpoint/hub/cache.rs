@@ -6,7 +6,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::files::{TRANSFORMER, list_folder, read_text};
+use crate::checkpoint::files::list_folder;
+use crate::checkpoint::{TRANSFORMER, read_text};
 use crate::core::{Error, Result, atomic};
 
 pub(super) struct Repo {

@@ -12,11 +12,10 @@ use std::time::Duration;
 
 use self::cache::Repo;
 use self::client::{Client, Failure, Timeouts};
-use crate::checkpoint::config::ConfigFile;
-use crate::checkpoint::files::{
-    ADAPTER_CONFIG, CONFIG, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER, read_text,
-};
 use crate::checkpoint::layout::Layout;
+use crate::checkpoint::{
+    ADAPTER_CONFIG, CONFIG, ConfigFile, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER, read_text,
+};
 use crate::core::{Error, Result};
 
 const MAIN: &str = "main";

@@ -11,8 +11,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::open::Hooks;
+use crate::checkpoint::{Checkpoint, Hooks};
 
 const COMMIT: &str = "c0ffee";
 const REPO: &str = "hub/models--owner--model";

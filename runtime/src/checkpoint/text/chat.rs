@@ -7,8 +7,7 @@ use minijinja::value::Serde;
 use serde_json::json;
 
 use super::special::SpecialTokens;
-use crate::checkpoint::config::ConfigFile;
-use crate::checkpoint::files::{JINJA_TEMPLATE, JSON_TEMPLATE, is_present, read_text};
+use crate::checkpoint::{ConfigFile, JINJA_TEMPLATE, JSON_TEMPLATE, is_present, read_text};
 use crate::core::{Error, Result};
 
 /// What a chat template sees beside the messages and the special tokens, by name.

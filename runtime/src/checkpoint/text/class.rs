@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use crate::checkpoint::config::ConfigFile;
+use crate::checkpoint::ConfigFile;
 use crate::core::{Error, Result};
 
 const KEY: &str = "tokenizer_class";

@@ -15,14 +15,15 @@ use std::sync::Arc;
 use tokenizers::ModelWrapper;
 
 use self::chat::ChatTemplate;
-pub use self::chat::{Message, TemplateVariables};
 use self::class::Class;
 use self::special::SpecialTokens;
-pub use self::stream::TextStream;
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::config::ConfigFile;
-use crate::checkpoint::files::{TOKENIZER, TOKENIZER_CONFIG, is_present, read_text};
+use crate::checkpoint::{
+    Checkpoint, ConfigFile, TOKENIZER, TOKENIZER_CONFIG, is_present, read_text,
+};
 use crate::core::{Error, Result};
+
+pub use self::chat::{Message, TemplateVariables};
+pub use self::stream::TextStream;
 
 /// A checkpoint's tokenizer and chat template. Clones share them.
 #[derive(Clone)]

@@ -8,8 +8,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::class::Class;
-use crate::checkpoint::config::ConfigFile;
-use crate::checkpoint::files::{ADDED_TOKENS, SPECIAL_TOKENS};
+use crate::checkpoint::{ADDED_TOKENS, ConfigFile, SPECIAL_TOKENS};
 use crate::core::{Error, Result};
 
 /// In the order in which those that the vocabulary lacks get their ids.

@@ -6,7 +6,7 @@ use std::ops::Range;
 /// A long axis is cut at multiples of this, since tensor cores need rows that start on 16 bytes.
 const GRAIN: usize = 8;
 /// With this many grains for each rank, one more or less hardly unbalances them.
-const LEAST_GRAINS: usize = 32;
+const LEAST_GRANULARITY: usize = 32;
 
 /// The range of each nested axis that rank `index` holds, among ranks of these weights.
 ///
@@ -22,32 +22,32 @@ pub(super) fn nested_parts(
     let Some((&units, inner)) = sizes.split_first() else {
         return Vec::new();
     };
-    let (outer, sharers) = if weights.len() <= units {
-        let is_long = units >= GRAIN * LEAST_GRAINS * weights.len();
+    let (outer, tp_size) = if weights.len() <= units {
+        let is_long = units >= GRAIN * LEAST_GRANULARITY * weights.len();
         let has_blocks = block > 1 && inner.is_empty() && units.div_ceil(block) >= weights.len();
         let grain = match (has_blocks, is_long) {
             (true, _) => block,
             (_, true) => GRAIN,
             _ => 1,
         };
-        let grains = run(&apportion(units.div_ceil(grain), weights), index);
+        let granularity = run(&apportion(units.div_ceil(grain), weights), index);
         (
-            grains.start * grain..units.min(grains.end * grain),
+            granularity.start * grain..units.min(granularity.end * grain),
             index..index + 1,
         )
     } else {
         let room = inner
             .iter()
             .fold(1, |room: usize, &size| room.saturating_mul(size));
-        let teams = teams(units, weights, room.max(weights.len().div_ceil(units)));
-        let unit = teams.partition_point(|team| team.end <= index);
-        (unit..unit + 1, teams[unit].clone())
+        let rank_runs = rank_runs(units, weights, room.max(weights.len().div_ceil(units)));
+        let unit = rank_runs.partition_point(|ranks| ranks.end <= index);
+        (unit..unit + 1, rank_runs[unit].clone())
     };
     let mut parts = nested_parts(
         inner,
         block,
-        &weights[sharers.clone()],
-        index - sharers.start,
+        &weights[tp_size.clone()],
+        index - tp_size.start,
     );
     parts.insert(0, outer);
     parts
@@ -84,26 +84,26 @@ pub(crate) fn even_run(count: usize, runs: usize, index: usize) -> Range<usize> 
 }
 
 /// Deals runs of ranks to fewer `units`, at most `room` to each. Every unit is the same work, so
-/// each team in turn takes the size that makes it, or the mean of those to come, least light.
-fn teams(units: usize, weights: &[u128], room: usize) -> Vec<Range<usize>> {
+/// each run in turn takes the size that makes it, or the mean of those to come, least light.
+fn rank_runs(units: usize, weights: &[u128], room: usize) -> Vec<Range<usize>> {
     let ranks = weights.len();
     let mut before = vec![0];
     weights
         .iter()
         .for_each(|weight| before.push(before[before.len() - 1] + weight));
     let mut start = 0;
-    let team = |later: usize| {
+    let ranks = |later: usize| {
         let earliest = (start + 1).max(ranks.saturating_sub(later.saturating_mul(room)));
         let latest = start.saturating_add(room).min(ranks - later);
         let lighter = |&end: &usize| {
             ((before[end] - before[start]) * later as u128).min(before[ranks] - before[end])
         };
         let end = (earliest..=latest).max_by_key(lighter);
-        let team = start..end.expect("the teams have room for every rank");
-        start = team.end;
-        team
+        let ranks = start..end.expect("the runs have room for every rank");
+        start = ranks.end;
+        ranks
     };
-    (0..units).rev().map(team).collect()
+    (0..units).rev().map(ranks).collect()
 }
 
 /// Where part `index` lies, among parts of these lengths.
@@ -136,8 +136,8 @@ mod tests {
                 let even =
                     Vec::from_iter((0..few).map(|at| many / few + usize::from(at < many % few)));
                 assert_eq!(apportion(many, &vec![3; few]), even);
-                let teams = teams(few, &vec![3; many], many);
-                assert_eq!(Vec::from_iter(teams.iter().map(Range::len)), even);
+                let rank_runs = rank_runs(few, &vec![3; many], many);
+                assert_eq!(Vec::from_iter(rank_runs.iter().map(Range::len)), even);
             }
         }
     }

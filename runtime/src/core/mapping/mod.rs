@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::core::{Error, Result};
+
 pub(crate) use self::deal::even_run;
-pub(crate) use self::rank::{Among, Rank};
-use crate::core::error::{Error, Result};
+pub(crate) use self::rank::{CommGroup, Rank};
 
 pub(crate) const MAX_RANKS: usize = 1024;
 
@@ -100,8 +101,8 @@ impl Mapping {
         let rank = |index| Rank {
             mapping: mapping.clone(),
             stage: index / self.stage_size(),
-            group: index % self.stage_size() / self.sharers(),
-            share: index % self.sharers(),
+            group: index % self.stage_size() / self.tp_size(),
+            tp_rank: index % self.tp_size(),
         };
         Ok((0..world).map(rank).collect())
     }
@@ -124,7 +125,7 @@ impl Mapping {
     }
 
     /// The ranks of a group, which split the hinted axes among them.
-    pub(crate) fn sharers(&self) -> usize {
+    pub(crate) fn tp_size(&self) -> usize {
         self.tp / self.attention_dp
     }
 

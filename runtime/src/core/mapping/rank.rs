@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Mapping;
 use super::deal::{apportion, even_run, nested_parts, run};
-use crate::core::error::{Error, Result};
+use crate::core::{Error, Result};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rank {
@@ -14,22 +14,22 @@ pub(crate) struct Rank {
     /// Which of the stage's groups it is in. Each has tokens of its own, by attention DP or by `sp`.
     pub group: usize,
     /// The index within that group.
-    pub share: usize,
+    pub tp_rank: usize,
 }
 
 /// Which of a stage's ranks take part in a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Among {
+pub(crate) enum CommGroup {
     /// Those of one group, which have the same tokens.
-    Shares,
-    /// The one with this share in each group.
-    Groups,
+    Tp,
+    /// This tp rank of each attention-DP group.
+    Dp,
 }
 
 impl Rank {
     /// The number among all ranks.
     pub fn index(&self) -> usize {
-        self.group_ranks().start + self.share
+        self.group_ranks().start + self.tp_rank
     }
 
     pub fn is_in_last_stage(&self) -> bool {
@@ -42,23 +42,25 @@ impl Rank {
     }
 
     pub fn group_ranks(&self) -> Range<usize> {
-        let first = self.stage_ranks().start + self.group * self.mapping.sharers();
-        first..first + self.mapping.sharers()
+        let first = self.stage_ranks().start + self.group * self.mapping.tp_size();
+        first..first + self.mapping.tp_size()
     }
 
     /// The numbers of the ranks that make a collective with this one, in order.
-    pub fn partners(&self, among: Among) -> impl ExactSizeIterator<Item = usize> + use<> {
+    pub fn partners(&self, comm_group: CommGroup) -> impl ExactSizeIterator<Item = usize> + use<> {
         let stage = self.stage_ranks();
-        match among {
-            Among::Shares => self.group_ranks().step_by(1),
-            Among::Groups => (stage.start + self.share..stage.end).step_by(self.mapping.sharers()),
+        match comm_group {
+            CommGroup::Tp => self.group_ranks().step_by(1),
+            CommGroup::Dp => {
+                (stage.start + self.tp_rank..stage.end).step_by(self.mapping.tp_size())
+            }
         }
     }
 
-    /// The range of each nested axis that any `share` of this group holds.
-    pub fn parts(&self, share: usize, sizes: &[usize], block: usize) -> Vec<Range<usize>> {
+    /// The range of each nested axis that any `tp_rank` of this group holds.
+    pub fn parts(&self, tp_rank: usize, sizes: &[usize], block: usize) -> Vec<Range<usize>> {
         let weights = Vec::from_iter(self.group_ranks().map(|rank| self.weight(rank) as u128));
-        nested_parts(sizes, block, &weights, share)
+        nested_parts(sizes, block, &weights, tp_rank)
     }
 
     /// This rank's run of `count` experts.
@@ -92,7 +94,7 @@ impl Rank {
             mapping: Arc::new(mapping),
             stage: 0,
             group: 0,
-            share: self.index() % tp / ep,
+            tp_rank: self.index() % tp / ep,
         }
     }
 

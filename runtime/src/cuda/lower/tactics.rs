@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use super::Lowering;
-use super::tiled::Tiling;
-use crate::cuda::schedule::Fork;
+use super::schedule::Fork;
 use crate::exec::tune::{Choices, DEFAULT, Key};
 use crate::graph::ops::CustomTactic;
 
@@ -18,15 +17,15 @@ pub(crate) enum Tactic {
     Library(usize),
     /// Copies of weights in flight.
     Stages(usize),
-    /// Rows in a tile, which decides between `few_rows.cu` and `grouped.cu`.
+    /// Rows in a tile, which decides between `grouped_gemv.cu` and `grouped_gemm.cu`.
     Tiles(usize),
-    /// `tiled.cu`.
+    /// `hopper_gemm.cu`.
     Tiled(Tiling),
     /// The fewest positions in a split of decoding's attention.
     Split(usize),
     /// Positions that attention reads at once.
     Keys(usize),
-    WithoutCopyEngine,
+    WithoutTma,
     WithoutWgmma,
     /// Narrow heads get no second block or band.
     Single,
@@ -38,7 +37,7 @@ pub(crate) enum Tactic {
 }
 
 /// One place in a step where there is a choice.
-pub(crate) struct Offer {
+pub(crate) struct TuningCandidate {
     pub key: Key,
     pub tactics: Vec<Tactic>,
     /// Those of the schedule that it is about.
@@ -50,35 +49,39 @@ pub(crate) struct Offer {
 pub(crate) enum Kind {
     Kernels,
     Collective,
-    /// Its groups have offers of their own.
+    /// Its groups have tuning candidates of their own.
     Fork,
 }
 
 /// What was chosen for each group, and for the fork that each group is in.
 #[derive(Default)]
-pub(crate) struct Picks(HashMap<(usize, bool), Tactic>);
+pub(crate) struct ChosenTactics(HashMap<(usize, bool), Tactic>);
 
-impl Picks {
+impl ChosenTactics {
     pub fn new(lowering: &Lowering, choices: &Choices) -> Self {
-        let mut picks = Self::default();
+        let mut chosen = Self::default();
         if choices.is_empty() {
-            return picks;
+            return chosen;
         }
-        for offer in &lowering.offers() {
-            let choice = choices.get(&offer.key, &offer.names(), offer.kind == Kind::Collective);
-            if let Some(tactic) = choice.and_then(|choice| offer.named(&choice.tactic)) {
-                picks.set(offer, tactic);
+        for candidate in &lowering.candidates() {
+            let choice = choices.get(
+                &candidate.key,
+                &candidate.names(),
+                candidate.kind == Kind::Collective,
+            );
+            if let Some(tactic) = choice.and_then(|choice| candidate.named(&choice.tactic)) {
+                chosen.set(candidate, tactic);
             }
         }
-        picks
+        chosen
     }
 
-    pub fn set(&mut self, offer: &Offer, tactic: Tactic) {
-        let is_fork = offer.kind == Kind::Fork;
-        (self.0).extend(offer.groups.iter().map(|&at| ((at, is_fork), tactic)));
+    pub fn set(&mut self, candidate: &TuningCandidate, tactic: Tactic) {
+        let is_fork = candidate.kind == Kind::Fork;
+        (self.0).extend(candidate.groups.iter().map(|&at| ((at, is_fork), tactic)));
     }
 
-    pub(super) fn of_group(&self, at: usize) -> Tactic {
+    pub fn of_group(&self, at: usize) -> Tactic {
         self.0.get(&(at, false)).copied().unwrap_or_default()
     }
 
@@ -87,12 +90,8 @@ impl Picks {
     }
 }
 
-impl Offer {
-    pub(super) fn new(
-        operation: &str,
-        shape: String,
-        others: impl IntoIterator<Item = Tactic>,
-    ) -> Self {
+impl TuningCandidate {
+    pub fn new(operation: &str, shape: String, others: impl IntoIterator<Item = Tactic>) -> Self {
         Self {
             key: Key {
                 operation: operation.into(),
@@ -124,7 +123,7 @@ impl fmt::Display for Tactic {
             Self::Tiled(tiling) => tiling.fmt(f),
             Self::Split(positions) => write!(f, "splits of {positions}"),
             Self::Keys(keys) => write!(f, "{keys} keys"),
-            Self::WithoutCopyEngine => f.write_str("without the copy engine"),
+            Self::WithoutTma => f.write_str("without TMA"),
             Self::WithoutWgmma => f.write_str("without wgmma"),
             Self::Single => f.write_str("one block and band"),
             Self::Cudnn => f.write_str("cuDNN"),
@@ -132,6 +131,28 @@ impl fmt::Display for Tactic {
             Self::Nccl => f.write_str("NCCL"),
             Self::OneStream => f.write_str("one stream"),
             Self::Custom(it) => write!(f, "{} on {} x {}", it.function, it.blocks, it.threads),
+        }
+    }
+}
+
+/// Of `hopper_gemm.cu`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Tiling {
+    /// In weight rows.
+    pub width: usize,
+    /// Blocks that divide the depth of a tile.
+    pub splits: usize,
+    /// Blocks that fetch the same weights together.
+    pub multicast: usize,
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tiles {} wide", self.width)?;
+        match (self.splits, self.multicast) {
+            (1, 1) => Ok(()),
+            (1, multicast) => write!(f, ", shared by {multicast}"),
+            (splits, _) => write!(f, ", split {splits} ways"),
         }
     }
 }

@@ -1,11 +1,12 @@
 //! The part of a step that is timed for one operation.
 
 use crate::core::{Result, Strategy};
-use crate::cuda::lower::{Kind, Launch, Lowering, Offer, Picks, Run, Tactic};
-use crate::cuda::placement::Form;
-use crate::cuda::schedule::Schedule;
+use crate::cuda::lower::{
+    ChosenTactics, Kind, Launch, Lowering, Resource, Schedule, Tactic, TuningCandidate,
+};
+use crate::cuda::sys::DeviceSlice;
 use crate::graph::BufferId;
-use crate::graph::ops::Op;
+use crate::graph::ops::{Dispatch, Op};
 
 /// An operation is timed in this many layers, one after another. So each has weights of its own, and
 /// starts while the last is ending, as it would in a step.
@@ -15,7 +16,7 @@ const MOST_BYTES: usize = 32 << 20;
 
 pub(crate) struct Excerpt {
     /// They have the same key and tactics.
-    pub offers: Vec<Offer>,
+    pub candidates: Vec<TuningCandidate>,
     pub hint: Option<Strategy>,
 }
 
@@ -23,89 +24,100 @@ impl Excerpt {
     /// One for each key in the step.
     pub fn all(lowering: &Lowering) -> Vec<Self> {
         let (record, schedule, mut all) = (lowering.record, lowering.schedule, Vec::<Self>::new());
-        for offer in lowering.offers() {
-            let written = ops(&offer, schedule).flat_map(Op::writes);
+        for candidate in lowering.candidates() {
+            let written = ops(&candidate, schedule).flat_map(Op::writes);
             let hint = written.map(|buffer| record.buffers[buffer].strategy).max();
             let hint = hint.flatten();
-            let Some(known) = all.iter_mut().find(|it| it.first().key == offer.key) else {
-                let offers = vec![offer];
-                all.push(Self { offers, hint });
+            let Some(known) = all.iter_mut().find(|it| it.first().key == candidate.key) else {
+                let candidates = vec![candidate];
+                all.push(Self { candidates, hint });
                 continue;
             };
             known.hint = known.hint.max(hint);
-            let bytes = used(&offer, schedule).map(|buffer| record.buffers[buffer].bytes());
-            let layers = known.offers.len() + 1;
+            let bytes = used(&candidate, schedule).map(|buffer| record.buffers[buffer].bytes());
+            let layers = known.candidates.len() + 1;
             // Two turns of peers in a row must not have the same slot.
-            if offer.kind != Kind::Collective
-                && offer.tactics == known.first().tactics
+            if candidate.kind != Kind::Collective
+                && candidate.tactics == known.first().tactics
                 && layers <= MOST_LAYERS
                 && layers * bytes.sum::<usize>() <= MOST_BYTES
             {
-                known.offers.push(offer);
+                known.candidates.push(candidate);
             }
         }
         all
     }
 
-    pub fn first(&self) -> &Offer {
-        &self.offers[0]
+    pub fn first(&self) -> &TuningCandidate {
+        &self.candidates[0]
     }
 
     /// All that it reads or writes.
     pub fn buffers(&self, schedule: &Schedule) -> Vec<BufferId> {
-        let offers = self.offers.iter();
-        offers.flat_map(|offer| used(offer, schedule)).collect()
+        let candidates = self.candidates.iter();
+        candidates
+            .flat_map(|candidate| used(candidate, schedule))
+            .collect()
     }
 
-    /// What is inside it goes by `picks`.
+    /// What is inside it goes by `chosen`.
     pub fn launches(
         &self,
         lowering: Lowering,
-        mut picks: Picks,
+        mut chosen: ChosenTactics,
         tactic: Tactic,
     ) -> Result<Vec<Launch>> {
-        (self.offers.iter()).for_each(|offer| picks.set(offer, tactic));
+        (self.candidates.iter()).for_each(|candidate| chosen.set(candidate, tactic));
         let mut launches = Vec::new();
-        for offer in &self.offers {
-            launches.extend(lowering.launches_of(offer, &picks)?);
+        for candidate in &self.candidates {
+            launches.extend(lowering.launches_of(candidate, &chosen)?);
         }
         Ok(launches)
     }
 
     /// The numbers that it gives to the rest of the step.
-    pub fn results(&self, lowering: &Lowering) -> Vec<Run> {
+    pub fn results(&self, lowering: &Lowering) -> Vec<DeviceSlice> {
         let (record, schedule) = (lowering.record, lowering.schedule);
-        let buffers = (self.offers.iter()).flat_map(|offer| results(offer, schedule));
-        let run = |buffer| lowering.run(record.whole(buffer));
+        let buffers = (self.candidates.iter()).flat_map(|candidate| results(candidate, schedule));
+        let run = |buffer| lowering.slice(record.whole(buffer));
         buffers.map(run).collect()
     }
 
     /// The input of a collective, if it was written where later turns have written over it.
-    pub fn lost_input(&self, lowering: &Lowering) -> Option<Run> {
-        match lowering.schedule.groups[self.first().groups[0]].form {
-            Form::BetweenPeers(turn) if turn.is_in_place => Some(lowering.run(turn.x)),
+    pub fn lost_input(&self, lowering: &Lowering) -> Option<DeviceSlice> {
+        match lowering.schedule.groups[self.first().groups[0]]
+            .kernels
+            .resource()
+        {
+            Resource::PeerSlot(slot) => slot.input.map(|x| lowering.slice(x)),
             _ => None,
         }
     }
 }
 
-fn ops<'a>(offer: &'a Offer, schedule: &'a Schedule) -> impl Iterator<Item = &'a Op> {
-    offer.groups.iter().flat_map(|&at| schedule.groups[at].ops)
+fn ops<'a>(candidate: &'a TuningCandidate, schedule: &'a Schedule) -> impl Iterator<Item = &'a Op> {
+    candidate
+        .groups
+        .iter()
+        .flat_map(|&at| schedule.groups[at].ops)
 }
 
-fn used<'a>(offer: &'a Offer, schedule: &'a Schedule) -> impl Iterator<Item = BufferId> {
-    ops(offer, schedule).flat_map(|op| [op.reads(), op.writes()].concat())
+fn used<'a>(
+    candidate: &'a TuningCandidate,
+    schedule: &'a Schedule,
+) -> impl Iterator<Item = BufferId> {
+    ops(candidate, schedule).flat_map(|op| [op.reads(), op.writes()].concat())
 }
 
-/// What only the offer's own operations read may never be stored. Codes and lists are no numbers.
-fn results(offer: &Offer, schedule: &Schedule) -> Vec<BufferId> {
-    let numbers = ops(offer, schedule).flat_map(|op| match op {
+/// What only the candidate's own operations read may never be stored. Quantised values and index lists are not compared.
+fn results(candidate: &TuningCandidate, schedule: &Schedule) -> Vec<BufferId> {
+    let numbers = ops(candidate, schedule).flat_map(|op| match op {
         Op::Quantize(_) => Vec::new(),
-        Op::Dispatch { routing, .. } => vec![routing.weights.buffer],
+        Op::Dispatch(Dispatch { routing, .. }) => vec![routing.weights.buffer],
         _ => op.writes(),
     });
     let is_read_outside = |buffer: &BufferId| {
-        let inside = ops(offer, schedule).filter(|op| op.reads().contains(buffer));
+        let inside = ops(candidate, schedule).filter(|op| op.reads().contains(buffer));
         schedule.readers[*buffer] > inside.count()
     };
     numbers.filter(is_read_outside).collect()

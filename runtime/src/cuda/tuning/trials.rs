@@ -6,12 +6,12 @@ use super::compare;
 use super::excerpt::Excerpt;
 use crate::core::{Error, Result, uniform};
 use crate::cuda::Cuda;
-use crate::cuda::driver::Graph;
-use crate::cuda::events::Stopwatch;
-use crate::cuda::lower::{KernelLaunch, Kind, Launch, Lowering, Offer, Picks, Run, Tactic, sweep};
-use crate::cuda::memory::{Memory, Pinned};
-use crate::cuda::schedule::Schedule;
-use crate::cuda::step::Shape;
+use crate::cuda::compile::KernelLaunch;
+use crate::cuda::lower::{
+    ChosenTactics, Kind, Launch, Lowering, Schedule, Shape, Tactic, TuningCandidate,
+};
+use crate::cuda::ops::utility::sweep;
+use crate::cuda::sys::{DeviceSlice, Graph, Memory, Pinned, Stopwatch};
 use crate::exec::tune::{Choices, Key, Operation, Subject};
 use crate::graph::Record;
 
@@ -33,8 +33,8 @@ pub(crate) struct Trial {
     layers: usize,
     is_collective: bool,
     /// Noise for a [lost input](Excerpt::lost_input).
-    input: Option<(Run, Pinned)>,
-    results: Vec<Run>,
+    input: Option<(DeviceSlice, Pinned)>,
+    results: Vec<DeviceSlice>,
     /// What the default gives.
     expected: OnceCell<Vec<Vec<u8>>>,
 }
@@ -67,11 +67,11 @@ impl<'a> Trials<'a> {
     pub fn operations(&mut self) -> Result<Vec<Operation>> {
         let (mut operations, mut likely) = (Vec::new(), Vec::new());
         for excerpt in &self.excerpts {
-            let Offer { key, kind, .. } = excerpt.first();
+            let TuningCandidate { key, kind, .. } = excerpt.first();
             let (mut tactics, mut launches) = (Vec::new(), Vec::new());
             for &tactic in &excerpt.first().tactics {
                 // One that cannot be lowered gets its warning when it is prepared.
-                let own = excerpt.launches(self.lowering(), Picks::default(), tactic);
+                let own = excerpt.launches(self.lowering(), ChosenTactics::default(), tactic);
                 let own = own.unwrap_or_default();
                 if self.exists(tactic, &own) {
                     tactics.push(tactic.to_string());
@@ -117,9 +117,9 @@ impl<'a> Trials<'a> {
 
     /// Puts on the stream what must come before a run.
     fn set_up(&self, trial: &Trial) -> Result<()> {
-        if let Some(links) = self.cuda.links.as_ref().filter(|_| trial.is_collective) {
+        if let Some(comm) = self.cuda.comm.as_ref().filter(|_| trial.is_collective) {
             // Until then, a peer may be reading the slot.
-            links.meet_group()?;
+            comm.meet_group()?;
         }
         (trial.input.iter())
             .try_for_each(|(run, noise)| noise.start_upload(0..run.bytes(), run.address))
@@ -143,7 +143,7 @@ impl<'a> Trials<'a> {
         Ok(results)
     }
 
-    fn noise(&self, run: Run) -> Result<(Run, Pinned)> {
+    fn noise(&self, run: DeviceSlice) -> Result<(DeviceSlice, Pinned)> {
         let seed = self.cuda.program.rank.index() as u64;
         let values = Vec::from_iter((0..run.len).map(|n| uniform(seed, n as u64) - 0.5));
         let mut memory = Pinned::zeroed(&self.cuda.gpu, run.bytes())?;
@@ -161,10 +161,11 @@ impl Subject for Trials<'_> {
             .and_then(|excerpt| Some((excerpt, excerpt.first().named(tactic)?)))
             .ok_or_else(|| Error::Device(format!("{} has no such tactic", key.operation)))?;
         let lowering = self.lowering();
-        let launches = excerpt.launches(lowering, Picks::new(&lowering, choices), tactic)?;
+        let launches =
+            excerpt.launches(lowering, ChosenTactics::new(&lowering, choices), tactic)?;
         let input = excerpt.lost_input(&lowering).map(|run| self.noise(run));
         Ok(Trial {
-            layers: excerpt.offers.len(),
+            layers: excerpt.candidates.len(),
             is_collective: excerpt.first().kind == Kind::Collective,
             input: input.transpose()?,
             results: excerpt.results(&lowering),

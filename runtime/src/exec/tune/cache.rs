@@ -7,8 +7,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::choices::{Choice, Key, Platform};
-use crate::checkpoint::files::open_regular;
-use crate::core::{Draft, Error, Result};
+use crate::checkpoint::open_regular;
+use crate::core::{AtomicFile, Error, Result};
 
 const VERSION: u64 = 1;
 /// As version 1 was first written. It must open in every release.
@@ -72,7 +72,7 @@ fn rewrite(path: &Path, entry: &Entry) -> io::Result<()> {
     };
     let (old, new) = (text(path)?, serde_json::to_string(entry)?);
     let lines = Vec::from_iter(old.lines().filter(stays).chain([&new, ""]));
-    let mut draft = Draft::new_in(folder)?;
+    let mut draft = AtomicFile::new_in(folder)?;
     draft.file.write_all(lines.join("\n").as_bytes())?;
     draft.file.set_permissions(lock.metadata()?.permissions())?;
     draft.file.sync_data()?;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cache::{self, Entry};
 use crate::core::Result;
-use crate::exec::channel::Post;
+use crate::exec::Channel;
 
 /// What a measurement depends on, beside the operation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,12 +58,12 @@ impl Choices {
     }
 
     /// Forgets each lockstep choice that any other rank of the group lacks, or has otherwise.
-    pub fn agree(&mut self, post: &Post, group: Range<usize>) -> Result<()> {
+    pub fn agree(&mut self, channel: &Channel, group: Range<usize>) -> Result<()> {
         let in_lockstep = self.chosen.iter().filter(|(_, choice)| choice.lockstep);
         let own: BTreeMap<Key, String> = in_lockstep
             .map(|(key, choice)| (key.clone(), choice.tactic.clone()))
             .collect();
-        let all = post.gather(group, &own)?;
+        let all = channel.gather(group, &own)?;
         self.chosen.retain(|key, choice| {
             !choice.lockstep || all.iter().all(|other| other.get(key) == own.get(key))
         });

@@ -1,6 +1,6 @@
 //! Chooses among an operation's tactics by measuring them, across ranks. It knows no device.
 
-mod cache;
+pub(crate) mod cache;
 mod choices;
 mod round;
 mod task;
@@ -9,29 +9,29 @@ mod tests;
 
 use indicatif::ProgressBar;
 
+use crate::core::{Result, Tuned, Tuning, progress};
+use crate::exec::{Executor, Step};
+
 pub use self::cache::check_tuning_cache;
 pub(crate) use self::choices::{Choices, Key, Platform};
 pub(crate) use self::round::{Subject, tune};
 pub(crate) use self::task::Operation;
-use crate::core::{Result, Tuned, Tuning, progress};
-use crate::exec::backend::Ranks;
-use crate::exec::step::Step;
 
 /// The first of every operation's tactics: what runs without a cache.
 pub(crate) const DEFAULT: &str = "default";
 
 /// Runs a model's steps for tuning, and collects what the ranks report.
-pub(crate) struct Tour<'a> {
-    pub ranks: &'a mut dyn Ranks,
+pub(crate) struct TuningRun<'a> {
+    pub executor: &'a mut dyn Executor,
     tuning: Tuning,
     progress: ProgressBar,
     found: Vec<Tuned>,
 }
 
-impl<'a> Tour<'a> {
-    pub fn new(ranks: &'a mut dyn Ranks, tuning: Tuning, steps: usize, shows: bool) -> Self {
+impl<'a> TuningRun<'a> {
+    pub fn new(executor: &'a mut dyn Executor, tuning: Tuning, steps: usize, shows: bool) -> Self {
         Self {
-            ranks,
+            executor,
             tuning,
             progress: progress::bar("tuning {wide_bar} {pos}/{len} {msg}", steps, shows),
             found: Vec::new(),
@@ -46,9 +46,9 @@ impl<'a> Tour<'a> {
         };
         // Later steps may use what this one measures.
         self.tuning.again = false;
-        self.ranks.start(&step)?;
+        self.executor.start(&step)?;
         for tuned in self
-            .ranks
+            .executor
             .finish(&step)?
             .into_iter()
             .flat_map(|it| it.tuned)

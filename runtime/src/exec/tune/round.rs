@@ -7,7 +7,7 @@ use super::DEFAULT;
 use super::choices::{Choice, Choices, Key};
 use super::task::{Listing, Operation, Task};
 use crate::core::{Result, Strategy, Tuned};
-use crate::exec::channel::Post;
+use crate::exec::Channel;
 
 /// Tactics take turns, so that a drifting clock favours none. The median counts.
 const TURNS: usize = 9;
@@ -29,13 +29,13 @@ pub(crate) trait Subject {
 }
 
 /// Every rank of the job calls this together, each with operations whose keys differ. Without a
-/// post, there is only one.
+/// channel, there is only one.
 pub(crate) fn tune(
     subject: &mut impl Subject,
     operations: Vec<Operation>,
     choices: &mut Choices,
     strategy: Strategy,
-    post: Option<&Post>,
+    channel: Option<&Channel>,
 ) -> Result<Vec<Tuned>> {
     let with_cached = |it: Operation| {
         let cached = choices.get(&it.key, &it.tactics, it.lockstep.is_some());
@@ -45,13 +45,13 @@ pub(crate) fn tune(
         platform: choices.platform.clone(),
         operations: operations.into_iter().map(with_cached).collect(),
     };
-    let listings = match post {
-        Some(post) => post.gather(post.world(), &listing)?,
+    let listings = match channel {
+        Some(channel) => channel.gather(channel.world(), &listing)?,
         None => vec![listing],
     };
-    let (rank, mut report) = (post.map_or(0, Post::address), Vec::new());
+    let (rank, mut report) = (channel.map_or(0, Channel::address), Vec::new());
     for task in Task::all(&listings, strategy) {
-        if !task.team.contains(&rank) {
+        if !task.ranks.contains(&rank) {
             continue;
         }
         let mut warnings = Vec::new();
@@ -63,7 +63,7 @@ pub(crate) fn tune(
                     subject,
                     choices,
                     task: &task,
-                    post,
+                    channel,
                     rank,
                 };
                 let choice = round.choose(&mut warnings)?;
@@ -78,7 +78,7 @@ pub(crate) fn tune(
             microseconds: choice.microseconds,
             default_microseconds: choice.default_microseconds,
             was_cached: task.hit.is_some(),
-            ranks: task.team,
+            ranks: task.ranks,
             warnings,
         });
     }
@@ -93,7 +93,7 @@ struct Round<'a, S: Subject> {
     default: S::Trial,
     choices: &'a Choices,
     task: &'a Task<'a>,
-    post: Option<&'a Post>,
+    channel: Option<&'a Channel>,
     rank: usize,
 }
 
@@ -169,7 +169,7 @@ impl<S: Subject> Round<'_, S> {
         Ok(self.in_step(fault.map(warning))?.map_or(Ok(trial), Err))
     }
 
-    /// In lockstep, waits for the team, and makes any member's failure everyone's.
+    /// In lockstep, waits for its group of ranks, and makes any member's failure everyone's.
     fn in_step(&self, failure: Option<String>) -> Result<Option<String>> {
         match self.task.lockstep {
             true => Ok(self.gather(failure)?.into_iter().flatten().next()),
@@ -178,8 +178,8 @@ impl<S: Subject> Round<'_, S> {
     }
 
     fn gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
-        match self.post {
-            Some(post) => post.gather(self.task.team.iter().copied(), &own),
+        match self.channel {
+            Some(channel) => channel.gather(self.task.ranks.iter().copied(), &own),
             None => Ok(vec![own]),
         }
     }

@@ -31,8 +31,8 @@ pub(super) struct Listing {
 /// An operation, and the ranks that will come to one choice for it.
 pub(super) struct Task<'a> {
     pub key: &'a Key,
-    pub team: Vec<usize>,
-    /// Those that the whole team has.
+    pub ranks: Vec<usize>,
+    /// Those that all of them have.
     pub tactics: Vec<&'a str>,
     pub lockstep: bool,
     /// What every member's cache says, if they say the same.
@@ -70,8 +70,8 @@ impl<'a> Task<'a> {
                 (None, Strategy::Independent) => (Strategy::Independent, 1),
                 (None, strategy) => (strategy, members.len()),
             };
-            for team in members.chunks(size) {
-                let task = Self::new(team, strategy, dealt);
+            for ranks in members.chunks(size) {
+                let task = Self::new(ranks, strategy, dealt);
                 if strategy == Strategy::Parallel && task.hit.is_none() {
                     dealt += task.tactics.len();
                 }
@@ -81,16 +81,16 @@ impl<'a> Task<'a> {
         tasks
     }
 
-    fn new(team: &[Member<'a>], strategy: Strategy, dealt: usize) -> Self {
-        let (_, first, cached) = team[0];
-        let is_common = |tactic: &&String| team.iter().all(|it| it.1.tactics.contains(tactic));
+    fn new(ranks: &[Member<'a>], strategy: Strategy, dealt: usize) -> Self {
+        let (_, first, cached) = ranks[0];
+        let is_common = |tactic: &&String| ranks.iter().all(|it| it.1.tactics.contains(tactic));
         let is_shared = |choice: &&Choice| {
-            (team.iter()).all(|it| it.2.is_some_and(|other| other.tactic == choice.tactic))
+            (ranks.iter()).all(|it| it.2.is_some_and(|other| other.tactic == choice.tactic))
         };
         let tactics = first.tactics.iter().filter(is_common);
         Self {
             key: &first.key,
-            team: team.iter().map(|member| member.0).collect(),
+            ranks: ranks.iter().map(|member| member.0).collect(),
             tactics: tactics.map(String::as_str).collect(),
             lockstep: first.lockstep.is_some(),
             hit: cached.filter(is_shared),
@@ -102,8 +102,8 @@ impl<'a> Task<'a> {
     pub fn is_timed_by(&self, tactic: usize, rank: usize) -> bool {
         match self.strategy {
             Strategy::Independent | Strategy::Merge => true,
-            Strategy::Broadcast => rank == self.team[0],
-            Strategy::Parallel => rank == self.team[(self.dealt + tactic) % self.team.len()],
+            Strategy::Broadcast => rank == self.ranks[0],
+            Strategy::Parallel => rank == self.ranks[(self.dealt + tactic) % self.ranks.len()],
         }
     }
 }

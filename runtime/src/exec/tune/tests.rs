@@ -7,9 +7,9 @@ use std::thread;
 use std::time::Duration;
 
 use super::*;
-use crate::core::Strategy::{self, Broadcast, Independent, Merge, Parallel};
+use crate::core::tuning::Strategy::{self, Broadcast, Independent, Merge, Parallel};
 use crate::core::{Error, Tuned};
-use crate::exec::channel::Post;
+use crate::exec::Channel;
 
 const STRATEGIES: [Strategy; 4] = [Independent, Broadcast, Merge, Parallel];
 /// In place of a time.
@@ -24,7 +24,7 @@ fn scripted(shape: &str, times: &[f64]) -> Scripted {
     let others = (1..times.len()).map(|tactic| tactic.to_string());
     let operation = Operation {
         key: Key {
-            operation: "product".into(),
+            operation: "matmul".into(),
             shape: shape.into(),
         },
         tactics: [DEFAULT.into()].into_iter().chain(others).collect(),
@@ -43,7 +43,7 @@ fn collective(group: std::ops::Range<usize>, times: &[f64]) -> Scripted {
 
 struct Script {
     operations: Vec<Scripted>,
-    post: Post,
+    channel: Channel,
     /// Each as `shape/tactic`.
     timed: BTreeSet<String>,
 }
@@ -58,7 +58,7 @@ impl Script {
     /// A collective ends only if the whole group makes the same one.
     fn run(&self, trial: &Trial) -> Result<f64> {
         if let Some(group) = trial.lockstep.clone() {
-            let all = self.post.gather(group, &trial.name)?;
+            let all = self.channel.gather(group, &trial.name)?;
             assert!(all.iter().all(|name| *name == trial.name));
         }
         match trial.time {
@@ -118,30 +118,30 @@ fn choices(device: &str, file: Option<&Path>) -> Choices {
 /// Panics if any rank hangs.
 fn on_ranks<I: Send + 'static, T: Send + 'static>(
     inputs: Vec<I>,
-    work: impl Fn(I, &Post) -> Result<T> + Copy + Send + 'static,
+    work: impl Fn(I, &Channel) -> Result<T> + Copy + Send + 'static,
 ) -> Vec<Result<T>> {
-    let start = |(post, input): (Post, I)| {
+    let start = |(channel, input): (Channel, I)| {
         let (sender, receiver) = mpsc::channel();
         thread::spawn(move || {
-            sender.send(work(input, &post).inspect_err(|error| post.fail(error)))
+            sender.send(work(input, &channel).inspect_err(|error| channel.fail(error)))
         });
         receiver
     };
-    let posts = Post::of_threads(inputs.len());
-    let running = Vec::from_iter(posts.into_iter().zip(inputs).map(start));
+    let channels = Channel::of_threads(inputs.len());
+    let running = Vec::from_iter(channels.into_iter().zip(inputs).map(start));
     let end = |rank: mpsc::Receiver<_>| rank.recv_timeout(Duration::from_secs(30)).unwrap();
     running.into_iter().map(end).collect()
 }
 
 fn try_tuning(strategy: Strategy, ranks: Vec<(Vec<Scripted>, Choices)>) -> Vec<Result<Seen>> {
-    on_ranks(ranks, move |(operations, mut choices), post| {
+    on_ranks(ranks, move |(operations, mut choices), channel| {
         let listed = operations.iter().map(|it| it.0.clone()).collect();
         let mut script = Script {
             operations,
-            post: post.clone(),
+            channel: channel.clone(),
             timed: BTreeSet::new(),
         };
-        let report = tune(&mut script, listed, &mut choices, strategy, Some(post))?;
+        let report = tune(&mut script, listed, &mut choices, strategy, Some(channel))?;
         let timed = script.timed.into_iter().collect();
         Ok(Seen { timed, report })
     })
@@ -377,8 +377,8 @@ fn at_the_start_a_group_keeps_only_the_lockstep_choices_that_all_have() {
     let cache = |file| choices("", Some(&folder.path().join(file)));
     tuning_with(Merge, vec![(operations.clone(), cache("full"))]);
     for (other, expected) in [("full", [true, true]), ("none", [true, false])] {
-        let agreed = on_ranks(vec![cache("full"), cache(other)], |mut choices, post| {
-            choices.agree(post, 0..2).map(|()| choices)
+        let agreed = on_ranks(vec![cache("full"), cache(other)], |mut choices, channel| {
+            choices.agree(channel, 0..2).map(|()| choices)
         });
         let first = agreed[0].as_ref().unwrap();
         let has = |(it, _): &Scripted| first.get(&it.key, &it.tactics, it.lockstep.is_some());

@@ -10,7 +10,7 @@ use super::adapters::Targets;
 use crate::checkpoint::{Changes, Checkpoint, StoredTensor, TensorRef, Tensors};
 use crate::core::{Error, Result};
 use crate::graph::model::Weight;
-use crate::graph::{Record, Slab};
+use crate::graph::{Record, WeightBuffer};
 
 /// The checkpoint as the model that has this outline reads it, with these adapters at these scales.
 pub(crate) fn bind(
@@ -25,9 +25,9 @@ pub(crate) fn bind(
         };
     };
     let weights = whole
-        .slabs
+        .weight_buffers
         .iter()
-        .flat_map(Slab::weights)
+        .flat_map(WeightBuffer::weights)
         .chain(&whole.tied);
     let weights = Vec::from_iter(weights);
     let mut binding = Binding {

@@ -3,7 +3,7 @@
 mod adapters;
 mod binding;
 mod lora;
-mod packing;
+pub(crate) mod packing;
 mod slice;
 mod source;
 mod values;

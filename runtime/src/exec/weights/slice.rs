@@ -9,7 +9,7 @@ use super::values::Values;
 use crate::checkpoint::Checkpoint;
 use crate::core::{Dtype, FP8, Result};
 use crate::graph::model::Weight;
-use crate::graph::{Slab, matching};
+use crate::graph::{WeightBuffer, matching};
 
 /// What one thread copies at a time.
 pub(super) const TASK_BYTES: usize = 1 << 18;
@@ -25,10 +25,10 @@ pub(super) struct Slice<'a> {
 }
 
 impl<'a> Slice<'a> {
-    /// One expert's, of one of the slab's weights.
+    /// One expert's, of one of the weight buffer's weights.
     pub fn new(
         checkpoint: &'a Checkpoint,
-        slab: &Slab,
+        weight_buffer: &WeightBuffer,
         weight: &Weight,
         expert: usize,
     ) -> Result<Self> {
@@ -49,14 +49,14 @@ impl<'a> Slice<'a> {
             Some((name, tensor)) => Values::stored(checkpoint, name, tensor)?,
             // Only a bare config has got this far without the tensor.
             None => {
-                let format = slab
+                let format = weight_buffer
                     .quantized
                     .filter(|it| !it.is_converted)
                     .map(|it| it.format);
                 Values::random(&weight.stored_names[0], &weight.stored_shape(), format)
             }
         };
-        let is_converted = slab.quantized.is_some_and(|it| it.is_converted);
+        let is_converted = weight_buffer.quantized.is_some_and(|it| it.is_converted);
         let (rows, columns) = weight.stored_runs();
         Ok(Self {
             values,

@@ -3,8 +3,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use crate::checkpoint::{Checkpoint, CodedTensor, StoredTensor};
-use crate::core::{Dtype, FP4, FP8, Format, Result, uniform};
+use crate::checkpoint::{Checkpoint, QuantizedTensor, StoredTensor};
+use crate::core::{Dtype, Element, FP4, FP8, Format, Result, Scale, uniform};
 
 /// The largest input that the static scales of random weights expect.
 const RANDOM_INPUT_PEAK: f32 = 8.0;
@@ -12,12 +12,12 @@ const RANDOM_INPUT_PEAK: f32 = 8.0;
 pub(super) enum Values<'a> {
     Stored { dtype: Dtype, bytes: &'a [u8] },
     Random { seed: u64, mean: f32, spread: f32 },
-    Coded(Codes<'a>),
+    Quantized(QuantizedValues<'a>),
 }
 
 /// A quantised tensor.
-pub(super) enum Codes<'a> {
-    Stored(CodedTensor<'a>),
+pub(super) enum QuantizedValues<'a> {
+    Stored(QuantizedTensor<'a>),
     Random {
         format: Format,
         seed: u64,
@@ -32,8 +32,8 @@ impl<'a> Values<'a> {
         name: &str,
         tensor: StoredTensor<'a>,
     ) -> Result<Self> {
-        Ok(match checkpoint.coded(name, tensor)? {
-            Some(coded) => Self::Coded(Codes::Stored(coded)),
+        Ok(match checkpoint.quantized(name, tensor)? {
+            Some(quantized) => Self::Quantized(QuantizedValues::Stored(quantized)),
             None => Self::Stored {
                 dtype: tensor.readable_type(name)?,
                 bytes: tensor.bytes,
@@ -53,7 +53,7 @@ impl<'a> Values<'a> {
         };
         let seed = hasher.finish();
         match format.zip(shape.last()) {
-            Some((format, &length)) => Self::Coded(Codes::Random {
+            Some((format, &length)) => Self::Quantized(QuantizedValues::Random {
                 format,
                 seed,
                 spread,
@@ -79,7 +79,9 @@ impl<'a> Values<'a> {
                     out,
                 );
             }
-            Self::Coded(ref codes) => encode(elements.map(|index| codes.value(index)), to, out),
+            Self::Quantized(ref quantized) => {
+                encode(elements.map(|index| quantized.value(index)), to, out)
+            }
         }
     }
 }
@@ -88,7 +90,7 @@ fn encode(values: impl Iterator<Item = f32>, to: Dtype, out: &mut [u8]) {
     to.encode_all(&Vec::from_iter(values), out);
 }
 
-impl Codes<'_> {
+impl QuantizedValues<'_> {
     fn format(&self) -> Format {
         match self {
             Self::Stored(tensor) => tensor.format,
@@ -98,14 +100,18 @@ impl Codes<'_> {
 
     /// The bytes from the one with this element on, as a checkpoint has them.
     pub fn copy(&self, element: usize, out: &mut [u8]) {
-        let first = element / self.format().codes_per_byte();
+        let first = element / self.format().values_per_byte();
         match *self {
-            Self::Stored(ref tensor) => out.copy_from_slice(&tensor.codes[first..][..out.len()]),
+            Self::Stored(ref tensor) => {
+                out.copy_from_slice(&tensor.quantized[first..][..out.len()])
+            }
             Self::Random { format, seed, .. } => {
                 for (index, out) in (first as u64..).zip(out) {
-                    *out = match format {
-                        Format::Nvfp4 => (256.0 * uniform(seed, index)) as u8,
-                        _ => FP8.encode(2.0 * FP8.largest * (uniform(seed, index) - 0.5)),
+                    *out = match format.element {
+                        Element::E2M1 => (256.0 * uniform(seed, index)) as u8,
+                        Element::E4M3 => {
+                            FP8.encode(2.0 * FP8.largest * (uniform(seed, index) - 0.5))
+                        }
                     };
                 }
             }
@@ -125,15 +131,14 @@ impl Codes<'_> {
         let gain = |row: usize| {
             0.5 + uniform(
                 !seed,
-                (row * length + element % length / format.block()) as u64,
+                (row * length + element % length / format.block_columns()) as u64,
             )
         };
-        match format {
-            Format::Fp8 => 1.0,
-            Format::Fp8Blocks => {
-                gain(element / length / format.block()) * spread / (2.0 * FP8.largest)
-            }
-            Format::Nvfp4 => FP8.round(gain(element / length) * FP8.largest / 2.0, 1.0),
+        let gain = gain(element / length / format.block_rows());
+        match format.block_scale() {
+            None => 1.0,
+            Some(Scale::F32) => gain * spread / (2.0 * FP8.largest),
+            Some(Scale::E4M3) => FP8.round(gain * FP8.largest / 2.0, 1.0),
         }
     }
 
@@ -147,10 +152,11 @@ impl Codes<'_> {
                 length,
             } => {
                 let gain = 0.5 + uniform(seed.rotate_left(32), (element / length) as u64);
-                match format {
-                    Format::Fp8 => gain * spread / (2.0 * FP8.largest),
-                    Format::Fp8Blocks => 1.0,
-                    Format::Nvfp4 => gain * spread / (FP4.largest * FP8.largest),
+                match (format.has_row_scales, format.block) {
+                    (false, _) => 1.0,
+                    (true, None) => gain * spread / (2.0 * format.largest()),
+                    // Block scales are around half of their largest.
+                    (true, Some(_)) => gain * spread / format.largest(),
                 }
             }
         }
@@ -159,20 +165,16 @@ impl Codes<'_> {
     pub fn input_scale(&self) -> Option<f32> {
         match self {
             Self::Stored(tensor) => tensor.input_scale,
-            Self::Random {
-                format: Format::Nvfp4,
-                ..
-            } => Some(RANDOM_INPUT_PEAK / (FP4.largest * FP8.largest)),
-            Self::Random { .. } => Some(RANDOM_INPUT_PEAK / FP8.largest),
+            Self::Random { format, .. } => Some(RANDOM_INPUT_PEAK / format.largest()),
         }
     }
 
     fn value(&self, element: usize) -> f32 {
         let mut byte = [0];
         self.copy(element, &mut byte);
-        let code = match self.format() {
-            Format::Nvfp4 => FP4.decode(byte[0] >> (element % 2 * 4) & 15),
-            _ => FP8.decode(byte[0]),
+        let code = match self.format().element {
+            Element::E2M1 => FP4.decode(byte[0] >> (element % 2 * 4) & 15),
+            Element::E4M3 => FP8.decode(byte[0]),
         };
         code * self.block_scale(element) * self.row_scale(element)
     }

@@ -2,14 +2,13 @@
 
 use std::f32::consts::TAU;
 
-use super::layout::reorder;
 use super::scheduler::Scheduler;
-use super::signature::{Named, Signature, one_sample};
-use super::{Array, Denoiser, Inputs, joined};
+use super::{Denoiser, VELOCITY};
 use crate::core::{Error, Result, uniform};
 use crate::exec::{Floats, Step};
+use crate::front::dense::{Array, Inputs, Named, Signature, joined, one_sample, reorder};
 use crate::graph::model::Tokens;
-use crate::graph::{Arguments, Entry, Program, Schedule};
+use crate::graph::{Arguments, Program, Schedule};
 
 const MAX_STEPS: usize = 10_000;
 const LATENTS: &str = "latents";
@@ -113,8 +112,8 @@ impl Denoiser {
     ///
     /// Classifier-free guidance runs the model a second time, with each input `negative_x` in place of `x`.
     pub fn denoise(&mut self, inputs: &Inputs, denoising: &Denoising) -> Result<Array> {
-        let (signature, mut tokens) = (self.signature(Entry::Velocity)?, self.tokens);
-        let schedule = denoising.schedule(&self.whole, &mut tokens)?;
+        let (signature, mut tokens) = (self.runner.signature(VELOCITY)?, self.runner.tokens);
+        let schedule = denoising.schedule(&self.runner.whole, &mut tokens)?;
         let scale = denoising.classifier_free(&signature)?;
         let passes = passes(inputs, scale)?;
         let (mut batch, mut lengths) = (1, Vec::new());
@@ -135,7 +134,8 @@ impl Denoiser {
             .token_axes()
             .map(|axis| tokens.length(axis))
             .product();
-        let mut scheduler = Scheduler::open(&self.checkpoint, denoising.steps, &schedule, count)?;
+        let mut scheduler =
+            Scheduler::open(&self.runner.checkpoint, denoising.steps, &schedule, count)?;
 
         let mut latents = start(
             &signature,
@@ -171,7 +171,7 @@ impl Denoiser {
                     give(step, GUIDANCE, vec![denoising.guidance]);
                 }
             }
-            let velocities = self.run(&steps, result, &tokens)?;
+            let velocities = self.runner.run_steps(&steps, result, &tokens)?;
             scheduler.step(index, &mut latents, &guided(velocities, scale));
             progress.inc(1);
         }

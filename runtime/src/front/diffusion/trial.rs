@@ -1,22 +1,22 @@
 //! A step on made-up inputs, for tuning, `bench`, `verify` and `plan`.
 
 use super::denoise::{Denoising, noise};
-use super::signature::{Signature, named};
-use super::{Array, Denoiser, Inputs, joined};
+use super::{Denoiser, VELOCITY};
 use crate::core::{Device, Error, Result, Tuned, Tuning};
-use crate::exec::tune::Tour;
+use crate::exec::tune::TuningRun;
 use crate::exec::{Step, Timing};
-use crate::front::engine::LayerOutput;
+use crate::front::dense::{Array, Inputs, Signature, joined, named};
+use crate::front::layer_outputs::LayerOutput;
+use crate::graph::Program;
 use crate::graph::model::Tokens;
 use crate::graph::ops::Port;
-use crate::graph::{Entry, Program};
 
 /// What one step of the sampling loop runs, without classifier-free guidance.
 pub struct Trial {
     steps: Vec<Step>,
     result: Port,
     tokens: Tokens,
-    /// Of products and attention, over all samples.
+    /// Of matmuls and attention, over all samples.
     pub flops: f64,
 }
 
@@ -28,8 +28,8 @@ pub(crate) fn sample_like(
     denoising: &Denoising,
     context: usize,
 ) -> Result<(Signature, Tokens)> {
-    let signature = match Signature::of(whole, Entry::Velocity) {
-        Err(Error::Model(_)) => Signature::of(whole, Entry::Forward),
+    let signature = match Signature::of(whole, VELOCITY) {
+        Err(Error::Model(_)) => Signature::of(whole, "forward"),
         outcome => outcome,
     }?;
     denoising.schedule(whole, &mut tokens)?;
@@ -50,19 +50,25 @@ impl Denoiser {
         tuning: Tuning,
     ) -> Result<Vec<Tuned>> {
         let steps = self.trial(denoising, 1, context)?.steps;
-        if self.summary.device == Device::Cpu {
+        if self.summary().device == Device::Cpu {
             return Ok(Vec::new());
         }
-        let mut tour = Tour::new(&mut *self.ranks, tuning, steps.len(), self.shows_progress);
+        let mut run = TuningRun::new(
+            &mut *self.runner.executor,
+            tuning,
+            steps.len(),
+            self.shows_progress,
+        );
         for step in steps {
-            tour.visit("a step".into(), step)?;
+            run.visit("a step".into(), step)?;
         }
-        Ok(tour.finish())
+        Ok(run.finish())
     }
 
     #[doc(hidden)]
     pub fn trial(&self, denoising: &Denoising, batch: usize, context: usize) -> Result<Trial> {
-        let (signature, tokens) = sample_like(&self.whole, self.tokens, denoising, context)?;
+        let (signature, tokens) =
+            sample_like(&self.runner.whole, self.runner.tokens, denoising, context)?;
         let mut inputs = Inputs::new();
         for (seed, port) in (0..).zip(&signature.inputs) {
             let shape = port.shape(batch, &tokens)?;
@@ -72,8 +78,8 @@ impl Denoiser {
         let inputs = named(&inputs);
         let steps =
             Vec::from_iter((0..batch).map(|sample| signature.step(&inputs, sample, &tokens)));
-        let record = self.whole.record(steps[0].bucket())?;
-        let flops = record.ops.iter().map(|op| record.flops(op));
+        let record = self.runner.whole.record(steps[0].bucket())?;
+        let flops = record.ops.iter().map(|op| op.fixed_cost(&record).flops);
         Ok(Trial {
             flops: batch as f64 * flops.sum::<f64>(),
             steps,
@@ -84,7 +90,8 @@ impl Denoiser {
 
     #[doc(hidden)]
     pub fn run_trial(&mut self, trial: &Trial) -> Result<Vec<f32>> {
-        self.run(&trial.steps, &trial.result, &trial.tokens)
+        self.runner
+            .run_steps(&trial.steps, &trial.result, &trial.tokens)
             .map(joined)
     }
 
@@ -94,9 +101,10 @@ impl Denoiser {
         let mut timings = Vec::new();
         for step in &mut trial.steps {
             step.profiled = true;
-            self.ranks.start(step)?;
+            self.runner.executor.start(step)?;
             timings.extend(
-                self.ranks
+                self.runner
+                    .executor
                     .finish(step)?
                     .into_iter()
                     .flat_map(|it| it.timings),
@@ -109,7 +117,9 @@ impl Denoiser {
     #[doc(hidden)]
     pub fn trace_trial(&mut self, mut trial: Trial) -> Result<Vec<LayerOutput>> {
         let values = self.run_trial(&trial)?;
-        let mut outputs = self.trace(trial.steps.swap_remove(0), &trial.tokens)?;
+        let mut outputs = self
+            .runner
+            .trace(trial.steps.swap_remove(0), &trial.tokens)?;
         outputs.push(LayerOutput {
             name: trial.result.name.into(),
             width: values.len(),

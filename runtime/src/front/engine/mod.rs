@@ -1,7 +1,7 @@
 //! Runs sequences of different lengths, which join and leave a batch between steps.
 
+mod block_manager;
 mod load;
-mod pool;
 mod schedule;
 mod sequence;
 #[cfg(test)]
@@ -11,21 +11,20 @@ mod tuning;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use self::pool::Pool;
-pub use self::sequence::{Acceptance, Event, Finish, Request, SequenceId};
+use self::block_manager::BlockManager;
 use self::sequence::{Sequence, Ticket};
-pub use self::trace::LayerOutput;
-pub(crate) use self::trace::layer_outputs;
 use crate::core::{Error, LogitsProcessors, Options, PAGE_TOKENS, Result};
-use crate::exec::{Ranks, Reply, Step, Timing, answers};
+use crate::exec::{Executor, Reply, Step, Timing, answers};
 use crate::front::summary::Summary;
+
+pub use self::sequence::{Acceptance, Event, Finish, Request, SequenceId};
 
 /// A loaded model, and the sequences that it is working on.
 pub struct Engine {
-    ranks: Box<dyn Ranks>,
+    executor: Box<dyn Executor>,
     /// How many steps can be under way at once: one for each stage.
     depth: usize,
-    /// The steps under way, oldest first, with a ticket for each span.
+    /// The steps under way, oldest first, with a ticket for each chunk.
     under_way: VecDeque<(Step, Vec<Ticket>)>,
     /// Those of the oldest steps under way, if they have been waited for already.
     replies: VecDeque<Vec<Reply>>,
@@ -39,7 +38,7 @@ pub struct Engine {
     shows_progress: bool,
     acceptance: Acceptance,
     /// One for each group of ranks.
-    pools: Vec<Pool>,
+    block_managers: Vec<BlockManager>,
     /// The oldest `max_batch`, in order. Older sequences get tokens and pages before younger ones.
     sequences: Vec<Sequence>,
     /// The rest, which no step looks at.
@@ -50,16 +49,16 @@ pub struct Engine {
 }
 
 impl Engine {
-    fn new(ranks: Box<dyn Ranks>, summary: Summary, options: &Options) -> Self {
-        let places = ranks.places();
+    fn new(executor: Box<dyn Executor>, summary: Summary, options: &Options) -> Self {
+        let capacity = executor.capacity();
         Self {
-            pools: vec![Pool::new(places); options.mapping.attention_dp],
+            block_managers: vec![BlockManager::new(capacity); options.mapping.attention_dp],
             summary: Summary {
-                cache_positions: places.pages * PAGE_TOKENS,
-                state_sequences: places.slots,
+                cache_positions: capacity.pages * PAGE_TOKENS,
+                state_sequences: capacity.slots,
                 ..summary
             },
-            ranks,
+            executor,
             depth: if options.only_rank.is_some() {
                 1
             } else {
@@ -132,7 +131,7 @@ impl Engine {
     pub fn cancel(&mut self, id: SequenceId) -> Result<()> {
         if self.queue.remove(&id).is_none() {
             let mut sequence = self.sequences.remove(self.index(id)?);
-            self.pools[sequence.group].release(&mut sequence.held);
+            self.block_managers[sequence.group].release(&mut sequence.block_table);
             self.admit();
         }
         Ok(())
@@ -151,7 +150,7 @@ impl Engine {
         if self.summary.state_bytes > 0 {
             sequence.forget_cache();
         }
-        self.pools[sequence.group].shrink(&mut sequence.held, pages);
+        self.block_managers[sequence.group].shrink(&mut sequence.block_table, pages);
         Ok(())
     }
 
@@ -174,7 +173,7 @@ impl Engine {
             {
                 self.start(next)?;
             }
-            if let Some(next) = self.follow() {
+            if let Some(next) = self.schedule_async() {
                 self.start(next)?;
             }
             let Some((step, tickets)) = self.under_way.pop_front() else {
@@ -189,17 +188,17 @@ impl Engine {
                     .iter_mut()
                     .for_each(|reply| timings.append(&mut reply.timings));
             }
-            for ((span, ticket), answer) in
-                step.spans.iter().zip(tickets).zip(answers(&step, replies))
+            for ((chunk, ticket), answer) in
+                step.chunks.iter().zip(tickets).zip(answers(&step, replies))
             {
                 let sequence = self
                     .index(ticket.0)
                     .ok()
                     .map(|index| &mut self.sequences[index]);
                 if let Some(sequence) = sequence.filter(|it| it.ticket() == ticket) {
-                    self.acceptance.drafted += span.guesses().len();
+                    self.acceptance.drafted += chunk.draft_tokens().len();
                     self.acceptance.accepted += answer.tokens.len().saturating_sub(1);
-                    events.extend(sequence.advance(span, answer));
+                    events.extend(sequence.advance(chunk, answer));
                 }
             }
         }
@@ -223,13 +222,13 @@ impl Engine {
     }
 
     fn start(&mut self, (step, tickets): (Step, Vec<Ticket>)) -> Result<()> {
-        let started = self.ranks.start(&step);
+        let started = self.executor.start(&step);
         self.under_way.push_back((step, tickets));
         started.inspect_err(|_| self.forget_caches())
     }
 
     fn finish(&mut self, step: &Step) -> Result<Vec<Reply>> {
-        self.ranks
+        self.executor
             .finish(step)
             .inspect_err(|_| self.forget_caches())
     }

@@ -2,10 +2,10 @@
 
 use std::mem;
 
-use super::pool::Held;
+use super::block_manager::BlockTable;
 use super::schedule::Room;
 use crate::core::{Error, LogitsProcessors, PAGE_TOKENS, ProcessorState, Result, Sampling};
-use crate::exec::{Answer, Span};
+use crate::exec::{ChunkOutput, SequenceChunk};
 
 /// A prompt to continue.
 #[derive(Clone, Debug)]
@@ -82,7 +82,7 @@ pub enum Finish {
     Overflow,
 }
 
-/// Names a sequence until it goes back, which voids its spans that are under way.
+/// Names a sequence until it goes back, which voids its chunks that are under way.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Ticket(pub SequenceId, u64);
 
@@ -90,11 +90,11 @@ pub(super) struct Sequence {
     pub id: SequenceId,
     /// The group of ranks whose cache its pages are in.
     pub group: usize,
-    pub held: Held,
+    pub block_table: BlockTable,
     /// The prompt, then what was generated.
     tokens: Vec<u32>,
     /// Drafts of the tokens after those.
-    guesses: Vec<u32>,
+    draft_tokens: Vec<u32>,
     /// How many of `tokens` are in the cache: never all of them.
     cached: usize,
     /// How many are in the cache or under way.
@@ -126,8 +126,8 @@ impl Sequence {
         Self {
             id,
             group: 0,
-            held: Held::default(),
-            guesses: Vec::new(),
+            block_table: BlockTable::default(),
+            draft_tokens: Vec::new(),
             cached: 0,
             sent: 0,
             setbacks: 0,
@@ -155,13 +155,13 @@ impl Sequence {
         self.sent == self.len()
     }
 
-    /// The positions that its next step may write: its tokens, their guesses, and new drafts.
+    /// The positions that its next step may write: its tokens, their draft tokens, and new drafts.
     pub fn reach(&self, drafts: usize) -> usize {
-        (self.len() + self.guesses.len() + drafts.saturating_sub(1)).min(self.room)
+        (self.len() + self.draft_tokens.len() + drafts.saturating_sub(1)).min(self.room)
     }
 
-    /// The next span. It returns the logits of all its tokens or of none.
-    pub fn take_span(&mut self, room: Room, chunk: usize, drafts: usize) -> Span {
+    /// The next chunk. It returns the logits of all its tokens or of none.
+    pub fn take_chunk(&mut self, room: Room, chunk: usize, drafts: usize) -> SequenceChunk {
         let (start, logits) = (self.sent, self.owed.contains(&self.sent));
         let len = if logits {
             (self.owed.end - start).min(room.rows)
@@ -172,78 +172,82 @@ impl Sequence {
         };
         let known = start + len.min(room.tokens).min(chunk);
         self.sent = known;
-        let mut span = Span {
+        let mut chunk = SequenceChunk {
             group: self.group,
             tokens: self.tokens[start..known].to_vec(),
             start,
-            slot: self.held.slot.expect("it is running") as usize,
+            slot: self.block_table.slot.expect("it is running") as usize,
             logits,
             sampling: self.sampling,
             next: self.tokens.get(known).copied(),
-            ..Span::default()
+            ..SequenceChunk::default()
         };
         if known == self.len() && known < self.end {
-            // No guess is run that could only give a token past the end.
+            // No draft token is run that could only give a token past the end.
             let last = (self.end - 1).min(self.room);
-            let spare = (room.tokens - span.tokens.len()).min(room.rows - 1);
-            let guesses = self.guesses.len().min(spare).min(last - known);
-            span.tokens.extend(&self.guesses[..guesses]);
-            span.drawn = known..known + guesses + 1;
+            let spare = (room.tokens - chunk.tokens.len()).min(room.rows - 1);
+            let draft_tokens = self.draft_tokens.len().min(spare).min(last - known);
+            chunk.tokens.extend(&self.draft_tokens[..draft_tokens]);
+            chunk.sampled = known..known + draft_tokens + 1;
             if let Some(processors) = &mut self.processors {
                 let edits = |drafts| {
                     processors.edits(
                         &self.tokens,
-                        &self.guesses[..drafts],
+                        &self.draft_tokens[..drafts],
                         known + drafts,
                         &self.stop,
                     )
                 };
-                span.edits = (0..=guesses).map(edits).collect();
+                chunk.edits = (0..=draft_tokens).map(edits).collect();
             }
-            span.drafts = drafts.min(self.room + 1 - span.end());
+            chunk.drafts = drafts.min(self.room + 1 - chunk.end());
         }
-        let written = span.end() + span.drafts.saturating_sub(1);
-        let pages = self.held.pages.iter().take(written.div_ceil(PAGE_TOKENS));
-        span.pages = pages.copied().collect();
-        span
+        let written = chunk.end() + chunk.drafts.saturating_sub(1);
+        let pages = self
+            .block_table
+            .pages
+            .iter()
+            .take(written.div_ceil(PAGE_TOKENS));
+        chunk.pages = pages.copied().collect();
+        chunk
     }
 
-    /// Whether its next step can be described before the token that is being drawn is known, and only
+    /// Whether its next step can be described before the token that is being sampled is known, and only
     /// a stop token could make that step needless.
-    pub fn can_run_ahead(&self) -> bool {
+    pub fn can_schedule_async(&self) -> bool {
         let waits = (self.processors.as_ref()).is_some_and(|it| it.processors.read_last_token());
         self.len() + 1 < self.end && self.len() < self.room && !waits
     }
 
-    /// The span of the token that is being drawn, whose id the ranks fill in.
-    pub fn take_following_span(&mut self) -> Span {
+    /// The chunk of the token that is being sampled, whose id the ranks fill in.
+    pub fn take_async_chunk(&mut self) -> SequenceChunk {
         let start = self.len();
         self.sent = start + 1;
         let edits =
             (self.processors.as_mut()).map(|it| it.edits(&self.tokens, &[], start + 1, &self.stop));
-        Span {
+        SequenceChunk {
             group: self.group,
             tokens: vec![0],
             start,
-            pages: self.held.pages.clone(),
-            slot: self.held.slot.expect("it is running") as usize,
-            drawn: start + 1..start + 2,
+            pages: self.block_table.pages.clone(),
+            slot: self.block_table.slot.expect("it is running") as usize,
+            sampled: start + 1..start + 2,
             edits: edits.into_iter().collect(),
             sampling: self.sampling,
-            ..Span::default()
+            ..SequenceChunk::default()
         }
     }
 
-    /// An event for each token that was drawn, or one if none was.
-    pub fn advance(&mut self, span: &Span, mut answer: Answer) -> Vec<Event> {
-        let overflowed = (!span.drawn.is_empty() && answer.tokens.is_empty())
+    /// An event for each token that was sampled, or one if none was.
+    pub fn advance(&mut self, chunk: &SequenceChunk, mut answer: ChunkOutput) -> Vec<Event> {
+        let overflowed = (!chunk.sampled.is_empty() && answer.tokens.is_empty())
             || !answer.logits.iter().all(|&logit| logit < f32::INFINITY);
-        let read_all = span.end() >= self.len();
-        self.cached += answer.kept(span);
+        let read_all = chunk.end() >= self.len();
+        self.cached += answer.kept(chunk);
         self.sent = self.sent.max(self.cached);
-        self.guesses = answer.drafts;
-        if span.logits && span.end() == self.owed.end {
-            let row = answer.logits.len() / span.tokens.len();
+        self.draft_tokens = answer.drafts;
+        if chunk.logits && chunk.end() == self.owed.end {
+            let row = answer.logits.len() / chunk.tokens.len();
             answer.draft_logits.truncate(answer.logits.len() - row);
         }
         self.owed.start = self.owed.start.max(self.cached);
@@ -295,7 +299,7 @@ impl Sequence {
 
     fn go_back(&mut self, cached: usize) {
         (self.cached, self.sent) = (cached, cached);
-        self.guesses.clear();
+        self.draft_tokens.clear();
         self.setbacks += 1;
     }
 }

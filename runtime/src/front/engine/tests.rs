@@ -5,29 +5,29 @@ use std::collections::HashMap;
 use super::*;
 use crate::core::mapping::Mapping;
 use crate::core::{Candidate, Device, Dtype, uniform};
-use crate::exec::{Floats, Places, Reply, Span, Vote};
+use crate::exec::{CacheCapacity, Floats, RankOutput, Reply, SequenceChunk};
 
 struct Digest {
     pages: usize,
     slots: HashMap<(u32, usize), u32>,
     is_alone: bool,
-    /// By each span of the last step.
-    drawn: Vec<Option<u32>>,
+    /// By each chunk of the last step.
+    sampled: Vec<Option<u32>>,
 }
 
 fn digest(tokens: impl Iterator<Item = u32>) -> u32 {
     tokens.fold(7, |sum, token| (sum * 31 + token) % 997)
 }
 
-impl Ranks for Digest {
-    fn places(&self) -> Places {
-        Places {
+impl Executor for Digest {
+    fn capacity(&self) -> CacheCapacity {
+        CacheCapacity {
             pages: self.pages,
             slots: usize::MAX,
         }
     }
 
-    fn runs_ahead(&self) -> bool {
+    fn supports_async_scheduling(&self) -> bool {
         self.is_alone
     }
 
@@ -35,27 +35,33 @@ impl Ranks for Digest {
         Ok(())
     }
 
-    fn finish(&mut self, Step { spans, follows, .. }: &Step) -> Result<Vec<Reply>> {
-        let slot = |span: &Span, at: usize| (span.pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
-        for (number, span) in spans.iter().enumerate() {
-            assert!(span.pages.iter().all(|&page| (page as usize) < self.pages));
-            for (&token, at) in span.tokens.iter().zip(span.start..) {
-                let token = if *follows {
-                    self.drawn[number].unwrap()
+    fn finish(
+        &mut self,
+        Step {
+            chunks, is_async, ..
+        }: &Step,
+    ) -> Result<Vec<Reply>> {
+        let slot =
+            |chunk: &SequenceChunk, at: usize| (chunk.pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
+        for (number, chunk) in chunks.iter().enumerate() {
+            assert!(chunk.pages.iter().all(|&page| (page as usize) < self.pages));
+            for (&token, at) in chunk.tokens.iter().zip(chunk.start..) {
+                let token = if *is_async {
+                    self.sampled[number].unwrap()
                 } else {
                     token
                 };
-                self.slots.insert(slot(span, at), token);
+                self.slots.insert(slot(chunk, at), token);
             }
         }
-        let answer = |span: &Span| {
-            let after = |last| digest((0..=last).map(|at| self.slots[&slot(span, at)]));
-            let end = span.start + span.tokens.len();
-            let asked = (span.start..end).filter(|_| span.logits);
-            Vote {
+        let answer = |chunk: &SequenceChunk| {
+            let after = |last| digest((0..=last).map(|at| self.slots[&slot(chunk, at)]));
+            let end = chunk.start + chunk.tokens.len();
+            let asked = (chunk.start..end).filter(|_| chunk.logits);
+            RankOutput {
                 logits: Floats(asked.map(|at| after(at) as f32).collect()),
-                candidates: span
-                    .drawn
+                candidates: chunk
+                    .sampled
                     .clone()
                     .map(|at| {
                         Some(Candidate {
@@ -64,16 +70,16 @@ impl Ranks for Digest {
                         })
                     })
                     .collect(),
-                ..Vote::default()
+                ..RankOutput::default()
             }
         };
-        let votes = Vec::from_iter(spans.iter().map(answer));
-        self.drawn = votes
+        let outputs = Vec::from_iter(chunks.iter().map(answer));
+        self.sampled = outputs
             .iter()
-            .map(|vote| Some((*vote.candidates.first()?)?.id))
+            .map(|output| Some((*output.candidates.first()?)?.id))
             .collect();
         Ok(vec![Reply {
-            votes,
+            outputs,
             ..Reply::default()
         }])
     }
@@ -111,7 +117,7 @@ fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
             pages,
             slots: HashMap::new(),
             is_alone: pp == 1,
-            drawn: Vec::new(),
+            sampled: Vec::new(),
         }),
         summary,
         &options,
@@ -317,11 +323,11 @@ fn tuning_leaves_running_sequences_alone() {
     let mut engine = engine(30, 50);
     let prompts = [70, 130, 3].map(|length| Vec::from_iter(0..length));
     let ids = (prompts.clone()).map(|prompt| engine.add(Request::new(prompt, 100)).unwrap());
-    let (mut events, free) = (Vec::new(), engine.pools[0].free_pages());
+    let (mut events, free) = (Vec::new(), engine.block_managers[0].free_pages());
     while !engine.is_idle() {
         events.extend(engine.step().unwrap());
         if events.len() % 7 == 0 {
-            engine.tour(crate::Tuning::default()).unwrap();
+            engine.run(crate::Tuning::default()).unwrap();
         }
     }
     for (id, prompt) in ids.into_iter().zip(prompts) {
@@ -329,16 +335,16 @@ fn tuning_leaves_running_sequences_alone() {
         let tokens = Vec::from_iter(own.filter_map(|event| event.token));
         assert_eq!(tokens, continued(prompt.clone(), 100)[prompt.len()..]);
     }
-    assert_eq!(engine.pools[0].free_pages(), free);
+    assert_eq!(engine.block_managers[0].free_pages(), free);
 }
 
 #[test]
 fn tuning_visits_each_bucket_that_there_is_room_for() {
-    /// Reports the tokens of each span of a step that is tuned.
+    /// Reports the tokens of each chunk of a step that is tuned.
     struct Visits(usize);
-    impl Ranks for Visits {
-        fn places(&self) -> Places {
-            Places {
+    impl Executor for Visits {
+        fn capacity(&self) -> CacheCapacity {
+            CacheCapacity {
                 pages: self.0,
                 slots: 99,
             }
@@ -348,7 +354,7 @@ fn tuning_visits_each_bucket_that_there_is_room_for() {
         }
         fn finish(&mut self, step: &Step) -> Result<Vec<Reply>> {
             let tuned = step.tuning.map(|tuning| crate::Tuned {
-                operation: format!("{}x{}", step.spans.len(), step.spans[0].tokens.len()),
+                operation: format!("{}x{}", step.chunks.len(), step.chunks[0].tokens.len()),
                 was_cached: !tuning.again,
                 ..Default::default()
             });
@@ -365,7 +371,7 @@ fn tuning_visits_each_bucket_that_there_is_room_for() {
             ..Options::default()
         };
         let mut engine = Engine::new(Box::new(Visits(pages)), engine(1, 1).summary, &options);
-        let tuned = engine.tour(crate::Tuning {
+        let tuned = engine.run(crate::Tuning {
             again: true,
             ..Default::default()
         })?;

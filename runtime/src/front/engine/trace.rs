@@ -1,25 +1,17 @@
-//! The output of every layer, put together from the ranks, for comparing it with another run's.
+//! Runs a prompt by itself, and keeps the output of every layer.
 
 use std::ops::Range;
 
 use super::Engine;
 use super::sequence::Request;
 use crate::core::{Error, Result};
-use crate::exec::{Reply, Span, Step, answers};
-use crate::graph::TapPlace;
+use crate::exec::{SequenceChunk, Step, answers};
+use crate::front::layer_outputs::{LayerOutput, layer_outputs};
 
 /// The last tokens go in one by one, which takes the kernels of decoding.
 const DECODED: usize = 3;
 /// A traced step keeps every layer's output at once, so it is short.
 const TRACED_TOKENS: usize = 64;
-
-/// The rows that a layer gave, as if one rank had run it.
-pub struct LayerOutput {
-    /// Its path in the checkpoint. Later calls of the same layer have `#2` and so on after it.
-    pub name: String,
-    pub width: usize,
-    pub values: Vec<f32>,
-}
 
 impl Engine {
     /// Each layer's output for a prompt, and last the logits. Less is fused
@@ -77,20 +69,20 @@ impl Engine {
         traced: bool,
     ) -> Result<Vec<LayerOutput>> {
         let rows = positions.len();
-        let span = Span {
+        let chunk = SequenceChunk {
             start: positions.start,
             pages: (0..self.pages_for(positions.end) as u32).collect(),
             tokens: tokens[positions].to_vec(),
             logits: true,
-            ..Span::default()
+            ..SequenceChunk::default()
         };
         let step = Step {
-            spans: vec![span],
+            chunks: vec![chunk],
             traced,
             ..Step::default()
         };
-        self.ranks.start(&step)?;
-        let mut replies = self.ranks.finish(&step)?;
+        self.executor.start(&step)?;
+        let mut replies = self.executor.finish(&step)?;
         replies.retain(|reply| reply.group == 0);
         // Any further rows only fill a bucket.
         let mut outputs = layer_outputs(&replies, self.depth, |_, _| ((0..rows).collect(), rows));
@@ -101,80 +93,5 @@ impl Engine {
             values,
         });
         Ok(outputs)
-    }
-}
-
-/// `rows` says where a group's rows of a tap lie, and among how many.
-pub(crate) fn layer_outputs(
-    replies: &[Reply],
-    stages: usize,
-    rows: impl Fn(&TapPlace, usize) -> (Vec<usize>, usize),
-) -> Vec<LayerOutput> {
-    let mut calls = Calls::default();
-    for stage in replies.chunks(replies.len() / stages) {
-        for (index, (tap, _)) in stage[0].taps.iter().enumerate() {
-            calls.add(tap, over_ranks(stage, index, |group| rows(tap, group)));
-        }
-    }
-    calls.outputs
-}
-
-fn over_ranks(
-    stage: &[Reply],
-    tap: usize,
-    rows: impl Fn(usize) -> (Vec<usize>, usize),
-) -> Vec<f32> {
-    let width = stage[0].taps[tap].0.width;
-    let mut values = vec![0.0; rows(0).1 * width];
-    for reply in stage {
-        let ((own, found), rows) = (&reply.taps[tap], rows(reply.group).0.into_iter());
-        let places = rows.flat_map(|row| own.columns.iter().map(move |at| row * width + at));
-        for (place, &value) in places.zip(&found.0) {
-            values[place] = if own.partial {
-                values[place] + value
-            } else {
-                value
-            };
-        }
-    }
-    values
-}
-
-/// Adds up the parts of each call of a layer. A part that comes again starts another call.
-#[derive(Default)]
-struct Calls<'a> {
-    outputs: Vec<LayerOutput>,
-    /// For each output, its layer and the parts that it has.
-    parts: Vec<(&'a str, Vec<usize>)>,
-}
-
-impl<'a> Calls<'a> {
-    fn add(&mut self, tap: &'a TapPlace, values: Vec<f32>) {
-        let mut earlier = (0..self.parts.len()).filter(|&call| self.parts[call].0 == tap.name);
-        let calls = earlier.clone().count();
-        let is_open = |&call: &usize| {
-            !self.parts[call].1.contains(&tap.part)
-                && self.outputs[call].values.len() == values.len()
-        };
-        if let Some(call) = earlier.next_back().filter(is_open) {
-            self.parts[call].1.push(tap.part);
-            self.outputs[call]
-                .values
-                .iter_mut()
-                .zip(values)
-                .for_each(|(sum, term)| *sum += term);
-        } else {
-            let name = if calls == 0 {
-                tap.name.clone()
-            } else {
-                format!("{}#{}", tap.name, calls + 1)
-            };
-            self.parts.push((&tap.name, vec![tap.part]));
-            self.outputs.push(LayerOutput {
-                name,
-                width: tap.width,
-                values,
-            });
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::checkpoint::{Checkpoint, ConfigFile};
 use crate::core::mapping::Mapping;
-use crate::core::{Device, Error, MAX_WANTED_ROWS, Result};
+use crate::core::{Device, Error, MAX_LOGIT_ROWS, Result};
 use crate::front::testing::{Subject, Trial};
 use crate::graph::model::{Axis, Loader};
 use crate::graph::{Model, Recorder, Tensor};
@@ -53,9 +53,9 @@ impl Block {
         tokens: usize,
         inputs: &[&[f32]],
     ) -> Result<Vec<f32>> {
-        if !(1..=MAX_WANTED_ROWS).contains(&tokens) {
+        if !(1..=MAX_LOGIT_ROWS).contains(&tokens) {
             return Err(Error::Request(format!(
-                "a block runs 1 to {MAX_WANTED_ROWS} tokens, not {tokens}"
+                "a block runs 1 to {MAX_LOGIT_ROWS} tokens, not {tokens}"
             )));
         }
         let values = inputs.iter().map(|input| input.to_vec()).collect();
@@ -92,7 +92,7 @@ impl Call<'_> {
 
 impl Subject for Block {
     fn model(&self, config: &ConfigFile, at: Loader) -> Result<Box<dyn Model>> {
-        Ok(Box::new(Alone {
+        Ok(Box::new(SingleRankExecutor {
             block: self.clone(),
             config: config.clone(),
             at,
@@ -100,13 +100,13 @@ impl Subject for Block {
     }
 }
 
-struct Alone {
+struct SingleRankExecutor {
     block: Block,
     config: ConfigFile,
     at: Loader,
 }
 
-impl Model for Alone {
+impl Model for SingleRankExecutor {
     fn record(&self, _: &str, cx: &Recorder) -> Result<()> {
         let call = Call {
             cx,

@@ -6,15 +6,11 @@
 mod block;
 
 pub use self::block::{Block, Call};
-pub use shardwright_macros::{Config, Layer};
-
 pub use crate::checkpoint::ConfigFile;
-pub use crate::graph::Rope;
-pub use crate::graph::model::Axis;
-pub use crate::graph::model::Layer;
-pub use crate::graph::model::Loader;
-pub use crate::graph::model::Weight;
-pub use crate::graph::model::{Embedding, Linear};
-pub use crate::graph::ops::{Attention, Cache};
-pub use crate::graph::ops::{CustomCall, CustomKernel, CustomOperands, CustomTactic};
-pub use crate::graph::{Recorder, Tensor};
+pub use crate::graph::model::{Axis, Embedding, Layer, Linear, Loader, Weight};
+pub use crate::graph::ops::{
+    Attention, Cache, CustomCall, CustomKernel, CustomOperands, CustomTactic, Mask, Softmax,
+};
+pub use crate::graph::{Recorder, Rope, Tensor};
+
+pub use shardwright_macros::{Config, Layer};

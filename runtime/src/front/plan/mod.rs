@@ -13,18 +13,18 @@ use serde::Serialize;
 use crate::checkpoint::Checkpoint;
 use crate::core::mapping::{Mapping, Rank};
 use crate::core::{
-    Error, MAX_STEP_TOKENS, MAX_WANTED_ROWS, Options, PAGE_TOKENS, Result, step_tokens,
+    Error, MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Options, PAGE_TOKENS, Result, step_tokens,
 };
 use crate::cuda::Preview;
-use crate::exec::{Places, Sample, Span};
+use crate::exec::{CacheCapacity, Sample, SequenceChunk};
 use crate::front::diffusion::{Denoising, sample_like};
 use crate::graph::model::{Axis, Tokens};
-use crate::graph::{Architecture, Entry, Family, Program, Record, Slab, context_limit};
+use crate::graph::passes::PASSES;
+use crate::graph::{Architecture, Entry, Family, Program, Record, WeightBuffer, context_limit};
 
 pub use self::section::Section;
-pub use crate::exec::StepSize;
-pub use crate::exec::Timing;
-pub use crate::exec::{Call, Collective, Launch, Packing};
+pub use crate::exec::{Launch, Timing};
+pub use crate::graph::{Call, Collective, Packing, StepSize};
 
 /// The context that is planned for unless one is stated, or the model's is shorter.
 const USUAL_CONTEXT: usize = 4096;
@@ -48,7 +48,8 @@ pub struct RankPlan {
     pub stage: usize,
     /// Which group of attention DP it is in, and its place there.
     pub group: usize,
-    pub share: usize,
+    #[serde(rename = "share")]
+    pub tp_rank: usize,
     /// The stage's part of the `@pipeline` loop, if the model has one.
     pub layers: Option<Range<usize>>,
     pub slices: Vec<Slice>,
@@ -93,10 +94,10 @@ impl<'a> Planner<'a> {
         let limit = context_limit(checkpoint.config())?.unwrap_or(usize::MAX);
         let context = context.unwrap_or(USUAL_CONTEXT.min(limit));
         let refusal = if !(1..=MAX_STEP_TOKENS).contains(&batch.saturating_mul(tokens))
-            || batch > MAX_WANTED_ROWS
+            || batch > MAX_LOGIT_ROWS
         {
             format!(
-                "a step holds 1 to {MAX_STEP_TOKENS} tokens of at most {MAX_WANTED_ROWS} sequences, \
+                "a step holds 1 to {MAX_STEP_TOKENS} tokens of at most {MAX_LOGIT_ROWS} sequences, \
                  not {tokens} for each of {batch}"
             )
         } else if context > limit {
@@ -108,7 +109,7 @@ impl<'a> Planner<'a> {
                 batch,
                 tokens,
                 context,
-                canvas: None,
+                resolution: None,
             };
             return Ok(Self {
                 family,
@@ -134,7 +135,7 @@ impl<'a> Planner<'a> {
         let (signature, tokens) =
             sample_like(&whole, whole.tokens.unwrap_or_default(), denoising, context)?;
         planner.sample = Some((signature.entry, tokens));
-        planner.step.canvas = Some([denoising.height, denoising.width, denoising.frames]);
+        planner.step.resolution = Some([denoising.height, denoising.width, denoising.frames]);
         Ok(planner)
     }
 
@@ -150,9 +151,9 @@ impl<'a> Planner<'a> {
     pub fn arrangements(&self, ranks: usize, like: &Mapping) -> Result<Vec<Plan>> {
         let plan = |mapping: Mapping| {
             let ranks = mapping.ranks().ok()?;
-            let is_new = distinct_shares(&self.family, &ranks[0]).ok()?;
+            let is_new = distinct_tp_ranks(&self.family, &ranks[0]).ok()?;
             let first_group = ranks.into_iter().filter(|rank| rank.group == 0);
-            let chosen = first_group.filter(|rank| is_new[rank.share]);
+            let chosen = first_group.filter(|rank| is_new[rank.tp_rank]);
             self.plan_of(&mapping, chosen.collect()).ok()
         };
         let with_experts = |split: Mapping| {
@@ -202,7 +203,25 @@ impl<'a> Planner<'a> {
         })
     }
 
-    fn rank(&self, program: &Program) -> Result<RankPlan> {
+    /// Each rank's record as text, after this one of the runtime's [`passes`].
+    pub fn records(&self, mapping: &Mapping, pass: &'static str) -> Result<Vec<String>> {
+        self.family.check(mapping)?;
+        let print = |program| {
+            let program = Program {
+                last_pass: Some(pass),
+                ..program
+            };
+            Ok(self.preview(&program)?.0.record.to_string())
+        };
+        self.family
+            .programs(mapping.ranks()?)?
+            .into_iter()
+            .map(print)
+            .collect()
+    }
+
+    /// A rank's step, and its size there.
+    fn preview(&self, program: &Program) -> Result<(Preview, StepSize)> {
         let groups = program.rank.mapping.attention_dp;
         let step = StepSize {
             batch: self.step.batch.div_ceil(groups),
@@ -220,46 +239,50 @@ impl<'a> Planner<'a> {
                 step_tokens(groups)
             )));
         }
-        let span = Span {
+        let chunk = SequenceChunk {
             tokens: vec![0; tokens],
             start: context - tokens,
             // Beyond these, it makes no difference how many there are.
             pages: vec![0; context.div_ceil(PAGE_TOKENS).min(MAX_STEP_TOKENS)],
-            drawn: context..context + 1,
-            ..Span::default()
+            sampled: context..context + 1,
+            ..SequenceChunk::default()
         };
-        let mut run = crate::exec::step::Step {
-            spans: vec![span; batch],
+        let mut run = crate::exec::Step {
+            chunks: vec![chunk; batch],
             ..Default::default()
         };
         if let Some((entry, tokens)) = self.sample {
             let lengths = tokens.over(program.rank.mapping.sp)?.lengths;
-            (run.entry, run.spans) = (entry, Vec::new());
+            (run.entry, run.chunks) = (entry, Vec::new());
             run.sample = Some(Sample {
                 lengths,
                 ..Sample::default()
             });
         }
-        let preview = Preview::new(program, &run)?;
+        Ok((Preview::new(program, &run)?, step))
+    }
+
+    fn rank(&self, program: &Program) -> Result<RankPlan> {
+        let (preview, step @ StepSize { batch, context, .. }) = self.preview(program)?;
         let record = &preview.record;
         let position_bytes: usize = (record.caches.iter())
             .map(|&cache| cache.position_bytes(program.dtype))
             .sum();
-        let places = Places {
+        let capacity = CacheCapacity {
             pages: batch.saturating_mul(context.div_ceil(PAGE_TOKENS)),
             slots: batch,
         };
-        let cache_bytes = places.bytes(Places {
+        let cache_bytes = capacity.bytes(CacheCapacity {
             pages: PAGE_TOKENS * position_bytes,
             slots: record.state_bytes(),
         });
-        let weight_bytes: usize = record.slabs.iter().map(Slab::bytes).sum();
+        let weight_bytes: usize = record.weight_buffers.iter().map(WeightBuffer::bytes).sum();
         let working_bytes = preview.working_bytes(program)?;
         Ok(RankPlan {
             rank: program.rank.index(),
             stage: program.rank.stage,
             group: program.rank.group,
-            share: program.rank.share,
+            tp_rank: program.rank.tp_rank,
             layers: record.layers.clone(),
             slices: slices(record),
             weight_bytes,
@@ -271,6 +294,11 @@ impl<'a> Planner<'a> {
             sections: section::fold(&preview, step),
         })
     }
+}
+
+/// The names of the runtime's passes, in order.
+pub fn passes() -> impl Iterator<Item = &'static str> {
+    PASSES.iter().map(|&(name, _)| name)
 }
 
 impl Plan {
@@ -301,8 +329,8 @@ impl RankPlan {
     }
 }
 
-/// For each share of the first rank's group, whether it holds other amounts than those before it.
-fn distinct_shares(family: &Family, first: &Rank) -> Result<Vec<bool>> {
+/// For each tp rank of the first rank's group, whether it holds other amounts than those before it.
+fn distinct_tp_ranks(family: &Family, first: &Rank) -> Result<Vec<bool>> {
     // On one stage, so that the record has every weight.
     let mapping = Arc::new(Mapping {
         pp: 1,
@@ -314,12 +342,12 @@ fn distinct_shares(family: &Family, first: &Rank) -> Result<Vec<bool>> {
     })?;
     let axes = weight_axes(&whole.outline()?, false);
     let mut seen = HashSet::new();
-    let is_new = |share| {
+    let is_new = |tp_rank| {
         seen.insert(Vec::from_iter(
-            axes.iter().map(|axis| axis.for_share(first, share).len),
+            axes.iter().map(|axis| axis.for_tp_rank(first, tp_rank).len),
         ))
     };
-    Ok((0..first.mapping.sharers()).map(is_new).collect())
+    Ok((0..first.mapping.tp_size()).map(is_new).collect())
 }
 
 fn slices(record: &Record) -> Vec<Slice> {
@@ -335,7 +363,7 @@ fn slices(record: &Record) -> Vec<Slice> {
 
 /// Those of experts are dealt out among other ranks than the rest.
 fn weight_axes(record: &Record, with_experts: bool) -> Vec<Axis> {
-    let weights = record.slabs.iter().flat_map(Slab::weights);
+    let weights = record.weight_buffers.iter().flat_map(WeightBuffer::weights);
     let weights = weights.filter(|weight| with_experts || weight.experts.is_none());
     let axes =
         weights.flat_map(|weight| weight.experts.iter().chain(weight.shape.iter().flatten()));

@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use crate::cuda::Preview;
-use crate::exec::{Launch, StepSize, slabs_of};
-use crate::graph::Record;
+use crate::exec::Launch;
 use crate::graph::ops::Op;
+use crate::graph::{Record, StepSize};
 
 /// The launches that each of some layers makes, or a run of launches outside any list of layers.
 #[derive(Debug, Serialize)]
@@ -75,11 +75,8 @@ impl Section {
 }
 
 fn first_weight<'a>(ops: &[Op], record: &'a Record) -> Option<&'a str> {
-    let slabs = ops.iter().flat_map(|op| match *op {
-        Op::Embed { table, .. } => vec![table],
-        _ => slabs_of(op),
-    });
-    let mut weights = slabs.flat_map(|slab| record.slabs[slab].weights());
+    let buffers = ops.iter().flat_map(|op| op.fixed_cost(record).weights);
+    let mut weights = buffers.flat_map(|(id, _)| record.weight_buffers[id].weights());
     weights.next().map(|weight| weight.name.as_str())
 }
 

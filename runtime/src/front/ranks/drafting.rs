@@ -8,37 +8,39 @@ use std::mem;
 
 use crate::core::Result;
 use crate::core::mapping::Rank;
-use crate::exec::{Answer, Backend, Places, Post, Reply, Span, Step, Vote, answers};
+use crate::exec::{
+    Backend, CacheCapacity, Channel, ChunkOutput, RankOutput, Reply, SequenceChunk, Step, answers,
+};
 use crate::graph::Entry;
 
 pub(super) struct Drafting {
     pub backend: Box<dyn Backend>,
     pub rank: Rank,
-    pub post: Option<Post>,
+    pub channel: Option<Channel>,
 }
 
 impl Backend for Drafting {
-    fn places(&self) -> Places {
-        self.backend.places()
+    fn capacity(&self) -> CacheCapacity {
+        self.backend.capacity()
     }
 
     fn run(&mut self, step: &Step) -> Result<Reply> {
         let mut reply = self.backend.run(step)?;
-        // Each span's place among its group's, and so among that group's votes.
-        let places = step.groups().flat_map(|spans| 0..spans.len());
+        // Each chunk's place among its group's, and so among that group's outputs.
+        let places = step.groups().flat_map(|chunks| 0..chunks.len());
         let (mut places, mut draft) = follow(step, places, &self.agree(step, &reply)?, first_draft);
-        while !draft.spans.is_empty() {
+        while !draft.chunks.is_empty() {
             let mut own = self.backend.run(&draft)?;
             let answers = self.agree(&draft, &own)?;
-            let all = draft.spans.iter().zip(&places).zip(&answers);
-            let of_group = all.filter(|((span, _), _)| span.group == self.rank.group);
-            for (((_, &place), answer), vote) in of_group.zip(&mut own.votes) {
-                let Vote {
+            let all = draft.chunks.iter().zip(&places).zip(&answers);
+            let of_group = all.filter(|((chunk, _), _)| chunk.group == self.rank.group);
+            for (((_, &place), answer), output) in of_group.zip(&mut own.outputs) {
+                let RankOutput {
                     draft_logits,
                     drafts,
                     ..
-                } = &mut reply.votes[place];
-                draft_logits.0.append(&mut vote.logits.0);
+                } = &mut reply.outputs[place];
+                draft_logits.0.append(&mut output.logits.0);
                 drafts.extend(&answer.tokens);
             }
             (places, draft) = follow(&draft, mem::take(&mut places), &answers, next_draft);
@@ -48,76 +50,79 @@ impl Backend for Drafting {
 }
 
 impl Drafting {
-    /// What was drawn for each span. All ranks of the stage learn it, so all make the same draft.
-    fn agree(&self, step: &Step, reply: &Reply) -> Result<Vec<Answer>> {
-        let without_logits = |vote: &Vote| Vote {
-            candidates: vote.candidates.clone(),
-            ..Vote::default()
+    /// What was sampled for each chunk. All ranks of the stage learn it, so all make the same draft.
+    fn agree(&self, step: &Step, reply: &Reply) -> Result<Vec<ChunkOutput>> {
+        let without_logits = |output: &RankOutput| RankOutput {
+            candidates: output.candidates.clone(),
+            ..RankOutput::default()
         };
         let own = Reply {
             group: reply.group,
-            votes: reply.votes.iter().map(without_logits).collect(),
+            outputs: reply.outputs.iter().map(without_logits).collect(),
             ..Reply::default()
         };
-        let replies = match &self.post {
-            Some(post) if self.rank.mapping.tp > 1 => post.gather(self.rank.stage_ranks(), &own)?,
+        let replies = match &self.channel {
+            Some(channel) if self.rank.mapping.tp > 1 => {
+                channel.gather(self.rank.stage_ranks(), &own)?
+            }
             _ => vec![own],
         };
         Ok(answers(step, replies))
     }
 }
 
-/// The draft that follows a step, and the place of each span that goes on in it. `go_on` counts
-/// state rows from the span's first.
+/// The draft that follows a step, and the place of each chunk that goes on in it. `go_on` counts
+/// state rows from the chunk's first.
 fn follow(
     step: &Step,
     places: impl IntoIterator<Item = usize>,
-    answers: &[Answer],
-    go_on: fn(&Span, &Answer) -> Option<Span>,
+    answers: &[ChunkOutput],
+    go_on: fn(&SequenceChunk, &ChunkOutput) -> Option<SequenceChunk>,
 ) -> (Vec<usize>, Step) {
-    let first_rows = step.groups().flat_map(|spans| {
-        let first_row =
-            |end: &mut usize, span: &Span| Some(mem::replace(end, *end + span.tokens.len()));
-        spans.iter().scan(0, first_row)
+    let first_rows = step.groups().flat_map(|chunks| {
+        let first_row = |end: &mut usize, chunk: &SequenceChunk| {
+            Some(mem::replace(end, *end + chunk.tokens.len()))
+        };
+        chunks.iter().scan(0, first_row)
     });
-    let all = step.spans.iter().zip(answers).zip(first_rows).zip(places);
-    let followers = all.filter_map(|(((span, answer), first_row), place)| {
-        let mut next = go_on(span, answer)?;
+    let all = step.chunks.iter().zip(answers).zip(first_rows).zip(places);
+    let followers = all.filter_map(|(((chunk, answer), first_row), place)| {
+        let mut next = go_on(chunk, answer)?;
         next.state_row += first_row;
         Some((place, next))
     });
-    let (places, spans) = followers.unzip();
+    let (places, chunks) = followers.unzip();
     let draft = Step {
-        entry: Entry::Draft,
-        spans,
+        entry: Entry::DRAFT,
+        chunks,
         ..Step::default()
     };
     (places, draft)
 }
 
-fn first_draft(span: &Span, answer: &Answer) -> Option<Span> {
-    let kept = answer.kept(span);
-    let next = answer.tokens.last().copied().or(span.next);
-    let tokens = Vec::from_iter(span.tokens[1..kept].iter().copied().chain(next));
-    let draws = span.drafts > 0 && !answer.tokens.is_empty();
-    let position = span.start + kept + 1;
-    (!tokens.is_empty()).then(|| Span {
+fn first_draft(chunk: &SequenceChunk, answer: &ChunkOutput) -> Option<SequenceChunk> {
+    let kept = answer.kept(chunk);
+    let next = answer.tokens.last().copied().or(chunk.next);
+    let tokens = Vec::from_iter(chunk.tokens[1..kept].iter().copied().chain(next));
+    let samplings = chunk.drafts > 0 && !answer.tokens.is_empty();
+    let position = chunk.start + kept + 1;
+    (!tokens.is_empty()).then(|| SequenceChunk {
         tokens,
-        drawn: position..position + usize::from(draws),
+        sampled: position..position + usize::from(samplings),
         state_row: 0,
         edits: Vec::new(),
-        ..span.clone()
+        ..chunk.clone()
     })
 }
 
-fn next_draft(span: &Span, answer: &Answer) -> Option<Span> {
-    (span.drafts > 1 && !answer.tokens.is_empty()).then(|| Span {
+fn next_draft(chunk: &SequenceChunk, answer: &ChunkOutput) -> Option<SequenceChunk> {
+    (chunk.drafts > 1 && !answer.tokens.is_empty()).then(|| SequenceChunk {
         tokens: answer.tokens.clone(),
-        start: span.end(),
+        start: chunk.end(),
         logits: false,
-        drawn: span.drawn.end..span.drawn.end + 1,
-        drafts: span.drafts - 1,
-        state_row: span.tokens.len() - 1,
-        ..span.clone()
+        sampled: chunk.sampled.end..chunk.sampled.end + 1,
+        drafts: chunk.drafts - 1,
+        state_row: chunk.tokens.len() - 1,
+        ..chunk.clone()
     })
 }

@@ -4,7 +4,7 @@ use crate::checkpoint::Checkpoint;
 use crate::core::{Options, PAGE_TOKENS, Result};
 use crate::cuda::has_gpu;
 use crate::exec::weights::bind;
-use crate::exec::{Capacity, Job, Places};
+use crate::exec::{CacheCapacity, CapacityBounds, Job};
 use crate::graph::{Architecture, Program, context_limit};
 
 /// The context of a model whose config states none, and the longest of any.
@@ -27,7 +27,7 @@ impl Job {
         for program in &mut programs {
             program.drafts = options.drafts > 0 && program.rank.is_in_last_stage();
         }
-        // A step holds guesses, and the drafts after them.
+        // A step holds the draft tokens to verify, and the next drafts.
         let length = options.max_length.unwrap_or(usize::MAX);
         let usable = context(checkpoint)?
             .min(length.saturating_add(2 * options.drafts))
@@ -39,7 +39,7 @@ impl Job {
             .map(|tokens| tokens.div_ceil(PAGE_TOKENS).min(usable));
         let mut outlines = programs.iter().map(Program::outline);
         let has_cache = outlines.any(|outline| outline.is_ok_and(|it| !it.caches.is_empty()));
-        let places = |pages, slots| Places {
+        let capacity = |pages, slots| CacheCapacity {
             pages: if has_cache { pages } else { 0 },
             slots,
         };
@@ -47,9 +47,9 @@ impl Job {
             checkpoint: checkpoint.clone(),
             options: options.clone(),
             device,
-            capacity: Capacity {
-                least: places(asked.unwrap_or(1), 1),
-                most: places(asked.unwrap_or(usable), options.max_batch),
+            bounds: CapacityBounds {
+                least: capacity(asked.unwrap_or(1), 1),
+                most: capacity(asked.unwrap_or(usable), options.max_batch),
             },
         };
         Ok((job, programs))

@@ -12,7 +12,7 @@ use super::handshake::{Acceptor, Peer, Status, TIMEOUT, greet};
 use super::key::{FILE, KEY, Key};
 use super::launcher::{ADDRESS, Launcher};
 use crate::core::{Error, Result};
-use crate::exec::{Frame, Wire};
+use crate::exec::{Connection, Frame};
 
 const PATIENCE: &str = "SHARDWRIGHT_JOIN_SECONDS";
 const USUAL_PATIENCE: Duration = Duration::from_secs(60);
@@ -74,11 +74,11 @@ pub(super) fn accept(
     mut acceptor: Acceptor,
     world: usize,
     mut patience: Patience,
-    mut watch: impl FnMut(&[Option<Arc<Wire>>]) -> Result<()>,
-) -> Result<Vec<Arc<Wire>>> {
+    mut watch: impl FnMut(&[Option<Arc<Connection>>]) -> Result<()>,
+) -> Result<Vec<Arc<Connection>>> {
     HAS_LOOKED.store(true, Ordering::SeqCst);
-    let mut wires = vec![None; world];
-    while let Some(absent) = (1..world).find(|&rank| wires[rank].is_none()) {
+    let mut connections = vec![None; world];
+    while let Some(absent) = (1..world).find(|&rank| connections[rank].is_none()) {
         let mut outcome = match patience.lasts() {
             true => Ok(()),
             false => Err(absence(absent, &acceptor, &patience)),
@@ -86,29 +86,29 @@ pub(super) fn accept(
         thread::sleep(POLL);
         for peer in acceptor.poll(Status::Ready) {
             match peer.status {
-                Status::Ready => outcome = outcome.and(admit(peer, world, &mut wires)),
+                Status::Ready => outcome = outcome.and(admit(peer, world, &mut connections)),
                 Status::Busy => patience.renew(),
             }
         }
-        if let Err(error) = outcome.and_then(|()| watch(&wires)) {
-            tell(&wires, &error.to_string());
+        if let Err(error) = outcome.and_then(|()| watch(&connections)) {
+            tell(&connections, &error.to_string());
             return Err(error);
         }
     }
-    Ok(wires.into_iter().flatten().collect())
+    Ok(connections.into_iter().flatten().collect())
 }
 
 fn admit(
     Peer { stream, rank, .. }: Peer,
     world: usize,
-    wires: &mut Vec<Option<Arc<Wire>>>,
+    connections: &mut Vec<Option<Arc<Connection>>>,
 ) -> Result<()> {
-    let wire = Wire::new(stream).ok();
-    if (1..world).contains(&rank) && wires[rank].is_none() {
-        wires[rank] = wire;
+    let connection = Connection::new(stream).ok();
+    if (1..world).contains(&rank) && connections[rank].is_none() {
+        connections[rank] = connection;
         return Ok(());
     }
-    wires.push(wire);
+    connections.push(connection);
     Err(Error::Device(format!(
         "a job of {world} ranks has no room for another rank {rank}"
     )))
@@ -133,18 +133,18 @@ fn key_advice() -> String {
     format!("give every rank the same {KEY}, or every machine the same ~/{FILE}")
 }
 
-/// The wire to rank 0, which may not be listening yet.
+/// The connection to rank 0, which may not be listening yet.
 pub(super) fn connect(
     address: &str,
     key: &Key,
     rank: usize,
     mut patience: Patience,
-) -> Result<Arc<Wire>> {
+) -> Result<Arc<Connection>> {
     HAS_LOOKED.store(true, Ordering::SeqCst);
     let cause = loop {
         let error = match call(address, key, rank, Status::Ready) {
-            Ok((stream, Some(Status::Ready))) => match Wire::new(stream) {
-                Ok(wire) => return Ok(wire),
+            Ok((stream, Some(Status::Ready))) => match Connection::new(stream) {
+                Ok(connection) => return Ok(connection),
                 Err(error) => error,
             },
             Ok((_, Some(Status::Busy))) => {
@@ -245,15 +245,15 @@ pub fn tell_other_ranks(cause: &str) {
     if rank > 0 {
         tell(&[connect(&address, &key, rank, patience).ok()], &cause);
     } else if let Ok(acceptor) = listen(&address, key) {
-        let _ = accept(acceptor, world, patience, |wires| {
-            tell(wires, &cause);
+        let _ = accept(acceptor, world, patience, |connections| {
+            tell(connections, &cause);
             Ok(())
         });
     }
 }
 
-fn tell(wires: &[Option<Arc<Wire>>], cause: &str) {
-    for wire in wires.iter().flatten() {
-        wire.write(&Frame::Failed(cause));
+fn tell(connections: &[Option<Arc<Connection>>], cause: &str) {
+    for connection in connections.iter().flatten() {
+        connection.write(&Frame::Failed(cause));
     }
 }

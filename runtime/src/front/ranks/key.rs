@@ -8,7 +8,7 @@ use std::{array, env};
 use ring::hmac;
 use ring::rand::SystemRandom;
 
-use crate::checkpoint::files::open_regular;
+use crate::checkpoint::open_regular;
 use crate::core::{Error, Result};
 
 pub(super) const KEY: &str = "SHARDWRIGHT_KEY";

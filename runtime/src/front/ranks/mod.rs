@@ -7,44 +7,49 @@ mod drafting;
 mod handshake;
 mod identity;
 mod job;
-mod join;
+pub(crate) mod join;
 mod key;
 mod launcher;
-mod team;
-mod worker;
+mod multi_rank;
+pub(crate) mod worker;
 
 use self::drafting::Drafting;
-pub(crate) use self::job::context;
-pub use self::join::{tell_other_ranks, while_busy};
 use self::launcher::Launcher;
-pub use self::launcher::{check_launcher, launched_rank};
-use self::team::Team;
-pub use self::worker::serve_if_rank;
+use self::multi_rank::MultiRankExecutor;
 use crate::core::{AllReduce, Candidate, Device, Error, Result};
-use crate::cpu::{Cpu, places_that_fit};
+use crate::cpu::{Cpu, capacity_that_fits};
 use crate::cuda::{Cuda, check_devices};
-use crate::exec::{Backend, Job, Places, Post, Ranks, Reply, Span, Step, Vote};
+use crate::exec::{
+    Backend, CacheCapacity, Channel, Executor, Job, RankOutput, Reply, SequenceChunk, Step,
+};
 use crate::graph::Program;
 
+pub(crate) use self::job::context;
+pub use self::join::{tell_other_ranks, while_busy};
+pub use self::launcher::{check_launcher, launched_rank};
+pub use self::worker::serve_if_rank;
+
 impl Job {
-    /// Loads one rank. Without a post, it has no other ranks to talk to.
-    fn load(&self, program: Program, post: Option<Post>) -> Result<Box<dyn Backend>> {
-        let drafter = program.drafts.then(|| (program.rank.clone(), post.clone()));
+    /// Loads one rank. Without a channel, it has no other ranks to talk to.
+    fn load(&self, program: Program, channel: Option<Channel>) -> Result<Box<dyn Backend>> {
+        let drafter = program
+            .drafts
+            .then(|| (program.rank.clone(), channel.clone()));
         let backend: Box<dyn Backend> = match self.device {
-            Device::Cpu => Box::new(Cpu::load(self, program, post)?),
+            Device::Cpu => Box::new(Cpu::load(self, program, channel)?),
             Device::Cuda => {
                 let launched = Launcher::from_env()?.map(|launcher| launcher.local);
-                let local = post
+                let local = channel
                     .as_ref()
-                    .map_or(0, |post| launched.unwrap_or(post.address));
-                Box::new(Cuda::load(self, program, post, local)?)
+                    .map_or(0, |channel| launched.unwrap_or(channel.address));
+                Box::new(Cuda::load(self, program, channel, local)?)
             }
         };
         Ok(match drafter {
-            Some((rank, post)) => Box::new(Drafting {
+            Some((rank, channel)) => Box::new(Drafting {
                 backend,
                 rank,
-                post,
+                channel,
             }),
             None => backend,
         })
@@ -53,24 +58,24 @@ impl Job {
     /// Refuses what cannot fit in this process, before anything is started.
     fn fit(mut self, programs: &[Program]) -> Result<Self> {
         if self.device == Device::Cpu {
-            self.capacity.most = places_that_fit(programs, self.capacity)?;
+            self.bounds.most = capacity_that_fits(programs, self.bounds)?;
         }
         Ok(self)
     }
 }
 
 /// Loads every rank. Under a launcher, it returns only on rank 0.
-pub(crate) fn start(job: Job, mut programs: Vec<Program>) -> Result<Box<dyn Ranks>> {
+pub(crate) fn start(job: Job, mut programs: Vec<Program>) -> Result<Box<dyn Executor>> {
     let world = programs.len();
     if world == 1 || job.options.only_rank.is_some() {
         let job = job.fit(&programs)?;
-        return Ok(Box::new(Alone {
+        return Ok(Box::new(SingleRankExecutor {
             backend: job.load(programs.remove(0), None)?,
             is_part: job.options.mapping.world() > 1,
         }));
     }
     let in_threads = job.device == Device::Cpu || job.options.all_reduce == AllReduce::Streams;
-    let team = match Launcher::from_env()? {
+    let executor = match Launcher::from_env()? {
         Some(launcher) => {
             launcher.check(&job.options.mapping)?;
             if job.options.all_reduce == AllReduce::Streams {
@@ -83,31 +88,31 @@ pub(crate) fn start(job: Job, mut programs: Vec<Program>) -> Result<Box<dyn Rank
             if launcher.rank > 0 {
                 worker::serve_under(&launcher, job, program);
             }
-            Team::under(&launcher, job, program)
+            MultiRankExecutor::under(&launcher, job, program)
         }
-        None if in_threads => Team::of_threads(job.fit(&programs)?, programs),
+        None if in_threads => MultiRankExecutor::of_threads(job.fit(&programs)?, programs),
         None => {
             check_devices(&job.options, world)?;
-            Team::of_children(job, programs.remove(0), world)
+            MultiRankExecutor::of_children(job, programs.remove(0), world)
         }
     };
-    Ok(Box::new(team?))
+    Ok(Box::new(executor?))
 }
 
 /// One rank, which runs on the engine's own thread.
-struct Alone {
+struct SingleRankExecutor {
     backend: Box<dyn Backend>,
     /// Whether the mapping has other ranks. Then the logits mean nothing, and every token is 0.
     is_part: bool,
 }
 
-impl Ranks for Alone {
-    fn places(&self) -> Places {
-        self.backend.places()
+impl Executor for SingleRankExecutor {
+    fn capacity(&self) -> CacheCapacity {
+        self.backend.capacity()
     }
 
-    fn runs_ahead(&self) -> bool {
-        self.backend.runs_ahead()
+    fn supports_async_scheduling(&self) -> bool {
+        self.backend.supports_async_scheduling()
     }
 
     fn start(&mut self, step: &Step) -> Result<()> {
@@ -119,14 +124,14 @@ impl Ranks for Alone {
         if !self.is_part {
             return Ok(vec![reply]);
         }
-        let vote = |span: &Span| Vote {
-            candidates: vec![Some(Candidate { id: 0, logit: 0.0 }); span.drawn.len()],
-            drafts: vec![0; span.drafts],
-            ..Vote::default()
+        let output = |chunk: &SequenceChunk| RankOutput {
+            candidates: vec![Some(Candidate { id: 0, logit: 0.0 }); chunk.sampled.len()],
+            drafts: vec![0; chunk.drafts],
+            ..RankOutput::default()
         };
-        let of_group = |spans: &[Span]| Reply {
-            group: spans[0].group,
-            votes: spans.iter().map(vote).collect(),
+        let of_group = |chunks: &[SequenceChunk]| Reply {
+            group: chunks[0].group,
+            outputs: chunks.iter().map(output).collect(),
             ..Reply::default()
         };
         let timings = Reply {

@@ -13,7 +13,7 @@ use super::key::{KEY, Key};
 use super::launcher::{ADDRESS, CHILD, Launcher};
 use crate::checkpoint::Checkpoint;
 use crate::core::{Device, Error, Options, Result};
-use crate::exec::{Backend, Inbox, Job, Office, Post, Route, Step, Wire, wait_briefly};
+use crate::exec::{Backend, Channel, Connection, Inbox, Job, Route, Router, Step, wait_briefly};
 use crate::graph::{Architecture, Program};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -35,14 +35,15 @@ pub fn serve_if_rank(architectures: &[&Architecture]) {
             return;
         };
         let key = Key::new(secret.as_bytes(), "");
-        let outcome =
-            join_rank_zero(&address, &key, rank, world, Device::Cuda).and_then(|(post, wire)| {
-                let (source, options): (String, Options) = post.receive(post.engine())?;
+        let outcome = join_rank_zero(&address, &key, rank, world, Device::Cuda).and_then(
+            |(channel, connection)| {
+                let (source, options): (String, Options) = channel.receive(channel.engine())?;
                 let (job, mut programs) = Checkpoint::open(&source)
                     .and_then(|checkpoint| Job::new(&checkpoint, architectures, &options))
-                    .inspect_err(|error| post.fail(error))?;
-                serve(&post, &wire, job, programs.swap_remove(rank))
-            });
+                    .inspect_err(|error| channel.fail(error))?;
+                serve(&channel, &connection, job, programs.swap_remove(rank))
+            },
+        );
         // The parent shows the cause.
         process::exit(outcome.is_err().into())
     });
@@ -69,7 +70,7 @@ pub(super) fn serve_under(launcher: &Launcher, job: Job, program: Program) -> ! 
                 job.device,
             )
         })
-        .and_then(|(post, wire)| serve(&post, &wire, job, program))
+        .and_then(|(channel, connection)| serve(&channel, &connection, job, program))
         .inspect_err(|error| drop(writeln!(io::stderr(), "error: {error}")));
     process::exit(outcome.is_err().into())
 }
@@ -80,58 +81,58 @@ fn join_rank_zero(
     rank: usize,
     world: usize,
     device: Device,
-) -> Result<(Post, Arc<Wire>)> {
-    let wire = join::connect(address, key, rank, Patience::from_env()?)?;
-    let mut routes = Vec::from_iter((0..=world).map(|_| Route::Away(wire.clone())));
+) -> Result<(Channel, Arc<Connection>)> {
+    let connection = join::connect(address, key, rank, Patience::from_env()?)?;
+    let mut routes = Vec::from_iter((0..=world).map(|_| Route::Away(connection.clone())));
     routes[rank] = Route::Here(Inbox::default());
-    let office = Office::new(routes, device);
-    wire.listen(0, &office);
-    Ok((office.post(rank), wire))
+    let router = Router::new(routes, device);
+    connection.listen(0, &router);
+    Ok((router.channel(rank), connection))
 }
 
 /// Watches the rank's thread from this one, since a library may hold that one after a failure.
-fn serve(post: &Post, wire: &Wire, job: Job, program: Program) -> Result<()> {
-    post.send([post.engine()], &Identity::of(&job, &program))?;
-    post.receive::<()>(post.engine())?;
-    let thread = spawn(job, program, post.clone());
+fn serve(channel: &Channel, connection: &Connection, job: Job, program: Program) -> Result<()> {
+    channel.send([channel.engine()], &Identity::of(&job, &program))?;
+    channel.receive::<()>(channel.engine())?;
+    let thread = spawn(job, program, channel.clone());
     let has_ended = || thread.iter().all(JoinHandle::is_finished);
-    while !has_ended() && post.check().is_ok() {
+    while !has_ended() && channel.check().is_ok() {
         thread::sleep(POLL);
     }
     wait_briefly(has_ended);
-    post.check().inspect(|()| wire.close())
+    channel.check().inspect(|()| connection.close())
 }
 
-/// Starts a rank's thread. Any failure, that of starting included, is reported through the post.
-pub(super) fn spawn(job: Job, program: Program, post: Post) -> Option<JoinHandle<()>> {
-    let own_post = post.clone();
+/// Starts a rank's thread. Any failure, that of starting included, is reported through the control channel.
+pub(super) fn spawn(job: Job, program: Program, channel: Channel) -> Option<JoinHandle<()>> {
+    let own_channel = channel.clone();
     let live = move || {
         // It outlives the report, so that the cause gets out before its consequences.
         let mut backend = None;
         let run = || {
             run_steps(
-                backend.insert(job.load(program, Some(own_post.clone()))?),
-                &own_post,
+                backend.insert(job.load(program, Some(own_channel.clone()))?),
+                &own_channel,
             )
         };
         match panic::catch_unwind(AssertUnwindSafe(run)) {
             Ok(Ok(())) => {}
-            Ok(Err(error)) => own_post.fail(error),
-            Err(_) => own_post.fail("its thread panicked"),
+            Ok(Err(error)) => own_channel.fail(error),
+            Err(_) => own_channel.fail("its thread panicked"),
         }
     };
     let thread = thread::Builder::new()
-        .name(format!("rank {}", post.address))
+        .name(format!("rank {}", channel.address))
         .spawn(live);
     thread
-        .inspect_err(|error| post.fail(format!("cannot start a thread: {error}")))
+        .inspect_err(|error| channel.fail(format!("cannot start a thread: {error}")))
         .ok()
 }
 
-fn run_steps(backend: &mut Box<dyn Backend>, post: &Post) -> Result<()> {
-    post.send([post.engine()], &backend.places())?;
-    while let Some(step) = post.receive::<Option<Step>>(post.engine())? {
-        post.send([post.engine()], &backend.run(&step)?)?;
+fn run_steps(backend: &mut Box<dyn Backend>, channel: &Channel) -> Result<()> {
+    channel.send([channel.engine()], &backend.capacity())?;
+    while let Some(step) = channel.receive::<Option<Step>>(channel.engine())? {
+        channel.send([channel.engine()], &backend.run(&step)?)?;
     }
     Ok(())
 }

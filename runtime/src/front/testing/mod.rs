@@ -2,12 +2,13 @@
 
 mod trial;
 
-pub(crate) use self::trial::Trial;
 use crate::checkpoint::{Checkpoint, ConfigFile};
 use crate::core::mapping::Mapping;
 use crate::core::{Device, Error, Result};
 use crate::graph::model::Loader;
 use crate::graph::{Architecture, Model};
+
+pub(crate) use self::trial::Trial;
 
 /// The tokens of each step: a prompt, then decoding.
 const STEPS: [usize; 4] = [13, 1, 1, 1];

@@ -4,7 +4,7 @@ use super::Subject;
 use crate::checkpoint::Checkpoint;
 use crate::core::mapping::Mapping;
 use crate::core::{AllReduce, Device, Dtype, Error, Options, PAGE_TOKENS, Result};
-use crate::exec::{Capacity, Job, Places, Span, Step, answers};
+use crate::exec::{CacheCapacity, CapacityBounds, Job, SequenceChunk, Step, answers};
 use crate::front::ranks;
 use crate::graph::Program;
 use crate::graph::model::Loader;
@@ -30,12 +30,14 @@ impl<'a> Trial<'a> {
         for rank in mapping.ranks()? {
             let model = subject.model(checkpoint.config(), Loader::new(rank.clone()))?;
             let program = Program {
+                entries: &["forward"],
                 tokens: None,
                 model: model.into(),
                 rank,
                 dtype: Dtype::F32,
                 quantization: Quantization::new(checkpoint, &Options::default())?.into(),
                 drafts: false,
+                last_pass: None,
             };
             let outline = program.outline()?;
             vocabularies.extend(outline.vocabulary);
@@ -59,7 +61,7 @@ impl<'a> Trial<'a> {
                 "the run has {total} tokens, but the model's context holds {context}"
             )));
         }
-        let places = Places {
+        let capacity = CacheCapacity {
             pages: total.div_ceil(PAGE_TOKENS),
             slots: 1,
         };
@@ -75,9 +77,9 @@ impl<'a> Trial<'a> {
                 ..Options::default()
             },
             device,
-            capacity: Capacity {
-                least: places,
-                most: places,
+            bounds: CapacityBounds {
+                least: capacity,
+                most: capacity,
             },
         };
         let mut ranks = ranks::start(job, self.programs)?;
@@ -85,15 +87,15 @@ impl<'a> Trial<'a> {
         for tokens in steps {
             let end = start + tokens;
             let token = |at| ((at + 1) * 7919 % self.vocabulary) as u32;
-            let span = Span {
+            let chunk = SequenceChunk {
                 tokens: (start..end).map(token).collect(),
                 start,
                 pages: (0..end.div_ceil(PAGE_TOKENS) as u32).collect(),
                 logits: true,
-                ..Span::default()
+                ..SequenceChunk::default()
             };
             let step = Step {
-                spans: vec![span],
+                chunks: vec![chunk],
                 ..Step::default()
             };
             ranks.start(&step)?;

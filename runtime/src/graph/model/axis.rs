@@ -37,9 +37,9 @@ struct Nest {
 }
 
 impl Nest {
-    fn parts(&self, rank: &Rank, share: usize) -> Vec<Range<usize>> {
+    fn parts(&self, rank: &Rank, tp_rank: usize) -> Vec<Range<usize>> {
         let depth = self.sizes.partition_point(|&size| size > 0);
-        rank.parts(share, &self.sizes[..depth], self.block)
+        rank.parts(tp_rank, &self.sizes[..depth], self.block)
     }
 }
 
@@ -106,11 +106,11 @@ impl Axis {
                 },
                 ..nested[level]
             };
-            let divided =
-                (0..rank.mapping.sharers()).any(|share| axis.for_share(rank, share).is_split());
+            let divided = (0..rank.mapping.tp_size())
+                .any(|tp_rank| axis.for_tp_rank(rank, tp_rank).is_split());
             Self {
                 divided,
-                ..axis.for_share(rank, rank.share)
+                ..axis.for_tp_rank(rank, rank.tp_rank)
             }
         })
     }
@@ -130,11 +130,11 @@ impl Axis {
     }
 
     /// The axis as another rank of the group holds it.
-    pub(crate) fn for_share(self, rank: &Rank, share: usize) -> Self {
+    pub(crate) fn for_tp_rank(self, rank: &Rank, tp_rank: usize) -> Self {
         if !self.dealt {
             return self;
         }
-        let run = &self.nest.parts(rank, share)[self.nest.level];
+        let run = &self.nest.parts(rank, tp_rank)[self.nest.level];
         Self {
             start: run.start,
             len: run.len(),
@@ -142,13 +142,13 @@ impl Axis {
         }
     }
 
-    /// Whether a share's elements of a tensor with these axes are the ones that count. Ranks that
+    /// Whether a tp rank's elements of a tensor with these axes are the ones that count. Ranks that
     /// share a KV head hold the same keys, and they count for the one with the first query head.
-    pub(crate) fn counts(axes: &[Self], rank: &Rank, share: usize) -> bool {
+    pub(crate) fn counts(axes: &[Self], rank: &Rank, tp_rank: usize) -> bool {
         let dealt = || axes.iter().filter(|axis| axis.dealt).map(|axis| axis.nest);
         let parts = dealt()
             .next()
-            .map_or(Vec::new(), |nest| nest.parts(rank, share));
+            .map_or(Vec::new(), |nest| nest.parts(rank, tp_rank));
         (parts.iter().enumerate())
             .all(|(level, run)| run.start == 0 || dealt().any(|nest| nest.level == level))
     }

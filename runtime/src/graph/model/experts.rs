@@ -27,18 +27,18 @@ pub(crate) struct Stack {
     pub parts: usize,
 }
 
-/// Where one expert's tensor lies in a stack: in runs of `span` elements, `pitch` apart.
+/// Where one expert's tensor lies in a stack: in runs of `chunk` elements, `pitch` apart.
 #[derive(Clone, Copy)]
 pub(crate) struct PlaceInStack {
     first: usize,
-    span: usize,
+    chunk: usize,
     pitch: usize,
 }
 
 impl PlaceInStack {
     /// Which of the expert's elements this one of the stack's is.
     pub fn own_index(self, at: usize) -> usize {
-        (at - self.first) / self.pitch * self.span + (at - self.first) % self.pitch
+        (at - self.first) / self.pitch * self.chunk + (at - self.first) % self.pitch
     }
 }
 
@@ -109,9 +109,9 @@ impl Weight {
     /// One expert's, in a tensor such as `experts.up` whose first dimension runs over the experts.
     pub(crate) fn in_stack(&self, expert: usize) -> Self {
         let place = self.place_in_stack(expert);
-        let spread = |at: usize| at / place.span * place.pitch + at % place.span;
+        let spread = |at: usize| at / place.chunk * place.pitch + at % place.chunk;
         let mut shape = self.stored_shape.clone();
-        shape[self.output_dimension.unwrap_or(0)] *= place.pitch / place.span;
+        shape[self.output_dimension.unwrap_or(0)] *= place.pitch / place.chunk;
         shape.insert(0, self.experts.map_or(1, |experts| experts.whole));
         let names = self.stored_names.iter();
         Self {
@@ -128,11 +128,11 @@ impl Weight {
     pub(crate) fn place_in_stack(&self, expert: usize) -> PlaceInStack {
         let (part, parts) = self.stack.map_or((0, 1), |stack| (stack.part, stack.parts));
         let elements = |from: usize| self.stored_shape[from..].iter().product::<usize>();
-        let span = elements(self.output_dimension.unwrap_or(0));
+        let chunk = elements(self.output_dimension.unwrap_or(0));
         PlaceInStack {
-            first: expert * parts * elements(0) + part * span,
-            span,
-            pitch: span * parts,
+            first: expert * parts * elements(0) + part * chunk,
+            chunk,
+            pitch: chunk * parts,
         }
     }
 

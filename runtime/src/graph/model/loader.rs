@@ -19,14 +19,14 @@ pub struct Loader {
     pub(super) experts: Option<Axis>,
     /// Whether experts have been loaded anywhere in the tree.
     found_experts: Arc<AtomicBool>,
-    grains: Grains,
+    granularity: Granularity,
     /// The tied weights that read a tensor of their own after all.
     pub(super) untied: Arc<[String]>,
 }
 
 /// Axes that are best cut at multiples of a block.
 #[derive(Clone, Default)]
-pub(crate) struct Grains {
+pub(crate) struct Granularity {
     pub axes: Arc<[&'static str]>,
     pub block: usize,
 }
@@ -47,13 +47,16 @@ impl Loader {
             rank,
             experts: None,
             found_experts: Arc::default(),
-            grains: Grains::default(),
+            granularity: Granularity::default(),
             untied: Arc::default(),
         }
     }
 
-    pub(crate) fn with_grains(self, grains: Grains) -> Self {
-        Self { grains, ..self }
+    pub(crate) fn with_granularity(self, granularity: Granularity) -> Self {
+        Self {
+            granularity,
+            ..self
+        }
     }
 
     pub(crate) fn with_untied(self, untied: Arc<[String]>) -> Self {
@@ -96,7 +99,7 @@ impl Loader {
             rank: self.rank.clone(),
             experts: self.experts,
             found_experts: self.found_experts.clone(),
-            grains: self.grains.clone(),
+            granularity: self.granularity.clone(),
         }
     }
 
@@ -135,7 +138,7 @@ impl Loader {
             attention_dp: groups,
             ..
         } = &*self.rank.mapping;
-        let tp = self.rank.mapping.sharers();
+        let tp = self.rank.mapping.tp_size();
         let names = nested.map(|axis| axis.name);
         if tp == 1 || replicate.iter().any(|name| names.contains(&name.as_str())) {
             return Ok(nested);
@@ -154,7 +157,7 @@ impl Loader {
                 "tp={tp} is too many ranks for the axis `{names}`: tp can be at most {most}"
             )));
         }
-        let Grains { axes, block } = &self.grains;
+        let Granularity { axes, block } = &self.granularity;
         let has_blocks = names.last().is_some_and(|name| axes.contains(name));
         Ok(Axis::deal(
             nested,

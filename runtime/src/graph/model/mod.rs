@@ -11,18 +11,19 @@ mod weight;
 
 use std::ops::Range;
 
+use crate::core::{Error, Result};
+
 pub use self::axis::Axis;
 pub use self::dimension::Dimension;
 pub use self::experts::Experts;
 pub(crate) use self::experts::PlaceInStack;
 pub use self::layers::{CausalConv, Embedding, Joined, Linear};
 pub use self::listing::Layer;
-pub(crate) use self::loader::Grains;
+pub(crate) use self::loader::Granularity;
 pub use self::loader::{LayerPath, Loader};
 pub use self::tokens::TokenAxis;
 pub(crate) use self::tokens::{Lengths, Tokens};
 pub use self::weight::Weight;
-use crate::core::{Error, Result};
 
 const MAX_LAYERS: i64 = 4096;
 

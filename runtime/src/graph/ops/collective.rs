@@ -3,15 +3,15 @@
 
 use std::iter;
 
+use super::Op;
+use super::exchange::Exchange;
 use super::region::Storage;
-use super::{Exchange, Op};
 use crate::core::Result;
-use crate::core::mapping::Among;
-use crate::graph::kernel::MAX;
+use crate::core::mapping::CommGroup;
 use crate::graph::model::Axis;
-use crate::graph::partial_sums::Terms;
-use crate::graph::record::Matrix;
-use crate::graph::recorder::{Recorder, Tensor, View};
+use crate::graph::partial_sums::PartialSum;
+use crate::graph::recorder::View;
+use crate::graph::{MAX, Matrix, Recorder, Tensor};
 
 impl Recorder {
     /// Each element is summed over the ranks that hold it.
@@ -19,11 +19,11 @@ impl Recorder {
         if let Some(sum) = self.reduce_with_siblings(partial)? {
             return Ok(sum);
         }
-        let View { axes, terms, .. } = self.view(partial);
-        let term = match terms {
-            Terms::Complete => return Ok(partial),
-            Terms::Own => partial,
-            Terms::Duplicate => {
+        let axes = self.view(partial).axes;
+        let term = match self.view(partial).partial {
+            PartialSum::Complete => return Ok(partial),
+            PartialSum::Own => partial,
+            PartialSum::Duplicate => {
                 self.copy(self.zeros_like(partial), self.dtype_of_tensor(partial))?
             }
         };
@@ -40,7 +40,7 @@ impl Recorder {
         Ok(self.slice(self.dense(out, &whole), &axes))
     }
 
-    /// Layers that ran as one product lie side by side, and are all partial or all complete. So one
+    /// Layers that ran as one matmul lie side by side, and are all partial or all complete. So one
     /// all-reduce serves them all.
     fn reduce_with_siblings(&self, partial: Tensor) -> Result<Option<Tensor>> {
         let view = self.view(partial);
@@ -60,14 +60,14 @@ impl Recorder {
                     Axis::of_rows("rows", own.rows),
                     Axis::unsplit("merged", own.pitch),
                 ];
-                let all = self.with_terms(self.dense(own, &axes), view.terms);
+                let all = self.with_partial(self.dense(own, &axes), view.partial);
                 self.matrix(self.all_reduce(all)?)?.buffer
             }
         };
         self.reduced.borrow_mut().insert(own.buffer, sum);
         Ok(Some(self.tensor(View {
             storage: Storage::Buffer(sum),
-            terms: Terms::Complete,
+            partial: PartialSum::Complete,
             ..view
         })))
     }
@@ -78,8 +78,8 @@ impl Recorder {
         if !self.is_partial(own) {
             return Ok(own);
         }
-        let all = self.gather_flat(self.flat_matrix(own)?, Among::Shares);
-        let ranks = Axis::unsplit("tensor-parallel rank", self.rank.mapping.sharers());
+        let all = self.gather_flat(self.flat_matrix(own)?, CommGroup::Tp);
+        let ranks = Axis::unsplit("tensor-parallel rank", self.rank.mapping.tp_size());
         let axes = Vec::from_iter(iter::once(ranks).chain(self.view(own).axes));
         let [largest] = self.fused(&MAX, &[ranks], &[self.dense(all, &axes)], &[])?;
         Ok(largest)
@@ -112,9 +112,9 @@ impl Recorder {
     /// Whole rows, from each rank's `columns` of them. They travel padded to the widest.
     pub(crate) fn gather_columns(&self, own: Matrix, columns: &[Axis]) -> Matrix {
         let rank = &self.rank;
-        let of_share =
-            |share| Vec::from_iter(columns.iter().map(|axis| axis.for_share(rank, share)));
-        let shares = Vec::from_iter((0..rank.mapping.sharers()).map(of_share));
+        let of_tp_rank =
+            |tp_rank| Vec::from_iter(columns.iter().map(|axis| axis.for_tp_rank(rank, tp_rank)));
+        let shares = Vec::from_iter((0..rank.mapping.tp_size()).map(of_tp_rank));
         let widest = shares
             .iter()
             .map(|axes| Axis::held(axes))
@@ -123,12 +123,12 @@ impl Recorder {
             true => own,
             false => self.arrange(vec![(0, own)], widest),
         };
-        let all = self.gather_flat(padded, Among::Shares);
+        let all = self.gather_flat(padded, CommGroup::Tp);
         let mut placed = Vec::new();
-        for (share, axes) in shares.iter().enumerate() {
-            if Axis::counts(axes, rank, share) {
+        for (tp_rank, axes) in shares.iter().enumerate() {
+            if Axis::counts(axes, rank, tp_rank) {
                 let theirs = Matrix {
-                    offset: share * own.rows * widest,
+                    offset: tp_rank * own.rows * widest,
                     rows: own.rows,
                     ..all
                 };
@@ -140,10 +140,10 @@ impl Recorder {
     }
 
     /// Each rank's rows, one rank below another.
-    pub(super) fn gather_flat(&self, x: Matrix, among: Among) -> Matrix {
-        let rows = self.rank.partners(among).len() * x.rows;
+    pub(super) fn gather_flat(&self, x: Matrix, comm_group: CommGroup) -> Matrix {
+        let rows = self.rank.partners(comm_group).len() * x.rows;
         let out = self.new_matrix(rows, x.width, self.dtype_of(x));
-        self.push(Op::Exchange(Exchange::AllGather { among, x, out }));
+        self.push(Op::Exchange(Exchange::AllGather { comm_group, x, out }));
         out
     }
 

@@ -1,11 +1,71 @@
-//! Recording tensors that are parts of another, or made of others.
+//! Tensors that are parts of another, or made of others.
 
-use super::Op;
 use super::region::Storage;
+use super::{Effect, Op, Operation};
 use crate::core::{Dtype, Result};
 use crate::graph::model::Axis;
-use crate::graph::record::{BufferId, Matrix};
-use crate::graph::recorder::{Recorder, Tensor, View, mismatch};
+use crate::graph::recorder::{View, mismatch};
+use crate::graph::{BufferId, Call, Cost, Matrix, Record, Recorder, StepSize, Tensor};
+
+/// Lays pieces into the columns of `out`, and fills the rest with zeros.
+#[derive(Clone, Debug)]
+pub(crate) struct Arrange {
+    /// Each with its first column, in order and not overlapping. They have the rows and the type
+    /// of `out`.
+    pub pieces: Vec<(usize, Matrix)>,
+    pub out: Matrix,
+}
+
+impl Operation for Arrange {
+    fn reads(&self) -> Vec<BufferId> {
+        self.pieces.iter().map(|(_, piece)| piece.buffer).collect()
+    }
+
+    fn writes(&self) -> Vec<BufferId> {
+        vec![self.out.buffer]
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn cost(&self, _: &Record, _: StepSize) -> Cost {
+        Cost::default()
+    }
+
+    fn calls(&self, _: &Record) -> Vec<Call> {
+        vec![Call::named("arrange")]
+    }
+}
+
+/// Whole buffers, one after the other. A back end may have had them written there.
+#[derive(Clone, Debug)]
+pub(crate) struct Stack {
+    pub parts: Vec<BufferId>,
+    pub out: BufferId,
+}
+
+impl Operation for Stack {
+    fn reads(&self) -> Vec<BufferId> {
+        self.parts.clone()
+    }
+
+    fn writes(&self) -> Vec<BufferId> {
+        vec![self.out]
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn cost(&self, _: &Record, _: StepSize) -> Cost {
+        Cost::default()
+    }
+
+    fn calls(&self, _: &Record) -> Vec<Call> {
+        vec![Call::named("arrange")]
+    }
+}
 
 impl Recorder {
     /// One index of an axis, or one part of a joined token axis. It takes no launch.
@@ -27,7 +87,7 @@ impl Recorder {
     }
 
     /// The tokens of the parts, one after the other. Where the parts are the same columns of merged
-    /// products, it is those products' whole results that are stacked, so that no column is copied.
+    /// matmuls, it is those matmuls' whole results that are stacked, so that no column is copied.
     #[doc(hidden)]
     pub fn join_tokens(&self, tensors: &[Tensor], joined: Axis) -> Result<Tensor> {
         let mut parts = self.alike(tensors)?;
@@ -66,7 +126,7 @@ impl Recorder {
             .iter()
             .rev()
             .find_map(|op| match op {
-                Op::Stack { parts, out } if *parts == buffers => Some(*out),
+                Op::Stack(Stack { parts, out }) if *parts == buffers => Some(*out),
                 _ => None,
             });
         known.unwrap_or_else(|| {
@@ -74,10 +134,10 @@ impl Recorder {
             let out = self
                 .new_matrix(rows, parts[0].pitch, self.dtype_of(parts[0]))
                 .buffer;
-            self.push(Op::Stack {
+            self.push(Op::Stack(Stack {
                 parts: buffers,
                 out,
-            });
+            }));
             out
         })
     }

@@ -1,11 +1,11 @@
 //! Users' own kernels.
 
-use super::Op;
 use super::region::Storage;
+use super::{Effect, Op, Operation};
 use crate::core::{Error, Result};
 use crate::graph::model::Axis;
-use crate::graph::record::Matrix;
-use crate::graph::recorder::{Recorder, Tensor, View};
+use crate::graph::recorder::View;
+use crate::graph::{BufferId, Call, Cost, Matrix, Record, Recorder, StepSize, Tensor};
 
 const MOST_THREADS: usize = 1024;
 
@@ -54,7 +54,7 @@ pub struct CustomTactic {
 #[derive(Clone, Debug)]
 pub(crate) struct Custom {
     pub kernel: &'static CustomKernel,
-    /// Whole buffers or slabs of the run's type.
+    /// Whole buffers or weight buffers of the run's type.
     pub inputs: Vec<Storage>,
     pub outputs: Vec<Matrix>,
     pub sizes: Vec<usize>,
@@ -62,6 +62,31 @@ pub(crate) struct Custom {
     pub default: CustomTactic,
     /// The others, of which no two are the same.
     pub tactics: Vec<CustomTactic>,
+}
+
+impl Operation for Custom {
+    fn reads(&self) -> Vec<BufferId> {
+        self.inputs.iter().filter_map(Storage::buffer).collect()
+    }
+
+    fn writes(&self) -> Vec<BufferId> {
+        self.outputs.iter().map(|out| out.buffer).collect()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn cost(&self, _: &Record, _: StepSize) -> Cost {
+        Cost::default()
+    }
+
+    fn calls(&self, _: &Record) -> Vec<Call> {
+        vec![Call::Region {
+            name: self.kernel.name,
+            origin: "extern",
+        }]
+    }
 }
 
 impl CustomTactic {
@@ -143,12 +168,14 @@ impl Recorder {
         Ok(outputs.map(|(tensor, _)| tensor))
     }
 
-    /// The buffer or slab that holds just this tensor in the run's type, which may be a copy.
+    /// The buffer or weight buffer that holds just this tensor in the run's type, which may be a copy.
     fn whole_storage(&self, tensor: Tensor) -> Result<Storage> {
         let view = self.view(tensor);
         let stored = match view.storage {
             Storage::Buffer(buffer) => self.record.borrow().buffers[buffer].len,
-            Storage::Slab(slab) => self.record.borrow().slabs[slab].bytes() / self.dtype.size(),
+            Storage::Weight(weight_buffer) => {
+                self.record.borrow().weight_buffers[weight_buffer].bytes() / self.dtype.size()
+            }
             _ => 0,
         };
         let is_whole = stored == Axis::held(&view.axes)

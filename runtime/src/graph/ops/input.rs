@@ -1,11 +1,9 @@
-//! Recording what the host gives a step, and what a diffusion model gives back.
+//! What the host gives a step, and what a dense model gives back.
 
-use super::Op;
+use super::{Effect, Op, Operation};
 use crate::core::{Dtype, Error, Result};
-use crate::exec::Sample;
 use crate::graph::model::Axis;
-use crate::graph::record::{Matrix, Record};
-use crate::graph::recorder::{Recorder, Tensor};
+use crate::graph::{BufferId, Call, Cost, Matrix, Record, Recorder, StepSize, Tensor};
 
 /// An input or the result of a diffusion model's entry.
 #[derive(Clone, Debug)]
@@ -18,30 +16,39 @@ pub(crate) struct Port {
     pub rows: Matrix,
 }
 
-/// Values from the host.
+/// Values from the host. These come before all other operations.
 #[derive(Clone, Debug)]
-pub(crate) struct Given {
-    pub source: Source,
+pub(crate) struct HostInput {
+    pub source: InputSource,
     pub out: Matrix,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Source {
+pub(crate) enum InputSource {
     /// One of the sample's inputs, from this element on.
     Input(&'static str, usize),
     Constant(Vec<f32>),
 }
 
-impl Given {
-    /// Empty for an input that is left out, since it only passes through to a later stage.
-    pub fn values<'a>(&'a self, sample: Option<&'a Sample>) -> &'a [f32] {
-        match self.source {
-            Source::Constant(ref values) => values,
-            Source::Input(name, first) => match sample.and_then(|it| it.inputs.get(name)) {
-                Some(input) => &input.0[first..][..self.out.elements()],
-                None => &[],
-            },
-        }
+impl Operation for HostInput {
+    fn reads(&self) -> Vec<BufferId> {
+        Vec::new()
+    }
+
+    fn writes(&self) -> Vec<BufferId> {
+        vec![self.out.buffer]
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn cost(&self, _: &Record, _: StepSize) -> Cost {
+        Cost::default()
+    }
+
+    fn calls(&self, _: &Record) -> Vec<Call> {
+        vec![Call::named("arrange")]
     }
 }
 
@@ -63,8 +70,8 @@ impl Recorder {
         let (tensor, out) = self.allocate(axes, if wide { Dtype::F32 } else { self.dtype });
         let (rows, columns) = Axis::rows_and_columns(axes);
         let first = rows.last().map_or(0, |tokens| self.first_token(*tokens));
-        let source = Source::Input(name, first * Axis::held(columns));
-        self.push(Op::Given(Given { source, out }));
+        let source = InputSource::Input(name, first * Axis::held(columns));
+        self.push(Op::HostInput(HostInput { source, out }));
         let port = Port::new(name, stored, axes, out);
         self.record.borrow_mut().inputs.push(port);
         tensor
@@ -104,8 +111,8 @@ impl Recorder {
 
     pub(super) fn constant(&self, values: Vec<f32>, axes: &[Axis]) -> Tensor {
         let (tensor, out) = self.allocate(axes, Dtype::F32);
-        let source = Source::Constant(values);
-        self.push(Op::Given(Given { source, out }));
+        let source = InputSource::Constant(values);
+        self.push(Op::HostInput(HostInput { source, out }));
         tensor
     }
 
@@ -134,14 +141,5 @@ impl Port {
             axes: axes.to_vec(),
             rows,
         }
-    }
-}
-
-/// Moves what the host gives to the front, and drops any of it that nothing reads.
-pub(crate) fn hoist(record: &mut Record) {
-    if record.ops.iter().any(|op| matches!(op, Op::Given(_))) {
-        let readers = record.readers();
-        (record.ops).retain(|op| !matches!(op, Op::Given(given) if readers[given.out.buffer] == 0));
-        record.ops.sort_by_key(|op| !matches!(op, Op::Given(_)));
     }
 }

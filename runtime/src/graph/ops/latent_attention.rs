@@ -1,17 +1,17 @@
-//! Recording latent attention, whose cache holds one latent and one rotary key for all heads.
+//! Recording MLA, whose cache holds one latent and one RoPE key for all heads.
 //!
 //! It has two forms. *Absorbed*, the queries are carried into the latent's space and meet the cache
 //! as it is. *Expanded*, each head's keys and values are made from the cache for this one step,
 //! which is less work where many queries see each position.
 
-use super::attention::Cache;
-use super::{Attend, AttendRecalled, Op, Product};
+use super::Op;
+use super::attention::{Attend, ExpandedKeys, Keys, LatentKeys, Mask, Softmax};
+use super::kv_cache::{Cache, CacheShape, GatherKv};
+use super::matmul::Matmul;
 use crate::core::{Error, PAGE_TOKENS, Result};
 use crate::graph::model::{Axis, Joined, Linear};
 use crate::graph::quantization::Role;
-use crate::graph::record::{CacheId, CacheShape, Matrix, SlabId};
-use crate::graph::recorder::{Recorder, Tensor};
-use crate::graph::weight_buffer::ROW_ALIGNMENT;
+use crate::graph::{CacheId, Matrix, ROW_ALIGNMENT, Recorder, Tensor, WeightId};
 
 /// The widest query that flash attention keeps in registers.
 const MOST_EXPANDED_WIDTH: usize = 256;
@@ -24,8 +24,8 @@ struct Latent {
     cache: CacheId,
     shape: CacheShape,
     /// From the latent to the values.
-    values: SlabId,
-    scale: f32,
+    values: WeightId,
+    softmax: Softmax,
     out: Matrix,
 }
 
@@ -55,13 +55,10 @@ impl Recorder {
             )));
         }
         let shape = self.record.borrow().caches[cache];
-        let scale = scale.unwrap_or(((key_width[0].len + shape.head_width) as f64).powf(-0.5));
-        if scale <= 0.0 {
-            return Err(Error::Model("an attention's scale must be positive".into()));
-        }
-        // Every bucket has the slabs of both forms.
+        let softmax = Softmax::scaled(scale, key_width[0].len + shape.head_width).checked()?;
+        // Every bucket has the weight buffers of both forms.
         let [to_keys, from_queries, values] = [keys, &keys.as_matrix(heads, key_width), values]
-            .map(|weight| self.layer_slab([weight], Role::Batched));
+            .map(|weight| self.layer_weights([weight], Role::Batched));
         let q = [self.narrow_matrix(plain)?, self.narrow_matrix(rotary)?];
         let (mixed, out) = self.allocate(&[&[self.tokens()], &value_axes[..]].concat(), self.dtype);
         let latent = Latent {
@@ -70,68 +67,74 @@ impl Recorder {
             cache,
             shape,
             values,
-            scale: scale as f32,
+            softmax,
             out,
         };
-        match self.bucket.recalled_pages > 0 && latent.can_expand() {
+        match self.bucket.gathered_pages > 0 && latent.can_expand() {
             true => self.expanded(latent, to_keys),
             false => self.absorbed(latent, from_queries),
         }
         Ok(mixed)
     }
 
-    fn absorbed(&self, latent: Latent, from_queries: SlabId) {
+    fn absorbed(&self, latent: Latent, from_queries: WeightId) {
         let Latent {
             heads,
             q: [plain, rotary],
             cache,
             shape,
             values,
-            scale,
+            softmax,
             out,
         } = latent;
         let [absorbed, mixed] =
             [(); 2].map(|()| self.new_matrix(out.rows, heads * shape.value_width, self.dtype));
-        self.push(product(plain, from_queries, heads, absorbed));
+        self.push(matmul(plain, from_queries, heads, absorbed));
         self.push(Op::Attend(Attend {
             q: rotary,
-            absorbed: Some(absorbed),
-            useful_width: (plain.width + rotary.width + out.width) / 2,
-            cache,
-            scale,
-            window: None,
-            soft_cap: None,
+            keys: Keys::Latent(LatentKeys {
+                cache,
+                absorbed,
+                expanded_flops: 2 * (plain.width + rotary.width + out.width),
+            }),
+            mask: Mask::Causal,
+            softmax,
             out: mixed,
         }));
-        self.push(product(mixed, values, heads, out));
+        self.push(matmul(mixed, values, heads, out));
     }
 
-    fn expanded(&self, latent: Latent, to_keys: SlabId) {
+    fn expanded(&self, latent: Latent, to_keys: WeightId) {
         let Latent {
             heads,
             q,
             cache,
             shape,
             values,
-            scale,
+            softmax,
             out,
         } = latent;
-        let positions = self.bucket.recalled_pages * PAGE_TOKENS;
+        let positions = self.bucket.gathered_pages * PAGE_TOKENS;
         let [rotary, latents, k, v] = [shape.head_width, shape.value_width, q[0].width, out.width]
             .map(|width| self.new_matrix(positions, width, self.dtype));
-        self.push(Op::Recall {
+        self.push(Op::GatherKv(GatherKv {
             cache,
             keys: rotary,
             values: latents,
-        });
-        self.push(product(latents, to_keys, 1, k));
-        self.push(product(latents, values, 1, v));
-        self.push(Op::AttendRecalled(AttendRecalled {
-            heads,
-            q,
-            k: [k, rotary],
-            v,
-            scale,
+        }));
+        self.push(matmul(latents, to_keys, 1, k));
+        self.push(matmul(latents, values, 1, v));
+        self.push(Op::Attend(Attend {
+            q: q[0],
+            keys: Keys::Expanded(ExpandedKeys {
+                heads,
+                q_rope: q[1],
+                k,
+                k_rope: rotary,
+                v,
+            }),
+            mask: Mask::Causal,
+            softmax,
             out,
         }));
     }
@@ -148,10 +151,10 @@ impl Latent {
     }
 }
 
-fn product(x: Matrix, weight: SlabId, batches: usize, out: Matrix) -> Op {
-    Op::Product(Product {
+fn matmul(x: Matrix, weight: WeightId, batches: usize, out: Matrix) -> Op {
+    Op::Matmul(Matmul {
         x,
-        coded: None,
+        quantized: None,
         weight,
         bias: None,
         batches,

@@ -1,68 +1,81 @@
-//! Recording embeddings, linear layers and batched products.
+//! Linear layers and batched matmuls.
 
+use super::quantize::QuantizedRows;
 use super::region::Storage;
-use super::{Op, Product};
-use crate::core::{Dtype, Error, Result};
-use crate::graph::model::{Axis, Embedding, Linear, Weight};
+use super::{Effect, Operation};
+use crate::core::{Dtype, Result};
+use crate::graph::model::{Axis, Linear, Weight};
 use crate::graph::quantization::Role;
-use crate::graph::record::SlabId;
-use crate::graph::recorder::{Recorder, Tensor, View, matrix_axes, mismatch};
-use crate::graph::weight_buffer::{Part, Slab};
+use crate::graph::recorder::{View, matrix_axes, mismatch};
+use crate::graph::{
+    BufferId, Call, Cost, Matrix, Packing, Part, Record, Recorder, StepSize, Tensor, WeightBuffer,
+    WeightId,
+};
+
+/// `out = x * weight^T + bias`. Merged layers lie side by side in `out`, as in the weight buffer's parts.
+#[derive(Clone, Debug)]
+pub(crate) struct Matmul {
+    pub x: Matrix,
+    /// If present, what is read in place of `x`.
+    pub quantized: Option<QuantizedRows>,
+    pub weight: WeightId,
+    pub bias: Option<WeightId>,
+    /// The columns of `x`, the rows of the weight and the columns of `out` each fall into this many
+    /// equal runs, which are multiplied separately.
+    pub batches: usize,
+    pub out: Matrix,
+}
+
+impl Matmul {
+    pub fn input(&self) -> BufferId {
+        self.quantized
+            .map_or(self.x.buffer, |quantized| quantized.buffer)
+    }
+
+    /// Of one row of `out`.
+    pub(super) fn row_flops(&self, record: &Record) -> f64 {
+        2.0 * (record.weight_buffers[self.weight].width * self.out.width) as f64
+    }
+
+    pub(super) fn layers(&self, record: &Record) -> Vec<String> {
+        let weights = record.weight_buffers[self.weight].weights();
+        let mut names = Vec::from_iter(weights.map(|weight| layer_name(&weight.name)));
+        names.dedup();
+        names
+    }
+}
+
+impl Operation for Matmul {
+    fn reads(&self) -> Vec<BufferId> {
+        vec![self.input()]
+    }
+
+    fn writes(&self) -> Vec<BufferId> {
+        vec![self.out.buffer]
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn cost(&self, record: &Record, _: StepSize) -> Cost {
+        Cost {
+            weights: vec![(self.weight, 1.0)],
+            cache_bytes: 0.0,
+            flops: self.out.rows as f64 * self.row_flops(record),
+        }
+    }
+
+    fn calls(&self, record: &Record) -> Vec<Call> {
+        vec![Call::Matmul {
+            layers: self.layers(record),
+            quantized: Packing::of(&record.weight_buffers[self.weight]),
+        }]
+    }
+}
 
 impl Recorder {
-    /// Each token's position plus `offset`, as ids for [`Self::embed`].
-    #[doc(hidden)]
-    pub fn positions(&self, offset: i64) -> Result<Tensor> {
-        let negative = |_| Error::Model(format!("positions cannot start at {offset}"));
-        Ok(self.tensor(View {
-            offset: offset.try_into().map_err(negative)?,
-            ..View::dense(Storage::Positions, &[self.tokens()])
-        }))
-    }
-
-    /// A partial sum where the vocabulary is split.
-    #[doc(hidden)]
-    pub fn embed(&self, ids: Tensor, embedding: &Embedding) -> Result<Tensor> {
-        let (ids, rows_in_table) = (self.view(ids), embedding.vocab.whole);
-        let position_offset = match ids.storage {
-            Storage::Ids => None,
-            Storage::Positions if ids.offset < rows_in_table => Some(ids.offset),
-            Storage::Positions => {
-                return Err(Error::Model(format!(
-                    "`{}` has {rows_in_table} rows, so none for position {}",
-                    embedding.table.name, ids.offset
-                )));
-            }
-            _ => {
-                return Err(Error::Model(
-                    "an embedding takes token ids or positions".into(),
-                ));
-            }
-        };
-        let table = self.slab(Slab::matrix([&embedding.table], self.dtype));
-        let (_, width) = embedding.table.rows_and_columns();
-        let (rows, out) = self.allocate(&[&[self.tokens()], &width[..]].concat(), self.dtype);
-        self.push(Op::Embed {
-            table,
-            first_id: embedding.vocab.start,
-            position_offset,
-            out,
-        });
-        let rows = self.with_terms(
-            rows,
-            self.terms_of_sum(&[embedding.vocab], &[embedding.vocab]),
-        );
-        self.tap(&embedding.table, rows)?;
-        let record = &mut *self.record.borrow_mut();
-        let (limit, room) = match position_offset {
-            None => (&mut record.vocabulary, rows_in_table),
-            Some(offset) => (&mut record.context, rows_in_table - offset),
-        };
-        *limit = Some(room.min(limit.unwrap_or(room)));
-        Ok(rows)
-    }
-
-    /// Several layers of one input, as one product unless only some are quantised. Partial sums
+    /// Several layers of one input, as one matmul unless only some are quantised. Partial sums
     /// where the input is split.
     pub fn linear<const N: usize>(&self, x: Tensor, layers: [&Linear; N]) -> Result<[Tensor; N]> {
         let is_quantized = |layer: &Linear| self.quantization.covers(&layer.weight, Role::Ordinary);
@@ -82,15 +95,15 @@ impl Recorder {
     /// One layer, with a result in f32. Where it can be, that is not rounded on the way.
     #[doc(hidden)]
     pub fn wide_linear(&self, x: Tensor, layer: &Linear) -> Result<Tensor> {
-        let [product] = self.multiply(x, 0, [layer], Role::Precise)?;
-        if self.widen(self.matrix(product)?) {
-            return Ok(product);
+        let [matmul] = self.multiply(x, 0, [layer], Role::Precise)?;
+        if self.widen(self.matrix(matmul)?) {
+            return Ok(matmul);
         }
-        let copy = self.copy(product, Dtype::F32)?;
-        Ok(self.with_terms(copy, self.view(product).terms))
+        let copy = self.copy(matmul, Dtype::F32)?;
+        Ok(self.with_partial(copy, self.view(matmul).partial))
     }
 
-    /// `[tokens, batch.., over..]` times a weight with those axes and more, in any order: a product
+    /// `[tokens, batch.., over..]` times a weight with those axes and more, in any order: a matmul
     /// for each index of the batch axes. A partial sum where `over` is split.
     #[doc(hidden)]
     pub fn matmul(&self, x: Tensor, weight: &Weight, over: &[Axis]) -> Result<Tensor> {
@@ -101,14 +114,18 @@ impl Recorder {
             weight: weight.as_matrix(batch, over),
             bias: None,
         };
-        let [product] = self.multiply(x, batch.len(), [&layer], Role::Batched)?;
-        Ok(product)
+        let [matmul] = self.multiply(x, batch.len(), [&layer], Role::Batched)?;
+        Ok(matmul)
     }
 
-    pub(super) fn layer_slab<const N: usize>(&self, weights: [&Weight; N], role: Role) -> SlabId {
-        self.slab(Slab {
+    pub(super) fn layer_weights<const N: usize>(
+        &self,
+        weights: [&Weight; N],
+        role: Role,
+    ) -> WeightId {
+        self.weight_buffer(WeightBuffer {
             quantized: self.quantization.of(&weights, role),
-            ..Slab::matrix(weights, self.dtype)
+            ..WeightBuffer::matrix(weights, self.dtype)
         })
     }
 
@@ -132,9 +149,9 @@ impl Recorder {
         }
 
         let x = self.narrow_matrix(x)?;
-        let weight = self.layer_slab(layers.map(|layer| &layer.weight), role);
+        let weight = self.layer_weights(layers.map(|layer| &layer.weight), role);
         // The bias is one more term of the sum, so only one of the ranks that share the sum adds it.
-        let adds_bias = self.rank.share == 0 || !from.iter().any(|axis| axis.divided);
+        let adds_bias = self.rank.tp_rank == 0 || !from.iter().any(|axis| axis.divided);
         let bias = (adds_bias && layers.iter().any(|layer| layer.bias.is_some())).then(|| {
             let parts = layers
                 .iter()
@@ -143,13 +160,13 @@ impl Recorder {
                     Some(bias) => Part::Stored(bias.clone()),
                     None => Part::Zeros(Axis::held(to)),
                 });
-            self.slab(Slab::vector(parts.collect(), self.dtype))
+            self.weight_buffer(WeightBuffer::vector(parts.collect(), self.dtype))
         });
         let merged = Axis::unsplit("merged", shapes.iter().map(|(to, _)| Axis::held(to)).sum());
         let (_, out) = self.allocate(&[tokens, &[merged]].concat(), self.dtype);
-        self.push_product(Product {
+        self.push_matmul(Matmul {
             x,
-            coded: None,
+            quantized: None,
             weight,
             bias,
             batches: Axis::held(batch),
@@ -160,7 +177,7 @@ impl Recorder {
         let outputs = shapes.map(|(to, _)| {
             let mut view = View::dense(Storage::Buffer(out.buffer), &[tokens, &to].concat());
             (view.offset, view.strides[tokens.len() - 1]) = (offset, out.pitch);
-            view.terms = self.terms_of_sum(from, &[from, &to].concat());
+            view.partial = self.partial_of_sum(from, &[from, &to].concat());
             offset += Axis::held(&to);
             self.tensor(view)
         });
@@ -169,4 +186,11 @@ impl Recorder {
         }
         Ok(outputs)
     }
+}
+
+/// `up_proj`, of `model.layers.3.mlp.up_proj.weight`. An index is no name, so `to_out.0` is `to_out`.
+fn layer_name(weight: &str) -> String {
+    let mut names = weight.rsplit('.').skip(1);
+    let name = names.find(|name| name.parse::<usize>().is_err());
+    name.unwrap_or(weight).to_owned()
 }

@@ -1,19 +1,20 @@
-//! Recording experts: each token goes to a few, and their results are mixed.
+//! Mixture of experts: dispatch, grouped matmuls, and the combine.
 //!
 //! An expert's own `forward` is recorded once, on a row for each slot. Its linear layers become
-//! grouped products, and its maths stays as it is.
+//! grouped matmuls, and its maths stays as it is.
 
+use super::Op;
+use super::combine::Combine;
+use super::exchange::Exchange;
+use super::matmul::Matmul;
 use super::region::Storage;
-use super::{Exchange, ExpertProduct, Op, Product, Routing};
-use crate::core::mapping::Among;
+use super::routing::{Dispatch, GroupedMatmul, Routing};
+use crate::core::mapping::CommGroup;
 use crate::core::{Dtype, Error, Result};
-use crate::graph::kernel::{ADD, COPY};
 use crate::graph::model::{Axis, Experts};
-use crate::graph::partial_sums::Terms;
-use crate::graph::passes::Mix;
-use crate::graph::record::{Bucket, Matrix};
-use crate::graph::recorder::{Recorder, TOKENS, Tensor, View};
-use crate::graph::trace::Summands;
+use crate::graph::partial_sums::PartialSum;
+use crate::graph::recorder::View;
+use crate::graph::{ADD, Bucket, COPY, Matrix, Recorder, Summands, TOKENS, Tensor};
 
 /// These bound the shared memory and the registers of the kernel that deals out the slots.
 const MAX_EXPERTS: usize = 4096;
@@ -101,51 +102,51 @@ impl Recorder {
         let rows = self.matrix(result)?;
         let store = |plus| {
             let out = self.new_matrix(weights.rows, rows.width, self.dtype);
-            let mix = Mix {
+            let combine = Combine {
                 input: 0,
                 rows,
                 weights,
                 plus,
             };
-            self.push(Op::Fused(mix.into_region(out)));
+            self.push(Op::Fused(combine.into_region(out)));
             out
         };
         let sum = if self.rank.mapping.attention_dp == 1 {
             let plus = plus.map(|plus| self.matrix(self.whole_buffer(plus)?));
             self.dense(store(plus.transpose()?), &axes)
         } else {
-            let (x, among) = (store(None), Among::Groups);
+            let (x, comm_group) = (store(None), CommGroup::Dp);
             let (own, out) = self.allocate(&axes, self.dtype);
-            self.push(Op::Exchange(Exchange::ReduceScatter { among, x, out }));
+            self.push(Op::Exchange(Exchange::ReduceScatter { comm_group, x, out }));
             match plus {
                 Some(plus) => self.fused::<1>(&ADD, &[], &[own, plus], &[])?[0],
                 None => own,
             }
         };
-        Ok(match self.rank.mapping.sharers() {
+        Ok(match self.rank.mapping.tp_size() {
             1 => sum,
-            _ => self.with_terms(sum, Terms::Own),
+            _ => self.with_partial(sum, PartialSum::Own),
         })
     }
 
-    /// Notes a product, which inside an expert is a grouped one.
-    pub(super) fn push_product(&self, mut product: Product) {
+    /// Notes a matmul, which inside an expert is a grouped one.
+    pub(super) fn push_matmul(&self, mut matmul: Matmul) {
         if let Some(within) = self.within
-            && product.x == within.by_slot
+            && matmul.x == within.by_slot
         {
-            product.x = within.by_token;
+            matmul.x = within.by_token;
         }
         let (pitch, is_packed) = {
-            let slab = &self.record.borrow().slabs[product.weight];
-            (slab.pitch, slab.packed().is_some())
+            let weight_buffer = &self.record.borrow().weight_buffers[matmul.weight];
+            (weight_buffer.pitch, weight_buffer.packed().is_some())
         };
         // Only cuBLASLt and the streaming kernel read rows that start anywhere.
-        if (self.within.is_some() || is_packed) && !product.x.is_aligned() {
-            product.x = self.arrange(vec![(0, product.x)], pitch);
+        if (self.within.is_some() || is_packed) && !matmul.x.is_aligned() {
+            matmul.x = self.arrange(vec![(0, matmul.x)], pitch);
         }
         self.push(match self.within {
-            Some(Within { routing, .. }) => Op::Experts(ExpertProduct { product, routing }),
-            None => Op::Product(product),
+            Some(Within { routing, .. }) => Op::Experts(GroupedMatmul { matmul, routing }),
+            None => Op::Matmul(matmul),
         });
     }
 
@@ -169,7 +170,7 @@ impl Recorder {
                 first: held.start,
                 held: held.len,
             };
-            self.push(Op::Dispatch { gates, routing });
+            self.push(Op::Dispatch(Dispatch { gates, routing }));
             return Ok(routing);
         };
         Err(Error::Model(refusal))
@@ -179,7 +180,7 @@ impl Recorder {
     fn of_all_groups(&self, own: Matrix) -> Matrix {
         match self.rank.mapping.attention_dp {
             1 => own,
-            _ => self.gather_flat(self.without_gaps(own), Among::Groups),
+            _ => self.gather_flat(self.without_gaps(own), CommGroup::Dp),
         }
     }
 
@@ -195,7 +196,7 @@ impl Recorder {
             offset: rows.offset,
             axes,
             strides: vec![rows.pitch, 0, 1],
-            terms: Terms::Complete,
+            partial: PartialSum::Complete,
         });
         let [copy] = self.fused(&COPY, &[], &[repeated], &[])?;
         Ok(Matrix {

@@ -1,17 +1,19 @@
-//! Recording fused regions: broadcasting by axis name becomes strides.
+//! Fused regions of pointwise and row operations. Broadcasting by axis name becomes strides.
 
-use super::Op;
+use super::combine::Combine;
+use super::{Effect, Op, Operation};
 use crate::core::{Dtype, Error, Result};
-use crate::graph::kernel::{COPY, Kernel, Output};
 use crate::graph::model::Axis;
-use crate::graph::passes::{Link, Mix};
-use crate::graph::record::{BufferId, Matrix, SlabId};
-use crate::graph::recorder::{Recorder, Tensor, View, mismatch};
+use crate::graph::recorder::{View, mismatch};
+use crate::graph::{
+    BufferId, COPY, Call, Cost, Kernel, Matrix, Output, Record, Recorder, StepSize, Tensor,
+    WeightId,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Storage {
     Buffer(BufferId),
-    Slab(SlabId),
+    Weight(WeightId),
     Zeros,
     /// The token ids, which only an embedding reads. Never in a [`Region`].
     Ids,
@@ -22,7 +24,7 @@ pub(crate) enum Storage {
 /// Kernels, run one after another on each row of a space of `outer` by `inner` dimensions.
 #[derive(Clone, Debug)]
 pub(crate) struct Region {
-    pub links: Vec<Link>,
+    pub stages: Vec<FusedStage>,
     /// The sizes that number the rows.
     pub outer: Vec<usize>,
     /// The sizes that number a row's elements. Reductions run over all of them.
@@ -31,10 +33,35 @@ pub(crate) struct Region {
     pub reduces: bool,
     pub inputs: Vec<Operand>,
     /// What gives one of the inputs, whose own storage is then zeros.
-    pub mix: Option<Mix>,
+    pub combine: Option<Combine>,
     pub scalars: Vec<f32>,
     /// Each is a whole buffer.
     pub outputs: Vec<Operand>,
+}
+
+/// One of a region's kernels, and the region's operands that its own stand for.
+#[derive(Clone, Debug)]
+pub(crate) struct FusedStage {
+    pub kernel: &'static Kernel,
+    pub inputs: Vec<usize>,
+    pub first_scalar: usize,
+    /// For each result, the output that stores it, if anything outside the region reads it.
+    pub stored: Vec<Option<usize>>,
+    /// For each result, the input that it becomes for later stages. That input's storage is zeros.
+    pub carried: Vec<Option<usize>>,
+}
+
+impl FusedStage {
+    /// The only stage of a region.
+    pub fn whole(kernel: &'static Kernel, inputs: usize) -> Vec<Self> {
+        vec![Self {
+            kernel,
+            inputs: (0..inputs).collect(),
+            first_scalar: 0,
+            stored: (0..kernel.outputs.len()).map(Some).collect(),
+            carried: vec![None; kernel.outputs.len()],
+        }]
+    }
 }
 
 /// A tensor in a region's space. A stride of 0 broadcasts.
@@ -56,15 +83,24 @@ impl Region {
             inner_strides: vec![1],
         };
         Self {
-            links: Link::whole(&COPY, 1),
+            stages: FusedStage::whole(&COPY, 1),
             outer: vec![x.rows],
             inner: vec![x.width],
             reduces: false,
             inputs: vec![rows.clone()],
-            mix: None,
+            combine: None,
             scalars: Vec::new(),
             outputs: vec![rows],
         }
+    }
+
+    /// What each output holds.
+    pub fn output_kinds(&self) -> impl Iterator<Item = Output> {
+        let results = self
+            .stages
+            .iter()
+            .flat_map(|stage| stage.stored.iter().zip(stage.kernel.outputs));
+        results.filter_map(|(stored, &kind)| stored.and(Some(kind)))
     }
 
     pub fn output_in(&self, buffer: BufferId) -> Option<usize> {
@@ -94,6 +130,43 @@ impl Region {
         self.outer == [matrix.rows]
             && operand.outer_strides == [matrix.pitch]
             && self.is_contiguous(operand)
+    }
+}
+
+impl Operation for Region {
+    fn reads(&self) -> Vec<BufferId> {
+        let combined = self.combine.iter().flat_map(Combine::reads);
+        let inputs = self.inputs.iter().filter_map(Operand::buffer);
+        inputs.chain(combined).collect()
+    }
+
+    fn writes(&self) -> Vec<BufferId> {
+        self.outputs.iter().filter_map(Operand::buffer).collect()
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::None
+    }
+
+    fn cost(&self, _: &Record, _: StepSize) -> Cost {
+        let weights = self.inputs.iter().filter_map(|input| match input.storage {
+            Storage::Weight(id) => Some((id, 1.0)),
+            _ => None,
+        });
+        Cost {
+            weights: weights.collect(),
+            ..Cost::default()
+        }
+    }
+
+    fn calls(&self, _: &Record) -> Vec<Call> {
+        let stages = self.stages.iter().filter(|_| !self.only_combines());
+        let stages = stages.map(|stage| Call::Region {
+            name: stage.kernel.name,
+            origin: stage.kernel.origin,
+        });
+        let combine = self.combine.map(|_| Call::named("mix"));
+        combine.into_iter().chain(stages).collect()
     }
 }
 
@@ -153,19 +226,19 @@ impl Recorder {
             Output::WideElement => self.allocate(&space, Dtype::F32).0,
             Output::PerRow => {
                 let (statistic, _) = self.allocate(&outer, Dtype::F32);
-                self.with_terms(statistic, self.terms_of_sum(&inner, &space))
+                self.with_partial(statistic, self.partial_of_sum(&inner, &space))
             }
         });
         // Without its batch of one, a kernel serves any number of tokens.
         let outer = &outer[Axis::rows_and_columns(&outer).0.len().saturating_sub(1)..];
         let operand = |view: &View| Operand::new(view, outer, &inner);
         self.push(Op::Fused(Region {
-            links: Link::whole(kernel, inputs.len()),
+            stages: FusedStage::whole(kernel, inputs.len()),
             outer: outer.iter().map(|axis| axis.len).collect(),
             inner: inner.iter().map(|axis| axis.len).collect(),
             reduces: !over.is_empty(),
             inputs: inputs.iter().map(operand).collect(),
-            mix: None,
+            combine: None,
             scalars: scalars.to_vec(),
             outputs: outputs
                 .iter()

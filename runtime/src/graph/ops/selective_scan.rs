@@ -1,27 +1,14 @@
-//! Recording causal convolutions and selective scans, whose state does not grow with a sequence.
+//! Mamba's selective scan, whose state does not grow with a sequence.
 
-use super::Op;
 use super::region::Storage;
+use super::{Effect, Op, Operation};
 use crate::core::{Dtype, Error, Result};
-use crate::graph::model::{Axis, CausalConv, Weight};
-use crate::graph::record::{Matrix, SlabId, StateId};
-use crate::graph::recorder::{Recorder, Tensor, View};
-use crate::graph::weight_buffer::Slab;
+use crate::graph::model::Axis;
+use crate::graph::recorder::View;
+use crate::graph::{BufferId, Call, Cost, Matrix, Record, Recorder, StateId, StepSize, Tensor};
 
 /// On the GPU, a block has a thread for each element of a channel's state.
 const MAX_STATE_WIDTH: usize = 256;
-
-/// Each column of `out` is the bias plus the last `taps` of `x`, oldest first, times its weights.
-/// Weight and bias are in f32.
-#[derive(Clone, Debug)]
-pub(crate) struct Convolve {
-    pub x: Matrix,
-    pub weight: SlabId,
-    pub bias: Option<SlabId>,
-    pub taps: usize,
-    pub state: StateId,
-    pub out: Matrix,
-}
 
 /// Each column of `x` is a channel, with a vector `h` of state. For each token,
 /// `h = exp(-exp(a_log) * dt) * h + dt * x * b`, and `out = h . c + d * x`.
@@ -29,7 +16,7 @@ pub(crate) struct Convolve {
 /// Runs of channels make heads, which share `dt`, `a_log` and `d`. Runs of heads make groups, which
 /// share `b` and `c`.
 #[derive(Clone, Debug)]
-pub(crate) struct Scan {
+pub(crate) struct SelectiveScan {
     pub x: Matrix,
     /// Of either type.
     pub dt: Matrix,
@@ -44,7 +31,7 @@ pub(crate) struct Scan {
     pub out: Matrix,
 }
 
-impl Scan {
+impl SelectiveScan {
     pub fn heads(&self) -> usize {
         self.dt.width
     }
@@ -68,23 +55,33 @@ impl Scan {
     }
 }
 
-impl Recorder {
-    #[doc(hidden)]
-    pub fn causal_conv(&self, x: Tensor, layer: &CausalConv) -> Result<Tensor> {
-        let slab = |weight: &Weight| self.slab(Slab::dense(weight, Dtype::F32));
-        let (result, out) = self.allocate(&self.view(x).axes, self.dtype);
-        let taps = Axis::held(&layer.weight.rows_and_columns().1);
-        self.push(Op::Convolve(Convolve {
-            x: self.narrow_matrix(x)?,
-            weight: slab(&layer.weight),
-            bias: layer.bias.as_ref().map(slab),
-            taps,
-            state: self.new_state(taps * out.width),
-            out,
-        }));
-        Ok(result)
+impl Operation for SelectiveScan {
+    fn reads(&self) -> Vec<BufferId> {
+        let rows = [self.x, self.dt, self.b, self.c].map(|rows| rows.buffer);
+        let computed = [self.a_log, self.d]
+            .into_iter()
+            .filter_map(|stored| stored.buffer());
+        rows.into_iter().chain(computed).collect()
     }
 
+    fn writes(&self) -> Vec<BufferId> {
+        vec![self.out.buffer]
+    }
+
+    fn effect(&self) -> Effect {
+        Effect::State
+    }
+
+    fn cost(&self, record: &Record, step: StepSize) -> Cost {
+        Cost::of_state(self.state, record, step)
+    }
+
+    fn calls(&self, _: &Record) -> Vec<Call> {
+        vec![Call::named("scan")]
+    }
+}
+
+impl Recorder {
     #[doc(hidden)]
     pub fn selective_scan(
         &self,
@@ -104,7 +101,7 @@ impl Recorder {
             )));
         }
         let (result, out) = self.allocate(&self.view(x).axes, self.dtype);
-        self.push(Op::Scan(Scan {
+        self.push(Op::SelectiveScan(SelectiveScan {
             x: self.narrow_matrix(x)?,
             dt: self.matrix(dt)?,
             a_log: self.stored_densely(a_log)?,
@@ -119,13 +116,7 @@ impl Recorder {
         Ok(result)
     }
 
-    fn new_state(&self, len: usize) -> StateId {
-        let states = &mut self.record.borrow_mut().states;
-        states.push(len);
-        states.len() - 1
-    }
-
-    /// A slab or a buffer that starts with the tensor's elements, in order.
+    /// A weight buffer or a buffer that starts with the tensor's elements, in order.
     fn stored_densely(&self, tensor: Tensor) -> Result<Storage> {
         let view = self.view(tensor);
         let is_dense =

@@ -3,41 +3,16 @@
 //! The compiler cannot fuse across an iteration of a loop, or across an all-reduce. A record has no
 //! loops, and only the all-reduces that its mapping needs.
 
-use crate::graph::kernel::{Kernel, Output};
-use crate::graph::ops::{Op, Operand, Region, Storage};
-use crate::graph::record::Record;
+use super::Context;
+use crate::graph::Record;
+use crate::graph::ops::{FusedStage, Op, Operand, Region, Storage};
 
-const MOST_LINKS: usize = 4;
+const MOST_STAGES: usize = 4;
 /// A block keeps a chained row's inputs in registers, and has room for about this many elements.
 const MOST_ELEMENTS: usize = 40 << 10;
 
-/// One of a region's kernels, and the region's operands that its own stand for.
-#[derive(Clone, Debug)]
-pub(crate) struct Link {
-    pub kernel: &'static Kernel,
-    pub inputs: Vec<usize>,
-    pub first_scalar: usize,
-    /// For each result, the output that stores it, if anything outside the region reads it.
-    pub stored: Vec<Option<usize>>,
-    /// For each result, the input that it becomes for later links. That input's storage is zeros.
-    pub carried: Vec<Option<usize>>,
-}
-
-impl Link {
-    /// The only link of a region.
-    pub fn whole(kernel: &'static Kernel, inputs: usize) -> Vec<Self> {
-        vec![Self {
-            kernel,
-            inputs: (0..inputs).collect(),
-            first_scalar: 0,
-            stored: (0..kernel.outputs.len()).map(Some).collect(),
-            carried: vec![None; kernel.outputs.len()],
-        }]
-    }
-}
-
 /// Moves each region down into its first reader, where that is a region over the same elements.
-pub(crate) fn join(record: &mut Record) {
+pub(super) fn run(record: &mut Record, _: &Context) {
     let readers = record.readers();
     // For each buffer, the region that wrote it, while none of that region's results has been read.
     let mut unread: Vec<Option<usize>> = vec![None; record.buffers.len()];
@@ -68,11 +43,11 @@ pub(crate) fn join(record: &mut Record) {
 }
 
 fn chain(first: &Region, then: &Region, readers: &[usize]) -> Option<Region> {
-    let links = || first.links.iter().chain(&then.links);
-    let is_refused = links().count() > MOST_LINKS
-        || links().any(|link| link.kernel.stays_apart)
-        || first.only_mixes()
-        || then.mix.is_some();
+    let stages = || first.stages.iter().chain(&then.stages);
+    let is_refused = stages().count() > MOST_STAGES
+        || stages().any(|stage| stage.kernel.stays_apart)
+        || first.only_combines()
+        || then.combine.is_some();
     if is_refused {
         return None;
     }
@@ -86,17 +61,17 @@ fn chain(first: &Region, then: &Region, readers: &[usize]) -> Option<Region> {
         then.inputs.contains(output) && output.buffer().is_some_and(|buffer| readers[buffer] == 1)
     });
     let (scalars, outputs) = (both.scalars.len(), both.outputs.len());
-    both.links.extend(then.links.iter().map(|link| {
-        Link {
-            kernel: link.kernel,
-            inputs: link.inputs.iter().map(|&input| inputs[input]).collect(),
-            first_scalar: scalars + link.first_scalar,
-            stored: link
+    both.stages.extend(then.stages.iter().map(|stage| {
+        FusedStage {
+            kernel: stage.kernel,
+            inputs: stage.inputs.iter().map(|&input| inputs[input]).collect(),
+            first_scalar: scalars + stage.first_scalar,
+            stored: stage
                 .stored
                 .iter()
                 .map(|&output| Some(outputs + output?))
                 .collect(),
-            carried: link
+            carried: stage
                 .carried
                 .iter()
                 .map(|&input| Some(inputs[input?]))
@@ -127,7 +102,7 @@ fn with_rows_of(other: &Region, region: &Region) -> Option<Region> {
         .take_while(|&&size| size == 1);
     let cut = other.outer.len() - ones.count();
     // A mix finds its token by the number of the row.
-    if region.mix.is_some() && cut != region.outer.len() {
+    if region.combine.is_some() && cut != region.outer.len() {
         return None;
     }
     let divide = |outer: &mut Vec<usize>, inner: &mut Vec<usize>| {
@@ -145,16 +120,7 @@ fn with_rows_of(other: &Region, region: &Region) -> Option<Region> {
 }
 
 impl Region {
-    /// What each output holds.
-    pub fn output_kinds(&self) -> impl Iterator<Item = Output> {
-        let results = self
-            .links
-            .iter()
-            .flat_map(|link| link.stored.iter().zip(link.kernel.outputs));
-        results.filter_map(|(stored, &kind)| stored.and(Some(kind)))
-    }
-
-    /// The input for a later link's operand. `None` if that is a result, but from other elements.
+    /// The input for a later stage's operand. `None` if that is a result, but from other elements.
     fn take_input(&mut self, operand: &Operand) -> Option<usize> {
         let next = self.inputs.len();
         let Some(output) = self
@@ -172,9 +138,9 @@ impl Region {
             return None;
         }
         let mut results = self
-            .links
+            .stages
             .iter_mut()
-            .flat_map(|link| link.stored.iter().zip(&mut link.carried));
+            .flat_map(|stage| stage.stored.iter().zip(&mut stage.carried));
         let (_, carried) = results.find(|(stored, _)| **stored == Some(output))?;
         if carried.is_none() {
             self.inputs.push(Operand {
@@ -189,7 +155,7 @@ impl Region {
 
     fn drop_outputs(&mut self, is_dropped: impl Fn(&Operand) -> bool) {
         let outputs = std::mem::take(&mut self.outputs);
-        for stored in self.links.iter_mut().flat_map(|link| &mut link.stored) {
+        for stored in self.stages.iter_mut().flat_map(|stage| &mut stage.stored) {
             let kept = stored
                 .map(|output| &outputs[output])
                 .filter(|output| !is_dropped(output));

@@ -5,26 +5,28 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::graph::ops::{Op, Operand, Region, Storage};
-use crate::graph::record::{Buffer, BufferId, Matrix, Record};
+use super::Context;
+use crate::graph::ops::{Op, Operand, Region, SelectRows, Storage};
+use crate::graph::{Buffer, BufferId, Matrix, Record};
 
 /// Which rows of a buffer are read, or which an operation runs on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Need {
     Nothing,
-    Wanted,
+    LogitRows,
     All,
 }
 
-pub(crate) fn narrow(record: &mut Record, tokens: usize, wanted: usize) {
+pub(super) fn run(record: &mut Record, Context { bucket, .. }: &Context) {
     // Selecting most of the rows would cost more than it spares.
-    if 2 * wanted >= tokens {
+    let tokens = bucket.tokens;
+    let Some(logit_rows) = bucket.logit_rows.filter(|rows| 2 * rows < tokens) else {
         return;
-    }
+    };
     let needs = needs(record, tokens);
     let ops = std::mem::take(&mut record.ops);
     let twins = ops.iter().filter_map(|op| match *op {
-        Op::Select { x, out } if record.is_whole(x) => Some((x.buffer, out.buffer)),
+        Op::SelectRows(SelectRows { x, out }) if record.is_whole(x) => Some((x.buffer, out.buffer)),
         _ => None,
     });
     let mut narrower = Narrower {
@@ -32,13 +34,13 @@ pub(crate) fn narrow(record: &mut Record, tokens: usize, wanted: usize) {
         written: HashSet::new(),
         record,
         tokens,
-        wanted,
+        logit_rows,
     };
     for (op, need) in ops.into_iter().zip(needs) {
         match (need, op) {
             (Need::Nothing, _) => {}
-            (_, Op::Select { x, out }) => narrower.select(x, out),
-            (Need::Wanted, op) => narrower.push(op),
+            (_, Op::SelectRows(SelectRows { x, out })) => narrower.select(x, out),
+            (Need::LogitRows, op) => narrower.push(op),
             (Need::All, op) => narrower.record.ops.push(op),
         }
     }
@@ -61,12 +63,14 @@ fn needs(record: &Record, tokens: usize) -> Vec<Need> {
         let asked = op.writes().iter().map(|&buffer| of_buffer[buffer]).max();
         *need = match (op, asked) {
             // A buffer has one twin, so a second selection from it takes all its rows.
-            (&Op::Select { x, .. }, _) if record.is_whole(x) && selected.insert(x.buffer) => {
-                Need::Wanted
+            (&Op::SelectRows(SelectRows { x, .. }), _)
+                if record.is_whole(x) && selected.insert(x.buffer) =>
+            {
+                Need::LogitRows
             }
             _ if follows_exchange => Need::All,
-            (_, Some(Need::Nothing)) if only_computes(op) => Need::Nothing,
-            (_, Some(Need::Wanted)) if keeps_tokens_apart(op, record, tokens) => Need::Wanted,
+            (_, Some(Need::Nothing)) if op.effect().is_removable() => Need::Nothing,
+            (_, Some(Need::LogitRows)) if keeps_tokens_apart(op, record, tokens) => Need::LogitRows,
             _ => Need::All,
         };
         for buffer in reads {
@@ -76,31 +80,17 @@ fn needs(record: &Record, tokens: usize) -> Vec<Need> {
     needs
 }
 
-/// Whether the operation leaves no trace but in its buffers.
-fn only_computes(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Product(_)
-            | Op::Fused(_)
-            | Op::Dispatch { .. }
-            | Op::Experts(_)
-            | Op::Attend(_)
-            | Op::Recall { .. }
-            | Op::AttendRecalled(_)
-    )
-}
-
 /// Whether each buffer of the operation has a row for each token, and no row meets another.
 fn keeps_tokens_apart(op: &Op, record: &Record, tokens: usize) -> bool {
     let stays_in_row = |buffer: BufferId, pitch: usize, last: usize| {
         record.buffers[buffer].len == tokens * pitch && last < pitch
     };
     match op {
-        Op::Product(product) => [product.x, product.out].iter().all(|rows| {
+        Op::Matmul(matmul) => [matmul.x, matmul.out].iter().all(|rows| {
             let last = rows.offset + rows.width.saturating_sub(1);
             rows.rows == tokens && stays_in_row(rows.buffer, rows.pitch, last)
         }),
-        Op::Fused(region) if region.mix.is_none() && region.outer.first() == Some(&tokens) => {
+        Op::Fused(region) if region.combine.is_none() && region.outer.first() == Some(&tokens) => {
             let mut operands = region.inputs.iter().chain(&region.outputs);
             operands.all(
                 |operand| match (operand.storage, operand.outer_strides[0]) {
@@ -126,8 +116,8 @@ fn last_of_first_token(region: &Region, operand: &Operand) -> usize {
 struct Narrower<'a> {
     record: &'a mut Record,
     tokens: usize,
-    wanted: usize,
-    /// For a buffer with a row for each token, the one with only the wanted rows.
+    logit_rows: usize,
+    /// For a buffer with a row for each token, the one with only the logit rows.
     twins: HashMap<BufferId, BufferId>,
     /// The twins that an operation writes so far.
     written: HashSet<BufferId>,
@@ -138,7 +128,10 @@ impl Narrower<'_> {
     fn push(&mut self, mut op: Op) {
         for buffer in op.reads() {
             let twin = self.twin(buffer);
-            self.select(self.rows(buffer, self.tokens), self.rows(twin, self.wanted));
+            self.select(
+                self.rows(buffer, self.tokens),
+                self.rows(twin, self.logit_rows),
+            );
         }
         for buffer in op.writes() {
             let (twin, buffers) = (self.twin(buffer), &mut self.record.buffers);
@@ -149,13 +142,13 @@ impl Narrower<'_> {
             self.written.insert(twin);
         }
         match &mut op {
-            Op::Product(product) => {
-                for rows in [&mut product.x, &mut product.out] {
-                    (rows.buffer, rows.rows) = (self.twins[&rows.buffer], self.wanted);
+            Op::Matmul(matmul) => {
+                for rows in [&mut matmul.x, &mut matmul.out] {
+                    (rows.buffer, rows.rows) = (self.twins[&rows.buffer], self.logit_rows);
                 }
             }
             Op::Fused(region) => {
-                region.outer[0] = self.wanted;
+                region.outer[0] = self.logit_rows;
                 for operand in region.inputs.iter_mut().chain(&mut region.outputs) {
                     if let Storage::Buffer(buffer) = &mut operand.storage {
                         *buffer = self.twins[buffer];
@@ -169,14 +162,18 @@ impl Narrower<'_> {
 
     fn select(&mut self, x: Matrix, out: Matrix) {
         if self.written.insert(out.buffer) {
-            self.record.ops.push(Op::Select { x, out });
+            self.record.ops.push(Op::SelectRows(SelectRows { x, out }));
         }
     }
 
     fn twin(&mut self, buffer: BufferId) -> BufferId {
         let all = self.rows(buffer, self.tokens);
         let dtype = self.record.dtype(all);
-        let allocate = || self.record.allocate(self.wanted, all.width, dtype).buffer;
+        let allocate = || {
+            self.record
+                .allocate(self.logit_rows, all.width, dtype)
+                .buffer
+        };
         *self.twins.entry(buffer).or_insert_with(allocate)
     }
 

@@ -1,56 +1,48 @@
-//! Quantises the inputs of packed products, each right after what writes it, where a back end can
+//! Quantises the inputs of packed matmuls, each right after what writes it, where a back end can
 //! make one launch of the two.
 
+use super::Context;
 use crate::checkpoint::InputScale;
 use crate::core::{Dtype, Packed};
-use crate::graph::ops::{ExpertProduct, Op, Product, Routing};
+use crate::graph::Record;
+use crate::graph::ops::{GroupedMatmul, Matmul, Op, QuantizeInput, QuantizedRows, Routing};
 use crate::graph::quantization::Quantization;
-use crate::graph::record::{BufferId, Matrix, Record, SlabId};
 
-/// Quantised tokens, in a whole buffer of words.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Coded {
-    pub buffer: BufferId,
-    pub packed: Packed,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Quantize {
-    /// It is aligned.
-    pub x: Matrix,
-    /// The packed slab whose first matrix has the scale, if that is static.
-    pub scale: Option<SlabId>,
-    pub out: Coded,
-}
-
-pub(crate) fn insert(record: &mut Record, quantization: &Quantization) {
-    if quantization.format().is_none() {
+pub(super) fn run(
+    record: &mut Record,
+    Context {
+        dtype,
+        quantization,
+        ..
+    }: &Context,
+) {
+    if *dtype == Dtype::F32 || quantization.format().is_none() {
         return;
     }
     let mut ops = std::mem::take(&mut record.ops);
     // By the buffer that they read.
-    let mut added: Vec<Vec<Quantize>> = vec![Vec::new(); record.buffers.len()];
+    let mut added: Vec<Vec<QuantizeInput>> = vec![Vec::new(); record.buffers.len()];
     for op in &mut ops {
-        let (product, has_many_rows) = match op {
-            Op::Product(product) => {
-                let has_many_rows = product.x.rows > Routing::LEAST_TILE;
-                (product, has_many_rows)
+        let (matmul, has_many_rows) = match op {
+            Op::Matmul(matmul) => {
+                let has_many_rows = matmul.x.rows > Routing::LEAST_TILE;
+                (matmul, has_many_rows)
             }
-            Op::Experts(ExpertProduct { product, routing }) => (product, routing.is_crowded()),
+            Op::Experts(GroupedMatmul { matmul, routing }) => (matmul, routing.is_crowded()),
             _ => continue,
         };
-        product.coded = input_of(
-            product,
+        matmul.quantized = input_of(
+            matmul,
             has_many_rows,
             quantization,
             record,
-            &mut added[product.x.buffer],
+            &mut added[matmul.x.buffer],
         );
     }
     let mut due = Vec::new();
     for op in ops {
         // What is given comes before all else.
-        if !matches!(op, Op::Given(_)) {
+        if !matches!(op, Op::HostInput(_)) {
             record.ops.append(&mut due);
         }
         due.extend(
@@ -65,18 +57,18 @@ pub(crate) fn insert(record: &mut Record, quantization: &Quantization) {
 }
 
 fn input_of(
-    product: &Product,
+    matmul: &Matmul,
     has_many_rows: bool,
     quantization: &Quantization,
     record: &mut Record,
-    added: &mut Vec<Quantize>,
-) -> Option<Coded> {
-    let (x, quantized) = (product.x, record.slabs[product.weight].quantized?);
+    added: &mut Vec<QuantizeInput>,
+) -> Option<QuantizedRows> {
+    let (x, quantized) = (matmul.x, record.weight_buffers[matmul.weight].quantized?);
     let (format, inputs) = (quantized.packed?.format, quantized.inputs?);
     if !quantization.quantizes_input(format, has_many_rows) {
         return None;
     }
-    let scale = (inputs == InputScale::Static).then_some(product.weight);
+    let scale = (inputs == InputScale::Static).then_some(matmul.weight);
     if let Some(same) = added.iter().find(|op| (op.x, op.scale) == (x, scale)) {
         return Some(same.out);
     }
@@ -84,7 +76,7 @@ fn input_of(
     let buffer = record
         .allocate(1, packed.bytes() / size_of::<f32>(), Dtype::F32)
         .buffer;
-    let out = Coded { buffer, packed };
-    added.push(Quantize { x, scale, out });
+    let out = QuantizedRows { buffer, packed };
+    added.push(QuantizeInput { x, scale, out });
     Some(out)
 }

@@ -1,103 +1,24 @@
-//! Recording what crosses between stages.
-//!
-//! Generated code sends and receives whole values. For [`Boundary::ReduceScatter`], [`scatter`]
-//! then rewrites the record so that each rank finishes and sends one piece of each.
+//! For [`Boundary::ReduceScatter`](crate::Boundary): each rank finishes and sends one piece of every value
+//! that crosses to the next stage, where generated code sends it whole.
 
 use std::ops::Range;
 
-use crate::core::mapping::{Among, Boundary, Rank};
-use crate::core::{Dtype, Result};
-use crate::graph::model::Axis;
+use super::Context;
+use crate::core::mapping::{CommGroup, Rank};
 use crate::graph::ops::{Arrange, Exchange, Op, Operand, Region, Storage};
-use crate::graph::record::{BufferId, Matrix, Record};
-use crate::graph::recorder::{Recorder, Tensor};
+use crate::graph::{BufferId, Matrix, Record};
 
 /// A piece is whole rows of this many elements, so that one kernel serves pieces of any length.
 const PIECE_ROW: usize = 64;
 
-/// This rank's part of one `@pipeline` loop.
-pub struct Stage {
-    /// Whether it runs what precedes the loop.
-    pub first: bool,
-    pub last: bool,
-    pub layers: Range<usize>,
-}
-
-/// Whether the rank's stage starts, and whether it ends, at a cut in the latest loop.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Crossing {
-    receives: bool,
-    sends: bool,
-}
-
-impl Recorder {
-    /// For one of the loops, which have so many iterations.
-    #[doc(hidden)]
-    pub fn stage(&self, loops: &[usize], index: usize) -> Result<Stage> {
-        let own = self.rank.layers(loops.iter().sum())?;
-        self.record.borrow_mut().layers = Some(own.clone());
-        let start: usize = loops[..index].iter().sum();
-        let (this, is_first) = (start..start + loops[index], self.rank.stage == 0);
-        self.crossing.set(Crossing {
-            receives: !is_first && this.contains(&own.start),
-            sends: this.contains(&own.end),
-        });
-        let within = |layer: usize| layer.clamp(this.start, this.end) - start;
-        Ok(Stage {
-            first: (is_first || own.start < start) && start <= own.end,
-            last: self.rank.is_in_last_stage(),
-            layers: within(own.start)..within(own.end),
-        })
-    }
-
-    /// Does nothing unless the stage ends in this loop.
-    #[doc(hidden)]
-    pub fn send(&self, live: &[Tensor]) -> Result<()> {
-        for &tensor in live {
-            let axes = self.view(tensor).axes;
-            if self.crossing.get().sends && Axis::held(&axes) > 0 {
-                self.cross(Exchange::Send(self.flat_matrix(tensor)?), &axes);
-            }
-        }
-        Ok(())
-    }
-
-    /// Gives zeros unless the stage starts in this loop.
-    #[doc(hidden)]
-    pub fn receive<const N: usize>(&self, shapes: [&[Axis]; N]) -> Result<[Tensor; N]> {
-        Ok(shapes.map(|axes| {
-            if !self.crossing.get().receives || Axis::held(axes) == 0 {
-                return self.zero_view(axes);
-            }
-            let (tensor, out) = self.allocate(axes, self.dtype);
-            self.cross(Exchange::Receive(out), axes);
-            tensor
-        }))
-    }
-
-    /// Notes that a tensor is written in f32, by a product without a bias or by the stage before.
-    #[doc(hidden)]
-    pub fn widened(&self, tensor: Tensor) -> Tensor {
-        if let Storage::Buffer(buffer) = self.view(tensor).storage {
-            self.record.borrow_mut().buffers[buffer].dtype = Dtype::F32;
-        }
-        tensor
-    }
-
-    fn cross(&self, exchange: Exchange, axes: &[Axis]) {
-        let mapping = &self.rank.mapping;
-        let is_replicated = mapping.sharers() > 1 && !axes.iter().any(|axis| axis.dealt);
-        if is_replicated && mapping.pp_boundary == Boundary::ReduceScatter {
-            self.scattered
-                .borrow_mut()
-                .push(self.record.borrow().ops.len());
-        }
-        self.push(Op::Exchange(exchange));
-    }
-}
-
-/// Rewrites the sends and receives at these places among the record's operations.
-pub(crate) fn scatter(record: &mut Record, rank: &Rank, places: &[usize]) {
+pub(super) fn run(
+    record: &mut Record,
+    Context {
+        rank,
+        scattered: places,
+        ..
+    }: &Context,
+) {
     if places.is_empty() {
         return;
     }
@@ -107,7 +28,7 @@ pub(crate) fn scatter(record: &mut Record, rank: &Rank, places: &[usize]) {
         record,
         rank,
     };
-    for &place in places {
+    for &place in *places {
         match rewrite.ops[place][..] {
             [Op::Exchange(Exchange::Send(x))] => rewrite.send(place, x),
             [Op::Exchange(Exchange::Receive(out))] => rewrite.receive(place, out),
@@ -128,10 +49,13 @@ struct Rewrite<'a> {
 impl Rewrite<'_> {
     fn receive(&mut self, place: usize, whole: Matrix) {
         let x = self.new_piece(whole);
-        let out = flat(whole.buffer, 0..self.rank.mapping.sharers() * x.width);
+        let out = flat(whole.buffer, 0..self.rank.mapping.tp_size() * x.width);
         self.record.buffers[out.buffer].len = out.width;
-        let among = Among::Shares;
-        let exchanges = [Exchange::Receive(x), Exchange::AllGather { among, x, out }];
+        let comm_group = CommGroup::Tp;
+        let exchanges = [
+            Exchange::Receive(x),
+            Exchange::AllGather { comm_group, x, out },
+        ];
         self.ops[place] = exchanges.map(Op::Exchange).to_vec();
     }
 
@@ -154,11 +78,11 @@ impl Rewrite<'_> {
                 let out = self.new_piece(whole);
                 let x = self.run(
                     x,
-                    0..self.rank.mapping.sharers() * out.width,
+                    0..self.rank.mapping.tp_size() * out.width,
                     &mut replacement,
                 );
-                let among = Among::Shares;
-                replacement.push(Op::Exchange(Exchange::ReduceScatter { among, x, out }));
+                let comm_group = CommGroup::Tp;
+                replacement.push(Op::Exchange(Exchange::ReduceScatter { comm_group, x, out }));
                 self.ops[place] = replacement;
                 out
             }
@@ -170,8 +94,8 @@ impl Rewrite<'_> {
                 out
             }
             _ => {
-                let (share, len) = (self.rank.share, self.piece_len(whole));
-                self.run(whole, share * len..(share + 1) * len, ops)
+                let (tp_rank, len) = (self.rank.tp_rank, self.piece_len(whole));
+                self.run(whole, tp_rank * len..(tp_rank + 1) * len, ops)
             }
         }
     }
@@ -214,7 +138,7 @@ impl Rewrite<'_> {
     }
 
     fn piece_len(&self, whole: Matrix) -> usize {
-        let even = whole.elements().div_ceil(self.rank.mapping.sharers());
+        let even = whole.elements().div_ceil(self.rank.mapping.tp_size());
         even.next_multiple_of(PIECE_ROW)
     }
 
@@ -250,7 +174,7 @@ fn is_elementwise(region: &Region) -> bool {
                 == (&output.outer_strides, &output.inner_strides)
                 && uses.count() == 1
         }
-        Storage::Slab(_) | Storage::Ids | Storage::Positions => false,
+        Storage::Weight(_) | Storage::Ids | Storage::Positions => false,
     };
-    !region.reduces && region.mix.is_none() && region.inputs.iter().all(lines_up)
+    !region.reduces && region.combine.is_none() && region.inputs.iter().all(lines_up)
 }

@@ -1,9 +1,8 @@
 //! Lets one rank of many run by itself, to be timed.
 
-use crate::core::mapping::Among;
+use crate::core::mapping::CommGroup;
 use crate::graph::ops::{Arrange, Op};
-use crate::graph::record::{BufferId, Matrix, Record};
-use crate::graph::weight_buffer::ROW_ALIGNMENT;
+use crate::graph::{BufferId, Matrix, ROW_ALIGNMENT, Record};
 
 impl Record {
     /// Puts a copy in place of each exchange. What the rank would get from the others is zeros, but
@@ -19,7 +18,9 @@ impl Record {
                 ..x.flat()
             });
             let pieces = match own {
-                Some(own) if exchange.among() == Some(Among::Groups) => turned_copies(own, out),
+                Some(own) if exchange.comm_group() == Some(CommGroup::Dp) => {
+                    turned_copies(own, out)
+                }
                 _ => Vec::from_iter(own.map(|own| (0, own))),
             };
             Some(Op::Arrange(Arrange { pieces, out }))

@@ -59,11 +59,7 @@ pub(super) fn packed(format: Format, weights: &[Weight], is_converted: bool) -> 
         format,
         rows: 0,
         width,
-        block_rows: if format == Format::Fp8Blocks {
-            format.block()
-        } else {
-            1
-        },
+        block_rows: format.block_rows(),
         by_block: false,
     };
     for weight in weights {
@@ -73,15 +69,20 @@ pub(super) fn packed(format: Format, weights: &[Weight], is_converted: bool) -> 
             let (row_strides, column_strides) = strides.split_at(row_axes.len());
             let rows = Runs::new(offset / length % height, &row_axes, row_strides, length);
             let columns = Runs::new(offset % length, &column_axes, column_strides, 1);
-            if format != Format::Fp8 && columns.grain(format.block()) < format.block() {
+            if format.block.is_some()
+                && columns.grain(format.block_columns()) < format.block_columns()
+            {
                 return None;
             }
-            packed.block_rows =
-                common_power([packed.block_rows, packed.rows, rows.grain(format.block())]);
+            packed.block_rows = common_power([
+                packed.block_rows,
+                packed.rows,
+                rows.grain(format.block_columns()),
+            ]);
         }
         packed.rows += Axis::held(&row_axes);
     }
-    width.is_multiple_of(Format::Fp8.block()).then_some(packed)
+    width.is_multiple_of(Format::MIN_COLUMNS).then_some(packed)
 }
 
 #[cfg(test)]

@@ -3,11 +3,11 @@
 mod fit;
 
 use crate::checkpoint::{Checkpoint, InputScale, Scheme};
-use crate::core::{Error, Format, Options, Packed, Quantize, QuantizeActivations, Result};
+use crate::core::{Element, Error, Format, Options, Packed, Quantize, QuantizeActivations, Result};
 use crate::graph::matching;
 use crate::graph::model::{Axis, Weight};
 
-/// How a slab of quantised weights is held.
+/// How a weight buffer of quantised weights is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Quantized {
     pub format: Format,
@@ -67,7 +67,7 @@ impl Quantization {
     }
 
     /// For a GPU on which quantised inputs would gain nothing.
-    pub fn forgo_fp8_products(&mut self) {
+    pub fn forgo_fp8_matmuls(&mut self) {
         if self.activations == QuantizeActivations::Auto {
             self.activations = QuantizeActivations::Never;
         }
@@ -75,7 +75,7 @@ impl Quantization {
 
     pub fn quantizes_input(&self, format: Format, has_many_rows: bool) -> bool {
         match self.activations {
-            QuantizeActivations::Auto => has_many_rows && format != Format::Nvfp4,
+            QuantizeActivations::Auto => has_many_rows && format.element == Element::E4M3,
             QuantizeActivations::Always => true,
             QuantizeActivations::Never => false,
         }
@@ -93,7 +93,7 @@ impl Quantization {
             let suits = role == Role::Ordinary || role == Role::Batched && !self.converts;
             return is_listed && suits && !scheme.leaves_out(name);
         }
-        self.stored(weight).any(|(is_coded, _)| is_coded)
+        self.stored(weight).any(|(is_quantized, _)| is_quantized)
     }
 
     /// For layers that are all covered, or all not.
@@ -104,7 +104,7 @@ impl Quantization {
             .filter(|_| self.covers(weights[0], role))?;
         let is_intact = |weight: &&Weight| {
             self.stored(weight)
-                .all(|(is_coded, is_adapted)| is_coded && !is_adapted)
+                .all(|(is_quantized, is_adapted)| is_quantized && !is_adapted)
         };
         let may_pack = role != Role::Batched && (self.converts || weights.iter().all(is_intact));
         let first = |weight: &&Weight| {
@@ -119,7 +119,7 @@ impl Quantization {
         })
     }
 
-    /// For each tensor that the weight reads: whether it holds codes, and whether an adapter changes it.
+    /// For each tensor that the weight reads: whether it is quantised, and whether an adapter changes it.
     fn stored<'a>(&'a self, weight: &'a Weight) -> impl Iterator<Item = (bool, bool)> {
         let checkpoint = &self.checkpoint;
         let experts = if checkpoint.is_bare_config() {
@@ -137,21 +137,32 @@ impl Quantization {
         })
     }
 
-    /// If the cache is FP8, the powers of two that scale the keys and the values of the attention
-    /// that has this weight. Such scales are exact, and cost a floating-point format nothing.
-    pub fn cache_exponents(&self, neighbour: Option<&Weight>) -> Option<[i8; 2]> {
+    /// If the cache is FP8, the powers of two that scale the keys and the values which come from these
+    /// `projections`. Such scales are exact, and cost a floating-point format nothing.
+    pub fn cache_exponents<'a>(
+        &self,
+        projections: impl FnOnce() -> [Option<&'a Weight>; 2],
+    ) -> Result<Option<[i8; 2]>> {
         // Calibration may have missed larger values. Kernels multiply by these in 16 bits.
         const HEADROOM: f32 = 2.0;
         const RANGE: (f32, f32) = (-14.0, 7.0);
-        self.has_fp8_cache.then(|| {
-            let name = neighbour.and_then(|weight| matching::find(&self.checkpoint, weight));
-            let scales = name.map_or([None; 2], |(name, _)| self.checkpoint.cache_scales(name));
-            scales.map(|scale| {
-                scale.map_or(0, |scale| {
-                    (HEADROOM * scale).log2().ceil().clamp(RANGE.0, RANGE.1) as i8
-                })
-            })
-        })
+        if !self.has_fp8_cache {
+            return Ok(None);
+        }
+        let exponent = |projection: Option<&Weight>, ending| -> Result<i8> {
+            let found = projection.and_then(|weight| matching::find(&self.checkpoint, weight));
+            let scale = self
+                .checkpoint
+                .cache_scale(found.map(|(name, _)| name), ending)?;
+            Ok(scale.map_or(0, |scale| {
+                (HEADROOM * scale).log2().ceil().clamp(RANGE.0, RANGE.1) as i8
+            }))
+        };
+        let [keys, values] = projections();
+        Ok(Some([
+            exponent(keys, ".k_scale")?,
+            exponent(values, ".v_scale")?,
+        ]))
     }
 }
 

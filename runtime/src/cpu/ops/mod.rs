@@ -1,0 +1,67 @@
+//! The reference for every operation, with a file for each as in `graph/ops`.
+
+pub(crate) mod attention;
+mod causal_conv;
+mod concat;
+mod custom;
+mod draft;
+mod embed;
+mod exchange;
+mod input;
+pub(crate) mod kv_cache;
+mod matmul;
+mod quantize;
+pub(crate) mod region;
+pub(crate) mod rotary;
+mod routing;
+mod select_rows;
+mod selective_scan;
+
+use self::kv_cache::Cache;
+use self::rotary::RopeCache;
+use crate::core::{Dtype, Result};
+use crate::cpu::buffers::Buffers;
+use crate::cpu::communicator::Communicator;
+use crate::cpu::state::States;
+use crate::cpu::weights::Weights;
+use crate::exec::{Sample, SequenceChunk};
+use crate::graph::Record;
+use crate::graph::ops::{Op, Storage, with_op};
+
+/// One step, as it runs.
+pub(super) struct Replay<'a> {
+    pub chunks: &'a [SequenceChunk],
+    pub sample: Option<&'a Sample>,
+    pub record: &'a Record,
+    pub dtype: Dtype,
+    pub weights: &'a [Weights],
+    pub caches: &'a mut [Cache],
+    pub states: &'a mut [States],
+    pub hidden: &'a mut Vec<f32>,
+    pub comm: Option<&'a Communicator>,
+    pub rope_caches: Vec<RopeCache>,
+}
+
+trait Run {
+    /// `outputs` are the buffers that the operation writes, in its order. They may hold anything.
+    fn run(&self, cx: &mut Replay, buffers: &Buffers, outputs: &mut [Vec<f32>]) -> Result<()>;
+}
+
+impl<'a> Replay<'a> {
+    pub fn run(&mut self, op: &Op, buffers: &Buffers, outputs: &mut [Vec<f32>]) -> Result<()> {
+        with_op!(op, |op| op.run(self, buffers, outputs))
+    }
+
+    /// `None` for zeros.
+    fn values<'b>(&self, storage: Storage, buffers: &'b Buffers) -> Option<&'b [f32]>
+    where
+        'a: 'b,
+    {
+        match storage {
+            Storage::Buffer(buffer) => Some(buffers.values(buffer)),
+            Storage::Weight(id) => Some(self.weights[id].as_f32()),
+            Storage::Zeros => None,
+            Storage::Ids | Storage::Positions => unreachable!("only an embedding reads ids"),
+        }
+    }
+}

@@ -1,0 +1,37 @@
+// Causal attention over the paged cache, for any mix of sequences; see `hopper_flash.cuh`.
+
+struct Jobs {
+    static constexpr int BOX_ROWS = PAGE_TOKENS, HEADS = KV_HEADS * GROUP;
+
+    const Tile* tiles;
+    const int* page_lists;
+    int tile_count;
+
+    DEVICE int count() const { return tile_count * HEADS; }
+
+    DEVICE Job at(int number) const {
+        const auto [first_row, rows, position, first_page] = tiles[number / HEADS];
+        const int first_key = first_visible(position) / PAGE_TOKENS * PAGE_TOKENS;
+        return {number % HEADS, first_row, rows, first_key, position + rows, position, first_page};
+    }
+
+    DEVICE int row_of(const Job& job, int key) const {
+        const int page = page_lists[job.first_page + min(key, job.end - 1) / PAGE_TOKENS];
+        return cache_row(page, job.head / GROUP, 0);
+    }
+
+    DEVICE int column_of(const Job&) const { return 0; }
+
+    DEVICE bool hides_some(const Job& job, int key) const {
+        return key + KEYS - 1 > job.first_position || (WINDOW > 0 && key < first_visible(job.end));
+    }
+
+    DEVICE bool hides(const Job& job, int row, int key) const {
+        const int seer = job.first_position + row;
+        return key > seer || (WINDOW > 0 && key < first_visible(seer));
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_causal(PARAMS) {
+    run_jobs(Jobs{tiles, page_lists, tile_count}, q, keys, values, out);
+}

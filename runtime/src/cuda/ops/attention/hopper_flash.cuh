@@ -1,0 +1,304 @@
+// Flash attention on Hopper's TMA.
+//
+// A block goes through its share of the jobs, each a tile of queries of one head. One thread feeds
+// it keys and values, and each of two warpgroups has 64 of the queries. The tensor cores are kept
+// busy twice over: a warpgroup weighs one step's scores while its last weights mix the values, and
+// the warpgroups take turns at starting matmuls.
+//
+// Given: a 16-bit T, HEAD_WIDTH, KV_HEADS, GROUP, KEYS in a step, and STAGES. The kernel has the
+// Jobs.
+
+constexpr int WARPGROUPS = 2, TILE_ROWS = WARPGROUPS * WARPGROUP_ROWS;
+constexpr int LINE = 8 * PER_CHUNK<T>, STRIPS = HEAD_WIDTH / LINE;
+// The largest score may be out of date by this power of two, which spares most of the rescaling.
+constexpr float SLACK = 8.0f;
+
+using P = Pair<T>;
+using Panel = Line[STRIPS][KEYS];
+
+struct Shared {
+    alignas(1024) Line q[STRIPS][TILE_ROWS];
+    Panel keys[STAGES], values[STAGES];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES && THREADS == (WARPGROUPS + 1) * WARPGROUP_THREADS);
+
+struct Rings {
+    Ring<1> q;
+    Ring<STAGES> keys, values;
+};
+
+// Some rows of queries, and the positions that any of them sees.
+struct Job {
+    int head, first_row, rows;
+    int first_key, end;
+    int first_position, first_page;
+
+    DEVICE int steps() const { return ceil_div(end - first_key, KEYS); }
+};
+
+// Blocks take jobs to and fro, which evens out a list that has the longest first.
+template <class Jobs, class Visit>
+DEVICE void each_job(const Jobs& jobs, Visit visit) {
+    for (int round = 0; round * gridDim.x < jobs.count(); round++) {
+        const int number =
+            round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        if (number >= jobs.count()) return;
+        const Job job = jobs.at(number);
+        if (job.rows == 0) return;
+        visit(job);
+    }
+}
+
+// Keys go a step ahead of values, as they are used.
+template <class Jobs>
+DEVICE void feed(Shared& shared, Rings& rings, const Jobs& jobs, const TensorMap& q,
+                 const TensorMap& keys, const TensorMap& values) {
+    Cursor<1> q_at;
+    Cursor<STAGES> keys_at, values_at;
+    each_job(jobs, [&](const Job& job) {
+        const auto start = [&](const TensorMap& map, Panel* panels, Ring<STAGES>& ring,
+                               Cursor<STAGES>& at, int step) {
+            int rows[KEYS / Jobs::BOX_ROWS];
+            UNROLL for (int box = 0; box < KEYS / Jobs::BOX_ROWS; box++) {
+                rows[box] = jobs.row_of(job, job.first_key + step * KEYS + box * Jobs::BOX_ROWS);
+            }
+            Barrier& barrier = ring.claim(at, sizeof(Panel));
+            UNROLL for (int index = 0; index < STRIPS * KEYS / Jobs::BOX_ROWS; index++) {
+                const int strip = index % STRIPS, box = index / STRIPS;
+                start_box(&panels[at.stage][strip][box * Jobs::BOX_ROWS], map,
+                          jobs.column_of(job) + strip * LINE, rows[box], barrier);
+            }
+            at.advance();
+        };
+        start(keys, shared.keys, rings.keys, keys_at, 0);
+        Barrier& barrier = rings.q.claim(q_at, sizeof(shared.q));
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) {
+            start_box(shared.q[strip], q, job.head * HEAD_WIDTH + strip * LINE, job.first_row,
+                      barrier);
+        }
+        q_at.advance();
+        for (int step = 0; step < job.steps(); step++) {
+            if (step + 1 < job.steps()) start(keys, shared.keys, rings.keys, keys_at, step + 1);
+            start(values, shared.values, rings.values, values_at, step);
+        }
+    });
+}
+
+// Among the four lanes of a quad, word `i` of lane `j` becomes word `j` of lane `i`.
+DEVICE void transpose_in_quad(u32 (&words)[4]) {
+    UNROLL for (int bit = 1; bit <= 2; bit++) {
+        const bool is_upper = threadIdx.x & bit;
+        UNROLL for (int low = 0; low < 4; low++) {
+            if (low & bit) continue;
+            const u32 got =
+                __shfl_xor_sync(ALL_LANES, is_upper ? words[low] : words[low | bit], bit);
+            words[low] = is_upper ? got : words[low];
+            words[low | bit] = is_upper ? words[low | bit] : got;
+        }
+    }
+}
+
+// A lane's part of its warpgroup's work: two rows, 8 apart, which are its two `side`s.
+struct Queries {
+    float scores[KEYS / 8][4] = {}, mixed[HEAD_WIDTH / 8][4] = {};
+    P weights[KEYS / 16][4];
+    P q[HEAD_WIDTH / 16][4];
+    float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, decay[2];
+
+    static DEVICE int row_of(int side) {
+        return threadIdx.x / 32 * 16 + 8 * side + threadIdx.x % 32 / 4;
+    }
+
+    DEVICE void load(const Shared& shared) {
+        const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 16;
+        UNROLL for (int depth = 0; depth < HEAD_WIDTH / 16; depth++) {
+            const int chunk = (depth % 4 * 2 + lane / 16) ^ row % 8;
+            load_fragments<false>(q[depth],
+                                  reinterpret_cast<const T*>(&shared.q[depth / 4][row][chunk]));
+        }
+    }
+
+    DEVICE void start_scoring(const Panel& keys) {
+        pin(scores);
+        pin(q);
+        begin_products();
+        // A descriptor counts in chunks.
+        UNROLL for (int depth = 0; depth < HEAD_WIDTH / 16; depth++) {
+            const u64 lines = describe_lines(keys[0]) + depth / 4 * KEYS * 8 + depth % 4 * 2;
+            start_wgmma<false>(scores, q[depth], lines, depth > 0);
+        }
+        end_product_group();
+    }
+
+    DEVICE void start_mixing(const Panel& values, bool adds) {
+        pin(mixed);
+        pin(weights);
+        begin_products();
+        UNROLL for (int key = 0; key < KEYS; key += 16) {
+            start_wgmma<true>(mixed, weights[key / 16], describe_lines(values[0], KEYS) + key * 8,
+                              adds || key > 0);
+        }
+        end_product_group();
+    }
+
+    // Turns the scores of the positions from `key` on into weights, still in f32.
+    template <class Jobs>
+    DEVICE void weigh(const Jobs& jobs, const Job& job, int key) {
+        pin(scores);
+        UNROLL for (int index = 0; index < KEYS / 2; index++) {
+            scores[index / 4][index % 4] = capped(scores[index / 4][index % 4]);
+        }
+        if (jobs.hides_some(job, key)) {
+            UNROLL for (int index = 0; index < KEYS / 2; index++) {
+                const int seen = key + index / 4 * 8 + threadIdx.x % 4 * 2 + index % 2;
+                if (jobs.hides(job, row_of(index % 4 / 2), seen)) {
+                    scores[index / 4][index % 4] = -infinity();
+                }
+            }
+        }
+        UNROLL for (int side = 0; side < 2; side++) {
+            float raised = largest[side];
+            UNROLL for (int index = 0; index < KEYS / 4; index++) {
+                raised = fmaxf(raised, scores[index / 2][2 * side + index % 2]);
+            }
+            raised = across_lanes<4>(raised, Largest());
+            if ((raised - largest[side]) * TO_EXPONENT <= SLACK) raised = largest[side];
+            decay[side] = weight_of(largest[side], raised);
+            largest[side] = raised;
+            total[side] *= decay[side];
+        }
+        UNROLL for (int index = 0; index < KEYS / 2; index++) {
+            const int side = index % 4 / 2;
+            float& score = scores[index / 4][index % 4];
+            score = power_of_two(fmaf(score, TO_EXPONENT, -largest[side] * TO_EXPONENT));
+            total[side] += score;
+        }
+        pin(scores);
+    }
+
+    DEVICE void round_weights() {
+        UNROLL for (int pair = 0; pair < KEYS / 4; pair++) {
+            const float* score = &scores[pair / 2][pair % 2 * 2];
+            weights[pair / 4][pair % 4] = P::of(score[0], score[1]);
+        }
+    }
+
+    DEVICE void rescale() {
+        pin(mixed);
+        if (__all_sync(ALL_LANES, decay[0] == 1.0f && decay[1] == 1.0f)) return;
+        UNROLL for (int index = 0; index < HEAD_WIDTH / 2; index++) {
+            mixed[index / 4][index % 4] *= decay[index % 4 / 2];
+        }
+    }
+
+    DEVICE void write(T* out, const Job& job) {
+        pin(mixed);
+        UNROLL for (int side = 0; side < 2; side++) {
+            const float scale = 1.0f / across_lanes<4>(total[side], Sum());
+            const i64 row = job.first_row + row_of(side);
+            T* const head = out + (row * KV_HEADS * GROUP + job.head) * HEAD_WIDTH;
+            UNROLL for (int first = 0; first < HEAD_WIDTH / 8; first += 4) {
+                u32 words[4];
+                UNROLL for (int word = 0; word < 4; word++) {
+                    const float* sums = &mixed[first + word][2 * side];
+                    words[word] = narrow_two<T>(sums[0] * scale, sums[1] * scale);
+                }
+                transpose_in_quad(words);
+                if (row_of(side) >= job.rows) continue;
+                __stwb(reinterpret_cast<uint4*>(head) + first + threadIdx.x % 4,
+                       uint4{words[0], words[1], words[2], words[3]});
+            }
+        }
+    }
+};
+
+DEVICE void wait_for_turn(int warpgroup) { meet_at<WARPGROUPS * WARPGROUP_THREADS>(1 + warpgroup); }
+
+DEVICE void pass_turn(int warpgroup) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(WARPGROUPS * WARPGROUP_THREADS)
+                 : "memory");
+}
+
+// A cache may hold anything past the last position, and a weight of 0 does not undo a NaN.
+DEVICE void clear_from(int count, Panel& values, int warpgroup) {
+    for (int at = 8 * count + threadIdx.x % WARPGROUP_THREADS; at < 8 * KEYS;
+         at += WARPGROUP_THREADS) {
+        UNROLL for (auto& strip : values) store_chunk(&strip[at / 8][at % 8], Chunk{});
+    }
+    publish_to_tensor_cores();
+    meet_at<WARPGROUP_THREADS>(1 + WARPGROUPS + warpgroup);
+}
+
+template <class Jobs>
+DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup, T* out) {
+    Cursor<1> q_at;
+    Cursor<STAGES> keys_at, values_at;
+    if (warpgroup == 1) pass_turn(warpgroup);
+    each_job(jobs, [&](const Job& job) {
+        Queries queries;
+        rings.q.wait(q_at);
+        queries.load(shared);
+        rings.keys.wait(keys_at);
+        wait_for_turn(warpgroup);
+        queries.start_scoring(shared.keys[keys_at.stage]);
+        pass_turn(warpgroup);
+        wait_for_products<0>();
+        rings.q.release(q_at);
+        rings.keys.release(keys_at);
+        queries.weigh(jobs, job, job.first_key);
+        queries.round_weights();
+
+        int key = job.first_key + KEYS;
+        UNROLL_BY(1) for (; key < job.end; key += KEYS) {
+            rings.keys.wait(keys_at);
+            wait_for_turn(warpgroup);
+            queries.start_scoring(shared.keys[keys_at.stage]);
+            rings.values.wait(values_at);
+            queries.start_mixing(shared.values[values_at.stage], key > job.first_key + KEYS);
+            pass_turn(warpgroup);
+            wait_for_products<1>();
+            rings.keys.release(keys_at);
+            queries.weigh(jobs, job, key);
+            // This has long ended. It is a loop, which keeps the compiler from waiting for the
+            // matmuls ahead of the exponentials.
+            rings.values.wait(values_at);
+            wait_for_products<0>();
+            pin(queries.weights);
+            rings.values.release(values_at);
+            queries.round_weights();
+            queries.rescale();
+        }
+
+        rings.values.wait(values_at);
+        Panel& values = shared.values[values_at.stage];
+        if (key > job.end) clear_from(job.end - (key - KEYS), values, warpgroup);
+        queries.start_mixing(values, key > job.first_key + KEYS);
+        wait_for_products<0>();
+        rings.values.release(values_at);
+        queries.write(out, job);
+    });
+}
+
+template <class Jobs>
+DEVICE void run_jobs(const Jobs& jobs, const TensorMap& q, const TensorMap& keys,
+                     const TensorMap& values, T* out) {
+    let_next_kernel_start();
+    extern __shared__ Shared aligned_shared[];
+    __shared__ Rings rings;
+    if (threadIdx.x == WARPGROUPS * WARPGROUP_THREADS)
+        q.prefetch(), keys.prefetch(), values.prefetch();
+    rings.q.set_up(4 * WARPGROUPS);
+    rings.keys.set_up(4 * WARPGROUPS);
+    rings.values.set_up(4 * WARPGROUPS);
+    __syncthreads();
+    wait_for_earlier_kernels();
+
+    const int warpgroup = own_warpgroup();
+    if (warpgroup == WARPGROUPS) {
+        give_up_registers();
+        if (is_feeder<WARPGROUPS>()) feed(aligned_shared[0], rings, jobs, q, keys, values);
+    } else {
+        take_registers();
+        attend(aligned_shared[0], rings, jobs, warpgroup, out);
+    }
+}

@@ -1,0 +1,151 @@
+//! FlashAttention-3 on Hopper, with TMA and wgmma: over the paged cache, or dense.
+
+use super::with_softmax;
+use crate::core::PAGE_TOKENS;
+use crate::cuda::compile::{
+    CLUSTERS, File, HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, TMA, files, params,
+};
+use crate::cuda::lower::{Lowering, TILE_ROWS, Tactic, WARPGROUP_THREADS};
+use crate::cuda::ops::kv_cache::{KV_CACHE, with_cache};
+use crate::cuda::sys::{Dimension, TensorMap};
+use crate::graph::ops::{Attend, DenseKeys};
+use crate::graph::{CacheId, Matrix};
+
+/// The positions in a step. Without pages to keep to, it can be as long as registers allow.
+pub(crate) const PAGED_KEYS: usize = 2 * PAGE_TOKENS;
+const MOST_KEYS: usize = 144;
+const STAGES: usize = 2;
+
+params! {
+    struct CausalParams {
+        q: TensorMap,
+        keys: TensorMap,
+        values: TensorMap,
+        out: *mut T,
+        tiles: *const Tile,
+        page_lists: *const i32,
+        tile_count: i32,
+    }
+}
+
+params! {
+    struct BidirectionalParams {
+        q: TensorMap,
+        keys: TensorMap,
+        values: TensorMap,
+        out: *mut T,
+        query_count: i32,
+        key_count: i32,
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn suits_hopper_causal(&self, attend: &Attend) -> bool {
+        let shape = attend.keys.shape(self.record);
+        shape.exponents.is_none() && self.suits_hopper(shape.head_width, &[attend.q])
+    }
+
+    pub(super) fn suits_hopper_bidirectional(&self, attend: &Attend, keys: DenseKeys) -> bool {
+        self.suits_hopper(keys.head_width, &[attend.q, keys.k, keys.v])
+    }
+
+    fn suits_hopper(&self, head_width: usize, inputs: &[Matrix]) -> bool {
+        self.target.has_wgmma_for(self.record.dtype(inputs[0]))
+            && [64, 128].contains(&head_width)
+            && inputs.iter().all(|rows| rows.is_aligned() && rows.rows > 0)
+    }
+
+    pub(super) fn hopper_causal(&self, attend: &Attend, cache: CacheId) -> KernelLaunch {
+        let (width, tiles) = (self.record.caches[cache].head_width, self.shape.tiles);
+        // The step names only pages that exist.
+        let positions = Dimension {
+            size: i32::MAX as usize,
+            stride: width,
+            in_box: PAGE_TOKENS,
+        };
+        let [keys, values] = self.addresses.caches[cache].map(|address| TensorMap {
+            address,
+            width,
+            dimensions: vec![positions],
+        });
+        let params = CausalParams {
+            q: self.map(attend.q, TILE_ROWS),
+            keys,
+            values,
+            out: self.address(attend.out),
+            tiles: self.step(0),
+            page_lists: self.step(self.shape.layout().page_lists),
+            tile_count: tiles as i32,
+        };
+        self.any_hopper(
+            ("hopper_causal", files!["hopper_causal.cu"]),
+            attend,
+            tiles,
+            PAGED_KEYS,
+            params,
+        )
+    }
+
+    pub(super) fn hopper_bidirectional(
+        &self,
+        attend: &Attend,
+        DenseKeys { k, v, .. }: DenseKeys,
+    ) -> KernelLaunch {
+        let keys = match self.tactic {
+            Tactic::Keys(keys) => keys,
+            _ if k.rows.div_ceil(MOST_KEYS) < k.rows.div_ceil(PAGED_KEYS) => MOST_KEYS,
+            _ => PAGED_KEYS,
+        };
+        let params = BidirectionalParams {
+            q: self.map(attend.q, TILE_ROWS),
+            keys: self.map(k, keys),
+            values: self.map(v, keys),
+            out: self.address(attend.out),
+            query_count: attend.q.rows as i32,
+            key_count: k.rows as i32,
+        };
+        let tiles = attend.q.rows.div_ceil(TILE_ROWS);
+        self.any_hopper(
+            ("hopper_bidirectional", files!["hopper_bidirectional.cu"]),
+            attend,
+            tiles,
+            keys,
+            params,
+        )
+    }
+
+    /// A launch of a kernel that follows `hopper_flash.cuh`.
+    fn any_hopper(
+        &self,
+        (name, file): (&'static str, &[File]),
+        attend: &Attend,
+        tiles: usize,
+        keys: usize,
+        params: impl Params,
+    ) -> KernelLaunch {
+        let (q, shape) = (attend.q, attend.keys.shape(self.record));
+        let (dtype, heads) = (self.record.dtype(q), q.width / shape.head_width);
+        let files = files![
+            TENSOR_CORES,
+            KV_CACHE,
+            "softmax.cuh",
+            HOPPER,
+            CLUSTERS,
+            TMA,
+            "hopper_flash.cuh"
+        ];
+        let source = with_cache(Source::new(name, files).then(file).dtype("T", dtype), shape)
+            .wgmma_for(dtype, keys, shape.head_width)
+            .int("GROUP", heads / shape.heads)
+            .int("KEYS", keys)
+            .int("STAGES", STAGES);
+        let blocks = (tiles * heads).min(self.target.multiprocessors);
+        KernelLaunch::new(
+            with_softmax(source, attend),
+            blocks,
+            3 * WARPGROUP_THREADS,
+            params,
+        )
+        .with_shared((TILE_ROWS + 2 * STAGES * keys) * shape.head_width * dtype.size())
+    }
+}

@@ -1,0 +1,85 @@
+//! A user's function, inside a kernel of ours. So NVRTC checks its parameters against the call.
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::core::Result;
+use crate::cuda::compile::{KernelLaunch, Param, Source, files};
+use crate::cuda::lower::{Launch, Lower, Lowering, Resource, Tactic, TuningCandidate};
+use crate::graph::Record;
+use crate::graph::ops::{Custom, Storage};
+
+impl Lower for Custom {
+    fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
+        Ok(vec![Launch::Kernel(cx.custom(self)?)])
+    }
+
+    fn candidate(&self, cx: &Lowering) -> Option<TuningCandidate> {
+        Some(candidate(cx.record, self))
+    }
+
+    fn resource(&self) -> Resource {
+        Resource::None
+    }
+}
+
+impl Lowering<'_> {
+    fn custom(&self, custom: &Custom) -> Result<KernelLaunch> {
+        let tactic = match self.tactic {
+            Tactic::Custom(tactic) => tactic,
+            _ => custom.default,
+        };
+        tactic.check()?;
+        let inputs = custom
+            .inputs
+            .iter()
+            .map(|&input| ("const T*", self.storage(input).0));
+        let values = inputs
+            .chain(custom.outputs.iter().map(|&out| ("T*", self.address(out))))
+            .chain(custom.sizes.iter().map(|&size| ("i64", size as u64)))
+            .chain(
+                custom
+                    .scalars
+                    .iter()
+                    .map(|scalar| ("float", scalar.to_bits().into())),
+            );
+        let params = Vec::from_iter(values.enumerate().map(|(index, (c_type, value))| Param {
+            c_type,
+            name: format!("argument_{index}").into(),
+            value: value.into(),
+        }));
+        let names = Vec::from_iter(params.iter().map(|param| &*param.name)).join(", ");
+        let source = Source::new("custom", files!["custom.cu"])
+            .dtype("T", self.record.dtype(custom.outputs[0]))
+            // Our own names stay out of the way of the user's, and errors count from their first line.
+            .line(format_args!(
+                "namespace user {{\n#line 1 \"cuda\"\n{}\n}}",
+                custom.kernel.cuda
+            ))
+            .line(format_args!(
+                "#define USER_CALL user::{}({names})",
+                tactic.function
+            ));
+        Ok(KernelLaunch::new(
+            source,
+            tactic.blocks,
+            tactic.threads,
+            params,
+        ))
+    }
+}
+
+fn candidate(record: &Record, custom: &Custom) -> TuningCandidate {
+    let stored = custom.inputs.iter().filter_map(Storage::buffer);
+    let buffers = stored.chain(custom.outputs.iter().map(|out| out.buffer));
+    let lengths = Vec::from_iter(buffers.map(|buffer| record.buffers[buffer].len));
+    let shape = format!(
+        "{lengths:?} {}, sizes {:?}, {} x {}, source {:016x}",
+        record.dtype(custom.outputs[0]),
+        custom.sizes,
+        custom.default.blocks,
+        custom.default.threads,
+        xxh3_64(custom.kernel.cuda.as_bytes())
+    );
+    let others = custom.tactics.iter().copied().map(Tactic::Custom);
+    TuningCandidate::new(custom.kernel.name, shape, others)
+}

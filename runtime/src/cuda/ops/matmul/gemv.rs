@@ -1,0 +1,198 @@
+//! Our GEMV, which streams the weights for a few tokens.
+
+use std::ops::RangeInclusive;
+
+use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
+use crate::cuda::lower::{GEMV_TOKENS, Lowering, STATIC_SHARED_BYTES, THREADS, Tactic, lanes};
+use crate::cuda::ops::region::{EPILOGUE, InputFrom, Operands, prologue_output, region_lanes};
+use crate::cuda::sys::{Address, Gemm, Target};
+use crate::graph::ops::{Matmul, Region};
+use crate::graph::{Matrix, WeightBuffer};
+
+const TILE_ROWS: usize = 16;
+const LINE_BYTES: usize = 128;
+const CHUNK_BYTES: usize = 16;
+const WARPS: usize = THREADS / 32;
+/// Copies in flight for each warp. Fewer leave memory idle, and more gain nothing.
+const STAGES: RangeInclusive<usize> = 3..=6;
+const PACKED_STAGES: RangeInclusive<usize> = 3..=4;
+/// A matmul with a prologue waits longer than its ring takes to fill, so it fetches more into L2.
+/// A small one would only hold up the kernels that it waits for.
+const STEPS_IN_L2: usize = 3;
+const LARGE_BYTES: usize = 20 << 20;
+/// The shared memory that attention needs beside two matmuls.
+pub(crate) const ATTENTION_BYTES: usize = 19 << 10;
+
+params! {
+    struct GemvParams {
+        x: *const T,
+        weight: *const u8,
+        bias: *const T,
+        out: *mut Out,
+        picks: *const i32,
+        prologue: Operands<Prologue>,
+        epilogue: Operands<Epilogue>,
+    }
+}
+
+/// The list from which the streaming kernel reads each slot's expert.
+#[derive(Clone, Copy)]
+pub(crate) struct StreamedPicks {
+    pub address: Address,
+    pub slots: usize,
+    pub slots_per_row: usize,
+    /// Whether it was written before the launch ahead of this one started the next.
+    pub are_ready: bool,
+}
+
+/// How the streaming kernel divides its shared memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Staging {
+    stages: usize,
+    /// The tiles whose sums it keeps.
+    round_tiles: usize,
+}
+
+impl Staging {
+    /// `None` if the streaming kernel is not the one to use.
+    ///
+    /// It is quickest with two matmuls on each SM: one that works, and the next, whose
+    /// first copies keep memory busy whenever the earlier one waits.
+    pub fn of(matmul: &Matmul, weight_buffer: &WeightBuffer, target: Target) -> Option<Self> {
+        let x = matmul.x;
+        if x.rows > GEMV_TOKENS || matmul.quantized.is_some() {
+            return None;
+        }
+        // A thread finishes one element of a round.
+        let rounds = 2..=THREADS / TILE_ROWS / x.rows.max(1);
+        let depths = weight_buffer.packed().map_or(STAGES, |_| PACKED_STAGES);
+        let choices = depths.rev().flat_map(|stages| {
+            (rounds.clone().rev()).map(move |round_tiles| Self {
+                stages,
+                round_tiles,
+            })
+        });
+        let largest = |room| {
+            choices
+                .clone()
+                .find(|choice| choice.bytes(x, weight_buffer) <= room)
+        };
+        largest((target.shared_bytes - ATTENTION_BYTES) / 2)
+            .or_else(|| largest(target.shared_bytes - STATIC_SHARED_BYTES))
+    }
+
+    pub(super) fn fewer_stages(self) -> Option<usize> {
+        Some(self.stages - 1).filter(|stages| STAGES.contains(stages))
+    }
+
+    fn bytes(self, x: Matrix, weight_buffer: &WeightBuffer) -> usize {
+        let has_block_scales = weight_buffer
+            .packed()
+            .is_some_and(|packed| packed.scale_pitch() > 0);
+        let row = LINE_BYTES + if has_block_scales { CHUNK_BYTES } else { 0 };
+        let sums = self.round_tiles * WARPS * TILE_ROWS * size_of::<f32>();
+        self.stages * WARPS * TILE_ROWS * row + x.rows * (staged_pitch(x, weight_buffer) + sums)
+    }
+}
+
+/// Bytes from one token to the next in shared memory: whole steps, and a gap against bank conflicts.
+fn staged_pitch(x: Matrix, weight_buffer: &WeightBuffer) -> usize {
+    let (expansion, gap) = match weight_buffer.packed() {
+        Some(packed) => (
+            packed.format.values_per_byte() * weight_buffer.dtype.size(),
+            CHUNK_BYTES,
+        ),
+        None => (1, LINE_BYTES / 2),
+    };
+    (x.width * weight_buffer.dtype.size()).next_multiple_of(WARPS * LINE_BYTES * expansion) + gap
+}
+
+impl Lowering<'_> {
+    pub fn gemv(
+        &self,
+        prologue: Option<&Region>,
+        matmul: &Matmul,
+        epilogue: Option<&Region>,
+        picks: Option<StreamedPicks>,
+    ) -> KernelLaunch {
+        let Gemm {
+            x,
+            weight,
+            bias,
+            out,
+            ..
+        } = self.gemm(matmul);
+        let weight_buffer = &self.record.weight_buffers[matmul.weight];
+        let mut staging =
+            Staging::of(matmul, weight_buffer, self.target).expect("placement has checked");
+        if let Tactic::Stages(stages) = self.tactic {
+            staging.stages = stages;
+        }
+        // Even a block with no columns keeps its place, or the next matmul's would land unevenly.
+        let blocks = self.target.multiprocessors;
+        let source = Source::new(
+            "gemv",
+            files![
+                TENSOR_CORES,
+                "weights.cuh",
+                "routing.cuh",
+                EPILOGUE,
+                "gemv.cu"
+            ],
+        );
+        let looks_ahead = prologue.is_some() && weight_buffer.bytes() >= LARGE_BYTES;
+        let source = self
+            .with_epilogue(source, matmul, epilogue, 1)
+            .int("STEPS_IN_L2", if looks_ahead { STEPS_IN_L2 } else { 0 })
+            .int("STAGES", staging.stages)
+            .int("ROUND_TILES", staging.round_tiles)
+            .int("TOKENS", x.rows)
+            .int("DEPTH", x.width)
+            .int("X_PITCH", x.pitch)
+            .int("X_LANES", lanes([matmul.x.offset, x.width, x.pitch]))
+            .int(
+                "STAGED_PITCH",
+                staged_pitch(matmul.x, weight_buffer) / x.dtype.size(),
+            )
+            .int("BLOCKS", blocks)
+            .int("SLOTS", picks.map_or(0, |picks| picks.slots))
+            .int(
+                "SLOTS_PER_ROW",
+                picks.map_or(1, |picks| picks.slots_per_row),
+            )
+            .flag(
+                "PICKS_ARE_READY",
+                picks.is_some_and(|picks| picks.are_ready),
+            )
+            .int(
+                "FEED",
+                prologue
+                    .and_then(|region| prologue_output(region, matmul.x))
+                    .unwrap_or(0),
+            );
+        let source = self.with_region(
+            source,
+            "Prologue",
+            prologue,
+            prologue.map_or(1, region_lanes),
+            InputFrom::Memory,
+        );
+        let params = GemvParams {
+            x: x.address,
+            weight: weight.address,
+            bias: bias.unwrap_or(0),
+            out: out.address,
+            picks: picks.map_or(0, |picks| picks.address),
+            prologue: self.operands(prologue),
+            epilogue: self.operands(epilogue),
+        };
+        let mut launch = KernelLaunch::new(source, blocks, THREADS, params)
+            .with_shared(staging.bytes(matmul.x, weight_buffer));
+        // With room for three, some SMs would get two blocks of one matmul.
+        launch.grid.shared_bytes = launch
+            .grid
+            .shared_bytes
+            .max(self.target.shared_bytes / 3 + 1024);
+        launch
+    }
+}

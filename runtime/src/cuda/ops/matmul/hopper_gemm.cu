@@ -1,0 +1,215 @@
+// `out = x * weight^T + bias` and its epilogue, on Hopper, for a batch or for a prompt.
+//
+// One thread feeds a ring of stages by TMA, and each warpgroup multiplies 64 rows of `x` by
+// the tile's weights. A block goes on from tile to tile, so the ring fills during an epilogue. Its
+// first weights are fetched before the earlier kernels have ended.
+//
+// Given: a 16-bit T, DEPTH, HAS_BIAS, Warpgroups, the TILE_ROWS of `x` and the TILE_WIDTH of weight
+// rows in a tile, and STAGES of LINES each. A cluster has either SHARERS, which multiply by the
+// same weights and each fetch a part of them for all, or SPLITS, which divide the depth of one
+// tile.
+
+constexpr int LINE = 8 * PER_CHUNK<T>;
+constexpr int CLUSTER = MULTICAST * SPLITS;
+constexpr int STEPS = ceil_div(DEPTH, SPLITS * LINES * LINE);
+constexpr int TILE_COLUMNS = TILE_WIDTH / PARTS, COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
+constexpr int BOXES = PARTS > MULTICAST ? PARTS : MULTICAST, BOX_ROWS = TILE_WIDTH / BOXES;
+// The weights' map shuffles each run of rows, so that a thread's sums are 8 neighbouring columns.
+constexpr int RUN = 32, LANES = 8;
+// With one warpgroup the time goes into reading the weights, so no stage is held longer than it
+// must be.
+constexpr bool STREAMS = WARPGROUPS == 1;
+constexpr int LINGERS = STREAMS ? 0 : 1;
+
+using Sums = float[TILE_WIDTH / 8][4];
+
+// With fewer than 64 rows of `x`, a warpgroup also multiplies what lies behind them, and drops the
+// sums.
+struct Strip {
+    alignas(1024) Line x[TILE_ROWS];
+    Line weights[TILE_WIDTH];
+};
+
+union Shared {
+    Strip stages[STAGES][LINES];
+    float4 sums[TILE_WIDTH / 8][SPLITS > 1 ? WARPGROUPS * WARPGROUP_THREADS : 1];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES &&
+              TILE_ROWS + TILE_WIDTH >= WARPGROUP_ROWS * WARPGROUPS);
+
+// The tiles that run at one time are a band of rows by a few columns, so they share both in L2.
+template <class Visit>
+DEVICE void each_tile(int rows, Visit visit) {
+    constexpr int BAND = 16 / MULTICAST;
+    const int row_tiles = ceil_div(rows, MULTICAST * TILE_ROWS);
+    for (int tile = blockIdx.x / CLUSTER; tile < row_tiles * COLUMN_TILES;
+         tile += gridDim.x / CLUSTER) {
+        const int above = tile / (BAND * COLUMN_TILES) * BAND, within = tile - above * COLUMN_TILES;
+        const int height = min(BAND, row_tiles - above);
+        visit(((above + within % height) * MULTICAST + blockIdx.x % MULTICAST) * TILE_ROWS,
+              within / height * TILE_COLUMNS);
+    }
+}
+
+DEVICE void start_weights(Line* to, const TensorMap& map, int depth, int row, Barrier& barrier) {
+    u64 policy;
+    if constexpr (STREAMS) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    } else {
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    }
+    const u32 place = shared_address(to), signal = shared_address(&barrier);
+    const u16 sharers = (1 << MULTICAST) - 1;
+#define COPY(multicast, mask)                                                                   \
+    asm volatile(                                                                               \
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+        ".L2::cache_hint [%0], [%1, {%2, 0, 0, 0, %3}], [%4], " mask "%6;" ::"r"(place),        \
+        "l"(&map), "r"(depth), "r"(row / RUN), "r"(signal), "h"(sharers), "l"(policy)           \
+        : "memory")
+    if constexpr (MULTICAST > 1) {
+        COPY(".multicast::cluster", "%5, ");
+    } else {
+        COPY("", "");
+    }
+#undef COPY
+}
+
+DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const TensorMap& x, const TensorMap& weight,
+                 int rows) {
+    Cursor<STAGES> at;
+    const auto depth_of = [](int step, int line) {
+        return ((blockIdx.x % SPLITS * STEPS + step) * LINES + line) * LINE;
+    };
+    const auto start_x = [&](int stage, int step, int row) {
+        UNROLL for (int line = 0; line < LINES; line++) {
+            start_box(shared.stages[stage][line].x, x, depth_of(step, line), row,
+                      ring.filled[stage]);
+        }
+    };
+    int early_steps = min(STAGES, STEPS);
+    each_tile(rows, [&](int row, int column) {
+        UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
+            Barrier& barrier = ring.claim(at, LINES * sizeof(Strip));
+            UNROLL for (int index = 0; index < BOXES / MULTICAST * LINES; index++) {
+                const int first = (index / LINES * MULTICAST + blockIdx.x % MULTICAST) * BOX_ROWS;
+                start_weights(shared.stages[at.stage][index % LINES].weights + first, weight,
+                              depth_of(step, index % LINES),
+                              first / TILE_COLUMNS * COLUMNS + column + first % TILE_COLUMNS,
+                              barrier);
+            }
+            if (early_steps == 0) {
+                start_x(at.stage, step, row);
+            } else if (step + 1 == early_steps) {
+                wait_for_earlier_kernels();
+                for (int early = 0; early < early_steps; early++) start_x(early, early, row);
+                early_steps = 0;
+            }
+        }
+    });
+}
+
+DEVICE void multiply(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at,
+                     int warpgroup) {
+    int last = 0;
+    UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
+        ring.wait(at);
+        pin(sums);
+        begin_products();
+        UNROLL for (int line = 0; line < LINES; line++) {
+            const Strip& strip = shared.stages[at.stage][line];
+            const u64 x = describe_lines(&strip.x[0] + warpgroup * WARPGROUP_ROWS);
+            const u64 weights = describe_lines(strip.weights);
+            // A descriptor counts in chunks, and two make the depth of an instruction.
+            UNROLL for (int chunk = 0; chunk < 8; chunk += 2) {
+                start_wgmma(sums, x + chunk, weights + chunk, step + line + chunk > 0);
+            }
+        }
+        end_product_group();
+        wait_for_products<LINGERS>();
+        if (LINGERS == 0) last = at.stage;
+        if (step >= LINGERS) ring.emptied[last].arrive<MULTICAST>();
+        last = at.stage;
+    }
+    wait_for_products<0>();
+    pin(sums);
+    if (LINGERS) ring.emptied[last].arrive<MULTICAST>();
+}
+
+DEVICE void share_sums(const Sums& sums, Shared& shared, bool has_rows) {
+    meet_at<WARPGROUPS * WARPGROUP_THREADS>(1);
+    UNROLL for (int fragment = 0; fragment < TILE_WIDTH / 8; fragment++) {
+        const auto& own = sums[fragment];
+        if (has_rows) shared.sums[fragment][threadIdx.x] = {own[0], own[1], own[2], own[3]};
+    }
+    meet_cluster<true>();
+}
+
+DEVICE float4 whole_sums(const Sums& sums, const Shared& shared, int fragment) {
+    if constexpr (SPLITS == 1) {
+        return {sums[fragment][0], sums[fragment][1], sums[fragment][2], sums[fragment][3]};
+    }
+    float4 whole = {};
+    UNROLL for (int split = 0; split < SPLITS; split++) {
+        const float4 term = read_in(split, shared.sums[fragment][threadIdx.x]);
+        whole = {whole.x + term.x, whole.y + term.y, whole.z + term.z, whole.w + term.w};
+    }
+    return whole;
+}
+
+// The thread's columns of one run, in its two rows.
+struct Results {
+    float parts[2][PARTS][LANES];
+
+    DEVICE Results(const Sums& sums, const Shared& shared, int run, const T* bias) {
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            float biases[LANES];
+            if (HAS_BIAS) load(bias + part * COLUMNS, biases);
+            UNROLL for (int lane = 0; lane < LANES; lane += 2) {
+                const float4 four =
+                    whole_sums(sums, shared, (part * TILE_COLUMNS + run * RUN) / 8 + lane / 2);
+                parts[0][part][lane] = four.x, parts[0][part][lane + 1] = four.y;
+                parts[1][part][lane] = four.z, parts[1][part][lane + 1] = four.w;
+            }
+            UNROLL for (int index = 0; index < 2 * LANES; index++) {
+                if (HAS_BIAS) parts[index / LANES][part][index % LANES] += biases[index % LANES];
+            }
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_gemm(PARAMS) {
+    let_next_kernel_start();
+    extern __shared__ Shared aligned_shared[];
+    Shared& shared = aligned_shared[0];
+    __shared__ Ring<STAGES> ring;
+    if (threadIdx.x == WARPGROUPS * WARPGROUP_THREADS) weight.prefetch(), x.prefetch();
+    ring.set_up(4 * WARPGROUPS * MULTICAST);
+    MULTICAST > 1 ? meet_cluster<false>() : __syncthreads();
+
+    const int warpgroup = own_warpgroup();
+    if (warpgroup == WARPGROUPS) {
+        if constexpr (!STREAMS) give_up_registers();
+        if (is_feeder<WARPGROUPS>()) feed(shared, ring, x, weight, rows);
+    } else {
+        if constexpr (!STREAMS) take_registers();
+        wait_for_earlier_kernels();
+        Cursor<STAGES> at;
+        each_tile(rows, [&](int first_row, int first_column) {
+            Sums sums = {};
+            multiply(sums, shared, ring, at, warpgroup);
+            const int upper = first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+            if constexpr (SPLITS > 1) share_sums(sums, shared, upper < rows);
+            // Splits deal out the runs.
+            UNROLL_BY(SPLITS > 1 ? 1 : TILE_COLUMNS)
+            for (int run = blockIdx.x % SPLITS; run < TILE_COLUMNS / RUN; run += SPLITS) {
+                const int column = first_column + run * RUN + threadIdx.x % 4 * LANES;
+                if (upper >= rows || column >= COLUMNS) break;
+                const Results results(sums, shared, run, bias + column);
+                finish(results.parts[0], upper, column, out, epilogue);
+                if (upper + 8 < rows) finish(results.parts[1], upper + 8, column, out, epilogue);
+            }
+        });
+        // Others may still be reading this block's sums, or arriving at its barriers.
+        if constexpr (CLUSTER > 1) meet_cluster<false>();
+    }
+}
