@@ -13,10 +13,10 @@ pub use shardwright_models as models;
 pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
     Acceptance, AllReduce, Architecture, Array, Boundary, Checkpoint, Denoiser, Denoising, Device,
-    Dtype, Engine, Error, Event, Finish, GenerationConfig, Inputs, LogitsProcessors, Mapping,
-    Message, Options, Outputs, Quantize, QuantizeActivations, Request, Result, Runner, Sampling,
-    SequenceId, Strategy, Summary, TemplateVariables, TextStream, Tokenizer, Tuned, Tuning, layer,
-    serve_if_rank, testing,
+    Dtype, Engine, Error, Event, Finish, GenerationConfig, Inputs, LogitsProcessors, Logprobs,
+    Mapping, Message, Options, Outputs, Quantize, QuantizeActivations, Request, Result, Runner,
+    Sampling, SequenceId, Strategy, Summary, TemplateVariables, TextStream, TokenMask, Tokenizer,
+    Tuned, Tuning, layer, serve_if_rank, testing,
 };
 
 #[cfg(doctest)]

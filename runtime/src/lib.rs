@@ -16,13 +16,13 @@ pub use crate::checkpoint::{Checkpoint, GenerationConfig};
 pub use crate::checkpoint::{ConfigFile, ConfigValue};
 pub use crate::core::mapping::{Boundary, Mapping};
 pub use crate::core::{
-    AllReduce, Device, Dtype, Error, LogitsProcessors, Options, Quantize, QuantizeActivations,
-    Result, Sampling, Strategy, Tuned, Tuning,
+    AllReduce, Device, Dtype, Error, LogitsProcessors, Logprobs, Options, Quantize,
+    QuantizeActivations, Result, Sampling, Strategy, TokenMask, Tuned, Tuning,
 };
 #[doc(hidden)]
 pub use crate::core::{AtomicFile, cache_folder};
 #[doc(hidden)]
-pub use crate::cuda::{Finding, compile_kernels, compile_tactics, doctor};
+pub use crate::cuda::{Ceilings, Finding, compile_kernels, compile_tactics, doctor};
 #[doc(hidden)]
 pub use crate::exec::tune::check_tuning_cache;
 pub use crate::front::dense::{Array, Inputs, Outputs, Runner};

@@ -25,7 +25,7 @@ pub struct Generate {
     /// End just before this text, in place of the checkpoint's stop strings. May be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
     stop: Vec<String>,
-    /// 0 is greedy [default: 0, or 1 with --top-k, --top-p or --seed]
+    /// 0 is greedy [default: 0, or 1 with --top-k, --top-p, --min-p or --seed]
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
     /// Sample from the K likeliest tokens
@@ -34,6 +34,9 @@ pub struct Generate {
     /// Sample from the likeliest tokens that hold this share of the probability
     #[arg(long, value_name = "P")]
     top_p: Option<f32>,
+    /// Sample from the tokens that are at least this share as likely as the likeliest
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
     /// Makes sampling repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -147,10 +150,12 @@ impl Generate {
         let mut request = Request::new(prompt, max_tokens.unwrap_or(USUAL_MAX_TOKENS));
         request.stop = checkpoint.stop_tokens()?;
         request.processors = Some(settings.processors.clone());
-        let draws = self.top_k.is_some() || self.top_p.is_some() || self.seed.is_some();
+        let draws =
+            self.top_k.is_some() || self.top_p.or(self.min_p).is_some() || self.seed.is_some();
         request.sampling.temperature = self.temperature.unwrap_or(f32::from(draws));
         request.sampling.top_k = self.top_k.unwrap_or(0);
         request.sampling.top_p = self.top_p.unwrap_or(1.0);
+        request.sampling.min_p = self.min_p.unwrap_or(0.0);
         request.sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         Ok(request)
     }

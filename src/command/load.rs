@@ -41,6 +41,12 @@ pub struct Load {
     /// Pad prompts and mixed batches to these token counts, so that a GPU needs fewer graphs
     #[arg(long, value_name = "N,..", value_delimiter = ',', action = clap::ArgAction::Set)]
     graph_tokens: Vec<usize>,
+    /// The most tokens in a step [default: 8192, or 2048 on the CPU or with several stages]
+    #[arg(long, value_name = "N")]
+    token_budget: Option<usize>,
+    /// Run every prompt in full, even where its start is cached
+    #[arg(long)]
+    no_prefix_caching: bool,
     #[command(flatten)]
     pub model: ModelFlag,
     #[command(flatten)]
@@ -118,7 +124,7 @@ impl Load {
         Ok(denoiser)
     }
 
-    fn options(&self, options: Options) -> Result<Options> {
+    pub fn options(&self, options: Options) -> Result<Options> {
         let mut options = self.types.apply(options);
         options.device = self.device;
         options.mapping = self.mapping.0.clone();
@@ -126,6 +132,8 @@ impl Load {
         (options.drafts, options.overlap) = (self.draft, !self.no_overlap);
         (options.adapters, options.progress) = (self.lora.clone(), true);
         (options.tuned, options.graph_tokens) = (!self.no_tuning, self.graph_tokens.clone());
+        (options.token_budget, options.prefix_caching) =
+            (self.token_budget, !self.no_prefix_caching);
         // Otherwise each of a launcher's processes would do the whole job by itself.
         check_launcher(&options.mapping)?;
         Ok(options)
@@ -153,9 +161,10 @@ fn adapter(text: &str) -> Result<(PathBuf, f32), Infallible> {
     Ok(scaled.unwrap_or((text.into(), 1.0)))
 }
 
-/// Options with room for just this many sequences of this length.
+/// Options with room for just this many sequences of this length. A short job starts sooner without warm-up.
 pub fn room_for(sequences: usize, length: usize) -> Options {
     let mut options = Options::default();
     (options.max_batch, options.max_length) = (sequences, Some(length));
+    options.warm_up = false;
     options
 }

@@ -13,6 +13,12 @@ pub struct ProcessorFlags {
     /// Make the tokens that have occurred less likely; 1 does nothing
     #[arg(long, value_name = "P")]
     repetition_penalty: Option<f32>,
+    /// Take this from the logit of each token that has been generated
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// The same, for each time that it was generated
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
     /// Let no run of N tokens occur twice; 0 does nothing
     #[arg(long, value_name = "N")]
     no_repeat_ngram_size: Option<usize>,
@@ -47,6 +53,8 @@ impl ProcessorFlags {
         };
         let it = &mut config.processors;
         set(&mut it.repetition_penalty, &self.repetition_penalty);
+        set(&mut it.presence_penalty, &self.presence_penalty);
+        set(&mut it.frequency_penalty, &self.frequency_penalty);
         set(&mut it.no_repeat_ngram_size, &self.no_repeat_ngram_size);
         set(&mut it.min_tokens, &self.min_tokens);
         set(&mut it.min_length, &self.min_tokens.and(Some(0)));

@@ -56,6 +56,7 @@ impl Tune {
             options.max_batch = self
                 .max_batch
                 .map_or(options.max_batch, |it| it.get().into());
+            options.warm_up = false;
             options.max_length = Some(Tuning::length_for(options.max_batch));
             let mut engine = self.load.engine(&checkpoint, options)?;
             (

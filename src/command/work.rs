@@ -7,10 +7,6 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use shardwright::{Acceptance, Dtype, Event, Finish, Summary};
 
-/// What an H100 was measured to read and to multiply, as the defaults of flags.
-pub const H100_GB_PER_S: &str = "3110";
-pub const H100_TFLOP_PER_S: &str = "798";
-
 pub struct Rate {
     pub ms: f64,
     pub gb_per_s: f64,

@@ -203,7 +203,12 @@ fn tune_has_nothing_to_do_on_the_cpu_and_checks_its_flags() {
         1,
         &["multiple of 8", "not 100"],
     );
-    assert_fails(&mut tune("--graph-tokens 4096"), 1, &["to 2048"]);
+    assert_fails(&mut tune("--graph-tokens 8200"), 1, &["to 8192"]);
+    assert_fails(
+        &mut tune("--token-budget 8193"),
+        1,
+        &["budget is 1 to 8192"],
+    );
     assert_fails(&mut tune("--no-tuning"), 1, &["--again"]);
     assert_fails(&mut tune("--height 64"), 1, &["for diffusion models"]);
 }

@@ -8,6 +8,7 @@ mod logit_rows;
 mod packed;
 mod quantizer;
 mod scans;
+mod serving;
 mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -77,6 +78,7 @@ fn checkpoint(keys: &str) -> Checkpoint {
 fn options(dtype: Dtype, tp: usize) -> Options {
     let mut options = Options::default();
     (options.dtype, options.mapping.tp, options.tuned) = (Some(dtype), tp, false);
+    options.warm_up = false;
     options
 }
 
@@ -343,12 +345,14 @@ fn compiles() {
                 "gemv",
                 "region",
                 "kv_write",
+                "logprobs",
             ]);
             all.insert(if sm == 90 && keys == HEADS[4] {
                 "hopper_causal"
             } else {
                 "flash"
             });
+            all.extend((keys == HEADS[4]).then_some("batch_decode"));
             all.extend((sm == 90 && keys != ODD).then_some("hopper_gemm"));
             assert_eq!(BTreeSet::from_iter(names), all, "{keys}");
         }

@@ -233,6 +233,24 @@ fn attention_over_an_fp8_cache() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+fn compiles_for_hoppers_fp8_tensor_cores() {
+    let wide = r#""hidden_size": 4096, "inner_size": 14336, "head_width": 128, "kv_heads": 8, "group_size": 4"#;
+    for (format, kv_dtype) in [(DYNAMIC_FP8, Some(Quantize::Fp8)), (FP8_BLOCKS, None)] {
+        let mut options = options(Dtype::Bf16, 1);
+        options.kv_dtype = kv_dtype;
+        let names = compile_kernels(
+            &checkpoint(&format!("{wide}, {format}")),
+            MODEL,
+            &options,
+            90,
+        )
+        .unwrap();
+        assert!(names.contains(&"hopper_gemm") && names.contains(&"batch_decode"));
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
 fn compiles() {
     let cases: [(_, _, _, _, QuantizeActivations); 6] = [
         (DENSE, NVFP4, Dtype::Bf16, 90, Always),

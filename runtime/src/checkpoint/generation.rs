@@ -83,6 +83,7 @@ impl GenerationConfig {
                 .unwrap_or(0),
             suppress_tokens: tokens("suppress_tokens")?,
             begin_suppress_tokens: tokens("begin_suppress_tokens")?,
+            ..LogitsProcessors::default()
         };
         processors
             .check()

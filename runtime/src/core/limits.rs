@@ -4,17 +4,24 @@
 pub(crate) const PAGE_TOKENS: usize = 64;
 
 /// The most tokens in one step, which bounds the memory for activations.
-pub(crate) const MAX_STEP_TOKENS: usize = 2048;
+pub(crate) const MAX_STEP_TOKENS: usize = 8192;
 
 /// Fewer tokens than this in a step would leave its matmuls bound by memory.
-const LEAST_STEP_TOKENS: usize = 256;
+pub(super) const LEAST_STEP_TOKENS: usize = 256;
 
-/// The most rows that reach the head in one step, which bounds the memory for logits.
+/// The most sequences in one step, and the most rows that reach the head, which bounds the memory for logits.
 pub(crate) const MAX_LOGIT_ROWS: usize = 1024;
 
+/// What one group of ranks takes in one micro-batch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StepLimits {
+    pub tokens: usize,
+    pub sequences: usize,
+}
+
 /// The most tokens in one of so many micro-batches, or in one of so many groups of ranks.
-pub(crate) fn step_tokens(ways: usize) -> usize {
-    (MAX_STEP_TOKENS / ways).max(LEAST_STEP_TOKENS)
+pub(crate) fn step_tokens(budget: usize, ways: usize) -> usize {
+    (budget / ways).max(LEAST_STEP_TOKENS.min(budget))
 }
 
 /// The GPU's bucket for so many rows: a power of two up to 8, and above that a multiple of 8 that

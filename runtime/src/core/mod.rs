@@ -1,11 +1,13 @@
 //! Plain data that every layer uses: errors, number formats, options, the mapping and sampling.
 
+pub(crate) mod as_bytes;
 pub(crate) mod atomic;
 mod cache_folder;
 mod dtype;
 mod error;
 mod format;
 mod limits;
+mod logprobs;
 pub(crate) mod mapping;
 mod maths;
 mod minifloat;
@@ -21,12 +23,17 @@ pub use self::cache_folder::cache_folder;
 pub use self::dtype::Dtype;
 pub use self::error::{Error, Result};
 pub(crate) use self::format::{Element, Format, Scale};
-pub(crate) use self::limits::{MAX_LOGIT_ROWS, MAX_STEP_TOKENS, PAGE_TOKENS, padded, step_tokens};
+pub(crate) use self::limits::{
+    MAX_LOGIT_ROWS, MAX_STEP_TOKENS, PAGE_TOKENS, StepLimits, padded, step_tokens,
+};
+pub use self::logprobs::Logprobs;
+pub(crate) use self::logprobs::{MAX_TOP_LOGPROBS, ShardLogprobs};
 pub use self::maths::{erf, exp};
 pub(crate) use self::minifloat::{FP4, FP8};
 pub use self::options::{AllReduce, Device, Options, Quantize, QuantizeActivations};
 pub(crate) use self::packed::{Packed, encode_fp8, fp4_word, write_f32};
 pub use self::processors::LogitsProcessors;
+pub use self::processors::TokenMask;
 pub(crate) use self::processors::{LogitEdits, ProcessorState};
 pub use self::sampling::Sampling;
 pub(crate) use self::sampling::{Candidate, uniform};

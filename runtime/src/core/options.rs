@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use super::dtype::Dtype;
 use super::error::{Error, Result};
-use super::limits::MAX_STEP_TOKENS;
+use super::limits::{LEAST_STEP_TOKENS, MAX_LOGIT_ROWS, MAX_STEP_TOKENS, StepLimits, step_tokens};
 use crate::core::mapping::Mapping;
 
 /// Each draft is a run of the prediction module, and few are right beyond the first several.
 const MAX_DRAFTS: usize = 16;
+/// A CPU gains nothing from longer steps, and stages overlap better on short ones.
+const SHORT_BUDGET: usize = 2048;
 
 /// Where a model runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,12 +62,20 @@ pub struct Options {
     pub only_rank: Option<usize>,
     /// The most sequences that run at once.
     pub max_batch: usize,
+    /// The most tokens in one step, up to 8,192. By default that many, or 2,048 on the CPU or with
+    /// several stages. Micro-batches and groups of ranks share it.
+    pub token_budget: Option<usize>,
     /// The most tokens of one sequence in one step.
     pub chunk: usize,
     /// The most positions that a sequence will need. It spares memory that could not be used.
     pub max_length: Option<usize>,
     /// Positions in the cache, over all sequences of a group. By default, as many as fit and could be used.
     pub cache_tokens: Option<usize>,
+    /// Whether prompts reuse the cached pages of earlier sequences that start with the same tokens.
+    pub prefix_caching: bool,
+    /// Whether a GPU compiles and captures every shape of step while it loads. If not, the first step of
+    /// each shape waits for that.
+    pub warm_up: bool,
     /// How many tokens the model's `entry draft` proposes after each step, for the next to verify.
     /// The tokens that are sampled stay the same.
     pub drafts: usize,
@@ -94,9 +104,12 @@ impl Default for Options {
             all_reduce: AllReduce::default(),
             only_rank: None,
             max_batch: 64,
+            token_budget: None,
             chunk: MAX_STEP_TOKENS,
             max_length: None,
             cache_tokens: None,
+            prefix_caching: true,
+            warm_up: true,
             drafts: 0,
             overlap: true,
             tuned: true,
@@ -107,6 +120,31 @@ impl Default for Options {
 }
 
 impl Options {
+    /// How many steps run at once: one for each stage.
+    pub(crate) fn micro_batches(&self) -> usize {
+        self.only_rank.map_or(self.mapping.pp, |_| 1)
+    }
+
+    pub(crate) fn step_limits(&self, device: Device) -> StepLimits {
+        let budget = self
+            .token_budget
+            .unwrap_or(match (device, self.mapping.pp) {
+                (Device::Cuda, 1) => MAX_STEP_TOKENS,
+                _ => SHORT_BUDGET,
+            });
+        let usable = self
+            .max_length
+            .unwrap_or(usize::MAX)
+            .saturating_mul(self.max_batch);
+        let tokens = step_tokens(budget, self.micro_batches() * self.mapping.attention_dp)
+            .min(usable.max(LEAST_STEP_TOKENS));
+        let sequences = self.max_batch.div_ceil(self.micro_batches());
+        StepLimits {
+            tokens,
+            sequences: sequences.min(tokens).min(MAX_LOGIT_ROWS),
+        }
+    }
+
     /// Checks what needs no model, and settles the device.
     pub(crate) fn check(&self, has_gpu: impl FnOnce() -> bool) -> Result<Device> {
         let refuse = |cause: String| Err(Error::Request(cause));
@@ -115,6 +153,14 @@ impl Options {
         let needs_gpus = named > 0 || self.all_reduce != AllReduce::Auto;
         if self.max_batch == 0 || self.chunk == 0 || self.cache_tokens == Some(0) {
             return refuse("max_batch, chunk and cache_tokens must be at least 1".into());
+        }
+        if let Some(budget) = self
+            .token_budget
+            .filter(|budget| !(1..=MAX_STEP_TOKENS).contains(budget))
+        {
+            return refuse(format!(
+                "the token budget is 1 to {MAX_STEP_TOKENS}, not {budget}"
+            ));
         }
         if self.drafts > MAX_DRAFTS {
             return refuse(format!(

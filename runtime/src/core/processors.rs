@@ -1,22 +1,32 @@
 //! What changes a row of logits before a token is sampled from it, as transformers' logits processors
 //! do. The engine lists the changes, and the rank that has a logit makes them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
 
-/// Penalties, biases and bans, named as in `generation_config.json` and applied in this order. The
-/// default changes nothing.
+/// Far past any useful penalty, and far from overflowing a logit.
+const MAX_PENALTY: f32 = 100.0;
+
+/// Penalties, biases and bans, named as in `generation_config.json` or OpenAI's API, and applied in this
+/// order. The default changes nothing.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LogitsProcessors {
     /// Each number is added to the logit of its list's last token, wherever the others precede it.
+    /// A list of one token is a logit bias.
     pub sequence_bias: Vec<(Vec<u32>, f32)>,
     /// Divides the positive logit of each token that has occurred, in the prompt too, and multiplies
     /// the negative one.
     pub repetition_penalty: f32,
+    /// Is taken from the logit of each token that has been generated.
+    pub presence_penalty: f32,
+    /// The same, for each time that it was generated.
+    pub frequency_penalty: f32,
     /// No run of this many tokens occurs twice, unless it is 0.
     pub no_repeat_ngram_size: usize,
     /// Runs of tokens that are never completed, but for a stop token by itself.
@@ -36,6 +46,8 @@ impl Default for LogitsProcessors {
         Self {
             sequence_bias: Vec::new(),
             repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
             no_repeat_ngram_size: 0,
             bad_words_ids: Vec::new(),
             min_tokens: 0,
@@ -51,6 +63,13 @@ impl LogitsProcessors {
         let penalty = self.repetition_penalty;
         let refusal = if !(penalty > 0.0 && penalty.is_normal()) {
             format!("`repetition_penalty` must be above 0, not {penalty}")
+        } else if [self.presence_penalty, self.frequency_penalty]
+            .iter()
+            .any(|it| !(-MAX_PENALTY..=MAX_PENALTY).contains(it))
+        {
+            format!(
+                "`presence_penalty` and `frequency_penalty` must be from -{MAX_PENALTY} to {MAX_PENALTY}"
+            )
         } else if self.biases().any(|(tokens, _)| tokens.is_empty()) {
             "each list in `sequence_bias` and `bad_words_ids` needs a token".into()
         } else if self
@@ -64,10 +83,10 @@ impl LogitsProcessors {
         Err(Error::Request(refusal))
     }
 
-    /// Whether the host must have seen a token to list the changes after it. The repetition penalty
-    /// needs no such wait, since a rank adds the token that it was given.
-    pub(crate) fn read_last_token(&self) -> bool {
-        self.no_repeat_ngram_size > 0 || self.biases().any(|(tokens, _)| tokens.len() > 1)
+    fn penalizes(&self) -> bool {
+        self.repetition_penalty != 1.0
+            || self.presence_penalty != 0.0
+            || self.frequency_penalty != 0.0
     }
 
     fn biases(&self) -> impl Iterator<Item = (&[u32], f32)> {
@@ -83,19 +102,51 @@ impl LogitsProcessors {
     }
 }
 
-/// The changes to one row of logits.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct LogitEdits {
-    pub repetition_penalty: f32,
-    /// At most one for each token.
-    pub edits: Vec<LogitEdit>,
+type FillMask = dyn Fn(&[u32], &mut [u32]) + Send + Sync;
+
+/// Says which tokens may come next, as a grammar does.
+#[derive(Clone)]
+pub struct TokenMask(Arc<FillMask>);
+
+impl TokenMask {
+    /// `fill` gets the tokens generated so far, and words that are all zero. It sets bit `id % 32` of
+    /// word `id / 32` for each token that it allows.
+    ///
+    /// It runs on any thread, during the forward pass. With drafts or after a roll-back, the tokens
+    /// need not go on from those of the last call, and a draft token may be one that it did not allow.
+    pub fn new(fill: impl Fn(&[u32], &mut [u32]) + Send + Sync + 'static) -> Self {
+        Self(Arc::new(fill))
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+impl fmt::Debug for TokenMask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("TokenMask")
+    }
+}
+
+/// The changes to one row of logits.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LogitEdits {
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// At most one for each token.
+    #[serde(with = "super::as_bytes")]
+    pub edits: Vec<LogitEdit>,
+    /// A bit for each token that is allowed, or empty.
+    #[serde(with = "super::as_bytes")]
+    pub mask: Vec<u32>,
+}
+
+/// `edit_logits.cu` reads these as they are.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 pub(crate) struct LogitEdit {
-    pub id: u32,
-    pub bias: f32,
-    pub has_occurred: bool,
+    id: u32,
+    bias: f32,
+    /// 0 if the token has not occurred, and else one more than the times that it was generated.
+    count: u32,
 }
 
 impl LogitEdits {
@@ -103,11 +154,24 @@ impl LogitEdits {
     pub fn apply(&self, logits: &mut [f32], first_id: usize) {
         for edit in &self.edits {
             if let Some(logit) = logits.get_mut((edit.id as usize).wrapping_sub(first_id)) {
-                *logit = match (*logit + edit.bias, edit.has_occurred) {
-                    (biased, false) => biased,
-                    (biased, true) if biased < 0.0 => biased * self.repetition_penalty,
-                    (biased, true) => biased / self.repetition_penalty,
+                *logit = match (*logit + edit.bias, edit.count) {
+                    (biased, 0) => biased,
+                    (biased, _) if biased < 0.0 => biased * self.repetition_penalty,
+                    (biased, _) => biased / self.repetition_penalty,
                 };
+                if edit.count > 1 {
+                    *logit -=
+                        self.presence_penalty + (edit.count - 1) as f32 * self.frequency_penalty;
+                }
+            }
+        }
+        for (id, logit) in (first_id..).zip(logits) {
+            if self
+                .mask
+                .get(id / 32)
+                .is_some_and(|word| word >> (id % 32) & 1 == 0)
+            {
+                *logit = f32::NEG_INFINITY;
             }
         }
     }
@@ -115,74 +179,93 @@ impl LogitEdits {
 
 /// One sequence's processors, and what they remember of it.
 pub(crate) struct ProcessorState {
-    pub processors: LogitsProcessors,
+    processors: LogitsProcessors,
+    mask: Option<TokenMask>,
+    vocabulary: usize,
     prompt: usize,
-    /// The distinct ones among the first `read` tokens, if there is a repetition penalty.
-    occurred: HashSet<u32>,
+    /// The distinct ones among the first `read` tokens, if there is a penalty.
+    occurred: Vec<LogitEdit>,
+    places: HashMap<u32, usize>,
     read: usize,
 }
 
 impl ProcessorState {
     /// `None` if they change nothing.
-    pub fn new(processors: LogitsProcessors, prompt: usize) -> Option<Self> {
-        (processors != LogitsProcessors::default()).then(|| Self {
+    pub fn new(
+        processors: LogitsProcessors,
+        mask: Option<TokenMask>,
+        vocabulary: usize,
+        prompt: usize,
+    ) -> Option<Self> {
+        (processors != LogitsProcessors::default() || mask.is_some()).then(|| Self {
             processors,
+            mask,
+            vocabulary,
             prompt,
-            occurred: HashSet::new(),
+            occurred: Vec::new(),
+            places: HashMap::new(),
             read: 0,
         })
+    }
+
+    pub fn has_mask(&self) -> bool {
+        self.mask.is_some()
     }
 
     /// After the sequence has lost tokens.
     pub fn forget(&mut self) {
         self.occurred.clear();
+        self.places.clear();
         self.read = 0;
     }
 
-    /// For the token at `position`, which follows `tokens` and `drafts`, and perhaps one more that is
-    /// still being sampled.
-    pub fn edits(
-        &mut self,
-        tokens: &[u32],
-        drafts: &[u32],
-        position: usize,
-        stop: &[u32],
-    ) -> LogitEdits {
-        let penalty = self.processors.repetition_penalty;
-        let history = match drafts {
-            [_, ..] if self.processors.read_last_token() => &[tokens, drafts].concat(),
-            _ => tokens,
-        };
-        let mut biases = self.biases(history, position, stop);
-        let mut edits = Vec::new();
-        if penalty != 1.0 {
-            self.occurred.extend(&tokens[self.read..]);
-            self.read = tokens.len();
-            let drafted = HashSet::from_iter(drafts.iter().copied());
-            edits.extend(
-                self.occurred
-                    .iter()
-                    .chain(drafted.difference(&self.occurred))
-                    .map(|&id| LogitEdit {
-                        id,
-                        bias: biases.remove(&id).unwrap_or(0.0),
-                        has_occurred: true,
-                    }),
-            );
+    /// For the token after `history`, of which all from `settled` on are draft tokens.
+    pub fn edits(&mut self, history: &[u32], settled: usize, stop: &[u32]) -> LogitEdits {
+        let penalizes = self.processors.penalizes();
+        if penalizes {
+            for (at, &id) in history.iter().enumerate().take(settled).skip(self.read) {
+                let place = *self.places.entry(id).or_insert(self.occurred.len());
+                edit_at(&mut self.occurred, place, id).occurs(at >= self.prompt);
+            }
+            self.read = settled;
         }
-        edits.extend(biases.into_iter().map(|(id, bias)| LogitEdit {
-            id,
-            bias,
-            has_occurred: false,
-        }));
+        let (mut edits, mut added) = (self.occurred.clone(), HashMap::new());
+        let mut place_of = |id, next| {
+            *self
+                .places
+                .get(&id)
+                .unwrap_or_else(|| added.entry(id).or_insert(next))
+        };
+        for &id in history[settled..].iter().filter(|_| penalizes) {
+            let place = place_of(id, edits.len());
+            edit_at(&mut edits, place, id).occurs(true);
+        }
+        for (id, bias) in self.biases(history, stop) {
+            let place = place_of(id, edits.len());
+            edit_at(&mut edits, place, id).bias = bias;
+        }
+        let mut mask = Vec::new();
+        if let Some(TokenMask(fill)) = &self.mask {
+            mask.resize(self.vocabulary.div_ceil(32), 0);
+            fill(history.get(self.prompt..).unwrap_or_default(), &mut mask);
+        }
+        let LogitsProcessors {
+            repetition_penalty,
+            presence_penalty,
+            frequency_penalty,
+            ..
+        } = self.processors;
         LogitEdits {
-            repetition_penalty: penalty,
+            repetition_penalty,
+            presence_penalty,
+            frequency_penalty,
             edits,
+            mask,
         }
     }
 
-    fn biases(&self, history: &[u32], position: usize, stop: &[u32]) -> BTreeMap<u32, f32> {
-        let processors = &self.processors;
+    fn biases(&self, history: &[u32], stop: &[u32]) -> BTreeMap<u32, f32> {
+        let (processors, position) = (&self.processors, history.len());
         let completed = |tokens: &[u32]| {
             let (&last, start) = tokens.split_last()?;
             history.ends_with(start).then_some(last)
@@ -221,4 +304,22 @@ impl ProcessorState {
         biases.extend(banned.into_iter().map(|id| (id, f32::NEG_INFINITY)));
         biases
     }
+}
+
+impl LogitEdit {
+    fn occurs(&mut self, is_generated: bool) {
+        self.count = self.count.max(1) + u32::from(is_generated);
+    }
+}
+
+/// Adds it if `place` is the end.
+fn edit_at(edits: &mut Vec<LogitEdit>, place: usize, id: u32) -> &mut LogitEdit {
+    if place == edits.len() {
+        edits.push(LogitEdit {
+            id,
+            bias: 0.0,
+            count: 0,
+        });
+    }
+    &mut edits[place]
 }

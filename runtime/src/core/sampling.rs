@@ -14,6 +14,8 @@ pub struct Sampling {
     pub top_k: u32,
     /// Then keeps the fewest likeliest tokens that hold this share of what remains.
     pub top_p: f32,
+    /// Then keeps the tokens that are at least this share as likely as the likeliest.
+    pub min_p: f32,
     /// A sampled token depends on the seed, the position and the logits, never on the rest of the batch.
     pub seed: u64,
 }
@@ -31,6 +33,7 @@ impl Default for Sampling {
             temperature: 0.0,
             top_k: 0,
             top_p: 1.0,
+            min_p: 0.0,
             seed: 0,
         }
     }
@@ -39,7 +42,10 @@ impl Default for Sampling {
 impl Sampling {
     pub(crate) fn check(&self) -> Result<()> {
         let Self {
-            temperature, top_p, ..
+            temperature,
+            top_p,
+            min_p,
+            ..
         } = *self;
         if !(0.0..f32::INFINITY).contains(&temperature) {
             return Err(Error::Request(format!(
@@ -49,6 +55,11 @@ impl Sampling {
         if !(top_p > 0.0 && top_p <= 1.0) {
             return Err(Error::Request(format!(
                 "top-p must be above 0 and at most 1, not {top_p}"
+            )));
+        }
+        if !(0.0..=1.0).contains(&min_p) {
+            return Err(Error::Request(format!(
+                "min-p must be from 0 to 1, not {min_p}"
             )));
         }
         Ok(())
@@ -64,7 +75,7 @@ impl Sampling {
 
     /// Whether a token's chance depends on the other logits by more than their sum.
     pub(crate) fn filters(&self) -> bool {
-        self.temperature > 0.0 && (self.top_k > 0 || self.top_p < 1.0)
+        self.temperature > 0.0 && (self.top_k > 0 || self.top_p < 1.0 || self.min_p > 0.0)
     }
 
     /// Samples from the logits of the ids from `first_id` on. `None` if one is NaN or infinitely
@@ -99,7 +110,7 @@ impl Sampling {
         best.map(|(_, candidate)| candidate)
     }
 
-    /// The smallest logit that top-k and top-p keep.
+    /// The smallest logit that top-k, top-p and min-p keep.
     fn floor(&self, logits: &[f32], top: f32) -> f32 {
         let descending = |a: &f32, b: &f32| b.total_cmp(a);
         let mut kept = logits.to_vec();
@@ -121,7 +132,15 @@ impl Sampling {
             });
             floor = last.unwrap_or(floor);
         }
-        floor
+        floor.max(top + self.min_p_depth())
+    }
+
+    /// How far from the top a logit may lie, which is 0 or less.
+    pub(crate) fn min_p_depth(&self) -> f32 {
+        match self.min_p {
+            0.0 => f32::NEG_INFINITY,
+            min_p => self.temperature * min_p.ln(),
+        }
     }
 }
 
@@ -170,6 +189,21 @@ mod tests {
                     ..plain
                 },
                 [1.0, 16.0, 4.0, 9.0],
+            ),
+            (
+                Sampling {
+                    min_p: 0.45,
+                    ..plain
+                },
+                [0.0, 4.0, 2.0, 3.0],
+            ),
+            (
+                Sampling {
+                    min_p: 0.45,
+                    temperature: 0.5,
+                    ..plain
+                },
+                [0.0, 16.0, 0.0, 9.0],
             ),
             (Sampling { top_k: 2, ..plain }, [0.0, 4.0, 0.0, 3.0]),
             (

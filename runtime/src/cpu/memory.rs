@@ -2,26 +2,24 @@
 
 use indicatif::HumanBytes;
 
-use crate::core::{Error, PAGE_TOKENS, Result};
-use crate::exec::{CacheCapacity, CapacityBounds};
+use crate::core::{Error, Result};
+use crate::exec::{CacheCapacity, CacheCosts, CacheGroups, CapacityBounds, Job};
 use crate::graph::{Program, Record, WeightBuffer};
 
 /// How far the cache and the states may grow beside the weights.
 ///
 /// The system hands out more memory than it has and later kills the process, so this asks first.
-pub(crate) fn capacity_that_fits(
-    programs: &[Program],
-    bounds: CapacityBounds,
-) -> Result<CacheCapacity> {
+pub(crate) fn capacity_that_fits(programs: &[Program], job: &Job) -> Result<CacheCapacity> {
     let outlines = programs
         .iter()
         .map(Program::outline)
         .collect::<Result<Vec<_>>>()?;
-    capacity_within(&outlines, bounds, available_memory())
+    capacity_within(&outlines, &job.cache_groups, job.bounds, available_memory())
 }
 
 pub(super) fn capacity_within(
     outlines: &[Record],
+    groups: &CacheGroups,
     bounds: CapacityBounds,
     available: usize,
 ) -> Result<CacheCapacity> {
@@ -29,25 +27,21 @@ pub(super) fn capacity_within(
     let weights = weight_buffers
         .map(WeightBuffer::bytes)
         .fold(0, usize::saturating_add);
-    let caches = outlines.iter().flat_map(|record| &record.caches);
-    let page = caches.map(|shape| PAGE_TOKENS * shape.elements() * size_of::<f32>());
-    let each = CacheCapacity {
-        pages: page.fold(0, usize::saturating_add),
-        slots: outlines
-            .iter()
-            .map(Record::state_bytes)
-            .fold(0, usize::saturating_add),
-    };
+    let costs = |outline| groups.costs(outline, |shape| shape.elements() * size_of::<f32>());
+    let costs = outlines
+        .iter()
+        .map(costs)
+        .fold(CacheCosts::default(), CacheCosts::and);
     // A fifth of what is left stays free for activations and for other programs.
     let capacity = available
         .checked_sub(weights)
-        .and_then(|left| bounds.within(left / 5 * 4, each));
+        .and_then(|left| bounds.within(left / 5 * 4, &costs));
     capacity.ok_or_else(|| {
         Error::Device(format!(
             "the model does not fit in memory: its weights take {} and its least cache {}, \
              but {} is available",
             HumanBytes(weights as u64),
-            HumanBytes(bounds.least.bytes(each) as u64),
+            HumanBytes(costs.bytes(bounds.least) as u64),
             HumanBytes(available as u64),
         ))
     })

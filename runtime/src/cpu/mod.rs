@@ -72,7 +72,9 @@ impl Cpu {
             capacity: job.bounds.most,
             workers,
             weights: weights.collect::<Result<_>>()?,
-            caches: outline.caches.iter().copied().map(Cache::new).collect(),
+            caches: (outline.caches.iter())
+                .map(|&shape| Cache::new(shape, job.cache_groups.index_of(shape)))
+                .collect(),
             states: outline.states.iter().copied().map(States::new).collect(),
             hidden: Vec::new(),
             last: None,
@@ -144,15 +146,7 @@ fn outputs(chunks: &[SequenceChunk], logits: Logits, buffers: &Buffers) -> Vec<R
     let output = |chunk: &SequenceChunk| {
         let own;
         (own, rest) = rest.split_at(chunk.logit_rows() * width);
-        RankOutput {
-            logits: Floats(if chunk.logits {
-                own.to_vec()
-            } else {
-                Vec::new()
-            }),
-            candidates: chunk.sample(own, width, logits.first_id),
-            ..RankOutput::default()
-        }
+        chunk.sample(own, width, logits.first_id)
     };
     chunks.iter().map(output).collect()
 }

@@ -11,8 +11,8 @@ use crate::cpu::ops::attention::attend_paged;
 use crate::cpu::ops::kv_cache::Cache;
 use crate::cpu::ops::region::run_region;
 use crate::cpu::ops::rotary::{RopeCache, rotate};
-use crate::exec::CapacityBounds;
 use crate::exec::weights::WeightSource;
+use crate::exec::{BlockTable, CacheCosts, CacheGroup, CacheGroups, CapacityBounds};
 use crate::graph::model::{Axis, Linear, Loader};
 use crate::graph::ops::{
     Angles, Attend, CacheShape, Frequencies, FusedStage, Keys, Mask, Operand, Region, Rotary,
@@ -129,18 +129,25 @@ fn attention_matches_across_chunks_pages_and_windows() {
             },
             out: UNUSED,
         };
-        let mut cache = Cache::new(CacheShape {
-            exponents: None,
-            heads,
-            head_width: width,
-            value_width: width,
-        });
+        let mut cache = Cache::new(
+            CacheShape {
+                window: usize::MAX,
+                exponents: None,
+                heads,
+                head_width: width,
+                value_width: width,
+            },
+            0,
+        );
         let mut out = vec![f32::NAN; q.len()];
         for step in [&[0, 1][..], &[1, 100, 149], &[149, 150]] {
             let chunks = Vec::from_iter(step.windows(2).map(|ends| SequenceChunk {
                 tokens: ids[ends[0]..ends[1]].to_vec(),
                 start: ends[0],
-                pages: vec![4, 0, 2],
+                block_tables: vec![BlockTable {
+                    first: 0,
+                    pages: vec![4, 0, 2],
+                }],
                 ..SequenceChunk::default()
             }));
             let (start, end) = (step[0], step[step.len() - 1]);
@@ -256,6 +263,7 @@ fn a_model_that_does_not_fit_is_an_error() {
     let outlines = [Record {
         weight_buffers: vec![matrix(1024, 1024, Dtype::Bf16)],
         caches: vec![CacheShape {
+            window: usize::MAX,
             exponents: None,
             heads: 2,
             head_width: 1024,
@@ -265,8 +273,13 @@ fn a_model_that_does_not_fit_is_an_error() {
     }];
     let pages = |least, most| {
         let [least, most] = [least, most].map(|pages| CacheCapacity { pages, slots: 1 });
-        memory::capacity_within(&outlines, CapacityBounds { least, most }, 13 << 20)
-            .map(|fit| fit.pages)
+        memory::capacity_within(
+            &outlines,
+            &CacheGroups(vec![CacheGroup::FULL]),
+            CapacityBounds { least, most },
+            13 << 20,
+        )
+        .map(|fit| fit.pages)
     };
     assert_eq!((pages(1, 99).unwrap(), pages(1, 5).unwrap()), (8, 5));
     let error = pages(9, 99).unwrap_err().to_string();
@@ -279,9 +292,15 @@ fn a_model_that_does_not_fit_is_an_error() {
 #[test]
 fn states_leave_half_of_the_memory_to_a_cache_that_can_use_it() {
     let capacity = |pages, slots| CacheCapacity { pages, slots };
-    let fit = |most_pages, each| {
+    let fit = |most_pages, each: CacheCapacity| {
         let (least, most) = (capacity(1, 1), capacity(most_pages, 64));
-        CapacityBounds { least, most }.within(1011, each)
+        CapacityBounds { least, most }.within(
+            1011,
+            &CacheCosts {
+                pages: vec![(each.pages, usize::MAX)],
+                slot: each.slots,
+            },
+        )
     };
     assert_eq!(fit(9999, capacity(1, 10)), Some(capacity(501, 51)));
     assert_eq!(fit(101, capacity(1, 20)), Some(capacity(101, 45)));

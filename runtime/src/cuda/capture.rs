@@ -27,9 +27,15 @@ impl Cuda {
             .capture(|| self.launch(launches, self.gpu.stream, side.as_ref(), false))
     }
 
+    pub(super) fn load_kernels<'a>(
+        &mut self,
+        launches: impl IntoIterator<Item = &'a Launch>,
+    ) -> Result<()> {
+        self.load_sources(distinct_sources(launches))
+    }
+
     /// Compiles side by side. One that fails does not keep the others from loading.
-    pub(super) fn load_kernels(&mut self, launches: &[Launch]) -> Result<()> {
-        let mut sources = distinct_sources(launches);
+    pub(super) fn load_sources(&mut self, mut sources: HashMap<SourceKey, &Source>) -> Result<()> {
         sources.retain(|key, _| !self.functions.contains_key(key));
         let sm = self.gpu.card.target.sm;
         let compile = |(key, source)| (key, cubins::cubin(source, sm));
@@ -66,7 +72,6 @@ impl Cuda {
                 .as_ref()
                 .expect("a rank by itself has no exchanges")
         };
-        let side = || side.expect("a fork has a second stream");
         for launch in launches {
             match launch {
                 Launch::Kernel(kernel) => self.start_kernel(kernel, stream, !follows_library),
@@ -77,9 +82,12 @@ impl Cuda {
                 Launch::Nccl(exchange) => comm().over_nccl(*exchange),
                 Launch::AllToAll(all) => comm().all_to_all(all),
                 Launch::BetweenPeers(exchange) => comm().between_peers(*exchange),
-                Launch::Fork(beside) => (side().fork())
-                    .and_then(|()| self.launch(beside, side().stream, None, follows_library)),
-                Launch::Join => side().join(),
+                // A fork within the second stream stays on it.
+                Launch::Fork(beside) => side.map_or(Ok(()), Side::fork).and_then(|()| {
+                    let stream = side.map_or(stream, |side| side.stream);
+                    self.launch(beside, stream, None, follows_library)
+                }),
+                Launch::Join => side.map_or(Ok(()), Side::join),
             }?;
             if !matches!(launch, Launch::Fork(_) | Launch::Join) {
                 follows_library = matches!(
@@ -96,18 +104,23 @@ fn key(source: &Source) -> SourceKey {
     (source.name, source.given.clone())
 }
 
-pub(crate) fn distinct_sources(launches: &[Launch]) -> HashMap<SourceKey, &Source> {
-    let sources = flattened(launches).filter_map(|launch| match launch {
-        Launch::Kernel(kernel) | Launch::Attention(_, kernel) => Some(&kernel.source),
-        _ => None,
-    });
+pub(crate) fn distinct_sources<'a>(
+    launches: impl IntoIterator<Item = &'a Launch>,
+) -> HashMap<SourceKey, &'a Source> {
+    let sources = flattened(launches)
+        .into_iter()
+        .filter_map(|launch| match launch {
+            Launch::Kernel(kernel) | Launch::Attention(_, kernel) => Some(&kernel.source),
+            _ => None,
+        });
     sources.map(|source| (key(source), source)).collect()
 }
 
 /// Those of both streams.
-fn flattened(launches: &[Launch]) -> impl Iterator<Item = &Launch> {
-    launches.iter().flat_map(|launch| match launch {
-        Launch::Fork(beside) => beside,
-        _ => std::slice::from_ref(launch),
-    })
+fn flattened<'a>(launches: impl IntoIterator<Item = &'a Launch>) -> Vec<&'a Launch> {
+    let each = launches.into_iter().flat_map(|launch| match launch {
+        Launch::Fork(beside) => flattened(beside),
+        _ => vec![launch],
+    });
+    each.collect()
 }

@@ -10,7 +10,7 @@ use crate::checkpoint::Checkpoint;
 use crate::core::{Error, Options, Result};
 use crate::cuda::compile::Source;
 use crate::cuda::lower::{
-    Addresses, ChosenTactics, Kind, Launch, Lowering, PeerMemory, Shape, Tactic,
+    Addresses, ChosenTactics, Kind, Launch, Lowering, PeerMemory, Shape, Shapes, Tactic,
 };
 use crate::cuda::ops::schedule_record;
 use crate::cuda::ops::utility::{begin, stamp, sweep};
@@ -31,7 +31,13 @@ pub fn compile_kernels(
     sm: usize,
 ) -> Result<Vec<&'static str>> {
     compile_each(checkpoint, architectures, options, sm, |lowering| {
-        lowering.launches(&ChosenTactics::default())
+        let mut launches = lowering.launches(&ChosenTactics::default())?;
+        let sampling = lowering
+            .shard()
+            .into_iter()
+            .flat_map(|shard| shard.kernels(lowering.target));
+        launches.extend(sampling.map(Launch::Kernel));
+        Ok(launches)
     })
 }
 
@@ -92,24 +98,15 @@ fn compile_each(
         of_rank: vec![0; mapping.tp_size()],
         ..PeerMemory::default()
     };
-    let decode = |tokens| Shape {
-        bucket: Bucket {
-            tokens,
-            ..Bucket::default()
-        },
-        groups: mapping.attention_dp,
-        tiles: tokens,
-        decodes: true,
-        edits_logits: false,
-        profiled: false,
-    };
+    let all = Shapes::widest(&program);
+    let decode = |tokens| all.decode(tokens);
     let mut launches =
         Vec::from_iter((mapping.tp_size() > 1).then(|| Launch::Kernel(peers.barrier())));
     let mut shapes = vec![
         decode(1),
         // The largest batch that streams, or on Hopper the smallest that takes tiles.
         decode(if sm == 90 { 16 } else { 8 }),
-        Shape::largest(mapping.attention_dp),
+        all.largest(),
     ];
     if let Some(tokens) = program.tokens {
         let bucket = Bucket {
@@ -136,6 +133,7 @@ fn compile_each(
             addresses: &Addresses {
                 weight_buffers: vec![0; record.weight_buffers.len()],
                 caches: vec![[0; 2]; record.caches.len()],
+                cache_groups: vec![0; record.caches.len()],
                 states: vec![0; record.states.len()],
                 peers: peers.clone(),
                 ..Addresses::default()
@@ -170,6 +168,18 @@ fn compile(source: &Source, sm: usize) -> Result<&'static str> {
         let (text, mut options) = (source.text(), nvrtc::options(sm));
         if !text.contains("wgmma.fence") && nvrtc::version()? >= HASTY_RELEASE {
             options.push("--Ofast-compile=max".into());
+        }
+        if let Ok(dump) = std::env::var("DUMP") {
+            std::fs::write(
+                format!(
+                    "{dump}/{}-{:x}.cu",
+                    source.name,
+                    xxhash_rust::xxh3::xxh3_64(text.as_bytes()) % 65536
+                ),
+                &text,
+            )
+            .unwrap();
+            return Ok(source.name);
         }
         let (_, log) = nvrtc::compile(&text, &options)?;
         if log.contains("Performance Loss") {

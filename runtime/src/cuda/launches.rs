@@ -1,14 +1,32 @@
-//! Puts a step's launches in order: every group's, with forks, time stamps and sampling.
+//! Puts a step's launches in order: every group's, with forks and time stamps.
 
 use super::profile::OPENING_STAMPS;
+use super::sampler::Shard;
 use crate::core::Result;
 use crate::cuda::lower::{
     ChosenTactics, Fork, Kind, Launch, Lowering, Resource, Schedule, TuningCandidate,
 };
 use crate::cuda::ops::utility::stamp;
+use crate::cuda::sys::DeviceSlice;
 
 impl Lowering<'_> {
-    /// The whole step, sampling included.
+    /// The logits, if this rank reports them.
+    pub(super) fn shard(&self) -> Option<Shard> {
+        let logits = self
+            .record
+            .logits
+            .filter(|logits| logits.are_reported_by(self.tp_rank))?;
+        Some(Shard {
+            first_row: DeviceSlice {
+                len: logits.rows.width,
+                ..self.slice(logits.rows)
+            },
+            first_id: logits.first_id,
+            samplings: self.step(self.shape.layout().samplings),
+        })
+    }
+
+    /// The forward pass.
     pub fn launches(&self, chosen: &ChosenTactics) -> Result<Vec<Launch>> {
         let Schedule { groups, forks, .. } = self.schedule;
         let opening = (0..OPENING_STAMPS).filter_map(|index| self.stamp(index));
@@ -25,13 +43,6 @@ impl Lowering<'_> {
         if one_shots.count() % 2 == 1 {
             // The next step starts on slot 0 again.
             launches.push(Launch::Kernel(self.addresses.peers.barrier()));
-        }
-        if let Some(logits) = self.record.logits
-            && logits.rows.rows > 0
-            && logits.are_reported_by(self.tp_rank)
-        {
-            launches.extend(self.sample(logits).map(Launch::Kernel));
-            launches.extend(self.stamp(OPENING_STAMPS + groups.len()));
         }
         Ok(launches)
     }

@@ -2,6 +2,7 @@
 
 mod capture;
 mod cards;
+mod ceilings;
 pub(crate) mod comm;
 pub(crate) mod compile;
 mod doctor;
@@ -11,45 +12,47 @@ pub(crate) mod lower;
 pub(crate) mod ops;
 mod preview;
 mod profile;
+mod sampler;
 mod staging;
 mod state;
 pub(crate) mod sys;
 mod transfers;
 pub(crate) mod tuning;
+mod warm_up;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use self::capture::SourceKey;
 use self::comm::Communicator;
-use self::lower::{ChosenTactics, Launch, Lowering, SampledToken, Schedule, Shape, Tactic};
+use self::lower::{ChosenTactics, Launch, Lowering, Schedule, Shape, Shapes, Tactic};
 use self::ops::schedule_record;
-use self::ops::utility::begin;
+use self::ops::utility::{begin, stamp};
+use self::sampler::{Sampler, Shard};
 use self::state::{DeviceState, Needs};
 use self::sys::{Blas, Cudnn, DeviceSlice, Function, Gpu, Graph, Memory, Target, blas};
 use self::transfers::{Uploads, download};
-use crate::core::{AllReduce, Candidate, Error, Result};
+use crate::core::{AllReduce, Error, Result};
 use crate::exec::tune::Choices;
-use crate::exec::{
-    Backend, CacheCapacity, Channel, Floats, Job, RankOutput, Reply, SequenceChunk, Step,
-};
+use crate::exec::{Backend, CacheCapacity, Channel, Job, Reply, Step};
 use crate::graph::ops::Op;
 use crate::graph::{Program, Record, TapPlace};
 
 pub(crate) use self::cards::{check_devices, has_gpu};
+pub use self::ceilings::Ceilings;
 pub use self::doctor::{Finding, doctor};
 pub use self::dry_run::{compile_kernels, compile_tactics};
 pub(crate) use self::preview::Preview;
 
-/// Graphs take memory, so past this many they are captured afresh.
-const MAX_PLANS: usize = 128;
+/// A sample can have any size and graphs take memory, so past this many the least recently used goes.
+const MAX_SAMPLE_PLANS: usize = 128;
 
 pub(crate) struct Cuda {
     program: Program,
     target: Target,
-    /// Whether the model has latent attention that can be expanded.
-    gathers_kv: bool,
-    graph_tokens: Vec<usize>,
+    shapes: Shapes,
+    /// Whether every shape of step should have its plan.
+    is_warm: bool,
     choices: Choices,
     // Dropped before the communicators, the kernels and the memory that their graphs name.
     plans: HashMap<Shape, Plan>,
@@ -58,6 +61,7 @@ pub(crate) struct Cuda {
     met: HashSet<Shape>,
     functions: HashMap<SourceKey, Function>,
     state: DeviceState,
+    sampler: Sampler,
     blas: Blas,
     /// Only a diffusion model has a use for it.
     cudnn: Option<Cudnn>,
@@ -66,10 +70,10 @@ pub(crate) struct Cuda {
 
 struct Plan {
     graph: Graph,
-    /// The first row, if this rank reports them.
-    logits: Option<DeviceSlice>,
-    /// The token of its first logit.
-    first_id: usize,
+    /// The number of the last step that had it.
+    used: usize,
+    /// If this rank reports them.
+    logits: Option<Shard>,
     taps: Vec<(TapPlace, DeviceSlice)>,
     uploads: Option<Uploads>,
     /// A diffusion model's, if this rank reports it.
@@ -94,7 +98,13 @@ impl Cuda {
             let absent = |cause: &Error| tracing::info!(%cause, "attention runs on our own kernel");
             Cudnn::open(&gpu).inspect_err(absent).ok()
         });
-        let largest = program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?;
+        let mut shapes = Shapes {
+            cache_groups: job.cache_groups.0.len(),
+            limits: job.options.step_limits(job.device),
+            graph_tokens: job.options.graph_tokens.clone(),
+            ..Shapes::widest(&program)
+        };
+        let largest = program.record(shapes.largest().bucket)?;
         let open =
             |channel| Communicator::open(&gpu, &program.rank, channel, &job.options, &largest);
         let comm = channel.clone().map(open).transpose()?;
@@ -120,25 +130,28 @@ impl Cuda {
             choices.agree(channel, program.rank.group_ranks())?;
         }
 
-        let arena_bytes = schedule_record(&largest, false, target).arena.bytes;
-        let needs = Needs::of(&largest, program.dtype, arena_bytes);
-        let capacity = match &comm {
-            Some(comm) => comm.agree_on_capacity(needs, job.bounds)?,
-            None => needs.capacity_that_fits(&gpu, job.bounds)?,
-        };
         let gathers_kv = largest.ops.iter().any(|op| matches!(op, Op::GatherKv(_)));
         // The ranks of a stage meet for each new shape, so they must agree on the shapes.
-        let gathers_kv = match &channel {
+        shapes.gathers_kv = match &channel {
             Some(channel) => channel
                 .gather(program.rank.stage_ranks(), &gathers_kv)?
                 .contains(&true),
             None => gathers_kv,
         };
+        let is_warm = job.options.warm_up && program.tokens.is_none();
+        let arena_bytes = schedule_record(&largest, false, target).arena.bytes;
+        let graph_bytes = usize::from(is_warm) * warm_up::graph_bytes(&shapes, &largest);
+        let sampler = Sampler::new(&gpu)?;
+        let needs = Needs::of(job, &largest, program.dtype, arena_bytes + graph_bytes);
+        let capacity = match &comm {
+            Some(comm) => comm.agree_on_capacity(needs, job.bounds)?,
+            None => needs.capacity_that_fits(&gpu, job.bounds)?,
+        };
         let weights = job.weights(&largest, channel.as_ref())?;
         let state = DeviceState::new(
             &gpu,
+            (job, &program),
             &largest,
-            program.dtype,
             arena_bytes,
             &weights,
             capacity,
@@ -147,19 +160,21 @@ impl Cuda {
         let mut cuda = Self {
             program,
             target,
-            gathers_kv,
-            graph_tokens: job.options.graph_tokens.clone(),
+            shapes,
+            is_warm,
             choices,
             plans: HashMap::new(),
             comm,
             met: HashSet::new(),
             functions: HashMap::new(),
             state,
+            sampler,
             blas,
             cudnn,
             gpu,
         };
         cuda.load_kernels(&[Launch::Kernel(begin([0; 2], 0, 0..0, 0))])?;
+        cuda.warm_up()?;
         Ok(cuda)
     }
 
@@ -189,14 +204,18 @@ impl Cuda {
         }
     }
 
-    fn plan(&mut self, record: &Record, schedule: &Schedule, shape: Shape) -> Result<Plan> {
-        let arena = &schedule.arena;
-        // A smaller step can leave worse gaps than the largest did.
-        if arena.bytes > self.state.arena.bytes {
+    /// A smaller step can leave worse gaps than the largest did.
+    fn grow_arena(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.state.arena.bytes {
             self.plans.clear();
-            self.state.arena = Memory::zeroed(&self.gpu, arena.bytes)?;
+            self.state.arena = Memory::zeroed(&self.gpu, bytes)?;
             self.state.addresses.arena = self.state.arena.address;
         }
+        Ok(())
+    }
+
+    fn plan(&mut self, record: &Record, schedule: &Schedule, shape: Shape) -> Result<Plan> {
+        self.grow_arena(schedule.arena.bytes)?;
         let stamps = shape
             .profiled
             .then(|| profile::stamps(&self.gpu, schedule))
@@ -207,14 +226,7 @@ impl Cuda {
         };
         let tp_rank = lowering.tp_rank;
         let launches = lowering.launches(&ChosenTactics::new(&lowering, &self.choices))?;
-        let logits = record
-            .logits
-            .filter(|logits| logits.are_reported_by(tp_rank));
-        let first_id = logits.map_or(0, |logits| logits.first_id);
-        let logits = logits.map(|logits| DeviceSlice {
-            len: logits.rows.width,
-            ..lowering.slice(logits.rows)
-        });
+        let logits = lowering.shard();
         let taps = record
             .taps
             .iter()
@@ -228,10 +240,16 @@ impl Cuda {
         let result = (record.result.as_ref().filter(|_| tp_rank == 0))
             .map(|result| lowering.slice(result.rows));
         tracing::debug!(?shape, launches = launches.len(), "capturing");
+        // Side by side with the rest, and before ranks that wait for each other are under way.
+        let sampling = logits
+            .into_iter()
+            .flat_map(|shard| shard.kernels(self.target));
+        let sampling = Vec::from_iter(sampling.map(Launch::Kernel));
+        self.load_kernels(launches.iter().chain(&sampling))?;
         Ok(Plan {
             graph: self.capture(&launches)?,
+            used: 0,
             logits,
-            first_id,
             taps,
             uploads,
             result,
@@ -246,11 +264,6 @@ impl Cuda {
         }
     }
 
-    fn shape_of(&self, step: &Step) -> Shape {
-        let groups = self.program.rank.mapping.attention_dp;
-        Shape::of(step, groups, self.gathers_kv, &self.graph_tokens)
-    }
-
     /// Lends out the plan for a shape, which it captures if it has none.
     fn with_plan<T>(
         &mut self,
@@ -260,8 +273,9 @@ impl Cuda {
         let mut plan = match self.plans.remove(&shape) {
             Some(plan) => plan,
             None => {
-                if self.plans.len() == MAX_PLANS {
-                    self.plans.clear();
+                if self.program.tokens.is_some() && self.plans.len() == MAX_SAMPLE_PLANS {
+                    let oldest = self.plans.values().map(|plan| plan.used).min();
+                    self.plans.retain(|_, plan| Some(plan.used) != oldest);
                 }
                 let record = self.record(shape)?;
                 let schedule = schedule_record(&record, shape.decodes, self.target);
@@ -273,8 +287,8 @@ impl Cuda {
         outcome
     }
 
-    /// Puts a step on the stream.
-    fn submit(&mut self, plan: &mut Plan, step: &Step, shape: Shape) -> Result<()> {
+    /// Puts a step's forward pass on the stream.
+    fn start_forward(&mut self, plan: &mut Plan, step: &Step, shape: Shape) -> Result<()> {
         // Every rank sees the same shapes in the same order, so all meet at the same steps.
         if let Some(comm) = &self.comm
             && self.met.insert(shape)
@@ -285,33 +299,54 @@ impl Cuda {
             uploads.start(step.sample.as_ref())?;
         }
         let (group, to) = (self.program.rank.group, self.state.addresses.step);
-        let begin = self.state.staging.describe(step, shape, group, to)?;
-        self.start_kernel(&begin, self.gpu.stream, false)?;
+        let staging = &mut self.state.staging;
+        let follows_sampling = staging.started > staging.collected;
+        let begin = staging.describe(step, shape, group, to, self.sampler.sampled_ids.address);
+        self.start_kernel(&begin, self.gpu.stream, follows_sampling)?;
         plan.graph.launch()?;
+        self.state.staging.started += 1;
+        plan.used = self.state.staging.started;
+        Ok(())
+    }
+
+    /// Puts the rest of the newest step on the stream.
+    fn start_sampling(&mut self, plan: &Plan, step: &Step) -> Result<()> {
+        let (chunks, half) = (
+            step.chunks_of(self.program.rank.group),
+            self.state.staging.submitted % 2,
+        );
+        if let Some(shard) = plan.logits {
+            let mut launches = self.sampler.launches(chunks, shard, half)?;
+            launches.extend(
+                plan.stamps
+                    .as_ref()
+                    .map(|all| stamp(all.address, all.bytes / size_of::<u64>() - 1)),
+            );
+            for (index, launch) in launches.iter().enumerate() {
+                self.start_kernel(launch, self.gpu.stream, index > 0)?;
+            }
+        }
         self.state.staging.submit()
     }
 
-    /// Runs a step, unless it is already on the stream, and waits for it.
+    /// Puts on the stream whatever of a step is not there yet, and waits for it.
     fn execute(&mut self, plan: &mut Plan, step: &Step, shape: Shape) -> Result<Reply> {
-        if !self.state.staging.is_waiting() {
-            self.submit(plan, step, shape)?;
+        if self.state.staging.started == self.state.staging.collected {
+            self.start_forward(plan, step, shape)?;
+        }
+        if self.state.staging.submitted == self.state.staging.collected {
+            self.start_sampling(plan, step)?;
         }
         self.comm.iter().try_for_each(Communicator::wait)?;
-        let sampled_tokens = self.state.staging.collect(shape.rows())?;
+        let half = self.state.staging.collect()?;
 
         let group = self.program.rank.group;
         let mut reply = Reply {
             group,
             ..Reply::default()
         };
-        if let Some(logits) = plan.logits {
-            reply.outputs = outputs(
-                &self.gpu,
-                step.chunks_of(group),
-                logits,
-                plan.first_id,
-                &sampled_tokens,
-            )?;
+        if let Some(shard) = plan.logits {
+            reply.outputs = self.sampler.outputs(step.chunks_of(group), shard, half)?;
         }
         for (place, run) in &plan.taps {
             reply.taps.push((place.clone(), download(&self.gpu, *run)?));
@@ -332,7 +367,7 @@ impl Backend for Cuda {
         self.state.capacity
     }
 
-    fn supports_async_scheduling(&self) -> bool {
+    fn fills_in_tokens(&self) -> bool {
         true
     }
 
@@ -341,54 +376,34 @@ impl Backend for Cuda {
             return Ok(());
         }
         self.gpu.bind()?;
-        let shape = self.shape_of(step);
-        self.with_plan(shape, |cuda, plan| cuda.submit(plan, step, shape))
+        let shape = self.shapes.of(step);
+        self.with_plan(shape, |cuda, plan| {
+            cuda.start_forward(plan, step, shape)?;
+            if step.awaits_edits {
+                Ok(())
+            } else {
+                cuda.start_sampling(plan, step)
+            }
+        })
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        if !step.only_samples() {
+            return Ok(());
+        }
+        self.gpu.bind()?;
+        self.with_plan(self.shapes.of(step), |cuda, plan| {
+            cuda.start_sampling(plan, step)
+        })
     }
 
     fn run(&mut self, step: &Step) -> Result<Reply> {
         self.gpu.bind()?;
-        let shape = self.shape_of(step);
+        let shape = self.shapes.of(step);
         match step.tuning {
+            _ if step.warms_up => self.warm_up().map(|()| Reply::default()),
             Some(tuning) => self.tune(step, shape, tuning),
             None => self.with_plan(shape, |cuda, plan| cuda.execute(plan, step, shape)),
         }
     }
-}
-
-fn outputs(
-    gpu: &Gpu,
-    chunks: &[SequenceChunk],
-    first_row: DeviceSlice,
-    first_id: usize,
-    sampled_tokens: &[SampledToken],
-) -> Result<Vec<RankOutput>> {
-    let mut row = 0;
-    let output = |chunk: &SequenceChunk| {
-        let mut logits = Vec::new();
-        if chunk.logits {
-            logits.resize(chunk.logit_rows() * first_row.len, 0.0);
-            let skipped = row * first_row.len * size_of::<f32>();
-            gpu.download(first_row.address + skipped as u64, &mut logits)?;
-        }
-        row += chunk.logit_rows();
-        let candidate = |&SampledToken { id, logit }: &SampledToken| {
-            Some(Candidate {
-                id: id.try_into().ok()?,
-                logit,
-            })
-        };
-        let candidates = match chunk.logits && !chunk.edits.is_empty() {
-            true => chunk.sample(&logits, first_row.len, first_id),
-            false => sampled_tokens[row - chunk.sampled.len()..row]
-                .iter()
-                .map(candidate)
-                .collect(),
-        };
-        Ok(RankOutput {
-            logits: Floats(logits),
-            candidates,
-            ..RankOutput::default()
-        })
-    };
-    chunks.iter().map(output).collect()
 }

@@ -1,8 +1,8 @@
 //! What this back end would make of a rank on an H100, worked out with no GPU.
 
 use super::state::SPARE_BYTES;
-use crate::core::Result;
-use crate::cuda::lower::{Schedule, Shape};
+use crate::core::{Result, StepLimits};
+use crate::cuda::lower::{Schedule, Shapes};
 use crate::cuda::ops::schedule_record;
 use crate::cuda::sys::Target;
 use crate::exec::Step;
@@ -22,7 +22,7 @@ pub(crate) struct Preview {
 
 impl Preview {
     pub fn new(program: &Program, step: &Step) -> Result<Self> {
-        let shape = Shape::of(step, program.rank.mapping.attention_dp, true, &[]);
+        let shape = Shapes::widest(program).of(step);
         Ok(Self {
             record: program.record(shape.bucket)?,
             decodes: shape.decodes,
@@ -52,13 +52,17 @@ impl Preview {
 
     /// The memory that a rank needs beside its weights and cache: for a diffusion model in this step,
     /// and for any other whatever the step.
-    pub fn working_bytes(&self, program: &Program) -> Result<usize> {
+    pub fn working_bytes(&self, program: &Program, limits: StepLimits) -> Result<usize> {
         let bytes =
             |record: &Record| schedule_record(record, false, self.target).arena.bytes + SPARE_BYTES;
         Ok(match program.tokens {
             Some(_) => bytes(&self.record),
             None => {
-                bytes(&program.record(Shape::largest(program.rank.mapping.attention_dp).bucket)?)
+                let shapes = Shapes {
+                    limits,
+                    ..Shapes::widest(program)
+                };
+                bytes(&program.record(shapes.largest().bucket)?)
             }
         })
     }

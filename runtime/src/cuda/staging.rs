@@ -1,27 +1,26 @@
-//! The host's memory that a step is described in, and that its tokens come back to. There are two
-//! of each, so that a step can be on its way before the one ahead of it has been read.
+//! The host's memory that a step is described in. There are two, so that a step can be on its way
+//! before the one ahead of it has been read.
 
 use std::sync::Arc;
 
-use crate::core::{MAX_LOGIT_ROWS, Result};
+use crate::core::Result;
 use crate::cuda::compile::KernelLaunch;
-use crate::cuda::lower::{Edit, SampledToken, Shape, device_edits};
+use crate::cuda::lower::Shape;
 use crate::cuda::ops::utility::begin;
 use crate::cuda::sys::{Address, Event, Gpu, Pinned};
-use crate::exec::{SequenceChunk, Step};
-
-const LEAST_EDIT_BYTES: usize = 1 << 20;
+use crate::exec::Step;
 
 pub(crate) struct StepStaging {
     gpu: Arc<Gpu>,
     descriptions: [Pinned; 2],
-    /// The last of each is in use. Freeing an outgrown one would wait for the GPU.
-    edits: [Vec<Pinned>; 2],
     ends: [Event; 2],
-    sampled_tokens: Pinned,
-    /// Steps, counted from the first.
-    submitted: usize,
-    collected: usize,
+    /// The last logit row of each chunk of the last step.
+    last_rows: Vec<u32>,
+    /// Steps whose forward pass is on the stream, counted from the first.
+    pub started: usize,
+    /// Those whose sampling is too.
+    pub submitted: usize,
+    pub collected: usize,
 }
 
 impl StepStaging {
@@ -30,21 +29,12 @@ impl StepStaging {
         Ok(Self {
             gpu: gpu.clone(),
             descriptions: [description()?, description()?],
-            edits: Default::default(),
             ends: [Event::new(gpu)?, Event::new(gpu)?],
-            sampled_tokens: Pinned::zeroed(gpu, 2 * MAX_LOGIT_ROWS * size_of::<SampledToken>())?,
+            last_rows: Vec::new(),
+            started: 0,
             submitted: 0,
             collected: 0,
         })
-    }
-
-    pub fn sampled_tokens(&self) -> Address {
-        self.sampled_tokens.address()
-    }
-
-    /// Whether a step has been posted and not collected.
-    pub fn is_waiting(&self) -> bool {
-        self.collected < self.submitted
     }
 
     /// Describes the next step, and gives the launch that takes that `to` the GPU.
@@ -54,69 +44,34 @@ impl StepStaging {
         shape: Shape,
         group: usize,
         to: Address,
-    ) -> Result<KernelLaunch> {
-        let (half, ids) = (self.submitted % 2, shape.layout().ids);
-        let edits = self.list_edits(half, step.chunks_of(group))?;
-        let description = &mut self.descriptions[half];
-        let words = shape.describe(
-            step,
-            group,
-            half * MAX_LOGIT_ROWS,
-            edits,
-            description.as_mut(),
-        );
-        let followers = if step.is_async {
-            step.chunks_of(group).len()
-        } else {
-            0
-        };
-        let last_sampled_tokens = (1 - half) * MAX_LOGIT_ROWS * size_of::<SampledToken>();
-        let last_sampled_tokens = self.sampled_tokens.address() + last_sampled_tokens as u64;
-        Ok(begin(
+        sampled_ids: Address,
+    ) -> KernelLaunch {
+        let (description, at) = (&mut self.descriptions[self.started % 2], shape.layout());
+        let words = shape.describe(step, group, &self.last_rows, description.as_mut());
+        let ends = step.chunks_of(group).iter().scan(0, |end, chunk| {
+            *end += chunk.logit_rows() as u32;
+            Some(end.saturating_sub(1))
+        });
+        self.last_rows.splice(.., ends);
+        begin(
             [description.address(), to],
             words,
-            ids..ids + followers,
-            last_sampled_tokens,
-        ))
+            at.ids..at.positions,
+            sampled_ids,
+        )
     }
 
-    fn list_edits(&mut self, half: usize, chunks: &[SequenceChunk]) -> Result<Address> {
-        let lists = chunks.iter().flat_map(device_edits).map(|list| &list.edits);
-        let (count, buffers) = (
-            lists.clone().map(Vec::len).sum::<usize>(),
-            &mut self.edits[half],
-        );
-        if count
-            > buffers
-                .last_mut()
-                .map_or(0, |last| last.as_mut::<Edit>().len())
-        {
-            let bytes = (count * size_of::<Edit>()).next_power_of_two();
-            buffers.push(Pinned::zeroed(&self.gpu, bytes.max(LEAST_EDIT_BYTES))?);
-        }
-        let Some(buffer) = buffers.last_mut() else {
-            return Ok(0);
-        };
-        for (out, edit) in buffer.as_mut::<Edit>().iter_mut().zip(lists.flatten()) {
-            // No vocabulary reaches the top bit.
-            let id = edit.id.min(i32::MAX as u32);
-            *out = [id | u32::from(edit.has_occurred) << 31, edit.bias.to_bits()];
-        }
-        Ok(buffer.address())
-    }
-
-    /// Notes that the step which was last described is on the stream.
+    /// Notes that all of the newest step is on the stream.
     pub fn submit(&mut self) -> Result<()> {
         self.ends[self.submitted % 2].mark(self.gpu.stream)?;
         self.submitted += 1;
         Ok(())
     }
 
-    /// Waits for the oldest step, and gives what its first `rows` sampled.
-    pub fn collect(&mut self, rows: usize) -> Result<Vec<SampledToken>> {
+    /// Waits for the oldest step, and says which half it had.
+    pub fn collect(&mut self) -> Result<usize> {
         let half = self.collected % 2;
         self.collected += 1;
-        self.ends[half].wait()?;
-        Ok(self.sampled_tokens.read(half * MAX_LOGIT_ROWS, rows))
+        self.ends[half].wait().map(|()| half)
     }
 }

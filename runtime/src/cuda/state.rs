@@ -7,41 +7,35 @@ use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 
 use super::staging::StepStaging;
-use crate::core::mapping::MAX_RANKS;
-use crate::core::{Dtype, Error, MAX_LOGIT_ROWS, MAX_STEP_TOKENS, PAGE_TOKENS, Result};
-use crate::cuda::lower::{Addresses, COUNTERS, MAX_GATHERED_PAGES, PeerMemory, Shape};
+use crate::core::{Dtype, Error, MAX_STEP_TOKENS, PAGE_TOKENS, Result};
+use crate::cuda::lower::{Addresses, COUNTERS, MAX_GATHERED_PAGES, PeerMemory, Shapes};
 use crate::cuda::ops::attention::partial_results_bytes;
-use crate::cuda::ops::sample::TALLY_BYTES;
 use crate::cuda::sys::{Gpu, Memory, Pinned};
 use crate::exec::weights::WeightSource;
-use crate::exec::{CacheCapacity, CapacityBounds};
+use crate::exec::{CacheCapacity, CacheCosts, CapacityBounds, Job};
 use crate::graph::ops::CacheShape;
-use crate::graph::{Record, WeightBuffer};
+use crate::graph::{Program, Record, WeightBuffer};
 
 /// Left free for graphs, kernels, and what the driver adds to each allocation.
 pub(crate) const SPARE_BYTES: usize = 1 << 30;
 const STAGING_BYTES: usize = 64 << 20;
 
 /// The bytes that one or more ranks need on a GPU.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Needs {
     weights: usize,
     working: usize,
-    page: usize,
-    slot: usize,
+    cache: CacheCosts,
 }
 
 impl Needs {
-    pub fn of(outline: &Record, dtype: Dtype, arena_bytes: usize) -> Self {
+    pub fn of(job: &Job, outline: &Record, dtype: Dtype, working_bytes: usize) -> Self {
         Self {
             weights: outline.weight_buffers.iter().map(WeightBuffer::bytes).sum(),
-            working: arena_bytes + SPARE_BYTES,
-            page: outline
-                .caches
-                .iter()
-                .flat_map(|&shape| page_bytes(shape, dtype))
-                .sum(),
-            slot: outline.state_bytes(),
+            working: working_bytes + SPARE_BYTES,
+            cache: job
+                .cache_groups
+                .costs(outline, |cache| cache.position_bytes(dtype)),
         }
     }
 
@@ -49,21 +43,16 @@ impl Needs {
         Self {
             weights: self.weights + other.weights,
             working: self.working + other.working,
-            page: self.page + other.page,
-            slot: self.slot.saturating_add(other.slot),
+            cache: self.cache.and(other.cache),
         }
     }
 
     pub fn capacity_that_fits(self, gpu: &Gpu, bounds: CapacityBounds) -> Result<CacheCapacity> {
         let (weights, working, free) = (self.weights, self.working, gpu.free_bytes()?);
-        let each = CacheCapacity {
-            pages: self.page,
-            slots: self.slot,
-        };
         let left = free.checked_sub(weights + working);
-        left.and_then(|left| bounds.within(left, each)).ok_or_else(|| {
+        left.and_then(|left| bounds.within(left, &self.cache)).ok_or_else(|| {
             let [weights, cache, working, free] =
-                [weights, bounds.least.bytes(each), working, free].map(|bytes| HumanBytes(bytes as u64));
+                [weights, self.cache.bytes(bounds.least), working, free].map(|bytes| HumanBytes(bytes as u64));
             Error::Device(format!(
                 "the model does not fit in the memory of the {}: it needs {weights} of weights, \
                  {cache} of cache and {working} to work in, and {free} are free",
@@ -80,6 +69,25 @@ fn page_bytes(shape: CacheShape, dtype: Dtype) -> [usize; 2] {
         .map(|pitch| shape.heads * PAGE_TOKENS * pitch * shape.element_bytes(dtype))
 }
 
+/// Room for the description of any step. Sequences may share pages, so each counts by itself.
+fn step_bytes(job: &Job, program: &Program, capacity: CacheCapacity) -> usize {
+    let shapes = Shapes {
+        cache_groups: job.cache_groups.0.len(),
+        ..Shapes::widest(program)
+    };
+    let (sequences, longest) = (
+        job.options.step_limits(job.device).sequences,
+        job.context.div_ceil(PAGE_TOKENS),
+    );
+    let listed = job
+        .cache_groups
+        .0
+        .iter()
+        .map(|group| sequences * group.pages(capacity).min(longest));
+    (shapes.largest().layout().page_lists + listed.sum::<usize>().max(MAX_GATHERED_PAGES))
+        * size_of::<u32>()
+}
+
 pub(crate) struct DeviceState {
     pub addresses: Addresses,
     pub capacity: CacheCapacity,
@@ -91,21 +99,19 @@ pub(crate) struct DeviceState {
 impl DeviceState {
     pub fn new(
         gpu: &Arc<Gpu>,
+        (job, program): (&Job, &Program),
         outline: &Record,
-        dtype: Dtype,
         arena_bytes: usize,
         weights: &WeightSource,
         capacity: CacheCapacity,
         peers: PeerMemory,
     ) -> Result<Self> {
-        let (CacheCapacity { pages, slots }, mut owned) = (capacity, Vec::new());
+        let (dtype, groups, mut owned) = (program.dtype, &job.cache_groups, Vec::new());
         let mut allocate = |bytes| -> Result<_> {
             owned.push(Memory::zeroed(gpu, bytes)?);
             Ok(owned[owned.len() - 1].address)
         };
-        // No step has more tokens than that of a lone group, and each group takes one word.
-        let step_words = Shape::largest(1).layout().page_lists + MAX_RANKS;
-        let step_bytes = (step_words + pages.max(MAX_GATHERED_PAGES)) * size_of::<u32>();
+        let step_bytes = step_bytes(job, program, capacity);
         let kept_bytes = |width| MAX_STEP_TOKENS * width * dtype.size();
         let partial_bytes = partial_results_bytes(gpu.card.target);
         let counter_bytes = gpu.card.target.multiprocessors.max(COUNTERS) * size_of::<u32>();
@@ -117,19 +123,25 @@ impl DeviceState {
                 .iter()
                 .map(|weight_buffer| allocate(weight_buffer.bytes()))
                 .collect::<Result<_>>()?,
-            caches: (outline.caches.iter().map(|shape| page_bytes(*shape, dtype)))
-                .map(|[keys, values]| Ok([allocate(pages * keys)?, allocate(pages * values)?]))
-                .collect::<Result<_>>()?,
+            caches: (outline
+                .caches
+                .iter()
+                .map(|&shape| (groups.of(shape).pages(capacity), page_bytes(shape, dtype))))
+            .map(|(pages, [keys, values])| Ok([allocate(pages * keys)?, allocate(pages * values)?]))
+            .collect::<Result<_>>()?,
+            cache_groups: outline
+                .caches
+                .iter()
+                .map(|&shape| groups.index_of(shape))
+                .collect(),
             arena: arena.address,
             step: allocate(step_bytes)?,
             states: (outline.states.iter())
-                .map(|len| allocate(slots * len * size_of::<f32>()))
+                .map(|len| allocate(capacity.slots * len * size_of::<f32>()))
                 .collect::<Result<_>>()?,
             hidden: (outline.kept_width.map(kept_bytes)).map_or(Ok(0), &mut allocate)?,
             partials: allocate(partial_bytes)?,
             counters: allocate(counter_bytes)?,
-            tallies: allocate(MAX_LOGIT_ROWS * TALLY_BYTES)?,
-            sampled_tokens: staging.sampled_tokens(),
             peers,
         };
         let started = Instant::now();

@@ -11,13 +11,16 @@ pub(crate) trait Executor: Send {
     /// The engine uses the lowest numbers first.
     fn capacity(&self) -> CacheCapacity;
 
-    /// Whether a step that [`Step::is_async`] may be started.
-    fn supports_async_scheduling(&self) -> bool {
+    /// Whether a step may be started while its chunks still [follow](super::SequenceChunk::follows) the last.
+    fn fills_in_tokens(&self) -> bool {
         false
     }
 
     /// Hands over a step. Each rank runs its steps in order.
     fn start(&mut self, step: &Step) -> Result<()>;
+
+    /// Hands over the edits of the newest step, which is `step`, if it [`Step::awaits_edits`].
+    fn sample(&mut self, step: &Step) -> Result<()>;
 
     /// Waits for the oldest unfinished step, which is `step`, and returns each rank's reply.
     fn finish(&mut self, step: &Step) -> Result<Vec<Reply>>;
@@ -28,12 +31,17 @@ pub(crate) trait Backend: Send {
     fn capacity(&self) -> CacheCapacity;
 
     /// As for [`Executor`], if it is the only rank.
-    fn supports_async_scheduling(&self) -> bool {
+    fn fills_in_tokens(&self) -> bool {
         false
     }
 
     /// May get a step going, for which `run` then only waits.
     fn start(&mut self, _step: &Step) -> Result<()> {
+        Ok(())
+    }
+
+    /// May go on with a step that `start` got, now that it has its edits.
+    fn sample(&mut self, _step: &Step) -> Result<()> {
         Ok(())
     }
 

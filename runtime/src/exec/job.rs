@@ -1,6 +1,6 @@
 //! What a rank needs to load, beside its program.
 
-use super::capacity::CapacityBounds;
+use super::capacity::{CacheGroups, CapacityBounds};
 use super::channel::Channel;
 use crate::checkpoint::Checkpoint;
 use crate::core::{Device, Options, Result};
@@ -13,6 +13,9 @@ pub(crate) struct Job {
     pub options: Options,
     pub device: Device,
     pub bounds: CapacityBounds,
+    pub cache_groups: CacheGroups,
+    /// The most positions in a sequence.
+    pub context: usize,
 }
 
 impl Job {

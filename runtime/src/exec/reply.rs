@@ -3,11 +3,11 @@
 //! Where the vocabulary is split, each rank samples from its own run and the engine picks among the
 //! winners. So no logit crosses between ranks unless top-k or top-p must see them all.
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use super::step::{SequenceChunk, Step};
 use super::timing::Timing;
-use crate::core::{Candidate, Tuned};
+use crate::core::{Candidate, Logprobs, ShardLogprobs, Tuned, as_bytes};
 use crate::graph::TapPlace;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -29,7 +29,9 @@ pub(crate) struct RankOutput {
     pub logits: Floats,
     /// One for each sampled row. `None` if the logits overflowed.
     pub candidates: Vec<Option<Candidate>>,
-    /// The same rows of the first draft. The last may be missing.
+    /// One for each row that asks for them.
+    pub logprobs: Vec<ShardLogprobs>,
+    /// The logits of the first draft. The last may be missing.
     pub draft_logits: Floats,
     pub drafts: Vec<u32>,
 }
@@ -40,6 +42,10 @@ pub(crate) struct ChunkOutput {
     /// What was sampled, up to the first token that differs from its draft token. Empty if no token was
     /// asked for, or if the logits overflowed.
     pub tokens: Vec<u32>,
+    /// Whether the last of them had a logit of minus infinity, like all others.
+    pub is_dead_end: bool,
+    /// For the prompt's rows and then for `tokens`, where asked for. `None` if the logits overflowed.
+    pub logprobs: Option<Vec<Logprobs>>,
     pub draft_logits: Vec<f32>,
     /// Draft tokens for the positions that follow.
     pub drafts: Vec<u32>,
@@ -61,7 +67,9 @@ pub(crate) fn answers(step: &Step, replies: Vec<Reply>) -> Vec<ChunkOutput> {
     let answer = |chunk: &SequenceChunk| {
         let own = ranks.iter_mut().filter(|(group, _)| *group == chunk.group);
         let outputs = Vec::from_iter(own.filter_map(|(_, outputs)| outputs.next()));
-        let tokens = sampled(chunk, &outputs);
+        let winners = sampled(chunk, &outputs);
+        let tokens = Vec::from_iter(winners.iter().map(|winner| winner.id));
+        let logprobs = logprobs(chunk, &outputs, &tokens);
         let drafts = outputs
             .first()
             .map_or(Vec::new(), |output| output.drafts.clone());
@@ -77,6 +85,10 @@ pub(crate) fn answers(step: &Step, replies: Vec<Reply>) -> Vec<ChunkOutput> {
         ChunkOutput {
             logits: side_by_side(logits, &widths),
             tokens,
+            is_dead_end: winners
+                .last()
+                .is_some_and(|last| last.logit == f32::NEG_INFINITY),
+            logprobs,
             draft_logits: side_by_side(draft_logits, &widths),
             drafts,
         }
@@ -85,7 +97,7 @@ pub(crate) fn answers(step: &Step, replies: Vec<Reply>) -> Vec<ChunkOutput> {
 }
 
 /// A sampled token depends only on its position and its logits, so a draft token is accepted if it is what is sampled.
-fn sampled(chunk: &SequenceChunk, outputs: &[RankOutput]) -> Vec<u32> {
+fn sampled(chunk: &SequenceChunk, outputs: &[RankOutput]) -> Vec<Candidate> {
     let mut tokens = Vec::new();
     for (index, sampling) in chunk.samplings().enumerate() {
         let candidates: Option<Vec<_>> = outputs
@@ -95,12 +107,32 @@ fn sampled(chunk: &SequenceChunk, outputs: &[RankOutput]) -> Vec<u32> {
         let Some(winner) = candidates.and_then(|all| sampling.choose(all.into_iter())) else {
             break;
         };
-        tokens.push(winner.id);
-        if chunk.draft_tokens().get(index) != Some(&winner.id) {
+        tokens.push(winner);
+        if chunk.draft_tokens().get(index) != Some(&winner.id) || winner.logit == f32::NEG_INFINITY
+        {
             break;
         }
     }
     tokens
+}
+
+fn logprobs(
+    chunk: &SequenceChunk,
+    outputs: &[RankOutput],
+    sampled: &[u32],
+) -> Option<Vec<Logprobs>> {
+    let mut sampled = sampled.iter().copied();
+    let asked = chunk
+        .rows()
+        .filter_map(|row| Some((row.top_logprobs?, row.next)));
+    let asked = asked.map_while(|(top, next)| Some((top, next.or_else(|| sampled.next())?)));
+    let merge = |(index, (top, token))| {
+        let shards = outputs
+            .iter()
+            .filter_map(|output| output.logprobs.get::<usize>(index));
+        Logprobs::merge(&Vec::from_iter(shards), token, top)
+    };
+    asked.enumerate().map(merge).collect()
 }
 
 fn side_by_side(mut runs: Vec<Vec<f32>>, widths: &[usize]) -> Vec<f32> {
@@ -118,18 +150,5 @@ fn side_by_side(mut runs: Vec<Vec<f32>>, widths: &[usize]) -> Vec<f32> {
 }
 
 /// Numbers that travel as one block of bytes.
-#[derive(Default)]
-pub(crate) struct Floats(pub Vec<f32>);
-
-impl Serialize for Floats {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(bytemuck::cast_slice(&self.0))
-    }
-}
-
-impl<'de> Deserialize<'de> for Floats {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = <&[u8]>::deserialize(deserializer)?;
-        Ok(Self(bytemuck::pod_collect_to_vec(bytes)))
-    }
-}
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Floats(#[serde(with = "as_bytes")] pub Vec<f32>);

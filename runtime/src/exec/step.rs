@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::reply::Floats;
-use crate::core::{Candidate, LogitEdits, Sampling, Tuning};
+use super::reply::{Floats, RankOutput};
+use crate::core::{LogitEdits, PAGE_TOKENS, Sampling, ShardLogprobs, Tuning};
 use crate::graph::model::Lengths;
 use crate::graph::ops::{HostInput, InputSource};
 use crate::graph::{Bucket, Entry};
@@ -24,8 +24,10 @@ pub(crate) struct Step {
     pub traced: bool,
     /// Whether replies carry the time of each launch.
     pub profiled: bool,
-    /// Whether the one token of each chunk is whatever the same chunk of the last step samples.
-    pub is_async: bool,
+    /// Whether the chunks' edits come later, while the forward pass runs.
+    pub awaits_edits: bool,
+    /// Whether, in place of running anything, the ranks capture again what tuning has dropped.
+    pub warms_up: bool,
     /// If present, the ranks then tune its operations, and may run parts of it again.
     pub tuning: Option<Tuning>,
 }
@@ -58,10 +60,13 @@ impl Step {
         }
     }
 
-    /// Whether nothing but drawn tokens comes back, so that the next step may use all its memory.
+    /// Whether nothing but sampled tokens and logprobs come back, so that the next step may use all its memory.
     pub fn only_samples(&self) -> bool {
-        let asks_more =
-            self.traced || self.profiled || self.tuning.is_some() || self.sample.is_some();
+        let asks_more = self.traced
+            || self.profiled
+            || self.warms_up
+            || self.tuning.is_some()
+            || self.sample.is_some();
         !asks_more && !self.chunks.iter().any(|chunk| chunk.logits)
     }
 
@@ -103,6 +108,41 @@ impl HostInput {
     }
 }
 
+/// A sequence's pages in one cache group, one for each [`PAGE_TOKENS`] positions.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct BlockTable {
+    /// How many a sliding window has left behind.
+    pub first: usize,
+    pub pages: Vec<u32>,
+}
+
+impl BlockTable {
+    /// The lowest pages, for a sequence that has the cache to itself.
+    pub fn lowest(positions: usize) -> Self {
+        Self {
+            first: 0,
+            pages: (0..positions.div_ceil(PAGE_TOKENS) as u32).collect(),
+        }
+    }
+
+    pub fn page(&self, position: usize) -> u32 {
+        self.pages[position / PAGE_TOKENS - self.first]
+    }
+
+    pub fn end(&self) -> usize {
+        self.first + self.pages.len()
+    }
+}
+
+/// What is asked of one row of logits.
+pub(crate) struct LogitRow<'a> {
+    pub sampling: Option<Sampling>,
+    pub edits: Option<&'a LogitEdits>,
+    pub top_logprobs: Option<usize>,
+    /// The token that follows, where it is not sampled.
+    pub next: Option<u32>,
+}
+
 /// The next tokens of one sequence.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct SequenceChunk {
@@ -112,13 +152,18 @@ pub(crate) struct SequenceChunk {
     pub tokens: Vec<u32>,
     /// The position of the first token. The cache holds all before it.
     pub start: usize,
-    /// The page of each [`PAGE_TOKENS`] positions, at least up to the last token's or draft's. A model
-    /// without a cache has none.
-    pub pages: Vec<u32>,
+    /// If present, the first token is whatever the chunk with this index samples in the step before.
+    pub follows: Option<usize>,
+    /// One for each cache group, at least up to the last token's or draft's position.
+    pub block_tables: Vec<BlockTable>,
     /// Where the sequence's recurrent state lies. At position 0, it may hold anything.
     pub slot: usize,
     /// Whether to return the logits of every token.
     pub logits: bool,
+    /// How many top logprobs to return for the rows that are not sampled, with that of the next token.
+    pub prompt_logprobs: Option<usize>,
+    /// The same for the rows that are.
+    pub logprobs: Option<usize>,
     /// The positions of the tokens to sample, one from each of the last rows. For each but the last,
     /// the chunk ends in a draft token.
     pub sampled: Range<usize>,
@@ -136,7 +181,7 @@ pub(crate) struct SequenceChunk {
 impl SequenceChunk {
     /// How many of the chunk's last rows need the head.
     pub fn logit_rows(&self) -> usize {
-        if self.logits {
+        if self.logits || self.prompt_logprobs.is_some() {
             self.tokens.len()
         } else {
             self.sampled.len()
@@ -149,21 +194,49 @@ impl SequenceChunk {
             .map(|position| self.sampling.at(position))
     }
 
-    /// Samples on the host. `rows` are the chunk's logit rows, of the ids from `first_id` on.
-    pub fn sample(&self, rows: &[f32], width: usize, first_id: usize) -> Vec<Option<Candidate>> {
-        let rows = rows[rows.len() - self.sampled.len() * width..].chunks(width);
-        let sampling = |(index, (sampling, row)): (usize, (Sampling, &[f32]))| {
-            let mut row = Cow::from(row);
-            if let Some(edits) = self.edits.get(index) {
-                edits.apply(row.to_mut(), first_id);
+    pub fn rows(&self) -> impl Iterator<Item = LogitRow<'_>> {
+        let given = (0..self.logit_rows() - self.sampled.len()).map(|row| {
+            let next = self.tokens.get(row + 1).copied().or(self.next);
+            LogitRow {
+                sampling: None,
+                edits: None,
+                top_logprobs: next.and(self.prompt_logprobs),
+                next,
             }
-            sampling.sample(&row, first_id)
-        };
-        self.samplings()
-            .zip(rows)
-            .enumerate()
-            .map(sampling)
-            .collect()
+        });
+        given.chain(
+            self.samplings()
+                .enumerate()
+                .map(|(index, sampling)| LogitRow {
+                    sampling: Some(sampling),
+                    edits: self.edits.get(index),
+                    top_logprobs: self.logprobs,
+                    next: None,
+                }),
+        )
+    }
+
+    /// Samples on the host. `logits` are the chunk's logit rows, of the ids from `first_id` on.
+    pub fn sample(&self, logits: &[f32], width: usize, first_id: usize) -> RankOutput {
+        let mut output = RankOutput::default();
+        for (row, raw) in self.rows().zip(logits.chunks(width)) {
+            let mut token = row.next;
+            if let Some(sampling) = row.sampling {
+                let mut edited = Cow::from(raw);
+                if let Some(edits) = row.edits {
+                    edits.apply(edited.to_mut(), first_id);
+                }
+                let candidate = sampling.sample(&edited, first_id);
+                token = candidate.map(|candidate| candidate.id);
+                output.candidates.push(candidate);
+            }
+            let logprobs = |top| ShardLogprobs::of(raw, first_id, top, token);
+            output.logprobs.extend(row.top_logprobs.map(logprobs));
+        }
+        if self.logits {
+            output.logits.0 = logits.to_vec();
+        }
+        output
     }
 
     pub fn draft_tokens(&self) -> &[u32] {

@@ -3,10 +3,9 @@
 use super::ranks;
 use super::summary::Summary;
 use crate::checkpoint::Checkpoint;
-use crate::core::{Error, Options, Result};
+use crate::core::{Error, Options, PAGE_TOKENS, Result};
 use crate::exec::weights::WeightSource;
-use crate::exec::{Executor, Job};
-use crate::front::ranks::context;
+use crate::exec::{CacheCosts, CacheGroups, Executor, Job};
 use crate::graph::{Architecture, Program, WeightBuffer};
 
 /// Loads every rank of a model of either kind.
@@ -14,7 +13,7 @@ pub(crate) fn start_ranks(
     checkpoint: &Checkpoint,
     architectures: &[&Architecture],
     options: &Options,
-) -> Result<(Box<dyn Executor>, Summary)> {
+) -> Result<(Box<dyn Executor>, Summary, CacheGroups)> {
     let (job, programs) = Job::new(checkpoint, architectures, options)?;
     let outlines = programs
         .iter()
@@ -30,7 +29,7 @@ pub(crate) fn start_ranks(
     for warning in &job.checkpoint.changes().warnings {
         tracing::warn!("{warning}");
     }
-    let mut summary = Summary::new(&programs, &outlines, job.device, context(checkpoint)?);
+    let mut summary = Summary::new(&programs, &outlines, job.device, job.context);
     summary.unread_tensors.clone_from(&source.unread);
     drop(source);
     if options.drafts > 0 && summary.state_bytes > 0 {
@@ -38,5 +37,20 @@ pub(crate) fn start_ranks(
             "cannot draft: a convolution or a scan could not forget a rejected draft token".into(),
         ));
     }
-    Ok((ranks::start(job, programs)?, summary))
+    let (groups, dtype) = (job.cache_groups.clone(), summary.dtype);
+    let costs = |outline| {
+        groups.costs(outline, |cache| {
+            cache.elements() * cache.element_bytes(dtype)
+        })
+    };
+    let costs = outlines
+        .iter()
+        .map(costs)
+        .fold(CacheCosts::default(), CacheCosts::and);
+    let executor = ranks::start(job, programs)?;
+    let capacity = executor.capacity();
+    (summary.cache_positions, summary.state_sequences) =
+        (capacity.pages * PAGE_TOKENS, capacity.slots);
+    summary.cache_bytes = costs.bytes(capacity);
+    Ok((executor, summary, groups))
 }

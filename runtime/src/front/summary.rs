@@ -14,6 +14,8 @@ pub struct Summary {
     /// The most positions in a sequence.
     pub context: usize,
     pub weight_bytes: usize,
+    /// Of the KV cache and the states, when they are full.
+    pub cache_bytes: usize,
     /// The positions that the cache has room for, over all sequences of a group. 0 without a cache.
     pub cache_positions: usize,
     /// Bytes of cache for one position, in one group.
@@ -68,6 +70,7 @@ impl Summary {
                 .filter_map(|outline| outline.context)
                 .fold(context, usize::min),
             weight_bytes: 0,
+            cache_bytes: 0,
             cache_positions: 0,
             position_bytes: 0,
             state_sequences: 0,

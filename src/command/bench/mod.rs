@@ -1,4 +1,7 @@
+mod mixed;
 mod profile;
+mod throughput;
+mod traffic;
 
 use std::io::{Write, stdout};
 use std::num::NonZero;
@@ -7,12 +10,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use itertools::Itertools;
-use shardwright::{Denoising, Engine, Event, LogitsProcessors, Options, Request};
+use shardwright::{Denoising, Options};
 
+use self::mixed::Mix;
 use self::profile::Profile;
+use self::traffic::{Features, TOO_LARGE, Traffic};
 use super::load::{Load, room_for};
 use super::resolution::{PROMPT_TOKENS, Resolution};
-use super::work::{Rate, acceptance, median, refuse_overflow};
+use super::work::{Rate, acceptance, median};
 
 const DECODE_STEPS: usize = 128;
 const REPEATS: usize = 20;
@@ -24,18 +29,29 @@ pub struct Bench {
     /// What to time
     #[arg(long)]
     job: Job,
-    /// Sequences at once, or samples in a step
-    #[arg(long, value_name = "N", default_value = "1")]
-    batch: NonZero<u16>,
-    /// Tokens in each prompt [default: 128 for decode, 2048 for prefill, 512 for step]
-    #[arg(long, value_name = "N")]
+    /// Sequences at once, or samples in a step [default: 1, or for throughput all, of which 1024 run]
+    #[arg(long, value_name = "N", conflicts_with = "step")]
+    batch: Option<NonZero<u16>>,
+    /// Tokens in each prompt [default: 128 for decode and throughput, 2048 for prefill, 512 for step]
+    #[arg(long, value_name = "N", conflicts_with = "step")]
     context: Option<NonZero<u32>>,
+    /// For mixed: a step, as in decode:508x197+prefill:4x128. May be repeated
+    #[arg(long, value_name = "STEP", required_if_eq("job", "mixed"))]
+    step: Vec<Mix>,
+    /// For throughput: tokens that each request generates [default: 128]
+    #[arg(long, value_name = "N")]
+    output_tokens: Option<NonZero<u32>>,
+    /// For throughput: how many requests there are [default: 1024]
+    #[arg(long, value_name = "N")]
+    requests: Option<NonZero<u32>>,
     /// Time only this rank's share of the mapping, on one device, leaving out communication
     #[arg(long, value_name = "R")]
     rank: Option<usize>,
-    /// Print one JSON object
+    /// Print a JSON object for each result
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    features: Features,
     #[command(flatten)]
     pub load: Load,
     #[command(flatten)]
@@ -44,26 +60,44 @@ pub struct Bench {
     profile: Profile,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Job {
     /// One step that adds a token to each sequence, as the context grows by up to 128
     Decode,
     /// Reading each prompt, and sampling its first token
     Prefill,
+    /// One step that decodes some sequences and reads the prompts of others
+    Mixed,
+    /// Many requests from start to end, with the time to first token and between tokens
+    Throughput,
     /// One run of a diffusion model for each sample, as `denoise` makes them
     Step,
 }
 
 impl Bench {
     /// Times `Engine::step` by the host's clock, so everything that `generate` waits for counts.
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        ensure!(
+            self.job == Job::Mixed || self.step.is_empty(),
+            "--step is for --job mixed"
+        );
+        ensure!(
+            self.job == Job::Throughput || self.output_tokens.or(self.requests).is_none(),
+            "--output-tokens and --requests are for --job throughput"
+        );
+        if self.job != Job::Step {
+            self.resolution.refuse_for_language()?;
+        }
+        self.profile
+            .measure_ceilings(&self.load.options(self.options(1, 1))?)?;
         let (job, usual_context) = match self.job {
             Job::Decode => ("decode", 128),
             Job::Prefill => ("prefill", 2048),
+            Job::Mixed => return self.mixed(),
+            Job::Throughput => return self.throughput(),
             Job::Step => return self.step(),
         };
-        self.resolution.refuse_for_language()?;
-        let batch = usize::from(self.batch.get());
+        let batch = self.batch();
         let context = self
             .context
             .map_or(usual_context, |context| context.get() as usize);
@@ -82,11 +116,10 @@ impl Bench {
         };
         let steps = head_start + DECODE_STEPS + 1 + profiled;
         let length = context + steps.saturating_mul(self.load.draft.saturating_add(1));
-        let mut options = room_for(batch, length);
-        options.only_rank = self.rank;
-        let mut engine = self.load.engine(&self.load.checkpoint()?, options)?;
+        let mut engine = self
+            .load
+            .engine(&self.load.checkpoint()?, self.options(batch, length))?;
         let summary = engine.summary().clone();
-        self.profile.check(summary.device)?;
         ensure!(
             context <= summary.context,
             "--context is {context}, but the model's context holds {}",
@@ -94,7 +127,7 @@ impl Bench {
         );
 
         let mut run = Run {
-            engine: &mut engine,
+            traffic: Traffic::new(&mut engine, &self.features),
             batch,
             context,
             stages,
@@ -104,7 +137,7 @@ impl Bench {
                 run.prefill(usize::MAX)?;
                 // Micro-batches take a round or two to reach their sizes.
                 for _ in 2..2 * stages {
-                    run.step()?;
+                    run.traffic.step()?;
                 }
                 let times = repeat(DECODE_STEPS, || run.decode())?;
                 let middle = context + times.len() / 2;
@@ -114,7 +147,7 @@ impl Bench {
         };
         let mut is_first = true;
         let profile = self.profile.rows(|| {
-            run.engine.profile();
+            run.traffic.engine.profile();
             match self.job {
                 // What is already under way is not profiled.
                 Job::Decode if std::mem::take(&mut is_first) => {
@@ -123,7 +156,7 @@ impl Bench {
                 Job::Decode => run.decode(),
                 _ => run.prefill(1),
             }?;
-            Ok(run.engine.profile())
+            Ok(run.traffic.engine.profile())
         })?;
         let rate = Rate::new(
             &summary,
@@ -132,9 +165,6 @@ impl Bench {
             median(&mut times).context("nothing was timed")?,
         );
 
-        let groups = self.rank.map_or(self.load.mapping().attention_dp, |_| 1);
-        let group_bytes = summary.cache_positions * summary.position_bytes
-            + summary.state_sequences * summary.state_bytes;
         let drafts = engine.acceptance();
         let (device, dtype) = (summary.device.to_string(), summary.dtype.to_string());
         let line = if self.json {
@@ -144,7 +174,7 @@ impl Bench {
                 "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
                 "drafted": drafts.drafted, "accepted": drafts.accepted,
                 "weight_bytes": summary.weight_bytes, "profile": profile,
-                "cache_bytes": groups * group_bytes,
+                "cache_bytes": summary.cache_bytes, "ceilings": self.profile.ceilings,
             })
             .to_string()
         } else {
@@ -162,14 +192,13 @@ impl Bench {
     /// The time includes giving the model its inputs and fetching its result.
     fn step(&self) -> Result<()> {
         let (batch, denoising) = (
-            usize::from(self.batch.get()),
+            self.batch(),
             self.resolution.denoising(Resolution::USUAL_SIDE),
         );
         let context = (self.context).map_or(PROMPT_TOKENS, |context| context.get() as usize);
         let mut options = Options::default();
         options.only_rank = self.rank;
         let mut denoiser = self.load.denoiser(&self.load.checkpoint()?, options)?;
-        self.profile.check(denoiser.summary().device)?;
         let mut trial = denoiser.trial(&denoising, batch, context)?;
         let mut times = repeat(REPEATS, || Ok(denoiser.run_trial(&trial).map(drop)?))?;
         let seconds = median(&mut times)
@@ -202,6 +231,7 @@ impl Bench {
                 "ms": rate.ms, "gb_per_s": rate.gb_per_s, "tflop_per_s": rate.tflop_per_s,
                 "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
                 "weight_bytes": summary.weight_bytes, "profile": profile,
+                "ceilings": self.profile.ceilings,
             })
             .to_string()
         } else {
@@ -213,8 +243,24 @@ impl Bench {
         self.print(&line, &profile)
     }
 
+    fn batch(&self) -> usize {
+        self.batch.map_or(1, |batch| batch.get().into())
+    }
+
+    fn options(&self, sequences: usize, length: usize) -> Options {
+        let mut options = room_for(sequences, length);
+        options.only_rank = self.rank;
+        options
+    }
+
     fn print(&self, line: &str, profile: &[profile::Row]) -> Result<()> {
-        let tables = profile::tables(if self.json { &[] } else { profile });
+        let mut tables = profile::tables(if self.json { &[] } else { profile });
+        if let Some(it) = self.profile.ceilings.filter(|_| !self.json) {
+            tables += &format!(
+                "\nThe ceilings are {:.0} GB/s and {:.0} TFLOP/s.\n",
+                it.gb_per_s, it.tflop_per_s
+            );
+        }
         Ok(write!(stdout(), "{line}\n{tables}")?)
     }
 
@@ -225,7 +271,7 @@ impl Bench {
 }
 
 struct Run<'a> {
-    engine: &'a mut Engine,
+    traffic: Traffic<'a>,
     batch: usize,
     context: usize,
     stages: usize,
@@ -234,24 +280,10 @@ struct Run<'a> {
 impl Run<'_> {
     /// Adds the batch, and steps until each sequence has a token.
     fn prefill(&mut self, max_tokens: usize) -> Result<()> {
-        let vocabulary = self.engine.summary().vocabulary;
-        let mut waiting = Vec::new();
-        for sequence in 0..self.batch {
-            let prompt = (0..self.context)
-                .map(|at| ((sequence * self.context + at) * 7919 % vocabulary) as u32);
-            let mut request = Request::new(prompt.collect(), max_tokens);
-            request.processors = Some(LogitsProcessors::default());
-            waiting.push(self.engine.add(request)?);
-        }
-        while !waiting.is_empty() {
-            let events = self.step()?;
-            waiting.retain(|&id| {
-                !events
-                    .iter()
-                    .any(|event| event.sequence == id && event.token.is_some())
-            });
-        }
-        Ok(())
+        let ids = self
+            .traffic
+            .add_many(self.batch, self.context, max_tokens)?;
+        self.traffic.step_until_each_has_a_token(ids)
     }
 
     /// Adds a token to each sequence, which takes a step for each micro-batch.
@@ -260,25 +292,15 @@ impl Run<'_> {
         for _ in 0..self.stages {
             if served < self.batch {
                 let drawn = self
+                    .traffic
                     .step()?
                     .into_iter()
                     .filter(|event| event.token.is_some());
                 served += drawn.map(|event| event.sequence).dedup().count();
             }
         }
-        ensure!(
-            served >= self.batch,
-            "the batch does not fit in a step, the cache or the model's context"
-        );
+        ensure!(served >= self.batch, TOO_LARGE);
         Ok(())
-    }
-
-    fn step(&mut self) -> Result<Vec<Event>> {
-        let events = self.engine.step()?;
-        events
-            .iter()
-            .try_for_each(|event| refuse_overflow(event, self.engine.summary().dtype))?;
-        Ok(events)
     }
 }
 

@@ -2,15 +2,14 @@
 
 use std::num::NonZero;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use comfy_table::{CellAlignment, Table, presets};
 use itertools::Itertools;
 use serde::Serialize;
-use shardwright::Device;
+use shardwright::Options;
+use shardwright_runtime::Ceilings;
 use shardwright_runtime::plan::Timing;
-
-use crate::command::work::{H100_GB_PER_S, H100_TFLOP_PER_S};
 
 /// After one that captures.
 pub const RUNS: usize = 5;
@@ -21,12 +20,14 @@ pub struct Profile {
     /// Also list each kernel's time, bytes and share of its ceiling, against its .model line
     #[arg(long)]
     pub profile: bool,
-    /// How fast the GPU reads its memory
-    #[arg(long, value_name = "N", default_value = H100_GB_PER_S, requires = "profile")]
-    memory_gb_per_s: NonZero<u32>,
-    /// How fast the GPU multiplies
-    #[arg(long, value_name = "N", default_value = H100_TFLOP_PER_S, requires = "profile")]
-    tflop_per_s: NonZero<u32>,
+    /// How fast the GPU reads its memory [default: as measured]
+    #[arg(long, value_name = "N", requires = "profile")]
+    memory_gb_per_s: Option<NonZero<u32>>,
+    /// How fast the GPU multiplies [default: as measured]
+    #[arg(long, value_name = "N", requires = "profile")]
+    tflop_per_s: Option<NonZero<u32>>,
+    #[arg(skip)]
+    pub ceilings: Option<Ceilings>,
 }
 
 /// The launches of one run that do the same, with the figures of the mean one.
@@ -40,19 +41,28 @@ pub struct Row {
 }
 
 impl Profile {
-    pub fn check(&self, device: Device) -> Result<()> {
-        ensure!(
-            !self.profile || device == Device::Cuda,
-            "--profile times kernels, so it needs a GPU"
-        );
+    /// Before the model takes the GPU's memory.
+    pub fn measure_ceilings(&mut self, options: &Options) -> Result<()> {
+        if !self.profile {
+            return Ok(());
+        }
+        const NEEDS_GPU: &str = "--profile times kernels, so it needs a GPU";
+        ensure!(options.device != Some(shardwright::Device::Cpu), NEEDS_GPU);
+        let measured = Ceilings::measure(options).context(NEEDS_GPU)?;
+        let or =
+            |given: Option<NonZero<u32>>, measured| given.map_or(measured, |it| it.get().into());
+        self.ceilings = Some(Ceilings {
+            gb_per_s: or(self.memory_gb_per_s, measured.gb_per_s),
+            tflop_per_s: or(self.tflop_per_s, measured.tflop_per_s),
+        });
         Ok(())
     }
 
     /// In the order of their first launches.
     pub fn rows(&self, mut run: impl FnMut() -> Result<Vec<Timing>>) -> Result<Vec<Row>> {
-        if !self.profile {
+        let Some(ceilings) = self.ceilings else {
             return Ok(Vec::new());
-        }
+        };
         run()?;
         let timings: Vec<Timing> = (0..RUNS).map(|_| run()).flatten_ok().try_collect()?;
         let key = |it: &Timing| (it.rank, it.lines.clone(), it.kernel.clone(), it.beside);
@@ -61,10 +71,12 @@ impl Profile {
             .iter()
             .unique_by(|it| key(it))
             .sorted_by_key(|it| it.rank);
-        Ok(firsts.map(|first| self.row(&alike[&key(first)])).collect())
+        Ok(firsts
+            .map(|first| Self::row(&alike[&key(first)], ceilings))
+            .collect())
     }
 
-    fn row(&self, alike: &[&Timing]) -> Row {
+    fn row(alike: &[&Timing], ceilings: Ceilings) -> Row {
         let mean = |of: fn(&Timing) -> f64| {
             alike.iter().copied().map(of).sum::<f64>() / alike.len() as f64
         };
@@ -74,8 +86,8 @@ impl Profile {
             flops: mean(|it| it.flops),
             ..alike[0].clone()
         };
-        let reading = mean.bytes / (1e3 * f64::from(self.memory_gb_per_s.get()));
-        let multiplying = mean.flops / (1e6 * f64::from(self.tflop_per_s.get()));
+        let reading = mean.bytes / (1e3 * ceilings.gb_per_s);
+        let multiplying = mean.flops / (1e6 * ceilings.tflop_per_s);
         Row {
             launches: alike.len().div_ceil(RUNS),
             of_ceiling: reading.max(multiplying) / mean.microseconds.max(1e-3),
@@ -146,11 +158,14 @@ mod tests {
 
     #[test]
     fn launches_that_do_the_same_share_a_row() {
-        let [memory_gb_per_s, tflop_per_s] = [1000, 100].map(|rate| NonZero::new(rate).unwrap());
         let profile = Profile {
             profile: true,
-            memory_gb_per_s,
-            tflop_per_s,
+            memory_gb_per_s: None,
+            tflop_per_s: None,
+            ceilings: Some(Ceilings {
+                gb_per_s: 1000.0,
+                tflop_per_s: 100.0,
+            }),
         };
         let timing = |kernel: &str, microseconds, flops| Timing {
             lines: vec!["a.model:7".into(), "a.model:3".into()],

@@ -8,8 +8,6 @@ use serde::Serialize;
 use shardwright::Mapping;
 use shardwright_runtime::plan::{Collective, Launch, Plan, RankPlan};
 
-use crate::command::work::{H100_GB_PER_S, H100_TFLOP_PER_S};
-
 /// What a launch in a CUDA graph takes beyond its work, as measured on an H100.
 pub const LAUNCH_MICROSECONDS: f64 = 2.0;
 
@@ -19,10 +17,10 @@ pub const LAUNCH_MICROSECONDS: f64 = 2.0;
 #[group(requires = "gpus")]
 pub struct Hardware {
     /// How fast a GPU reads its memory
-    #[arg(long, value_name = "N", default_value = H100_GB_PER_S)]
+    #[arg(long, value_name = "N", default_value = "3110")]
     pub memory_gb_per_s: NonZero<u32>,
     /// How fast a GPU multiplies
-    #[arg(long, value_name = "N", default_value = H100_TFLOP_PER_S)]
+    #[arg(long, value_name = "N", default_value = "798")]
     pub tflop_per_s: NonZero<u32>,
     /// GPUs in one machine, which get consecutive ranks
     #[arg(long, value_name = "N", default_value = "8")]

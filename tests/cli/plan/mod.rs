@@ -79,7 +79,7 @@ fn the_last_layer_of_a_prompt_ends_on_one_row() {
     };
     let down_proj = 2.0 * 8192.0 * 2048.0;
     assert_eq!(flops("--tokens 512"), down_proj);
-    assert_eq!(flops("--tokens 512 --batch 4 --tp 2"), 2.0 * down_proj);
+    assert_eq!(flops("--tokens 512 --batch 8 --tp 2"), 4.0 * down_proj);
 }
 
 #[test]
@@ -345,7 +345,7 @@ fn flags_that_cannot_work_name_the_cause() {
         ),
         ("--context 513", 1, "holds 512"),
         ("--tokens 9 --context 8", 1, "9 tokens do not fit"),
-        ("--batch 64 --tokens 64", 1, "1 to 2048 tokens"),
+        ("--batch 64 --tokens 129", 1, "1 to 8192 tokens"),
         ("--html absent/plan.html", 1, "absent/plan.html"),
     ];
     for (flags, status, cause) in cases {

@@ -95,7 +95,7 @@ fn a_runner_calls_entries_by_name() {
     let mut runner = Runner::load(&checkpoint, shardwright::models::ALL, &options).unwrap();
     let file = std::fs::read(case.join("inputs.safetensors")).unwrap();
     let file = safetensors::SafeTensors::deserialize(&file).unwrap();
-    let inputs = Inputs::from_iter(file.iter().map(|(name, tensor)| {
+    let mut inputs = Inputs::from_iter(file.iter().map(|(name, tensor)| {
         let (shape, values) = (
             tensor.shape().to_vec(),
             bytemuck::pod_collect_to_vec(tensor.data()),
@@ -108,8 +108,15 @@ fn a_runner_calls_entries_by_name() {
         &expected,
     );
 
+    inputs.insert(
+        "stray".into(),
+        Array {
+            shape: vec![1],
+            values: vec![0.0],
+        },
+    );
     let mut refusal = |entry| runner.run(entry, &inputs).unwrap_err().to_string();
-    assert!(refusal("velocity").contains("the model has no input"));
+    assert!(refusal("forward").contains("the model has no input `stray`"));
     assert!(refusal("encode").contains("no `entry encode`"));
 }
 

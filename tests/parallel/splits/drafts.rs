@@ -7,7 +7,7 @@ use super::{degrees, edited, finish};
 
 /// The layers add little, so the next token depends mostly on the last. The module passes that
 /// token's embedding on to the model's own last norm.
-fn predictable() -> (TempDir, Checkpoint) {
+pub fn predictable() -> (TempDir, Checkpoint) {
     edited("deepseek-v3-mtp", |_, tensors| {
         let norm = tensors["model.norm.weight"].1.clone();
         for (name, (shape, values)) in tensors {
@@ -65,7 +65,10 @@ fn check(variants: impl IntoIterator<Item = Options>) {
     }
 }
 
-fn drafting(drafts: usize, (tp, pp, ep, attention_dp): (usize, usize, usize, usize)) -> Options {
+pub fn drafting(
+    drafts: usize,
+    (tp, pp, ep, attention_dp): (usize, usize, usize, usize),
+) -> Options {
     let mut options = degrees(tp, pp);
     (options.mapping.ep, options.mapping.attention_dp) = (ep, attention_dp);
     options.drafts = drafts;

@@ -4,6 +4,7 @@ mod drafts;
 mod experts;
 mod quantized;
 mod scans;
+mod serving;
 mod tuning;
 
 use std::collections::BTreeMap;

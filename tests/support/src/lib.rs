@@ -9,7 +9,7 @@ use std::process::{Command, Output};
 
 use safetensors::SafeTensors;
 use serde_json::Value;
-use shardwright::Engine;
+use shardwright::{Engine, Event, Request};
 
 pub fn reference(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -68,6 +68,45 @@ pub fn remaining_tokens(engine: &mut Engine) -> Vec<u32> {
         tokens.extend(events.iter().filter_map(|event| event.token));
     }
     tokens
+}
+
+/// Runs the requests together, and returns the events of each.
+pub fn events_of(engine: &mut Engine, requests: &[Request]) -> Vec<Vec<Event>> {
+    let ids = Vec::from_iter(requests.iter().map(|it| engine.add(it.clone()).unwrap()));
+    let mut events = vec![Vec::new(); ids.len()];
+    while !engine.is_idle() {
+        for event in engine.step().unwrap() {
+            events[ids.binary_search(&event.sequence).unwrap()].push(event);
+        }
+    }
+    events
+}
+
+pub fn tokens_of(events: &[Event]) -> Vec<u32> {
+    events.iter().filter_map(|event| event.token).collect()
+}
+
+/// The logits of each token of a prompt.
+pub fn logits_of(engine: &mut Engine, prompt: Vec<u32>) -> Vec<Vec<f32>> {
+    let mut request = Request::new(prompt, 0);
+    request.logits = true;
+    let (events, width) = (
+        events_of(engine, &[request]).concat(),
+        engine.summary().vocabulary,
+    );
+    events
+        .iter()
+        .flat_map(|event| event.logits.chunks(width))
+        .map(<[f32]>::to_vec)
+        .collect()
+}
+
+pub fn log_sum_exp(logits: &[f32]) -> f32 {
+    logits
+        .iter()
+        .map(|&logit| f64::from(logit).exp())
+        .sum::<f64>()
+        .ln() as f32
 }
 
 /// For a test that counts its process's memory, or whose ranks start its program again. `test` is a

@@ -75,8 +75,9 @@ pub(crate) fn attend_paged(
         .with_max_len(1)
         .for_each(|(chunk, q, tile)| {
             let read = |head, positions: Range<usize>| {
-                let (page, slot) = (positions.start / PAGE_TOKENS, positions.start % PAGE_TOKENS);
-                cache.read(chunk.pages[page], head, slot..slot + positions.len())
+                let page = chunk.block_tables[cache.group].page(positions.start);
+                let slot = positions.start % PAGE_TOKENS;
+                cache.read(page, head, slot..slot + positions.len())
             };
             attend_tile(
                 op,

@@ -12,14 +12,17 @@ use crate::graph::ops::{CacheShape, GatherKv, KvWrite, Rotary};
 /// The keys and values of one attention.
 pub(crate) struct Cache {
     pub shape: CacheShape,
+    /// Its cache group.
+    pub group: usize,
     /// For each head its keys and then its values, each `[position, width]`; or empty until first written.
     pages: Vec<Vec<f32>>,
 }
 
 impl Cache {
-    pub fn new(shape: CacheShape) -> Self {
+    pub fn new(shape: CacheShape, group: usize) -> Self {
         Self {
             shape,
+            group,
             pages: Vec::new(),
         }
     }
@@ -37,10 +40,15 @@ impl Cache {
             value_width,
             ..
         } = self.shape;
-        let scales = self.shape.scales();
+        let (scales, group) = (self.shape.scales(), self.group);
         let places = chunks.iter().flat_map(|chunk| {
             let positions = chunk.start..chunk.start + chunk.tokens.len();
-            positions.map(|at| (chunk.pages[at / PAGE_TOKENS] as usize, at % PAGE_TOKENS))
+            positions.map(move |at| {
+                (
+                    chunk.block_tables[group].page(at) as usize,
+                    at % PAGE_TOKENS,
+                )
+            })
         });
         for (token, (page, slot)) in places.enumerate() {
             let heads = self

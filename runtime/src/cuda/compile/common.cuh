@@ -204,18 +204,21 @@ DEVICE u64 largest_below(u64 limit, const u64 (&keys)[COUNT]) {
     return largest;
 }
 
+// How many of `expected` arrived earlier. The last leaves the counter at zero.
+DEVICE u32 count_arrival(u32* counter, u32 expected) {
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter), "r"(expected - 1)
+                 : "memory");
+    return earlier;
+}
+
 // Whether this block is the last of `blocks` to get here. That one sees what the others wrote, and
 // leaves the counter at zero for the next launch.
 DEVICE bool arrives_last(u32* counter, u32 blocks) {
     __syncthreads();
-    u32 earlier = blocks;
-    if (threadIdx.x == 0) {
-        asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                     : "=r"(earlier)
-                     : "l"(counter), "r"(blocks - 1)
-                     : "memory");
-    }
-    return __syncthreads_or(earlier == blocks - 1);
+    return __syncthreads_or(threadIdx.x == 0 && count_arrival(counter, blocks) == blocks - 1);
 }
 
 // Programmatic dependent launch. A kernel may start while earlier ones still run. Until

@@ -1,6 +1,7 @@
 //! The entries of a step's description. In those that only fill the bucket, every field is 0.
 
 use crate::cuda::compile::cuda_struct;
+use crate::exec::LogitRow;
 
 cuda_struct! {
     /// All the tokens that one sequence has in the step.
@@ -25,32 +26,61 @@ cuda_struct! {
 }
 
 cuda_struct! {
+    /// What attention has to do in one cache group.
+    pub(crate) struct AttentionWork {
+        /// Sequences with one token, which have the first tiles.
+        decoding: i32,
+        /// The positions that those see.
+        decoded_positions: f32,
+        prompt_tiles: i32,
+        /// The positions that those tiles see.
+        prompt_positions: f32,
+    }
+}
+
+impl AttentionWork {
+    /// Counts a tile that sees so many positions.
+    pub fn add(&mut self, decodes: bool, positions: usize) {
+        let (tiles, seen) = match decodes {
+            true => (&mut self.decoding, &mut self.decoded_positions),
+            false => (&mut self.prompt_tiles, &mut self.prompt_positions),
+        };
+        *tiles += 1;
+        *seen += positions as f32;
+    }
+}
+
+cuda_struct! {
+    /// What is asked of a row of logits.
     pub(crate) struct SamplingParams {
-        /// One more than the place for the row's [`SampledToken`].
-        slot: u32,
+        is_sampled: u32,
         seed_low: u32,
         seed_high: u32,
         top_k: u32,
         temperature: f32,
         top_p: f32,
+        /// How far from the top min-p lets a logit lie.
+        min_p_depth: f32,
+        /// 0 for none, or one more than the top logprobs.
+        logprobs: u32,
+        /// The token that follows a row that is not sampled.
+        next: u32,
     }
 }
 
-cuda_struct! {
-    pub(crate) struct RowEdits {
-        /// Of the list, in host memory.
-        address_low: u32,
-        address_high: u32,
-        count: i32,
-        /// 0 if the row stays as it is.
-        penalty: f32,
-    }
-}
-
-cuda_struct! {
-    /// What comes back for a row of logits. The id is negative if they overflowed.
-    pub(crate) struct SampledToken {
-        id: i32,
-        logit: f32,
+impl SamplingParams {
+    pub fn of(row: &LogitRow) -> Self {
+        let sampling = row.sampling.unwrap_or_default();
+        Self {
+            is_sampled: row.sampling.is_some().into(),
+            seed_low: sampling.seed as u32,
+            seed_high: (sampling.seed >> 32) as u32,
+            top_k: sampling.top_k,
+            temperature: sampling.temperature,
+            top_p: sampling.top_p,
+            min_p_depth: sampling.min_p_depth(),
+            logprobs: row.top_logprobs.map_or(0, |top| top as u32 + 1),
+            next: row.next.unwrap_or(0),
+        }
     }
 }

@@ -9,20 +9,22 @@ mod launch;
 mod matcher;
 mod peer_memory;
 mod schedule;
+mod shapes;
 mod step;
 mod tactics;
 
 use crate::core::Result;
 use crate::cuda::sys::{Address, DeviceSlice, Dimension, Target, TensorMap};
 use crate::graph::ops::Op;
-use crate::graph::{BufferId, Matrix, Record};
+use crate::graph::{BufferId, CacheId, Matrix, Record};
 
-pub(crate) use self::entries::{RowEdits, SampledToken, SamplingParams, SequenceRows, Tile};
+pub(crate) use self::entries::{AttentionWork, SamplingParams, SequenceRows, Tile};
 pub(crate) use self::launch::Launch;
 pub(crate) use self::matcher::{Fusion, Matcher, fused};
 pub(crate) use self::peer_memory::{HEAD_BYTES, PeerMemory};
 pub(crate) use self::schedule::{Fork, Schedule};
-pub(crate) use self::step::{Edit, MAX_GATHERED_PAGES, Shape, TILE_ROWS, device_edits};
+pub(crate) use self::shapes::{MAX_GATHERED_PAGES, Shape, Shapes};
+pub(crate) use self::step::{FOLLOWS, PagesLayout, TILE_ROWS};
 pub(crate) use self::tactics::{ChosenTactics, Kind, Tactic, Tiling, TuningCandidate};
 
 pub(super) const THREADS: usize = 256;
@@ -94,6 +96,8 @@ pub(crate) struct Addresses {
     pub weight_buffers: Vec<Address>,
     /// Keys and values.
     pub caches: Vec<[Address; 2]>,
+    /// The cache group of each.
+    pub cache_groups: Vec<usize>,
     pub arena: Address,
     pub step: Address,
     /// Of each convolution and scan, slot by slot.
@@ -103,9 +107,6 @@ pub(crate) struct Addresses {
     /// For merging the splits of attention.
     pub partials: Address,
     pub counters: Address,
-    pub tallies: Address,
-    /// Host memory for the drawn tokens.
-    pub sampled_tokens: Address,
     pub peers: PeerMemory,
 }
 
@@ -157,6 +158,12 @@ impl Lowering<'_> {
         }
     }
 
+    /// Where the step's description has the lists for a cache.
+    pub fn pages_of(&self, cache: Option<CacheId>) -> PagesLayout {
+        self.shape
+            .pages_layout(cache.map_or(0, |cache| self.addresses.cache_groups[cache]))
+    }
+
     /// A list in the step's description.
     pub fn step(&self, word: usize) -> Address {
         self.addresses.step + (word * size_of::<u32>()) as u64
@@ -174,3 +181,7 @@ pub(super) fn lanes(counts: impl IntoIterator<Item = usize>) -> usize {
 
 /// The rows that a warpgroup multiplies. Up to this many tokens, a GEMM is bound by reading its weights.
 pub(crate) const WARPGROUP_ROWS: usize = 64;
+
+pub(crate) fn knob(name: &str, usual: usize) -> usize {
+    std::env::var(format!("K_{name}")).map_or(usual, |it| it.parse().unwrap())
+}

@@ -3,153 +3,89 @@
 
 use std::cmp::Reverse;
 
-use super::GEMV_TOKENS;
-use super::entries::{RowEdits, SamplingParams, SequenceRows, Tile};
-use crate::core::{LogitEdits, MAX_LOGIT_ROWS, PAGE_TOKENS, padded, step_tokens};
-use crate::cuda::sys::Address;
+use super::entries::{AttentionWork, SamplingParams, SequenceRows, Tile};
+use super::shapes::Shape;
+use crate::core::PAGE_TOKENS;
 use crate::exec::{SequenceChunk, Step, logit_row_indices};
-use crate::graph::Bucket;
 
 /// The most queries in a tile.
 pub(crate) const TILE_ROWS: usize = 128;
-const TILE_WORDS: usize = size_of::<Tile>() / 4;
-const SEQUENCE_WORDS: usize = size_of::<SequenceRows>() / 4;
-const SAMPLING_WORDS: usize = size_of::<SamplingParams>() / 4;
-const EDITS_WORDS: usize = size_of::<RowEdits>() / 4;
-/// Bounds the memory for expanded keys and values. Beyond it, latent attention stays absorbed.
-pub(crate) const MAX_GATHERED_PAGES: usize = 256;
-/// Expanding a position pays once about this many queries see it.
-const LEAST_QUERIES: usize = 16;
+/// Marks a token id as the row of the last step that samples it; see `begin.cu`.
+pub(crate) const FOLLOWS: u32 = 1 << 31;
 const NO_PAGE: u32 = u32::MAX;
 
-/// As in `edit_logits.cu`.
-pub(crate) type Edit = [u32; 2];
-
-/// Logits that are reported must stay as they are, so the host edits a copy of those.
-pub(crate) fn device_edits(chunk: &SequenceChunk) -> &[LogitEdits] {
-    if chunk.logits { &[] } else { &chunk.edits }
+const fn words_of<T>() -> usize {
+    size_of::<T>() / size_of::<u32>()
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Shape {
-    pub bucket: Bucket,
-    /// Of ranks, in a stage.
-    pub groups: usize,
-    pub tiles: usize,
-    /// Whether each sequence has exactly one token.
-    pub decodes: bool,
-    pub edits_logits: bool,
-    pub profiled: bool,
-}
-
-/// Where each list starts, in words. The tiles come first.
+/// Where each list starts, in words.
 pub(crate) struct Layout {
-    /// As many as there are tiles.
     pub chunks: usize,
     pub ids: usize,
     pub positions: usize,
-    pub token_pages: usize,
     pub logit_rows: usize,
     pub samplings: usize,
-    pub edits: usize,
-    /// For each token, where its sequence's list of pages starts.
-    pub first_pages: usize,
     pub state_rows: usize,
     /// For each token, the number of its chunk.
     pub token_chunks: usize,
-    /// How many tokens each group has.
+    /// How many tokens each group of ranks has.
     pub live: usize,
+    /// The block tables of every chunk, cache group by cache group.
     pub page_lists: usize,
 }
 
+/// The lists that each cache group has for itself. They come first.
+pub(crate) struct PagesLayout {
+    /// Those of the sequences that decode, and then those of prompts.
+    pub tiles: usize,
+    pub work: usize,
+    pub token_pages: usize,
+    /// The same, but for the tokens that decode, which have none.
+    pub prompt_pages: usize,
+    /// For each token, where its sequence's block table starts.
+    pub first_pages: usize,
+    end: usize,
+}
+
 impl Shape {
-    pub fn largest(groups: usize) -> Self {
-        let tokens = padded(step_tokens(groups));
-        Self {
-            bucket: Bucket {
-                tokens,
-                logit_rows: Some(MAX_LOGIT_ROWS.min(tokens)),
-                gathers: true,
-                gathered_pages: MAX_GATHERED_PAGES,
-                ..Bucket::default()
-            },
-            groups,
-            tiles: tokens,
-            decodes: false,
-            edits_logits: true,
-            profiled: false,
-        }
-    }
-
-    /// `gathers_kv` is whether the model has attention that could use gathered pages. `counts` are
-    /// the tokens that graphs for prompts and mixed batches should have.
-    pub fn of(step: &Step, groups: usize, gathers_kv: bool, counts: &[usize]) -> Self {
-        let exact = step.bucket();
-        let decodes =
-            step.sample.is_none() && step.chunks.iter().all(|chunk| chunk.tokens.len() == 1);
-        let largest = Self::largest(groups);
-        let most = exact
-            .logit_rows
-            .map_or(largest.rows(), |_| largest.bucket.tokens);
-        let fitting = counts
+    /// A model without a cache has the tiles of group 0 too.
+    pub fn pages_layout(self, cache_group: usize) -> PagesLayout {
+        let tokens = self.bucket.tokens;
+        let lengths = [
+            self.tiles() * words_of::<Tile>(),
+            words_of::<AttentionWork>(),
+            tokens,
+            tokens,
+            tokens,
+        ];
+        let each = lengths
             .iter()
-            .copied()
-            .filter(|count| (exact.tokens..=most).contains(count));
-        // Few tokens, as in verifying drafts, stream their weights, and padding would slow them.
-        let asked = fitting
-            .min()
-            .filter(|_| !decodes && exact.tokens > GEMV_TOKENS);
-        let pages = step.most(|chunk| chunk.pages.len());
-        let pairs = step.most(|chunk| chunk.tokens.len() * chunk.pages.len());
-        let expands = gathers_kv && pages <= MAX_GATHERED_PAGES && pairs >= LEAST_QUERIES * pages;
-        let bucket = Bucket {
-            tokens: asked.unwrap_or(padded(exact.tokens)),
-            logit_rows: exact.logit_rows.map(padded),
-            gathered_pages: if expands {
-                pages.next_power_of_two()
-            } else {
-                0
-            },
-            ..exact
-        };
-        let tiles = step.most(|chunk| chunk.tokens.len().div_ceil(TILE_ROWS));
-        Self {
-            bucket,
-            groups,
-            tiles: if decodes {
-                bucket.tokens
-            } else {
-                tiles.next_power_of_two()
-            },
-            decodes,
-            edits_logits: step
-                .chunks
-                .iter()
-                .any(|chunk| !device_edits(chunk).is_empty()),
-            profiled: step.profiled,
+            .sum::<usize>()
+            .next_multiple_of(words_of::<Tile>());
+        let [tiles, work, token_pages, prompt_pages, first_pages] =
+            std::array::from_fn(|list| cache_group * each + lengths[..list].iter().sum::<usize>());
+        PagesLayout {
+            tiles,
+            work,
+            token_pages,
+            prompt_pages,
+            first_pages,
+            end: tiles + each,
         }
-    }
-
-    /// Rows of logits.
-    pub fn rows(self) -> usize {
-        self.bucket.logit_rows.unwrap_or(self.bucket.tokens)
     }
 
     pub fn layout(self) -> Layout {
-        let mut end = self.tiles * TILE_WORDS;
+        let mut end = self.pages_layout(self.cache_groups.max(1) - 1).end;
         let mut list = |words| {
             end += words;
             end - words
         };
         Layout {
-            chunks: list(self.tiles * SEQUENCE_WORDS),
+            chunks: list(self.sequences * words_of::<SequenceRows>()),
             ids: list(self.bucket.tokens),
             positions: list(self.bucket.tokens),
-            token_pages: list(self.bucket.tokens),
             logit_rows: list(self.rows()),
-            samplings: list(self.rows() * SAMPLING_WORDS),
-            edits: list(usize::from(self.edits_logits) * self.rows() * EDITS_WORDS),
-            first_pages: list(self.bucket.tokens),
+            samplings: list(self.rows() * words_of::<SamplingParams>()),
             state_rows: list(self.bucket.tokens),
             token_chunks: list(self.bucket.tokens),
             live: list(self.groups),
@@ -158,24 +94,21 @@ impl Shape {
     }
 
     /// Writes a group's description, and returns its length. What only fills the bucket has no tile, no chunk
-    /// and no page, so it touches no sequence's state. The lists of [`device_edits`] follow each other
-    /// from `edits` on.
+    /// and no page, so it touches no sequence's state. `last_rows` has the last logit row of each chunk of the
+    /// step before.
     pub fn describe(
         self,
         step: &Step,
         group: usize,
-        first_sampled_token: usize,
-        mut edits: Address,
+        last_rows: &[u32],
         words: &mut [u32],
     ) -> usize {
         let (at, chunks) = (self.layout(), step.chunks_of(group));
         let gathered = at.page_lists + self.bucket.gathered_pages;
         words[..gathered].fill(0);
-        words[at.first_pages..at.state_rows].fill(NO_PAGE);
         for SequenceChunk { group, tokens, .. } in &step.chunks {
             words[at.live + group] += tokens.len() as u32;
         }
-        words[at.token_pages..at.logit_rows].fill(NO_PAGE);
         for (word, row) in words[at.logit_rows..]
             .iter_mut()
             .zip(logit_row_indices(chunks))
@@ -183,7 +116,7 @@ impl Shape {
             *word = row as u32;
         }
 
-        let (mut row, mut tiles, mut logit_rows, mut pages) = (0, 0, 0, 0);
+        let (mut row, mut logit_row) = (0, 0);
         for (number, chunk) in chunks.iter().enumerate() {
             let whole = SequenceRows {
                 first_row: row as i32,
@@ -193,78 +126,110 @@ impl Shape {
             };
             set(&mut words[at.chunks..], number, whole);
             for (index, &id) in chunk.tokens.iter().enumerate() {
-                let position = chunk.start + index;
-                if index % TILE_ROWS == 0 {
-                    let tile = Tile {
-                        first_row: row as i32,
-                        rows: TILE_ROWS.min(chunk.tokens.len() - index) as i32,
-                        first_position: position as i32,
-                        first_page: pages as i32,
-                    };
-                    set(words, tiles, tile);
-                    tiles += 1;
-                }
-                words[at.ids + row] = id;
-                words[at.positions + row] = position as u32;
-                let page = chunk.pages.get(position / PAGE_TOKENS);
-                words[at.token_pages + row] = page.copied().unwrap_or(NO_PAGE);
+                words[at.ids + row] = chunk
+                    .follows
+                    .map_or(id, |earlier| FOLLOWS | last_rows[earlier]);
+                words[at.positions + row] = (chunk.start + index) as u32;
                 words[at.token_chunks + row] = number as u32;
-                words[at.first_pages + row] = pages as u32;
                 words[at.state_rows + row] = (chunk.state_row + index) as u32;
                 row += 1;
             }
-            logit_rows += chunk.logit_rows();
-            for (sampling, row) in chunk.samplings().zip(logit_rows - chunk.sampled.len()..) {
-                let params = SamplingParams {
-                    slot: (1 + first_sampled_token + row) as u32,
-                    seed_low: sampling.seed as u32,
-                    seed_high: (sampling.seed >> 32) as u32,
-                    top_k: sampling.top_k,
-                    temperature: sampling.temperature,
-                    top_p: sampling.top_p,
-                };
-                set(&mut words[at.samplings..], row, params);
+            // Logits that are returned must stay as they are, so the host samples from those.
+            for (asked, row) in chunk.rows().zip(logit_row..).filter(|_| !chunk.logits) {
+                set(&mut words[at.samplings..], row, SamplingParams::of(&asked));
             }
-            for (list, row) in device_edits(chunk)
-                .iter()
-                .zip(logit_rows - chunk.sampled.len()..)
-            {
-                let own = RowEdits {
-                    address_low: edits as u32,
-                    address_high: (edits >> 32) as u32,
-                    count: list.edits.len() as i32,
-                    penalty: list.repetition_penalty,
-                };
-                set(&mut words[at.edits..], row, own);
-                edits += (list.edits.len() * size_of::<Edit>()) as u64;
-            }
-            words[at.page_lists + pages..][..chunk.pages.len()].copy_from_slice(&chunk.pages);
-            pages += chunk.pages.len();
+            logit_row += chunk.logit_rows();
         }
-        // The longest tiles start first, so that the short ones fill the gaps at the end.
-        let tiles: &mut [Tile] = bytemuck::cast_slice_mut(&mut words[..tiles * TILE_WORDS]);
-        tiles.sort_unstable_by_key(|tile| Reverse(tile.first_position));
+        let cache_groups = 0..self.cache_groups.max(1);
+        let pages = cache_groups.fold(0, |pages, index| {
+            self.describe_pages(chunks, index, pages, words)
+        });
         gathered.max(at.page_lists + pages)
+    }
+
+    /// Lists one cache group's block tables after so many `pages`, and returns how many there are then.
+    fn describe_pages(
+        self,
+        chunks: &[SequenceChunk],
+        cache_group: usize,
+        mut pages: usize,
+        words: &mut [u32],
+    ) -> usize {
+        let (at, page_lists) = (self.pages_layout(cache_group), self.layout().page_lists);
+        words[at.token_pages..at.end].fill(NO_PAGE);
+        let (mut row, mut decoding, mut work) = (0, 0, AttentionWork::default());
+        let mut tiles = chunks
+            .iter()
+            .filter(|chunk| chunk.tokens.len() == 1)
+            .count();
+        for chunk in chunks {
+            let table = chunk.block_tables.get(cache_group);
+            let (skipped, listed) = table.map_or((0, &[][..]), |table| (table.first, &table.pages));
+            // Kernels count from position 0, and never read the pages that a window has left behind.
+            let first_page = pages as i32 - skipped as i32;
+            for (index, position) in (chunk.start..chunk.end()).enumerate() {
+                if index % TILE_ROWS == 0 {
+                    let rows = TILE_ROWS.min(chunk.tokens.len() - index);
+                    let tile = Tile {
+                        first_row: row as i32,
+                        rows: rows as i32,
+                        first_position: position as i32,
+                        first_page,
+                    };
+                    let next = if chunk.tokens.len() == 1 {
+                        &mut decoding
+                    } else {
+                        &mut tiles
+                    };
+                    set(&mut words[at.tiles..], *next, tile);
+                    *next += 1;
+                    work.add(
+                        chunk.tokens.len() == 1,
+                        position + rows - skipped * PAGE_TOKENS,
+                    );
+                }
+                let page = table.map_or(NO_PAGE, |table| table.page(position));
+                words[at.token_pages + row] = page;
+                if chunk.tokens.len() > 1 {
+                    words[at.prompt_pages + row] = page;
+                }
+                words[at.first_pages + row] = first_page as u32;
+                row += 1;
+            }
+            words[page_lists + pages..][..listed.len()].copy_from_slice(listed);
+            pages += listed.len();
+        }
+        set(&mut words[at.work..], 0, work);
+        // The longest tiles start first, so that the short ones fill the gaps at the end.
+        let tiles: &mut [Tile] =
+            bytemuck::cast_slice_mut(&mut words[at.tiles..][..tiles * words_of::<Tile>()]);
+        let (decoding, prompts) = tiles.split_at_mut(decoding);
+        for tiles in [decoding, prompts] {
+            tiles.sort_unstable_by_key(|tile| Reverse(tile.first_position));
+        }
+        pages
     }
 }
 
 /// Writes one entry of a list.
 fn set<T: bytemuck::Pod>(list: &mut [u32], index: usize, entry: T) {
-    let words = size_of::<T>() / size_of::<u32>();
-    list[index * words..][..words].copy_from_slice(bytemuck::cast_slice(&[entry]));
+    list[index * words_of::<T>()..][..words_of::<T>()]
+        .copy_from_slice(bytemuck::cast_slice(&[entry]));
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::core::MAX_STEP_TOKENS;
+    use crate::cuda::lower::shapes::tests::shapes;
+    use crate::exec::BlockTable;
 
     #[test]
     fn filler_rows_have_no_page_and_no_tile() {
         let chunk = |start, pages| SequenceChunk {
             tokens: vec![9],
             start,
-            pages,
+            block_tables: vec![BlockTable { first: 0, pages }],
+            logits: true,
             ..SequenceChunk::default()
         };
         let chunks = vec![chunk(3, vec![5]), chunk(64, vec![0, 2]), chunk(0, vec![1])];
@@ -272,50 +237,15 @@ mod tests {
             chunks,
             ..Step::default()
         };
-        let shape = Shape::of(&step, 1, false, &[]);
-        let (at, mut words) = (shape.layout(), [7; 100]);
-        let end = shape.describe(&step, 0, 0, 0, &mut words);
+        let shape = shapes(64, &[]).of(&step);
+        let (at, own, mut words) = (shape.layout(), shape.pages_layout(0), [7; 200]);
+        let end = shape.describe(&step, 0, &[], &mut words);
         assert_eq!(
-            words[..at.chunks],
+            words[..own.work],
             [1, 1, 64, 1, 0, 1, 3, 0, 2, 1, 0, 3, 0, 0, 0, 0]
         );
         assert_eq!(words[at.chunks..at.ids][8..], [2, 1, 0, 0, 0, 0, 0, 0]);
-        assert_eq!(words[at.token_pages..at.logit_rows], [5, 2, 1, NO_PAGE]);
+        assert_eq!(words[own.token_pages..own.prompt_pages], [5, 2, 1, NO_PAGE]);
         assert_eq!(words[at.page_lists..end], [5, 0, 2, 1]);
-    }
-
-    #[test]
-    fn prompts_and_mixed_batches_are_padded_to_the_next_graph() {
-        let tokens = |lengths: &[usize], logits, groups| {
-            let chunk = |&length| SequenceChunk {
-                tokens: vec![0; length],
-                logits,
-                ..SequenceChunk::default()
-            };
-            let step = Step {
-                chunks: lengths.iter().map(chunk).collect(),
-                ..Step::default()
-            };
-            Shape::of(&step, groups, false, &[1536, 64, 512])
-                .bucket
-                .tokens
-        };
-        assert_eq!(tokens(&[9], false, 1), 64);
-        assert_eq!(tokens(&[1, 1, 63], false, 1), 512);
-        assert_eq!(tokens(&[600], false, 1), 1536);
-        // Few tokens, decoding, no graph as large, too many rows of logits, and too many for a group.
-        assert_eq!(tokens(&[3], false, 1), 4);
-        assert_eq!(tokens(&[1; 20], false, 1), 24);
-        assert_eq!(tokens(&[1600], false, 1), 1664);
-        assert_eq!(tokens(&[600], true, 1), 640);
-        assert_eq!(tokens(&[600], false, 2), 640);
-    }
-
-    #[test]
-    fn no_bucket_exceeds_the_largest() {
-        assert!(
-            (0..=MAX_STEP_TOKENS).all(|count| (count..=MAX_STEP_TOKENS).contains(&padded(count)))
-        );
-        assert_eq!(padded(MAX_LOGIT_ROWS), MAX_LOGIT_ROWS);
     }
 }

@@ -14,7 +14,6 @@ pub(crate) mod quantize;
 pub(crate) mod region;
 pub(crate) mod rotary;
 pub(crate) mod routing;
-pub(crate) mod sample;
 pub(crate) mod selective_scan;
 pub(crate) mod utility;
 

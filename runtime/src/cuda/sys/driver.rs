@@ -241,6 +241,12 @@ pub(crate) struct Graph {
 unsafe impl Send for Graph {}
 
 impl Graph {
+    /// Spares its first launch from that.
+    pub fn upload(&self) -> Result<()> {
+        // SAFETY: the graph and the stream are alive.
+        Ok(unsafe { sys::cuGraphUpload(self.executable, self.gpu.stream) }.result()?)
+    }
+
     pub fn launch(&self) -> Result<()> {
         // SAFETY: both handles are alive.
         Ok(unsafe { result::graph::launch(self.executable, self.gpu.stream) }?)

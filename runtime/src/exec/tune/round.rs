@@ -108,6 +108,10 @@ impl<S: Subject> Round<'_, S> {
                 Err(warning) => warnings.push(warning),
             }
         }
+        for &(tactic, microseconds) in &times {
+            let (shape, tactic) = (&self.task.key.shape, self.task.tactics[tactic]);
+            tracing::debug!(shape, tactic, microseconds, "timed");
+        }
         let (default, mut winner) = (times[0].1, times[0]);
         times.retain(|&(_, time)| time < CLEAR_WIN * default);
         times.sort_by(|a, b| a.1.total_cmp(&b.1));

@@ -70,7 +70,7 @@ impl Runner {
         if options.drafts > 0 {
             return Err(Error::Request("a diffusion model cannot draft".into()));
         }
-        let (executor, summary) = start_ranks(checkpoint, architectures, options)?;
+        let (executor, summary, _) = start_ranks(checkpoint, architectures, options)?;
         let Mapping { sp, pp, .. } = options.mapping;
         Ok(Self {
             executor,

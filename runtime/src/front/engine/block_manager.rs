@@ -1,89 +1,206 @@
-//! Hands out the pages and the slots of one group of ranks.
+//! Hands out the pages and the slots of one group of ranks, and finds cached prefixes.
+//!
+//! Only full pages of finished steps are published, and a page that others can see is never written.
 
-use std::collections::BTreeSet;
+use super::page_pool::{Numbers, PagePool};
+use super::prefix::PageHash;
+use crate::core::PAGE_TOKENS;
+use crate::exec::{BlockTable, CacheCapacity, CacheGroup, CacheGroups};
 
-use crate::exec::CacheCapacity;
-
-#[derive(Clone)]
 pub(super) struct BlockManager {
-    pages: Numbers,
+    pools: Vec<(CacheGroup, PagePool)>,
     slots: Numbers,
 }
 
-/// What one sequence holds of the block manager's pages. It has a slot for as long as it is running.
+/// What a running sequence holds.
 #[derive(Default)]
-pub(super) struct BlockTable {
-    pub pages: Vec<u32>,
-    pub slot: Option<u32>,
+pub(super) struct Allocation {
+    /// One for each cache group.
+    pub tables: Vec<BlockTable>,
+    pub slot: u32,
+    /// How many of its pages have been offered to others.
+    published: usize,
 }
 
-impl BlockManager {
-    pub fn new(CacheCapacity { pages, slots }: CacheCapacity) -> Self {
+/// The positions that need pages.
+#[derive(Clone, Copy)]
+pub(super) struct Reach {
+    /// Those of the next step, which is as far as a sliding window allocates.
+    pub step: usize,
+    /// Those of the whole prompt, so that one which has started can end.
+    pub prompt: usize,
+}
+
+impl Reach {
+    pub fn to(positions: usize) -> Self {
         Self {
-            pages: Numbers::new(pages),
-            slots: Numbers::new(slots),
+            step: positions,
+            prompt: positions,
         }
     }
 
-    pub fn free_pages(&self) -> usize {
-        self.pages.free()
+    fn pages(self, group: CacheGroup) -> usize {
+        let positions = if group == CacheGroup::FULL {
+            self.prompt.max(self.step)
+        } else {
+            self.step
+        };
+        positions.div_ceil(PAGE_TOKENS)
+    }
+}
+
+impl BlockManager {
+    pub fn new(groups: &CacheGroups, capacity: CacheCapacity) -> Self {
+        let pool = |&group: &CacheGroup| (group, PagePool::new(group.pages(capacity)));
+        Self {
+            pools: groups.0.iter().map(pool).collect(),
+            slots: Numbers::new(capacity.slots),
+        }
     }
 
-    pub fn has_room(&self, block_table: &BlockTable, pages: usize) -> bool {
-        pages <= block_table.pages.len() + self.pages.free()
-            && (block_table.slot.is_some() || self.slots.free() > 0)
+    /// For layers without a window, if there are any.
+    pub fn free_pages(&self) -> Option<usize> {
+        let (_, pool) = self
+            .pools
+            .first()
+            .filter(|(group, _)| *group == CacheGroup::FULL)?;
+        Some(pool.free())
     }
 
-    /// Grows `block_table` to a slot and so many pages, or leaves it alone if too few are free.
-    pub fn extend(&mut self, block_table: &mut BlockTable, pages: usize) -> bool {
-        let enough = self.has_room(block_table, pages);
-        if enough {
-            block_table.slot.get_or_insert_with(|| self.slots.take());
-            block_table
+    /// How many of these pages a sequence could skip. A window needs only the last few of them.
+    pub fn cached_prefix(&self, hashes: &[PageHash]) -> usize {
+        // In each pool, where the latest run of cached pages starts.
+        let (mut runs, mut longest) = (vec![0; self.pools.len()], 0);
+        for (pages, hash) in (1..).zip(hashes) {
+            let mut is_enough = !self.pools.is_empty();
+            for ((group, pool), run) in self.pools.iter().zip(&mut runs) {
+                if !pool.contains(hash) {
+                    *run = pages;
+                }
+                is_enough &= *run <= group.first_page(pages * PAGE_TOKENS);
+            }
+            if is_enough {
+                longest = pages;
+            }
+        }
+        longest
+    }
+
+    /// Starts a sequence on a cached `prefix`, unless too little is free.
+    pub fn allocate(&mut self, prefix: &[PageHash], reach: Reach) -> Option<Allocation> {
+        let slot = self.slots.take()?;
+        let table = |(group, pool): &mut (CacheGroup, PagePool)| {
+            let first = group.first_page(prefix.len() * PAGE_TOKENS);
+            let pages = prefix[first..]
+                .iter()
+                .map(|hash| pool.share(hash))
+                .collect();
+            BlockTable { first, pages }
+        };
+        let tables = self.pools.iter_mut().map(table).collect();
+        let mut allocation = Allocation {
+            tables,
+            slot,
+            published: prefix.len(),
+        };
+        if self.extend(&mut allocation, reach) {
+            return Some(allocation);
+        }
+        self.release(allocation);
+        None
+    }
+
+    /// Adds pages, or none if too few are free.
+    pub fn extend(&mut self, allocation: &mut Allocation, reach: Reach) -> bool {
+        let mut tables = self.pools.iter().zip(&allocation.tables);
+        let enough =
+            tables.all(|((group, pool), table)| reach.pages(*group) <= table.end() + pool.free());
+        for ((group, pool), table) in self
+            .pools
+            .iter_mut()
+            .zip(&mut allocation.tables)
+            .filter(|_| enough)
+        {
+            table
                 .pages
-                .extend((block_table.pages.len()..pages).map(|_| self.pages.take()));
+                .extend((table.end()..reach.pages(*group)).map(|_| pool.take()));
         }
         enough
     }
 
-    /// Takes back all but the first `keep` pages.
-    pub fn shrink(&mut self, block_table: &mut BlockTable, keep: usize) {
-        let rest = block_table.pages.drain(keep.min(block_table.pages.len())..);
-        self.pages.returned.extend(rest);
-    }
-
-    pub fn release(&mut self, block_table: &mut BlockTable) {
-        self.shrink(block_table, 0);
-        self.slots.returned.extend(block_table.slot.take());
-    }
-}
-
-/// The lowest go out first.
-#[derive(Clone)]
-struct Numbers {
-    total: usize,
-    /// Those from here on have never been used.
-    fresh: usize,
-    returned: BTreeSet<u32>,
-}
-
-impl Numbers {
-    fn new(total: usize) -> Self {
-        Self {
-            total,
-            fresh: 0,
-            returned: BTreeSet::new(),
+    /// After a step that left `cached` positions: publishes the pages that have `hashes`, and frees those
+    /// that windows have left behind.
+    pub fn commit(&mut self, allocation: &mut Allocation, hashes: &[PageHash], cached: usize) {
+        for ((group, pool), table) in self.pools.iter_mut().zip(&mut allocation.tables) {
+            for (page, hash) in hashes
+                .iter()
+                .enumerate()
+                .skip(allocation.published.max(table.first))
+            {
+                pool.publish(table.page(page * PAGE_TOKENS), *hash);
+            }
+            let behind = group.first_page(cached) - table.first;
+            table
+                .pages
+                .drain(..behind)
+                .for_each(|page| pool.release(page));
+            table.first += behind;
         }
+        allocation.published = allocation.published.max(hashes.len());
     }
 
-    fn free(&self) -> usize {
-        self.returned.len() + (self.total - self.fresh)
+    /// Keeps at most `cached` positions, and says how many. `None` if a window has moved past them.
+    ///
+    /// A last page that is shared is let go, and its few tokens run again. That is copy-on-write without a
+    /// copy on every rank.
+    pub fn roll_back(&mut self, allocation: &mut Allocation, mut cached: usize) -> Option<usize> {
+        let is_behind = |cached| {
+            let mut tables = self.pools.iter().zip(&allocation.tables);
+            tables.any(|((group, _), table)| group.first_page(cached) < table.first)
+        };
+        let is_shared = |((_, pool), table): (&(_, PagePool), &BlockTable)| {
+            pool.references(table.page(cached)) > 1
+        };
+        if !cached.is_multiple_of(PAGE_TOKENS)
+            && !is_behind(cached)
+            && self.pools.iter().zip(&allocation.tables).any(is_shared)
+        {
+            cached -= cached % PAGE_TOKENS;
+        }
+        if is_behind(cached) {
+            return None;
+        }
+        for ((_, pool), table) in self.pools.iter_mut().zip(&mut allocation.tables) {
+            let rest = table
+                .pages
+                .drain(cached.div_ceil(PAGE_TOKENS) - table.first..);
+            rest.rev().for_each(|page| pool.release(page));
+            if !cached.is_multiple_of(PAGE_TOKENS) {
+                pool.unpublish(table.page(cached));
+            }
+        }
+        allocation.published = allocation.published.min(cached / PAGE_TOKENS);
+        Some(cached)
     }
 
-    fn take(&mut self) -> u32 {
-        self.returned.pop_first().unwrap_or_else(|| {
-            self.fresh += 1;
-            self.fresh as u32 - 1
-        })
+    pub fn release(&mut self, allocation: Allocation) {
+        for ((_, pool), table) in self.pools.iter_mut().zip(allocation.tables) {
+            // The end of a sequence is evicted before its start, which more prompts share.
+            table
+                .pages
+                .into_iter()
+                .rev()
+                .for_each(|page| pool.release(page));
+        }
+        self.slots.give_back(allocation.slot);
+    }
+
+    pub fn forget_prefixes(&mut self) {
+        self.pools
+            .iter_mut()
+            .for_each(|(_, pool)| pool.unpublish_all());
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -24,13 +24,13 @@ impl Engine {
             );
             return Err(Error::file(checkpoint.config().path(), cause));
         }
-        let (executor, summary) = start_ranks(checkpoint, architectures, options)?;
+        let (executor, summary, groups) = start_ranks(checkpoint, architectures, options)?;
         let generation = checkpoint.generation_config();
         Ok(Self {
             processors: generation
                 .map(|it| it.processors)
                 .map_err(|error| error.to_string()),
-            ..Self::new(executor, summary, options)
+            ..Self::new(executor, summary, &groups, options)
         })
     }
 }

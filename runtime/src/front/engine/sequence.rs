@@ -1,119 +1,78 @@
-//! One sequence: what was asked, how far it has come, and what each step tells the caller.
+//! One sequence: how far it has come, and its chunk of each step.
 
 use std::mem;
+use std::ops::Range;
 
-use super::block_manager::BlockTable;
-use super::schedule::Room;
-use crate::core::{Error, LogitsProcessors, PAGE_TOKENS, ProcessorState, Result, Sampling};
-use crate::exec::{ChunkOutput, SequenceChunk};
+use super::block_manager::{Allocation, BlockManager, Reach};
+use super::prefix::{PageHash, PageHashes};
+use super::request::{Event, Finish, Request, SequenceId};
+use crate::core::{Error, PAGE_TOKENS, ProcessorState, Result, Sampling};
+use crate::exec::{BlockTable, ChunkOutput, SequenceChunk};
 
-/// A prompt to continue.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Request {
-    pub prompt: Vec<u32>,
-    /// The most tokens to add.
-    pub max_tokens: usize,
-    pub sampling: Sampling,
-    /// By default those of [`crate::Checkpoint::generation_config`].
-    pub processors: Option<LogitsProcessors>,
-    /// Tokens that end the sequence, such as [`crate::Checkpoint::stop_tokens`].
-    pub stop: Vec<u32>,
-    /// Goes on past those tokens, which then matter only to the `processors`.
-    pub ignore_eos: bool,
-    /// Whether events carry the logits of the prompt's tokens.
-    pub logits: bool,
-}
-
-impl Request {
-    /// A greedy continuation that only its length ends.
-    pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
-        Self {
-            prompt,
-            max_tokens,
-            sampling: Sampling::default(),
-            processors: None,
-            stop: Vec::new(),
-            ignore_eos: false,
-            logits: false,
-        }
-    }
-}
-
-/// Names a sequence within its engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SequenceId(pub(super) u64);
-
-/// What one step did for one sequence.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Event {
-    pub sequence: SequenceId,
-    /// The next rows of `[prompt, vocabulary]`, if the request asked for them.
-    pub logits: Vec<f32>,
-    /// With those, the draft's rows: each predicts the token after next. The prompt's last token
-    /// has none.
-    pub draft_logits: Vec<f32>,
-    /// The next token, once the whole prompt has been read.
-    pub token: Option<u32>,
-    /// Set in a sequence's last event.
-    pub finish: Option<Finish>,
-}
-
-/// How many drafted tokens were put to the test, and how many were right.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Acceptance {
-    pub drafted: usize,
-    pub accepted: usize,
-}
-
-/// Why a sequence ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Finish {
-    /// The event's token is a stop token.
-    Stop,
-    /// It has `max_tokens` new tokens.
-    MaxTokens,
-    /// It fills the model's context, or the whole cache.
-    Full,
-    /// The logits were not finite, which in f16 means that an activation overflowed.
-    Overflow,
-}
+/// Many requests have a `max_tokens` far beyond where they stop.
+const MOST_RESERVED_TOKENS: usize = 1024;
 
 /// Names a sequence until it goes back, which voids its chunks that are under way.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Ticket(pub SequenceId, u64);
 
+/// What all sequences of an engine go by.
+#[derive(Clone, Copy)]
+pub(super) struct Rules {
+    pub vocabulary: usize,
+    /// The most positions that can be run.
+    pub room: usize,
+    /// The most that the caller expects.
+    pub max_length: usize,
+    /// The most tokens in a chunk, drafts aside.
+    pub chunk: usize,
+    pub drafts: usize,
+    pub caches_prefixes: bool,
+}
+
+/// What one group of ranks can still take in a step.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Budget {
+    pub tokens: usize,
+    /// Of logits. A chunk without any counts as one.
+    pub rows: usize,
+}
+
 pub(super) struct Sequence {
     pub id: SequenceId,
     /// The group of ranks whose cache its pages are in.
     pub group: usize,
-    pub block_table: BlockTable,
+    pub allocation: Allocation,
+    /// The number of the step that has its latest chunk, and that chunk's index.
+    pub latest_chunk: (u64, usize),
+    rules: Rules,
     /// The prompt, then what was generated.
     tokens: Vec<u32>,
     /// Drafts of the tokens after those.
     draft_tokens: Vec<u32>,
-    /// How many of `tokens` are in the cache: never all of them.
+    /// How many of `tokens` are in the cache.
     cached: usize,
-    /// How many are in the cache or under way.
+    /// How many are in the cache or under way. One may still be being sampled.
     sent: usize,
+    /// How many came from the prefix cache when it first ran.
+    reused: Option<usize>,
+    hashes: Option<PageHashes>,
     setbacks: u64,
-    /// The positions whose logits the caller still waits for.
-    owed: std::ops::Range<usize>,
+    /// The positions whose logits or logprobs the caller still waits for.
+    owed: Range<usize>,
     /// The length at which `max_tokens` is reached.
     end: usize,
-    /// The most positions that can be run.
-    room: usize,
     sampling: Sampling,
     processors: Option<ProcessorState>,
     stop: Vec<u32>,
     ignore_eos: bool,
+    logits: bool,
+    logprobs: Option<usize>,
+    prompt_logprobs: Option<usize>,
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, request: Request, room: usize) -> Self {
+    pub fn new(id: SequenceId, request: Request, rules: Rules) -> Self {
         let Request {
             prompt,
             max_tokens,
@@ -122,23 +81,43 @@ impl Sequence {
             stop,
             ignore_eos,
             logits,
+            logprobs,
+            prompt_logprobs,
+            mask,
+            cache_salt,
         } = request;
+        let hashes = || PageHashes::new(cache_salt.as_deref(), rules.drafts > 0);
         Self {
             id,
             group: 0,
-            block_table: BlockTable::default(),
+            allocation: Allocation::default(),
+            latest_chunk: (0, 0),
+            rules,
             draft_tokens: Vec::new(),
             cached: 0,
             sent: 0,
+            reused: None,
+            hashes: rules.caches_prefixes.then(hashes),
             setbacks: 0,
-            owed: 0..if logits { prompt.len() } else { 0 },
+            owed: 0..if logits || prompt_logprobs.is_some() {
+                prompt.len()
+            } else {
+                0
+            },
             end: prompt.len().saturating_add(max_tokens),
-            processors: processors.and_then(|it| ProcessorState::new(it, prompt.len())),
+            processors: ProcessorState::new(
+                processors.unwrap_or_default(),
+                mask,
+                rules.vocabulary,
+                prompt.len(),
+            ),
             tokens: prompt,
-            room,
             sampling,
             stop,
             ignore_eos,
+            logits,
+            logprobs,
+            prompt_logprobs,
         }
     }
 
@@ -152,97 +131,170 @@ impl Sequence {
 
     /// Whether all its tokens are under way.
     pub fn is_waiting(&self) -> bool {
-        self.sent == self.len()
+        self.sent >= self.len()
+    }
+
+    /// Whether the token that `step` samples will be run in turn, unless it is a stop token.
+    pub fn can_follow(&self, step: u64) -> bool {
+        self.latest_chunk.0 == step && self.len() + 1 < self.end && self.len() < self.rules.room
+    }
+
+    pub fn has_edits(&self) -> bool {
+        self.processors.is_some()
+    }
+
+    /// The pages that admission keeps free for it: enough for half of what it may still generate. With
+    /// none, a full cache preempts much of what it has just read. With all, it stands half empty.
+    pub fn reserved_pages(&self) -> usize {
+        let Rules {
+            room, max_length, ..
+        } = self.rules;
+        let remaining = self
+            .end
+            .min(room)
+            .min(max_length)
+            .saturating_sub(self.len());
+        let pages = (self.len() + (remaining / 2).min(MOST_RESERVED_TOKENS)).div_ceil(PAGE_TOKENS);
+        pages.saturating_sub(self.allocation.tables.first().map_or(0, BlockTable::end))
+    }
+
+    /// The pages that it could take from the prefix cache. Its last token must run, to give logits.
+    pub fn prefix(&mut self) -> &[PageHash] {
+        let first_run = if self.owed.is_empty() {
+            self.len() - 1
+        } else {
+            self.owed.start
+        };
+        (self.hashes.as_mut()).map_or(&[], |hashes| hashes.up_to(first_run, &self.tokens))
+    }
+
+    /// Takes pages for its first chunk, if there are enough.
+    pub fn start(&mut self, block_manager: &mut BlockManager, budget: Budget) -> bool {
+        let pages = block_manager.cached_prefix(self.prefix());
+        (self.cached, self.sent) = (pages * PAGE_TOKENS, pages * PAGE_TOKENS);
+        let reach = self.reach(budget);
+        let allocation = block_manager.allocate(&self.prefix()[..pages], reach);
+        allocation
+            .map(|allocation| self.allocation = allocation)
+            .is_some()
+    }
+
+    /// Gives up its pages, and with them all that is under way.
+    pub fn stop(&mut self, block_manager: &mut BlockManager) {
+        block_manager.release(mem::take(&mut self.allocation));
+        self.go_back(0);
     }
 
     /// The positions that its next step may write: its tokens, their draft tokens, and new drafts.
-    pub fn reach(&self, drafts: usize) -> usize {
-        (self.len() + self.draft_tokens.len() + drafts.saturating_sub(1)).min(self.room)
+    pub fn reach(&self, budget: Budget) -> Reach {
+        let Rules { drafts, room, .. } = self.rules;
+        let verified = if self.is_waiting() {
+            1 + 2 * drafts
+        } else {
+            self.draft_tokens.len()
+        };
+        let end = |known: usize| (known + verified + drafts.saturating_sub(1)).min(room);
+        Reach {
+            step: end(self.chunk_end(budget)),
+            prompt: end(self.len()),
+        }
     }
 
-    /// The next chunk. It returns the logits of all its tokens or of none.
-    pub fn take_chunk(&mut self, room: Room, chunk: usize, drafts: usize) -> SequenceChunk {
-        let (start, logits) = (self.sent, self.owed.contains(&self.sent));
-        let len = if logits {
-            (self.owed.end - start).min(room.rows)
-        } else if self.owed.is_empty() {
-            self.len() - start
+    /// A chunk returns the logits of all its tokens or of none.
+    fn chunk_end(&self, budget: Budget) -> usize {
+        let end = if self.owed.contains(&self.sent) {
+            self.owed.end.min(self.sent + budget.rows)
+        } else if self.sent < self.owed.start && !self.owed.is_empty() {
+            self.owed.start
         } else {
-            self.owed.start - start
+            self.len()
         };
-        let known = start + len.min(room.tokens).min(chunk);
-        self.sent = known;
+        end.min(self.sent + budget.tokens.min(self.rules.chunk))
+    }
+
+    /// The next chunk. If the sequence is waiting, that has room for a token and its drafts, which
+    /// the device or [`Self::fill_in`] puts there.
+    pub fn take_chunk(&mut self, budget: Budget) -> SequenceChunk {
+        let pages = self.reach(budget).step.div_ceil(PAGE_TOKENS);
+        let listed = |table: &BlockTable| BlockTable {
+            first: table.first,
+            pages: table.pages[..pages - table.first].to_vec(),
+        };
         let mut chunk = SequenceChunk {
             group: self.group,
-            tokens: self.tokens[start..known].to_vec(),
-            start,
-            slot: self.block_table.slot.expect("it is running") as usize,
-            logits,
+            block_tables: self.allocation.tables.iter().map(listed).collect(),
+            slot: self.allocation.slot as usize,
             sampling: self.sampling,
-            next: self.tokens.get(known).copied(),
+            logprobs: self.logprobs,
             ..SequenceChunk::default()
         };
-        if known == self.len() && known < self.end {
-            // No draft token is run that could only give a token past the end.
-            let last = (self.end - 1).min(self.room);
-            let spare = (room.tokens - chunk.tokens.len()).min(room.rows - 1);
-            let draft_tokens = self.draft_tokens.len().min(spare).min(last - known);
-            chunk.tokens.extend(&self.draft_tokens[..draft_tokens]);
-            chunk.sampled = known..known + draft_tokens + 1;
-            if let Some(processors) = &mut self.processors {
-                let edits = |drafts| {
-                    processors.edits(
-                        &self.tokens,
-                        &self.draft_tokens[..drafts],
-                        known + drafts,
-                        &self.stop,
-                    )
-                };
-                chunk.edits = (0..=draft_tokens).map(edits).collect();
-            }
-            chunk.drafts = drafts.min(self.room + 1 - chunk.end());
+        if self.is_waiting() {
+            let tokens = (1 + self.rules.drafts).min(budget.tokens).min(budget.rows);
+            (chunk.follows, chunk.tokens) = (Some(self.latest_chunk.1), vec![0; tokens]);
+            (chunk.start, self.sent) = (self.sent, self.sent + 1);
+            chunk.sampled = self.sent..self.sent + tokens;
+        } else {
+            self.put_tokens(&mut chunk, budget);
         }
-        let written = chunk.end() + chunk.drafts.saturating_sub(1);
-        let pages = self
-            .block_table
-            .pages
-            .iter()
-            .take(written.div_ceil(PAGE_TOKENS));
-        chunk.pages = pages.copied().collect();
         chunk
     }
 
-    /// Whether its next step can be described before the token that is being sampled is known, and only
-    /// a stop token could make that step needless.
-    pub fn can_schedule_async(&self) -> bool {
-        let waits = (self.processors.as_ref()).is_some_and(|it| it.processors.read_last_token());
-        self.len() + 1 < self.end && self.len() < self.room && !waits
+    /// Completes a chunk that was taken while the sequence was waiting.
+    pub fn fill_in(&mut self, chunk: &mut SequenceChunk) {
+        let tokens = chunk.tokens.len();
+        (chunk.follows, self.sent) = (None, self.cached);
+        self.put_tokens(
+            chunk,
+            Budget {
+                tokens,
+                rows: tokens,
+            },
+        );
     }
 
-    /// The chunk of the token that is being sampled, whose id the ranks fill in.
-    pub fn take_async_chunk(&mut self) -> SequenceChunk {
-        let start = self.len();
-        self.sent = start + 1;
-        let edits =
-            (self.processors.as_mut()).map(|it| it.edits(&self.tokens, &[], start + 1, &self.stop));
-        SequenceChunk {
-            group: self.group,
-            tokens: vec![0],
-            start,
-            pages: self.block_table.pages.clone(),
-            slot: self.block_table.slot.expect("it is running") as usize,
-            sampled: start + 1..start + 2,
-            edits: edits.into_iter().collect(),
-            sampling: self.sampling,
-            ..SequenceChunk::default()
+    fn put_tokens(&mut self, chunk: &mut SequenceChunk, budget: Budget) {
+        let (start, known, Rules { room, drafts, .. }) =
+            (self.sent, self.chunk_end(budget), self.rules);
+        (chunk.start, chunk.tokens) = (start, self.tokens[start..known].to_vec());
+        chunk.next = self.tokens.get(known).copied();
+        if self.owed.contains(&start) {
+            (chunk.logits, chunk.prompt_logprobs) = (self.logits, self.prompt_logprobs);
+        }
+        self.sent = known;
+        if known == self.len() && known < self.end {
+            // No draft token is run that could only give a token past the end.
+            let last = (self.end - 1).min(room);
+            let spare = (budget.tokens - chunk.tokens.len()).min(budget.rows - 1);
+            let draft_tokens = self.draft_tokens.len().min(spare).min(last - known);
+            chunk.tokens.extend(&self.draft_tokens[..draft_tokens]);
+            chunk.sampled = known..known + draft_tokens + 1;
+            chunk.drafts = drafts.min(room + 1 - chunk.end());
         }
     }
 
-    /// An event for each token that was sampled, or one if none was.
-    pub fn advance(&mut self, chunk: &SequenceChunk, mut answer: ChunkOutput) -> Vec<Event> {
+    /// Lists the edits of a chunk, once every token before it is known.
+    pub fn list_edits(&mut self, chunk: &mut SequenceChunk) {
+        let (Some(processors), settled) = (&mut self.processors, self.tokens.len()) else {
+            return;
+        };
+        self.tokens.extend(chunk.draft_tokens());
+        let edits = |position| processors.edits(&self.tokens[..position], settled, &self.stop);
+        chunk.edits = chunk.sampled.clone().map(edits).collect();
+        self.tokens.truncate(settled);
+    }
+
+    /// Adds an event for each token that was sampled, or one if none was.
+    pub fn advance(
+        &mut self,
+        chunk: &SequenceChunk,
+        mut answer: ChunkOutput,
+        events: &mut Vec<Event>,
+    ) {
         let overflowed = (!chunk.sampled.is_empty() && answer.tokens.is_empty())
+            || answer.logprobs.is_none()
             || !answer.logits.iter().all(|&logit| logit < f32::INFINITY);
         let read_all = chunk.end() >= self.len();
+        let cached_tokens = *self.reused.get_or_insert(self.cached);
         self.cached += answer.kept(chunk);
         self.sent = self.sent.max(self.cached);
         self.draft_tokens = answer.drafts;
@@ -251,32 +303,56 @@ impl Sequence {
             answer.draft_logits.truncate(answer.logits.len() - row);
         }
         self.owed.start = self.owed.start.max(self.cached);
+        let is_dead_end = answer.is_dead_end
+            && self
+                .processors
+                .as_ref()
+                .is_some_and(ProcessorState::has_mask);
+        let mut prompt_logprobs = answer.logprobs.unwrap_or_default();
+        let sampled = chunk.logprobs.map_or(0, |_| answer.tokens.len());
+        let mut logprobs = prompt_logprobs
+            .split_off(prompt_logprobs.len().saturating_sub(sampled))
+            .into_iter();
 
-        let mut events = Vec::new();
         for index in 0..answer.tokens.len().max(1) {
-            let token = answer.tokens.get(index).copied();
+            let is_stuck = is_dead_end && index + 1 == answer.tokens.len();
+            let token = answer.tokens.get(index).copied().filter(|_| !is_stuck);
             self.tokens.extend(token);
             let finish = if overflowed {
                 Some(Finish::Overflow)
+            } else if is_stuck {
+                Some(Finish::DeadEnd)
             } else if !self.ignore_eos && token.is_some_and(|token| self.stop.contains(&token)) {
                 Some(Finish::Stop)
             } else if read_all && self.len() >= self.end {
                 Some(Finish::MaxTokens)
             } else {
-                (self.len() > self.room).then_some(Finish::Full)
+                (self.len() > self.rules.room).then_some(Finish::Full)
             };
             events.push(Event {
                 sequence: self.id,
                 logits: mem::take(&mut answer.logits),
                 draft_logits: mem::take(&mut answer.draft_logits),
                 token,
+                logprobs: token.and(logprobs.next()),
+                prompt_logprobs: mem::take(&mut prompt_logprobs),
+                cached_tokens,
                 finish,
             });
             if finish.is_some() {
                 break;
             }
         }
-        events
+    }
+
+    /// Offers its full pages to others, and lets its windows move on.
+    pub fn commit(&mut self, block_manager: &mut BlockManager) {
+        let hashes = (self.hashes.as_mut()).map(|hashes| hashes.up_to(self.cached, &self.tokens));
+        block_manager.commit(
+            &mut self.allocation,
+            hashes.unwrap_or_default(),
+            self.cached,
+        );
     }
 
     pub fn truncate(&mut self, keep: usize) -> Result<()> {
@@ -288,13 +364,18 @@ impl Sequence {
         }
         self.tokens.truncate(keep);
         self.processors.iter_mut().for_each(ProcessorState::forget);
+        self.hashes
+            .iter_mut()
+            .for_each(|hashes| hashes.truncate(keep));
         self.go_back(self.cached.min(keep - 1));
         self.owed.end = self.owed.end.min(keep);
         Ok(())
     }
 
-    pub fn forget_cache(&mut self) {
-        self.go_back(0);
+    /// After [`Self::truncate`], whether it can go on from its own pages.
+    pub fn roll_back(&mut self, block_manager: &mut BlockManager) -> bool {
+        let cached = block_manager.roll_back(&mut self.allocation, self.cached);
+        cached.map(|cached| self.go_back(cached)).is_some()
     }
 
     fn go_back(&mut self, cached: usize) {

@@ -4,8 +4,11 @@ use std::collections::HashMap;
 
 use super::*;
 use crate::core::mapping::Mapping;
-use crate::core::{Candidate, Device, Dtype, uniform};
-use crate::exec::{CacheCapacity, Floats, RankOutput, Reply, SequenceChunk};
+use crate::core::{Candidate, Device, Dtype, PAGE_TOKENS, uniform};
+use crate::exec::{CacheCapacity, CacheGroup, Floats, RankOutput, Reply, SequenceChunk, Step};
+
+/// A step that starts with this prompt fails.
+const FAILS: u32 = 1000;
 
 struct Digest {
     pages: usize,
@@ -27,7 +30,7 @@ impl Executor for Digest {
         }
     }
 
-    fn supports_async_scheduling(&self) -> bool {
+    fn fills_in_tokens(&self) -> bool {
         self.is_alone
     }
 
@@ -35,22 +38,27 @@ impl Executor for Digest {
         Ok(())
     }
 
-    fn finish(
-        &mut self,
-        Step {
-            chunks, is_async, ..
-        }: &Step,
-    ) -> Result<Vec<Reply>> {
+    fn sample(&mut self, _: &Step) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(&mut self, Step { chunks, .. }: &Step) -> Result<Vec<Reply>> {
+        if chunks[0].tokens == [FAILS] {
+            return Err(Error::Device("lost".into()));
+        }
         let slot =
-            |chunk: &SequenceChunk, at: usize| (chunk.pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
-        for (number, chunk) in chunks.iter().enumerate() {
-            assert!(chunk.pages.iter().all(|&page| (page as usize) < self.pages));
+            |chunk: &SequenceChunk, at: usize| (chunk.block_tables[0].page(at), at % PAGE_TOKENS);
+        for chunk in chunks {
+            assert!(
+                chunk.block_tables[0]
+                    .pages
+                    .iter()
+                    .all(|&page| (page as usize) < self.pages)
+            );
             for (&token, at) in chunk.tokens.iter().zip(chunk.start..) {
-                let token = if *is_async {
-                    self.sampled[number].unwrap()
-                } else {
-                    token
-                };
+                let token = chunk
+                    .follows
+                    .map_or(token, |earlier| self.sampled[earlier].unwrap());
                 self.slots.insert(slot(chunk, at), token);
             }
         }
@@ -93,9 +101,10 @@ fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
     let summary = Summary {
         device: Device::Cpu,
         dtype: Dtype::F32,
-        vocabulary: 1000,
+        vocabulary: 1001,
         context: 400,
         weight_bytes: 0,
+        cache_bytes: 0,
         cache_positions: 0,
         position_bytes: 0,
         state_sequences: 0,
@@ -120,6 +129,7 @@ fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
             sampled: Vec::new(),
         }),
         summary,
+        &CacheGroups(vec![CacheGroup::FULL]),
         &options,
     )
 }
@@ -205,12 +215,13 @@ fn a_rolled_back_sequence_goes_on_from_what_it_kept() {
 
 #[test]
 fn every_stage_has_a_micro_batch() {
-    let under_way = |engine: &Engine| Vec::from_iter(engine.under_way.iter().map(|it| it.1.len()));
+    let under_way =
+        |engine: &Engine| Vec::from_iter(engine.under_way.iter().map(|it| it.tickets.len()));
     let mut engine = pipeline(100, 2048, 3);
     for token in 0..5 {
         engine.add(Request::new(vec![token], 20)).unwrap();
     }
-    for sizes in [[2, 2, 1], [2, 1, 2], [1, 2, 2], [2, 2, 1]] {
+    for sizes in [[2, 2, 1, 2], [2, 1, 2, 2], [1, 2, 2, 1], [2, 2, 1, 2]] {
         assert_eq!(engine.step().unwrap().len(), sizes[0]);
         assert_eq!(under_way(&engine), sizes[1..]);
     }
@@ -218,7 +229,7 @@ fn every_stage_has_a_micro_batch() {
     let mut engine = pipeline(100, 10, 3);
     engine.add(Request::new(vec![1; 100], 1)).unwrap();
     engine.step().unwrap();
-    assert_eq!(under_way(&engine), [1, 1], "chunks of one prompt");
+    assert_eq!(under_way(&engine), [1, 1, 1], "chunks of one prompt");
 }
 
 #[test]
@@ -244,7 +255,7 @@ fn what_is_under_way_is_void_after_a_roll_back_or_a_cancel() {
 }
 
 #[test]
-fn a_lone_rank_decodes_ahead_until_the_batch_changes() {
+fn the_next_step_is_under_way_while_the_batch_changes() {
     let mut engine = engine(100, 2048);
     let stop = vec![continued(vec![1], 3)[3]];
     let requests = [
@@ -257,17 +268,63 @@ fn a_lone_rank_decodes_ahead_until_the_batch_changes() {
     let [_, second] = requests.map(|request| engine.add(request).unwrap());
     let (mut ahead, mut tokens) = (Vec::new(), Vec::new());
     while !engine.is_idle() {
+        if ahead.len() == 4 {
+            engine.add(Request::new(vec![3; 9], 2)).unwrap();
+        }
         let events = engine.step().unwrap().into_iter();
         tokens.extend(
             events
                 .filter(|it| it.sequence == second)
                 .flat_map(|it| it.token),
         );
-        ahead.push(engine.under_way.front().map_or(0, |it| it.1.len()));
+        ahead.push(engine.under_way.front().map_or(0, |it| it.tickets.len()));
     }
-    // The first stops in its third step, and the last token needs no step after it.
-    assert_eq!(ahead, [2, 2, 2, 0, 1, 1, 0]);
+    // The first stops in its third step, a third joins, and a last token needs no step after it.
+    assert_eq!(ahead, [2, 2, 2, 1, 2, 2, 0]);
     assert_eq!(tokens, continued(vec![2], 7)[1..]);
+}
+
+#[test]
+fn a_prefix_is_reused_only_under_the_same_salt() {
+    let mut engine = engine(100, 2048);
+    let mut cached = |length: u32, cache_salt: Option<&str>, logits| {
+        let (prompt, cache_salt) = (Vec::from_iter(0..length), cache_salt.map(String::from));
+        engine
+            .add(Request {
+                cache_salt,
+                logits,
+                ..Request::new(prompt.clone(), 1)
+            })
+            .unwrap();
+        let events = drain(&mut engine);
+        assert_eq!(events[0].token, continued(prompt, 1).pop());
+        assert_eq!(
+            events[0].logits.len(),
+            if logits { length as usize } else { 0 }
+        );
+        events[0].cached_tokens
+    };
+    assert_eq!(cached(192, None, false), 0);
+    assert_eq!(cached(200, None, false), 192);
+    assert_eq!(cached(192, None, false), 128, "the last token runs");
+    assert_eq!(cached(200, None, true), 0, "every token gives logits");
+    assert_eq!(cached(200, Some(""), false), 0);
+    assert_eq!(cached(200, Some("a"), false), 0);
+    assert_eq!(cached(130, Some("a"), false), 128);
+}
+
+#[test]
+fn a_failed_step_leaves_nothing_in_the_cache() {
+    let mut engine = engine(100, 2048);
+    let prompt = Vec::from_iter(0..100);
+    engine.add(Request::new(prompt.clone(), 1)).unwrap();
+    engine.add(Request::new(vec![FAILS], 1)).unwrap();
+    engine.scheduler.limits.tokens = 100;
+    engine.step().unwrap();
+    assert!(engine.step().is_err());
+    engine.cancel(SequenceId(2)).unwrap();
+    engine.add(Request::new(prompt, 1)).unwrap();
+    assert_eq!(drain(&mut engine)[0].cached_tokens, 0);
 }
 
 #[test]
@@ -307,7 +364,7 @@ fn a_prompt_that_cannot_run_is_refused_with_the_cause() {
             "401 tokens, but the model's context holds 400",
         ),
         (vec![0; 65], "the cache has room for 64"),
-        (vec![1000], "token 1000 is outside"),
+        (vec![1001], "token 1001 is outside"),
     ];
     for (prompt, cause) in cases {
         let error = engine(1, 1)
@@ -323,7 +380,7 @@ fn tuning_leaves_running_sequences_alone() {
     let mut engine = engine(30, 50);
     let prompts = [70, 130, 3].map(|length| Vec::from_iter(0..length));
     let ids = (prompts.clone()).map(|prompt| engine.add(Request::new(prompt, 100)).unwrap());
-    let (mut events, free) = (Vec::new(), engine.block_managers[0].free_pages());
+    let (mut events, free) = (Vec::new(), engine.scheduler.block_managers[0].free_pages());
     while !engine.is_idle() {
         events.extend(engine.step().unwrap());
         if events.len() % 7 == 0 {
@@ -335,7 +392,7 @@ fn tuning_leaves_running_sequences_alone() {
         let tokens = Vec::from_iter(own.filter_map(|event| event.token));
         assert_eq!(tokens, continued(prompt.clone(), 100)[prompt.len()..]);
     }
-    assert_eq!(engine.block_managers[0].free_pages(), free);
+    assert_eq!(engine.scheduler.block_managers[0].free_pages(), free);
 }
 
 #[test]
@@ -350,6 +407,9 @@ fn tuning_visits_each_bucket_that_there_is_room_for() {
             }
         }
         fn start(&mut self, _: &Step) -> Result<()> {
+            Ok(())
+        }
+        fn sample(&mut self, _: &Step) -> Result<()> {
             Ok(())
         }
         fn finish(&mut self, step: &Step) -> Result<Vec<Reply>> {
@@ -370,7 +430,12 @@ fn tuning_visits_each_bucket_that_there_is_room_for() {
             graph_tokens: graph_tokens.into(),
             ..Options::default()
         };
-        let mut engine = Engine::new(Box::new(Visits(pages)), engine(1, 1).summary, &options);
+        let mut engine = Engine::new(
+            Box::new(Visits(pages)),
+            engine(1, 1).summary,
+            &CacheGroups(vec![CacheGroup::FULL]),
+            &options,
+        );
         let tuned = engine.run(crate::Tuning {
             again: true,
             ..Default::default()

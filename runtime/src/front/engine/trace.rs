@@ -1,9 +1,11 @@
 //! Runs a prompt by itself, and keeps the output of every layer.
 
+use std::iter::once;
 use std::ops::Range;
 
 use super::Engine;
-use super::sequence::Request;
+use super::block_manager::{Allocation, Reach};
+use super::request::Request;
 use crate::core::{Error, Result};
 use crate::exec::{SequenceChunk, Step, answers};
 use crate::front::layer_outputs::{LayerOutput, layer_outputs};
@@ -18,19 +20,15 @@ impl Engine {
     /// than in other steps.
     #[doc(hidden)]
     pub fn trace_layers(&mut self, tokens: &[u32]) -> Result<Vec<LayerOutput>> {
-        self.take_turn_alone(tokens)?;
-        let mut outputs = Vec::new();
-        for start in (0..tokens.len()).step_by(TRACED_TOKENS) {
-            let chunk =
-                self.run_alone(tokens, start..tokens.len().min(start + TRACED_TOKENS), true)?;
-            if start == 0 {
-                outputs = chunk;
-            } else {
-                outputs
-                    .iter_mut()
-                    .zip(chunk)
-                    .for_each(|(all, more)| all.values.extend(more.values));
-            }
+        let starts = (0..tokens.len()).step_by(TRACED_TOKENS);
+        let chunks = starts.map(|start| start..tokens.len().min(start + TRACED_TOKENS));
+        let mut chunks = self.run_alone(tokens, chunks, true)?.into_iter();
+        let mut outputs = chunks.next().unwrap_or_default();
+        for chunk in chunks {
+            outputs
+                .iter_mut()
+                .zip(chunk)
+                .for_each(|(all, more)| all.values.extend(more.values));
         }
         Ok(outputs)
     }
@@ -40,38 +38,60 @@ impl Engine {
     pub fn trace(mut self, tokens: &[u32]) -> Result<Vec<LayerOutput>> {
         let mut outputs = self.trace_layers(tokens)?;
         let prompt = tokens.len().saturating_sub(DECODED).max(1);
-        let decoding =
-            (prompt..tokens.len()).map(|at| (format!("logits of position {at}"), at..at + 1));
-        for (name, positions) in [("logits of the prompt".into(), 0..prompt)]
-            .into_iter()
-            .chain(decoding)
-        {
-            let logits = self.run_alone(tokens, positions, false)?.remove(0);
-            outputs.push(LayerOutput { name, ..logits });
+        let decoded = prompt..tokens.len();
+        let names = decoded.clone().map(|at| format!("logits of position {at}"));
+        let names = once("logits of the prompt".into()).chain(names);
+        let chunks = once(0..prompt).chain(decoded.map(|at| at..at + 1));
+        for (name, mut chunk) in names.zip(self.run_alone(tokens, chunks, false)?) {
+            outputs.push(LayerOutput {
+                name,
+                ..chunk.remove(0)
+            });
         }
         Ok(outputs)
     }
 
-    /// Checks the tokens as a prompt, and that the whole cache is free for them.
-    fn take_turn_alone(&mut self, tokens: &[u32]) -> Result<()> {
+    /// Checks the tokens as a prompt, and runs these chunks of them with the whole cache.
+    fn run_alone(
+        &mut self,
+        tokens: &[u32],
+        chunks: impl Iterator<Item = Range<usize>>,
+        traced: bool,
+    ) -> Result<Vec<Vec<LayerOutput>>> {
         if !self.is_idle() {
             return Err(Error::Request("only an idle engine can trace".into()));
         }
         self.settle()?;
         let id = self.add(Request::new(tokens.to_vec(), 0))?;
-        self.cancel(id)
+        self.cancel(id)?;
+        let no_room = || Error::Request("cannot trace: the cache has no room".into());
+        let allocation = self.scheduler.block_managers[0].allocate(&[], Reach::to(0));
+        let mut allocation = allocation.ok_or_else(no_room)?;
+        let run = |positions: Range<usize>| {
+            let block_manager = &mut self.scheduler.block_managers[0];
+            block_manager.commit(&mut allocation, &[], positions.start);
+            if !block_manager.extend(&mut allocation, Reach::to(positions.end)) {
+                return Err(no_room());
+            }
+            self.run_chunk(tokens, positions, &allocation, traced)
+        };
+        let outputs = chunks.map(run).collect();
+        self.scheduler.block_managers[0].release(allocation);
+        outputs
     }
 
-    fn run_alone(
+    fn run_chunk(
         &mut self,
         tokens: &[u32],
         positions: Range<usize>,
+        allocation: &Allocation,
         traced: bool,
     ) -> Result<Vec<LayerOutput>> {
         let rows = positions.len();
         let chunk = SequenceChunk {
             start: positions.start,
-            pages: (0..self.pages_for(positions.end) as u32).collect(),
+            block_tables: allocation.tables.clone(),
+            slot: allocation.slot as usize,
             tokens: tokens[positions].to_vec(),
             logits: true,
             ..SequenceChunk::default()

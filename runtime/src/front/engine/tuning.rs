@@ -3,10 +3,8 @@
 use std::ops::Range;
 
 use super::Engine;
-use super::block_manager::{BlockManager, BlockTable};
-use crate::core::{
-    Device, Error, MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Result, Tuned, Tuning, padded, step_tokens,
-};
+use super::block_manager::{Allocation, Reach};
+use crate::core::{Device, Error, MAX_STEP_TOKENS, Result, Tuned, Tuning, padded};
 use crate::exec::tune::TuningRun;
 use crate::exec::{SequenceChunk, Step};
 
@@ -15,7 +13,7 @@ const CONTEXT: usize = 256;
 const SHORTEST_PROMPT: usize = 64;
 
 /// What one sequence needs of the cache in each group of ranks.
-type Borrowed = Vec<BlockTable>;
+type Borrowed = Vec<Allocation>;
 
 impl Tuning {
     /// The `max_length` that gives `max_batch` sequences room for every step of tuning.
@@ -34,7 +32,15 @@ impl Engine {
     pub fn tune(&mut self, tuning: Tuning) -> Result<Vec<Tuned>> {
         match self.summary.device {
             Device::Cpu => Ok(Vec::new()),
-            Device::Cuda => self.run(tuning),
+            Device::Cuda => {
+                let tuned = self.run(tuning)?;
+                let step = Step {
+                    warms_up: true,
+                    ..Step::default()
+                };
+                self.executor.start(&step)?;
+                self.executor.finish(&step).map(|_| tuned)
+            }
         }
     }
 
@@ -43,31 +49,32 @@ impl Engine {
     pub fn run(&mut self, tuning: Tuning) -> Result<Vec<Tuned>> {
         self.settle()?;
         let prompts = self.prompt_lengths().into_iter().filter_map(|tokens| {
-            let capacity = self.borrow(&mut self.block_managers.clone(), tokens)?;
-            Some((tokens, self.step_of(&[capacity], 0..tokens)))
+            let borrowed = [self.borrow(tokens)?];
+            let step = self.step_of(&borrowed, 0..tokens);
+            borrowed.into_iter().for_each(|one| self.give_back(one));
+            Some((tokens, step))
         });
         let prompts = Vec::from_iter(prompts);
 
         let context = CONTEXT.min(self.summary.context - 1).max(1);
-        let (mut block_managers, most) = (
-            self.block_managers.clone(),
-            self.max_batch.div_ceil(self.depth),
-        );
-        let most = most
-            .min(step_tokens(self.depth * block_managers.len()))
-            .min(MAX_LOGIT_ROWS);
-        let sequences = (0..most).map_while(|_| self.borrow(&mut block_managers, context + 1));
+        let sequences =
+            (0..self.scheduler.limits.sequences).map_while(|_| self.borrow(context + 1));
         let sequences = Vec::from_iter(sequences);
         let fills = sequences.chunks(1).map(|one| self.step_of(one, 0..context));
         let fills = Vec::from_iter(fills);
         let batches = (1..=sequences.len()).filter(|&batch| padded(batch) == batch);
         let decodes = batches.map(|batch| self.step_of(&sequences[..batch], context..context + 1));
         let decodes = Vec::from_iter(decodes);
+        // Nothing else runs until tuning has ended.
+        sequences.into_iter().for_each(|one| self.give_back(one));
         if prompts.is_empty() && decodes.is_empty() {
             return Err(Error::Request("cannot tune: the cache has no room".into()));
         }
 
-        let (steps, groups) = (prompts.len() + decodes.len(), block_managers.len());
+        let (steps, groups) = (
+            prompts.len() + decodes.len(),
+            self.scheduler.block_managers.len(),
+        );
         let mut run = TuningRun::new(&mut *self.executor, tuning, steps, self.shows_progress);
         for step in fills {
             run.executor.start(&step)?;
@@ -84,7 +91,7 @@ impl Engine {
 
     /// Each fills its bucket, so that every row holds real numbers.
     fn prompt_lengths(&self) -> Vec<usize> {
-        let most = padded(step_tokens(self.depth * self.block_managers.len()));
+        let most = padded(self.scheduler.limits.tokens);
         let mut lengths = self.graph_tokens.clone();
         if lengths.is_empty() {
             let powers = (SHORTEST_PROMPT.ilog2()..=most.ilog2()).map(|power| 1 << power);
@@ -96,26 +103,35 @@ impl Engine {
         lengths
     }
 
-    /// Takes from copies of the pools, since nothing else runs until tuning has ended.
-    fn borrow(&self, block_managers: &mut [BlockManager], positions: usize) -> Option<Borrowed> {
-        let take = |block_manager: &mut BlockManager| {
-            let mut block_table = BlockTable::default();
-            (block_manager.extend(&mut block_table, self.pages_for(positions)))
-                .then_some(block_table)
-        };
-        block_managers.iter_mut().map(take).collect()
+    fn borrow(&mut self, positions: usize) -> Option<Borrowed> {
+        let block_managers = self.scheduler.block_managers.iter_mut();
+        let groups = block_managers.len();
+        let borrowed =
+            Vec::from_iter(block_managers.map_while(|it| it.allocate(&[], Reach::to(positions))));
+        if borrowed.len() == groups {
+            return Some(borrowed);
+        }
+        self.give_back(borrowed);
+        None
+    }
+
+    fn give_back(&mut self, borrowed: Borrowed) {
+        let block_managers = self.scheduler.block_managers.iter_mut();
+        block_managers
+            .zip(borrowed)
+            .for_each(|(it, allocation)| it.release(allocation));
     }
 
     /// Scattered tokens at these positions of each sequence, in every group.
     fn step_of(&self, sequences: &[Borrowed], positions: Range<usize>) -> Step {
-        let chunk = |group: usize, block_table: &BlockTable| {
-            let slot = block_table.slot.unwrap_or(0) as usize;
+        let chunk = |group: usize, allocation: &Allocation| {
+            let slot = allocation.slot as usize;
             let token = |at| ((slot * CONTEXT + at) * 7919 % self.summary.vocabulary) as u32;
             SequenceChunk {
                 group,
                 tokens: positions.clone().map(token).collect(),
                 start: positions.start,
-                pages: block_table.pages.clone(),
+                block_tables: allocation.tables.clone(),
                 slot,
                 sampled: positions.end..positions.end + 1,
                 ..SequenceChunk::default()
@@ -124,10 +140,12 @@ impl Engine {
         let of_group = |group| {
             sequences
                 .iter()
-                .map(move |capacity| chunk(group, &capacity[group]))
+                .map(move |borrowed| chunk(group, &borrowed[group]))
         };
         Step {
-            chunks: (0..self.block_managers.len()).flat_map(of_group).collect(),
+            chunks: (0..self.scheduler.block_managers.len())
+                .flat_map(of_group)
+                .collect(),
             ..Step::default()
         }
     }

@@ -13,10 +13,10 @@ use serde::Serialize;
 use crate::checkpoint::Checkpoint;
 use crate::core::mapping::{Mapping, Rank};
 use crate::core::{
-    Error, MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Options, PAGE_TOKENS, Result, step_tokens,
+    Device, Error, MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Options, PAGE_TOKENS, Result, step_tokens,
 };
 use crate::cuda::Preview;
-use crate::exec::{CacheCapacity, Sample, SequenceChunk};
+use crate::exec::{BlockTable, CacheCapacity, CacheGroups, Sample, SequenceChunk};
 use crate::front::diffusion::{Denoising, sample_like};
 use crate::graph::model::{Axis, Tokens};
 use crate::graph::passes::PASSES;
@@ -233,17 +233,19 @@ impl<'a> Planner<'a> {
             context,
             ..
         } = step;
-        if batch * tokens > step_tokens(groups) {
+        if batch * tokens > step_tokens(MAX_STEP_TOKENS, groups) {
             return Err(Error::Request(format!(
                 "with attention-dp={groups}, a step holds at most {} tokens for each group",
-                step_tokens(groups)
+                step_tokens(MAX_STEP_TOKENS, groups)
             )));
         }
         let chunk = SequenceChunk {
             tokens: vec![0; tokens],
             start: context - tokens,
             // Beyond these, it makes no difference how many there are.
-            pages: vec![0; context.div_ceil(PAGE_TOKENS).min(MAX_STEP_TOKENS)],
+            block_tables: vec![BlockTable::lowest(
+                context.min(PAGE_TOKENS * MAX_STEP_TOKENS),
+            )],
             sampled: context..context + 1,
             ..SequenceChunk::default()
         };
@@ -272,12 +274,18 @@ impl<'a> Planner<'a> {
             pages: batch.saturating_mul(context.div_ceil(PAGE_TOKENS)),
             slots: batch,
         };
-        let cache_bytes = capacity.bytes(CacheCapacity {
-            pages: PAGE_TOKENS * position_bytes,
-            slots: record.state_bytes(),
-        });
+        let options = Options {
+            mapping: Mapping::clone(&program.rank.mapping),
+            ..Options::default()
+        };
+        let limits = options.step_limits(Device::Cuda);
+        let under_way = (options.micro_batches() + 1) * limits.tokens;
+        let groups = CacheGroups::new(&record.caches, context, batch, under_way);
+        let cache_bytes = groups
+            .costs(record, |cache| cache.position_bytes(program.dtype))
+            .bytes(capacity);
         let weight_bytes: usize = record.weight_buffers.iter().map(WeightBuffer::bytes).sum();
-        let working_bytes = preview.working_bytes(program)?;
+        let working_bytes = preview.working_bytes(program, limits)?;
         Ok(RankPlan {
             rank: program.rank.index(),
             stage: program.rank.stage,

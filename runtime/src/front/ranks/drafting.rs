@@ -24,6 +24,14 @@ impl Backend for Drafting {
         self.backend.capacity()
     }
 
+    fn start(&mut self, step: &Step) -> Result<()> {
+        self.backend.start(step)
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        self.backend.sample(step)
+    }
+
     fn run(&mut self, step: &Step) -> Result<Reply> {
         let mut reply = self.backend.run(step)?;
         // Each chunk's place among its group's, and so among that group's outputs.
@@ -109,9 +117,14 @@ fn first_draft(chunk: &SequenceChunk, answer: &ChunkOutput) -> Option<SequenceCh
     (!tokens.is_empty()).then(|| SequenceChunk {
         tokens,
         sampled: position..position + usize::from(samplings),
-        state_row: 0,
-        edits: Vec::new(),
-        ..chunk.clone()
+        group: chunk.group,
+        start: chunk.start,
+        block_tables: chunk.block_tables.clone(),
+        slot: chunk.slot,
+        logits: chunk.logits,
+        sampling: chunk.sampling,
+        drafts: chunk.drafts,
+        ..SequenceChunk::default()
     })
 }
 

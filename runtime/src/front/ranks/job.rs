@@ -4,7 +4,7 @@ use crate::checkpoint::Checkpoint;
 use crate::core::{Options, PAGE_TOKENS, Result};
 use crate::cuda::has_gpu;
 use crate::exec::weights::bind;
-use crate::exec::{CacheCapacity, CapacityBounds, Job};
+use crate::exec::{CacheCapacity, CacheGroups, CapacityBounds, Job};
 use crate::graph::{Architecture, Program, context_limit};
 
 /// The context of a model whose config states none, and the longest of any.
@@ -27,18 +27,20 @@ impl Job {
         for program in &mut programs {
             program.drafts = options.drafts > 0 && program.rank.is_in_last_stage();
         }
-        // A step holds the draft tokens to verify, and the next drafts.
+        // A step holds the draft tokens to verify and the next drafts, after any that are being verified.
         let length = options.max_length.unwrap_or(usize::MAX);
-        let usable = context(checkpoint)?
-            .min(length.saturating_add(2 * options.drafts))
+        let context = context(checkpoint)?;
+        let usable = context
+            .min(length.saturating_add(3 * options.drafts))
             .max(1)
             .div_ceil(PAGE_TOKENS)
             .saturating_mul(options.max_batch);
         let asked = options
             .cache_tokens
             .map(|tokens| tokens.div_ceil(PAGE_TOKENS).min(usable));
-        let mut outlines = programs.iter().map(Program::outline);
-        let has_cache = outlines.any(|outline| outline.is_ok_and(|it| !it.caches.is_empty()));
+        let under_way = (options.micro_batches() + 1) * options.step_limits(device).tokens;
+        let cache_groups = CacheGroups::new(&whole.caches, context, options.max_batch, under_way);
+        let has_cache = !whole.caches.is_empty();
         let capacity = |pages, slots| CacheCapacity {
             pages: if has_cache { pages } else { 0 },
             slots,
@@ -47,6 +49,8 @@ impl Job {
             checkpoint: checkpoint.clone(),
             options: options.clone(),
             device,
+            cache_groups,
+            context,
             bounds: CapacityBounds {
                 least: capacity(asked.unwrap_or(1), 1),
                 most: capacity(asked.unwrap_or(usable), options.max_batch),
@@ -56,6 +60,6 @@ impl Job {
     }
 }
 
-pub(crate) fn context(checkpoint: &Checkpoint) -> Result<usize> {
+fn context(checkpoint: &Checkpoint) -> Result<usize> {
     Ok(context_limit(checkpoint.config())?.map_or(MAX_CONTEXT, |limit| limit.min(MAX_CONTEXT)))
 }

@@ -24,7 +24,6 @@ use crate::exec::{
 };
 use crate::graph::Program;
 
-pub(crate) use self::job::context;
 pub use self::join::{tell_other_ranks, while_busy};
 pub use self::launcher::{check_launcher, launched_rank};
 pub use self::worker::serve_if_rank;
@@ -58,7 +57,7 @@ impl Job {
     /// Refuses what cannot fit in this process, before anything is started.
     fn fit(mut self, programs: &[Program]) -> Result<Self> {
         if self.device == Device::Cpu {
-            self.bounds.most = capacity_that_fits(programs, self.bounds)?;
+            self.bounds.most = capacity_that_fits(programs, &self)?;
         }
         Ok(self)
     }
@@ -111,12 +110,16 @@ impl Executor for SingleRankExecutor {
         self.backend.capacity()
     }
 
-    fn supports_async_scheduling(&self) -> bool {
-        self.backend.supports_async_scheduling()
+    fn fills_in_tokens(&self) -> bool {
+        self.backend.fills_in_tokens()
     }
 
     fn start(&mut self, step: &Step) -> Result<()> {
         self.backend.start(step)
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        self.backend.sample(step)
     }
 
     fn finish(&mut self, step: &Step) -> Result<Vec<Reply>> {

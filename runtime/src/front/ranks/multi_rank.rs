@@ -137,6 +137,11 @@ impl Executor for MultiRankExecutor {
         self.channel.send(self.channel.world(), &Some(step))
     }
 
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        let edits = Vec::from_iter(step.chunks.iter().map(|chunk| &chunk.edits));
+        self.channel.send(self.channel.world(), &edits)
+    }
+
     fn finish(&mut self, _: &Step) -> Result<Vec<Reply>> {
         self.replies()
     }

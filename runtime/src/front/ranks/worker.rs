@@ -131,7 +131,12 @@ pub(super) fn spawn(job: Job, program: Program, channel: Channel) -> Option<Join
 
 fn run_steps(backend: &mut Box<dyn Backend>, channel: &Channel) -> Result<()> {
     channel.send([channel.engine()], &backend.capacity())?;
-    while let Some(step) = channel.receive::<Option<Step>>(channel.engine())? {
+    while let Some(mut step) = channel.receive::<Option<Step>>(channel.engine())? {
+        if step.awaits_edits {
+            backend.start(&step)?;
+            let edits: Vec<_> = channel.receive(channel.engine())?;
+            (step.chunks.iter_mut().zip(edits)).for_each(|(chunk, edits)| chunk.edits = edits);
+        }
         channel.send([channel.engine()], &backend.run(&step)?)?;
     }
     Ok(())

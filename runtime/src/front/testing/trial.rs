@@ -4,7 +4,10 @@ use super::Subject;
 use crate::checkpoint::Checkpoint;
 use crate::core::mapping::Mapping;
 use crate::core::{AllReduce, Device, Dtype, Error, Options, PAGE_TOKENS, Result};
-use crate::exec::{CacheCapacity, CapacityBounds, Job, SequenceChunk, Step, answers};
+use crate::exec::{
+    BlockTable, CacheCapacity, CacheGroup, CacheGroups, CapacityBounds, Job, SequenceChunk, Step,
+    answers,
+};
 use crate::front::ranks;
 use crate::graph::Program;
 use crate::graph::model::Loader;
@@ -74,9 +77,12 @@ impl<'a> Trial<'a> {
                     true => AllReduce::Streams,
                     false => AllReduce::Auto,
                 },
+                warm_up: false,
                 ..Options::default()
             },
             device,
+            cache_groups: CacheGroups(vec![CacheGroup::FULL]),
+            context: total,
             bounds: CapacityBounds {
                 least: capacity,
                 most: capacity,
@@ -90,7 +96,7 @@ impl<'a> Trial<'a> {
             let chunk = SequenceChunk {
                 tokens: (start..end).map(token).collect(),
                 start,
-                pages: (0..end.div_ceil(PAGE_TOKENS) as u32).collect(),
+                block_tables: vec![BlockTable::lowest(end)],
                 logits: true,
                 ..SequenceChunk::default()
             };

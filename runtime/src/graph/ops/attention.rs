@@ -135,6 +135,7 @@ impl Keys {
             head_width,
             value_width,
             exponents: None,
+            window: usize::MAX,
         };
         match self {
             Self::Paged(cache) | Self::Latent(LatentKeys { cache, .. }) => record.caches[cache],
@@ -271,6 +272,7 @@ impl Recorder {
                 ));
             }
         }
+        self.widen_window(cache, mask.window().unwrap_or(usize::MAX));
         let (keys, softmax) = (Keys::Paged(cache), softmax.checked()?);
         let q = self.narrow_matrix(q)?;
         let (result, out) = self.allocate(&axes, self.dtype);

@@ -22,6 +22,8 @@ pub(crate) struct CacheShape {
     pub value_width: usize,
     /// If it holds FP8, the powers of two that scale its keys and its values.
     pub exponents: Option<[i8; 2]>,
+    /// The most positions that any query sees.
+    pub window: usize,
 }
 
 impl CacheShape {
@@ -132,6 +134,12 @@ impl Recorder {
         Ok((rotated, self.write_kv(k, v, Some(rotation))?))
     }
 
+    /// Notes how far back an attention reads the cache.
+    pub(super) fn widen_window(&self, cache: CacheId, window: usize) {
+        let shape = &mut self.record.borrow_mut().caches[cache];
+        shape.window = shape.window.max(window);
+    }
+
     fn write_kv(&self, k: Tensor, v: Tensor, rotation: Option<Rotary>) -> Result<Cache> {
         let (k_axes, v_axes) = (self.view(k).axes, self.view(v).axes);
         let (keys, values) = (heads(&k_axes)?, heads(&v_axes)?);
@@ -183,6 +191,7 @@ pub(super) fn heads(axes: &[Axis]) -> Result<CacheShape> {
             head_width: width.len,
             value_width: width.len,
             exponents: None,
+            window: 1,
         }),
         _ => Err(Error::Model(
             "attention needs an axis of tokens and one of head width".into(),

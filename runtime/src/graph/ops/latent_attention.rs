@@ -54,6 +54,7 @@ impl Recorder {
                 axis.name
             )));
         }
+        self.widen_window(cache, usize::MAX);
         let shape = self.record.borrow().caches[cache];
         let softmax = Softmax::scaled(scale, key_width[0].len + shape.head_width).checked()?;
         // Every bucket has the weight buffers of both forms.

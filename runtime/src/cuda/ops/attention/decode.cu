@@ -222,7 +222,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     // A unit is the heads that a block serves, of one sequence.
     const int unit = blockIdx.x % int(units), split = blockIdx.x / int(units);
-    const Tile tile = tiles[unit / (KV_HEADS * BLOCKS_PER_GROUP)];
+    const int sequence = unit / (KV_HEADS * BLOCKS_PER_GROUP), sequences = work->decoding;
+    const Tile tile = tiles[sequence];
     const int kv_head = unit / BLOCKS_PER_GROUP % KV_HEADS;
     const int in_group = unit % BLOCKS_PER_GROUP * HEADS;
     const int first_head = kv_head * GROUP + in_group, heads = min(HEADS, GROUP - in_group);
@@ -233,7 +234,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     const int splits = max(1, ceil_div(position - origin, length));
     // A block with no work keeps its place. The next matmul would take it, and then put two blocks
     // on some SMs, because attention leaves no registers for one on others.
-    if (tile.rows == 0 || split >= splits) return wait_for_earlier_kernels();
+    if (sequence >= sequences || split >= splits) return wait_for_earlier_kernels();
     const int end = min(position, origin + (split + 1) * length);
     const auto offset_of = [&](int at) {
         return cache_row(page_lists[tile.first_page + at / PAGE_TOKENS], kv_head, at) * KEY_PITCH;

@@ -24,6 +24,7 @@ params! {
         values: *mut Cached,
         out: *mut T,
         tiles: *const Tile,
+        work: *const AttentionWork,
         page_lists: *const i32,
         partials: *mut Partial,
         counters: *mut u32,
@@ -82,8 +83,9 @@ impl Lowering<'_> {
 
         let [q, k, v] = inputs.map(|matrix| self.address(matrix));
         let [keys, values] = self.addresses.caches[write.cache];
-        let units = self.shape.tiles * shape.heads * group.div_ceil(heads);
+        let units = self.shape.sequences * shape.heads * group.div_ceil(heads);
         let splits = (self.target.multiprocessors / units).clamp(1, MAX_SPLITS);
+        let at = self.pages_of(Some(write.cache));
         let params = DecodeParams {
             q,
             k,
@@ -91,7 +93,8 @@ impl Lowering<'_> {
             keys,
             values,
             out: self.address(attend.out),
-            tiles: self.step(0),
+            tiles: self.step(at.tiles),
+            work: self.step(at.work),
             page_lists: self.step(self.shape.layout().page_lists),
             partials: self.addresses.partials,
             counters: self.addresses.counters,

@@ -34,11 +34,9 @@ struct Stage {
 };
 static_assert(2 * sizeof(Stage) == SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash(PARAMS) {
-    let_next_kernel_start();
+DEVICE void attend(const Tile tile, const T* q, const T* q_tails, const Memory& memory, T* out,
+                   const int* page_lists, CacheScales scales) {
     extern __shared__ Stage stages[];
-    const Tile tile = tiles[blockIdx.x / (KV_HEADS * GROUP)];
-    if (tile.rows == 0) return leave_early();
     const int head = blockIdx.x % (KV_HEADS * GROUP), skipped = threadIdx.x / 32 * WARP_ROWS;
     const int end = tile.first_position + tile.rows;
     const int rows = tile.rows - skipped, position = tile.first_position + skipped;
@@ -50,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash(PAR
         return GATHERED ? listed : key < end ? page_lists[listed] : 0;
     };
     const auto start_loading = [&](Stage& stage, int page, int key) {
-        stage.start_loading({keys, key_tails, values}, page, head / GROUP, key, end - key);
+        stage.start_loading(memory, page, head / GROUP, key, end - key);
     };
     int key = first_visible(tile.first_position) / KEYS * KEYS;
     int page = page_of(key);
@@ -83,4 +81,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash(PAR
         queries.mix(stages[stage].values);
     }
     queries.write(out + (row * KV_HEADS * GROUP + head) * VALUE_WIDTH, rows);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash(PARAMS) {
+    let_next_kernel_start();
+    constexpr int HEADS = KV_HEADS * GROUP;
+    const int end = work->decoding + work->prompt_tiles;
+    UNROLL_BY(1)
+    for (int at = skips_decoding * work->decoding + blockIdx.x / HEADS; at < end;
+         at += gridDim.x / HEADS) {
+        attend(tiles[at], q, q_tails, {keys, key_tails, values}, out, page_lists, scales);
+        __syncthreads();
+    }
+    leave_early();
 }

@@ -4,13 +4,14 @@ use super::with_softmax;
 use crate::core::{PAGE_TOKENS, Result};
 use crate::cuda::compile::{HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, files, params};
 use crate::cuda::lower::{Launch, Lowering, TILE_ROWS, Tactic};
-use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, cache_scales, with_cache};
+use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, Tokens, cache_scales, with_cache};
 use crate::cuda::sys::{Address, Attention, Geometry};
 use crate::graph::ops::{Attend, DenseKeys, ExpandedKeys, Operation, Softmax};
 use crate::graph::{CacheId, Matrix, StepSize};
 
 /// Less takes only microseconds on any kernel, and is not worth the time that cuDNN takes to plan.
 const LEAST_LIBRARY_FLOPS: f64 = 1e9;
+const SPARE_TILES: usize = 8;
 
 params! {
     struct FlashParams {
@@ -21,6 +22,8 @@ params! {
         values: *const Cached,
         out: *mut T,
         tiles: *const Tile,
+        work: *const AttentionWork,
+        skips_decoding: i32,
         page_lists: *const i32,
         scales: CacheScales,
     }
@@ -38,12 +41,17 @@ params! {
 }
 
 impl Lowering<'_> {
-    pub(super) fn flash_paged(&self, attend: &Attend, cache: CacheId) -> Result<KernelLaunch> {
+    pub(super) fn flash_paged(
+        &self,
+        attend: &Attend,
+        cache: CacheId,
+        tokens: Tokens,
+    ) -> Result<KernelLaunch> {
         if self.suits_hopper_causal(attend) && self.tactic != Tactic::WithoutTma {
-            return Ok(self.hopper_causal(attend, cache));
+            return Ok(self.hopper_causal(attend, cache, tokens));
         }
         let [keys, values] = self.addresses.caches[cache];
-        self.causal(attend, None, [keys, 0, values])
+        self.causal(attend, tokens, None, [keys, 0, values])
     }
 
     pub(super) fn flash_expanded(
@@ -53,6 +61,7 @@ impl Lowering<'_> {
     ) -> Result<KernelLaunch> {
         self.causal(
             attend,
+            Tokens::All,
             Some(keys.q_rope),
             [keys.k, keys.k_rope, keys.v].map(|rows| self.address(rows)),
         )
@@ -119,9 +128,11 @@ impl Lowering<'_> {
     fn causal(
         &self,
         attend: &Attend,
+        tokens: Tokens,
         tail: Option<Matrix>,
         [keys, key_tails, values]: [Address; 3],
     ) -> Result<KernelLaunch> {
+        let at = self.pages_of(attend.keys.cache());
         let params = FlashParams {
             q: self.address(attend.q),
             q_tails: tail.map_or(0, |tail| self.address(tail)),
@@ -129,11 +140,18 @@ impl Lowering<'_> {
             key_tails,
             values,
             out: self.address(attend.out),
-            tiles: self.step(0),
+            tiles: self.step(at.tiles),
+            work: self.step(at.work),
+            skips_decoding: (tokens == Tokens::OfPrompts).into(),
             page_lists: self.step(self.shape.layout().page_lists),
             scales: cache_scales(attend.keys.shape(self.record)),
         };
-        let mut launch = self.any_tiles("flash", attend, tail, self.shape.tiles, params)?;
+        // A shape has room for far more tiles than most steps have, so blocks go on to any further ones.
+        let tiles = self
+            .shape
+            .tiles()
+            .min(self.shape.bucket.tokens.div_ceil(TILE_ROWS) + SPARE_TILES);
+        let mut launch = self.any_tiles("flash", attend, tail, tiles, params)?;
         launch.source = launch.source.then(files!["flash.cu"]);
         Ok(launch)
     }

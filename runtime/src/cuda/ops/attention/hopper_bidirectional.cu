@@ -3,7 +3,7 @@
 struct Jobs {
     static constexpr int BOX_ROWS = KEYS;
 
-    int query_count, key_count;
+    int query_count, key_count, blocks;
 
     DEVICE int tiles() const { return ceil_div(query_count, TILE_ROWS); }
     DEVICE int count() const { return tiles() * KV_HEADS * GROUP; }
@@ -21,5 +21,5 @@ struct Jobs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_bidirectional(PARAMS) {
-    run_jobs(Jobs{query_count, key_count}, q, keys, values, out);
+    run_jobs(Jobs{query_count, key_count, int(gridDim.x)}, q, keys, values, out);
 }

@@ -5,7 +5,7 @@ struct Jobs {
 
     const Tile* tiles;
     const int* page_lists;
-    int tile_count;
+    int tile_count, blocks;
 
     DEVICE int count() const { return tile_count * HEADS; }
 
@@ -33,5 +33,10 @@ struct Jobs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_causal(PARAMS) {
-    run_jobs(Jobs{tiles, page_lists, tile_count}, q, keys, values, out);
+    const int skipped = skips_decoding * work->decoding;
+    const int blocks = is_beside ? blocks_for_prompts(*work) : gridDim.x;
+    if (blockIdx.x >= blocks) return;
+    const Jobs jobs = {tiles + skipped, page_lists, work->decoding + work->prompt_tiles - skipped,
+                       blocks};
+    run_jobs(jobs, q, keys, values, out);
 }

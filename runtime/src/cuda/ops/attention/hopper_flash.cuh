@@ -39,13 +39,11 @@ struct Job {
 // Blocks take jobs to and fro, which evens out a list that has the longest first.
 template <class Jobs, class Visit>
 DEVICE void each_job(const Jobs& jobs, Visit visit) {
-    for (int round = 0; round * gridDim.x < jobs.count(); round++) {
+    for (int round = 0; round * jobs.blocks < jobs.count(); round++) {
         const int number =
-            round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+            round * jobs.blocks + (round % 2 ? jobs.blocks - 1 - blockIdx.x : blockIdx.x);
         if (number >= jobs.count()) return;
-        const Job job = jobs.at(number);
-        if (job.rows == 0) return;
-        visit(job);
+        visit(jobs.at(number));
     }
 }
 

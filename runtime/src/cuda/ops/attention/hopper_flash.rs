@@ -6,7 +6,7 @@ use crate::cuda::compile::{
     CLUSTERS, File, HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, TMA, files, params,
 };
 use crate::cuda::lower::{Lowering, TILE_ROWS, Tactic, WARPGROUP_THREADS};
-use crate::cuda::ops::kv_cache::{KV_CACHE, with_cache};
+use crate::cuda::ops::kv_cache::{KV_CACHE, Tokens, with_cache};
 use crate::cuda::sys::{Dimension, TensorMap};
 use crate::graph::ops::{Attend, DenseKeys};
 use crate::graph::{CacheId, Matrix};
@@ -24,7 +24,9 @@ params! {
         out: *mut T,
         tiles: *const Tile,
         page_lists: *const i32,
-        tile_count: i32,
+        work: *const AttentionWork,
+        skips_decoding: i32,
+        is_beside: i32,
     }
 }
 
@@ -55,8 +57,14 @@ impl Lowering<'_> {
             && inputs.iter().all(|rows| rows.is_aligned() && rows.rows > 0)
     }
 
-    pub(super) fn hopper_causal(&self, attend: &Attend, cache: CacheId) -> KernelLaunch {
-        let (width, tiles) = (self.record.caches[cache].head_width, self.shape.tiles);
+    pub(super) fn hopper_causal(
+        &self,
+        attend: &Attend,
+        cache: CacheId,
+        tokens: Tokens,
+    ) -> KernelLaunch {
+        let (width, tiles) = (self.record.caches[cache].head_width, self.shape.tiles());
+        let at = self.pages_of(Some(cache));
         // The step names only pages that exist.
         let positions = Dimension {
             size: i32::MAX as usize,
@@ -73,12 +81,17 @@ impl Lowering<'_> {
             keys,
             values,
             out: self.address(attend.out),
-            tiles: self.step(0),
+            tiles: self.step(at.tiles),
             page_lists: self.step(self.shape.layout().page_lists),
-            tile_count: tiles as i32,
+            work: self.step(at.work),
+            skips_decoding: (tokens == Tokens::OfPrompts).into(),
+            is_beside: (tokens == Tokens::OfPrompts && self.attends_side_by_side(attend)).into(),
         };
         self.any_hopper(
-            ("hopper_causal", files!["hopper_causal.cu"]),
+            (
+                "hopper_causal",
+                files!["side_by_side.cuh", "hopper_causal.cu"],
+            ),
             attend,
             tiles,
             PAGED_KEYS,

@@ -84,8 +84,12 @@ impl Lowering<'_> {
         let at = self.shape.layout();
         let [cached_keys, latents] = self.addresses.caches[cache];
         let (out, partials) = (self.address(attend.out), self.addresses.partials);
-        let [positions, first_pages, page_lists] =
-            [at.positions, at.first_pages, at.page_lists].map(|list| self.step(list));
+        let [positions, first_pages, page_lists] = [
+            at.positions,
+            self.pages_of(Some(cache)).first_pages,
+            at.page_lists,
+        ]
+        .map(|list| self.step(list));
         let files = files![
             TENSOR_CORES,
             KV_CACHE,

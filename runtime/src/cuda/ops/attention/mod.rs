@@ -1,5 +1,6 @@
 //! Chooses the kernel for an attention, by where its keys come from.
 
+mod batch_decode;
 mod decode;
 mod flash;
 mod hopper_flash;
@@ -8,10 +9,12 @@ mod mla;
 use self::hopper_flash::PAGED_KEYS;
 use crate::core::{Error, PAGE_TOKENS, Result};
 use crate::cuda::compile::Source;
+use crate::cuda::lower::knob;
 use crate::cuda::lower::{
     Fusion, Launch, Lower, Lowering, Matcher, Resource, STATIC_SHARED_BYTES, Tactic,
     TuningCandidate, WARPGROUP_ROWS, fused,
 };
+use crate::cuda::ops::kv_cache::Tokens;
 use crate::cuda::sys::Target;
 use crate::graph::Matrix;
 use crate::graph::ops::{Attend, CacheShape, Keys, KvWrite, Mask, Op};
@@ -20,11 +23,14 @@ pub(crate) const MAX_HEAD_WIDTH: usize = 512;
 
 /// Room for the partial results of split attention.
 pub(crate) fn partial_results_bytes(target: Target) -> usize {
-    decode::scratch_bytes(target).max(mla::scratch_bytes(target))
+    decode::scratch_bytes(target)
+        .max(batch_decode::scratch_bytes(target))
+        .max(mla::scratch_bytes(target))
 }
 
-/// RoPE, the cache write and attention, for one token of each sequence.
-struct Decode<'a>(&'a KvWrite, &'a Attend);
+/// RoPE, the cache write and attention. Sequences that decode take one kernel for all three, and prompts
+/// the kernels that suit them.
+struct Paged<'a>(&'a KvWrite, &'a Attend);
 
 pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
     let [Op::KvWrite(write), Op::Attend(attend), ..] = cx.ops else {
@@ -33,17 +39,46 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
     let takes_queries =
         (write.rotation.as_ref()).is_none_or(|q| q.out == attend.q && cx.has_one_reader(q.out));
     let reads_it = matches!(attend.keys, Keys::Paged(cache) if cache == write.cache);
-    fused(Decode(write, attend), 2).filter(|_| cx.decodes && reads_it && takes_queries)
+    fused(Paged(write, attend), 2).filter(|_| reads_it && takes_queries)
 }
 
-impl Lower for Decode<'_> {
+impl Lower for Paged<'_> {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
-        Ok(vec![Launch::Kernel(cx.decode(self.0, self.1)?)])
+        let Self(write, attend) = *self;
+        let prompts = |tokens| -> Result<_> {
+            let kv_write = cx.kv_write(write.rotation.as_ref(), Some(write), tokens);
+            Ok(Vec::from(
+                [kv_write, cx.flash_paged(attend, write.cache, tokens)?].map(Launch::Kernel),
+            ))
+        };
+        let decode = || match cx.suits_batch_decode(attend) {
+            true => Ok(Launch::Kernel(cx.batch_decode(write, attend))),
+            false => cx.decode(write, attend).map(Launch::Kernel),
+        };
+        if cx.shape.decodes {
+            Ok(vec![decode()?])
+        } else if cx.shape.sequences == 1 {
+            prompts(Tokens::All)
+        } else if cx.attends_side_by_side(attend) {
+            Ok(vec![
+                Launch::Fork(prompts(Tokens::OfPrompts)?),
+                decode()?,
+                Launch::Join,
+            ])
+        } else {
+            Ok([decode()?]
+                .into_iter()
+                .chain(prompts(Tokens::OfPrompts)?)
+                .collect())
+        }
     }
 
     fn candidate(&self, cx: &Lowering) -> Option<TuningCandidate> {
-        let splits =
-            cx.shape.tiles * cx.record.caches[self.0.cache].heads * 2 <= cx.target.multiprocessors;
+        if !cx.shape.decodes {
+            return self.1.candidate(cx);
+        }
+        let splits = cx.shape.sequences * cx.record.caches[self.0.cache].heads * 2
+            <= cx.target.multiprocessors;
         let others = [128, 64].map(Tactic::Split).into_iter().filter(|_| splits);
         Some(TuningCandidate::new(
             "decoding attention",
@@ -61,7 +96,11 @@ impl Lower for Attend {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
         match (self.keys, self.mask) {
             (Keys::Paged(cache), Mask::Causal | Mask::SlidingWindow(_)) => {
-                Ok(vec![Launch::Kernel(cx.flash_paged(self, cache)?)])
+                Ok(vec![Launch::Kernel(cx.flash_paged(
+                    self,
+                    cache,
+                    Tokens::All,
+                )?)])
             }
             (Keys::Latent(keys), Mask::Causal) => Ok(cx
                 .mla(self, keys)?
@@ -123,6 +162,17 @@ impl Lower for Attend {
 }
 
 impl Lowering<'_> {
+    /// Whether decoding and prompts divide the SMs between them; see `side_by_side.cuh`.
+    fn attends_side_by_side(&self, attend: &Attend) -> bool {
+        let is_mixed = !self.shape.decodes && self.shape.sequences > 1;
+        let uses_tma = self.suits_hopper_causal(attend) && self.tactic != Tactic::WithoutTma;
+        is_mixed
+            && self.target.overlaps
+            && uses_tma
+            && self.suits_batch_decode(attend)
+            && knob("SIDE", 1) == 1
+    }
+
     /// The counts of keys that a block may read at once, from `most` down.
     fn key_counts(&self, most: usize) -> impl Iterator<Item = usize> {
         let most = match self.tactic {

@@ -116,7 +116,7 @@ impl Lower for Convolutions<'_> {
 impl Lowering<'_> {
     fn convolve(&self, Convolution { op, epilogue }: Convolution) -> KernelLaunch {
         let CausalConv1d { x, out, taps, .. } = *op;
-        let (tiles, at) = (self.shape.tiles, self.shape.layout());
+        let (tiles, at) = (self.shape.tiles(), self.shape.layout());
         let segments = if self.shape.decodes {
             1
         } else {
@@ -154,7 +154,7 @@ impl Lowering<'_> {
                 .map_or(0, |bias| self.addresses.weight_buffers[bias]),
             history: self.addresses.states[op.state],
             out: self.address(out),
-            tiles: self.step(0),
+            tiles: self.step(self.pages_of(None).tiles),
             sequences: self.step(at.chunks),
             token_sequences: self.step(at.token_chunks),
             epilogue: self.operands(epilogue),

@@ -3,7 +3,7 @@
 use crate::core::{PAGE_TOKENS, Result};
 use crate::cuda::compile::{File, KernelLaunch, Source, cuda_struct, files, params};
 use crate::cuda::lower::{
-    Launch, Lower, Lowering, Resource, THREADS, Tile, TuningCandidate, lanes,
+    AttentionWork, Launch, Lower, Lowering, Resource, THREADS, Tile, TuningCandidate, lanes,
 };
 use crate::graph::Matrix;
 use crate::graph::ops::{Angles, CacheShape, GatherKv, KvWrite, Rotary};
@@ -33,11 +33,21 @@ params! {
     }
 }
 
+/// Which of a step's tokens a launch is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Tokens {
+    All,
+    /// Those that decode have a launch of their own.
+    OfPrompts,
+}
+
 impl Lower for KvWrite {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
-        Ok(vec![Launch::Kernel(
-            cx.kv_write(self.rotation.as_ref(), Some(self)),
-        )])
+        Ok(vec![Launch::Kernel(cx.kv_write(
+            self.rotation.as_ref(),
+            Some(self),
+            Tokens::All,
+        ))])
     }
 
     fn candidate(&self, _: &Lowering) -> Option<TuningCandidate> {
@@ -91,7 +101,12 @@ impl Lower for GatherKv {
 
 impl Lowering<'_> {
     /// Rotates queries by their positions, or writes the cache, or both.
-    pub fn kv_write(&self, rotary: Option<&Rotary>, write: Option<&KvWrite>) -> KernelLaunch {
+    pub fn kv_write(
+        &self,
+        rotary: Option<&Rotary>,
+        write: Option<&KvWrite>,
+        tokens: Tokens,
+    ) -> KernelLaunch {
         let shape = match write {
             Some(write) => self.record.caches[write.cache],
             None => {
@@ -101,6 +116,7 @@ impl Lowering<'_> {
                     head_width,
                     value_width: head_width,
                     exponents: None,
+                    window: usize::MAX,
                 }
             }
         };
@@ -115,7 +131,7 @@ impl Lowering<'_> {
             rotary.map_or(0, |rotary| rotary.x.width / shape.head_width),
         );
 
-        let at = self.shape.layout();
+        let at = self.pages_of(write.map(|write| write.cache));
         let address = |matrix: Option<Matrix>| matrix.map_or(0, |matrix| self.address(matrix));
         let [q, k, v] = inputs.map(address);
         let [keys, values] = write.map_or([0; 2], |write| self.addresses.caches[write.cache]);
@@ -126,8 +142,11 @@ impl Lowering<'_> {
             rotated: address(rotary.map(|rotary| rotary.out)),
             keys,
             values,
-            positions: self.step(at.positions),
-            token_pages: self.step(at.token_pages),
+            positions: self.step(self.shape.layout().positions),
+            token_pages: self.step(match tokens {
+                Tokens::All => at.token_pages,
+                Tokens::OfPrompts => at.prompt_pages,
+            }),
             scales: cache_scales(shape),
         };
         KernelLaunch::new(source, self.shape.bucket.tokens, THREADS, params)
@@ -189,6 +208,7 @@ pub(crate) fn with_cache(source: Source, shape: CacheShape) -> Source {
     source
         .declare::<CacheScales>()
         .declare::<Tile>()
+        .declare::<AttentionWork>()
         .cached("Cached", shape.exponents.is_some())
         .int("HEAD_WIDTH", shape.head_width)
         .int("VALUE_WIDTH", shape.value_width)

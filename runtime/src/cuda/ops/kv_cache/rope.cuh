@@ -9,15 +9,19 @@ constexpr bool ROTATES = PAIRS > 0;
 struct Turn {
     float cosines[PAIRS + 1], sines[PAIRS + 1];
 
+    // By a whole block, or by one warp.
+    template <bool BY_WARP = false>
     DEVICE void set(int position) {
         if constexpr (ROTATES) {
-            for (int pair = threadIdx.x; pair < PAIRS; pair += blockDim.x) {
+            const int threads = BY_WARP ? 32 : blockDim.x;
+            for (int pair = BY_WARP ? threadIdx.x % 32 : threadIdx.x; pair < PAIRS;
+                 pair += threads) {
                 float sine, cosine;
                 sincosf(position * FREQUENCIES[pair], &sine, &cosine);
                 cosines[pair] = cosine * MAGNITUDE;
                 sines[pair] = sine * MAGNITUDE;
             }
-            __syncthreads();
+            BY_WARP ? __syncwarp() : __syncthreads();
         }
     }
 

@@ -5,24 +5,6 @@
 
 static_assert(TILE_WIDTH == 128);
 
-// Starts `c = a * b^T` for 64 x 128 x 32, or `c += ..` if it `adds`.
-DEVICE void start_fp8_product(float (&c)[16][4], u64 a, u64 b, int adds) {
-#define SUMS(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
-#define MORE_SUMS(n) SUMS(n), SUMS(n + 1), SUMS(n + 2), SUMS(n + 3)
-    asm volatile(
-        "{.reg .pred adds; setp.ne.b32 adds, %66, 0;"
-        "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-        "%64, %65, adds, 1, 1;}"
-        : MORE_SUMS(0), MORE_SUMS(4), MORE_SUMS(8), MORE_SUMS(12)
-        : "l"(a), "l"(b), "r"(adds));
-#undef MORE_SUMS
-#undef SUMS
-}
-
 struct Stage {
     static constexpr int LINGERS = 0;
     static constexpr bool READS_QUANTIZED = true;
@@ -43,7 +25,7 @@ struct Stage {
         pin(terms);
         begin_products();
         UNROLL for (int chunk = 0; chunk < 8; chunk += 2) {
-            start_fp8_product(terms, rows + chunk, columns + chunk, chunk);
+            start_wgmma(terms, rows + chunk, columns + chunk, chunk);
         }
         end_product_group();
         meanwhile();

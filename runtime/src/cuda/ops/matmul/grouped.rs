@@ -166,10 +166,10 @@ impl Lowering<'_> {
                 EPILOGUE,
                 "grouped_gemm.cu"
             ]);
-        let source = if wgmma && !has_fp8 {
-            source.wgmma(dtype, width)
-        } else {
-            source
+        let source = match (wgmma, has_fp8) {
+            (true, true) => source.fp8_wgmma(width),
+            (true, false) => source.wgmma(dtype, width),
+            (false, _) => source,
         };
         let stage_bytes = (MANY_ROWS + width) * row_bytes;
         let most = match self.tactic {

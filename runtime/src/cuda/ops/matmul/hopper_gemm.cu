@@ -4,11 +4,12 @@
 // the tile's weights. A block goes on from tile to tile, so the ring fills during an epilogue. Its
 // first weights are fetched before the earlier kernels have ended.
 //
-// Given: a 16-bit T, DEPTH, HAS_BIAS, Warpgroups, the TILE_ROWS of `x` and the TILE_WIDTH of weight
-// rows in a tile, and STAGES of LINES each. A cluster has either SHARERS, which multiply by the
-// same weights and each fetch a part of them for all, or SPLITS, which divide the depth of one
-// tile.
+// Given: a 16-bit T, the format of both sides, their DEPTH in pairs of bytes, HAS_BIAS, WARPGROUPS,
+// the TILE_ROWS of `x` and the TILE_WIDTH of weight rows in a tile, and STAGES of LINES each. The
+// blocks of a cluster either MULTICAST the same weights, each fetching a part for all, or are
+// SPLITS of the depth of one tile.
 
+constexpr bool IS_FP8 = ELEMENT == E4M3;
 constexpr int LINE = 8 * PER_CHUNK<T>;
 constexpr int CLUSTER = MULTICAST * SPLITS;
 constexpr int STEPS = ceil_div(DEPTH, SPLITS * LINES * LINE);
@@ -108,8 +109,72 @@ DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const TensorMap& x, const T
     });
 }
 
-DEVICE void multiply(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at,
-                     int warpgroup) {
+// Those of a thread's two rows, and of the tile's weights.
+struct Scales {
+    const float* of_x;
+    Matrix weights;
+    int rows, upper, first_column;
+
+    DEVICE float x(int side, int block = 0) const {
+        return of_x[i64(block) * rows + min(upper + 8 * side, rows - 1)];
+    }
+
+    DEVICE float of_run(int run, int block) const {
+        const int column = min(first_column + run * RUN % TILE_COLUMNS, COLUMNS - 1);
+        return reinterpret_cast<const float*>(
+            weights.block_scales(run * RUN / TILE_COLUMNS * COLUMNS + column))[block];
+    }
+};
+
+// FP8 tensor cores keep only 14 bits of a sum. So each stage, or each block that has scales, is
+// multiplied by itself and then added in f32.
+DEVICE void multiply_in_terms(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at,
+                              int warpgroup, const Scales& scales) {
+    constexpr int TERM_WIDTH = INSTRUCTION_WIDTH, TERM_LINES = HAS_BLOCK_SCALES ? 1 : LINES,
+                  RUNS = TILE_WIDTH / RUN;
+    float terms[TERM_WIDTH / 8][4] = {};
+    UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
+        float x_scales[LINES][2], weight_scales[LINES][RUNS];
+        UNROLL for (int line = 0; line < LINES * HAS_BLOCK_SCALES; line++) {
+            const int block = min(int(blockIdx.x % SPLITS * STEPS + step) * LINES + line,
+                                  ceil_div(DEPTH, LINE) - 1);
+            UNROLL for (int side = 0; side < 2; side++) x_scales[line][side] =
+                scales.x(side, block);
+            UNROLL for (int run = 0; run < RUNS; run++) weight_scales[line][run] =
+                scales.of_run(run, block);
+        }
+        ring.wait(at);
+        UNROLL for (int first = 0; first < TILE_WIDTH; first += TERM_WIDTH) {
+            UNROLL for (int line = 0; line < LINES; line += TERM_LINES) {
+                pin(terms);
+                begin_products();
+                UNROLL for (int chunk = 0; chunk < 8 * TERM_LINES; chunk += 2) {
+                    const Strip& strip = shared.stages[at.stage][line + chunk / 8];
+                    start_wgmma(
+                        terms, describe_lines(&strip.x[0] + warpgroup * WARPGROUP_ROWS) + chunk % 8,
+                        describe_lines(strip.weights + first) + chunk % 8, chunk > 0);
+                }
+                end_product_group();
+                wait_for_products<0>();
+                pin(terms);
+                if (first + TERM_WIDTH == TILE_WIDTH && line + TERM_LINES == LINES)
+                    ring.emptied[at.stage].arrive<MULTICAST>();
+                UNROLL for (int index = 0; index < TERM_WIDTH / 2; index++) {
+                    const int fragment = first / 8 + index / 4;
+                    const float scale = HAS_BLOCK_SCALES
+                                            ? x_scales[line][index % 4 / 2] *
+                                                  weight_scales[line][fragment * 8 / RUN]
+                                            : 1.0f;
+                    sums[fragment][index % 4] += terms[index / 4][index % 4] * scale;
+                }
+            }
+        }
+    }
+}
+
+template <class Sums>
+DEVICE void multiply_whole(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at,
+                           int warpgroup) {
     int last = 0;
     UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
         ring.wait(at);
@@ -133,6 +198,16 @@ DEVICE void multiply(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cursor<STAG
     wait_for_products<0>();
     pin(sums);
     if (LINGERS) ring.emptied[last].arrive<MULTICAST>();
+}
+
+template <class Sums>
+DEVICE void multiply(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at,
+                     int warpgroup, const Scales& scales) {
+    if constexpr (IS_FP8) {
+        multiply_in_terms(sums, shared, ring, at, warpgroup, scales);
+    } else {
+        multiply_whole(sums, shared, ring, at, warpgroup);
+    }
 }
 
 DEVICE void share_sums(const Sums& sums, Shared& shared, bool has_rows) {
@@ -160,10 +235,12 @@ DEVICE float4 whole_sums(const Sums& sums, const Shared& shared, int fragment) {
 struct Results {
     float parts[2][PARTS][LANES];
 
-    DEVICE Results(const Sums& sums, const Shared& shared, int run, const T* bias) {
+    DEVICE Results(const Sums& sums, const Shared& shared, int run, int column, const T* bias,
+                   const Matrix& weights, const float (&x_scales)[2]) {
         UNROLL for (int part = 0; part < PARTS; part++) {
-            float biases[LANES];
-            if (HAS_BIAS) load(bias + part * COLUMNS, biases);
+            float biases[LANES], scales[LANES];
+            if (HAS_BIAS) load(bias + part * COLUMNS + column, biases);
+            if (HAS_ROW_SCALES) load(weights.row_scales() + part * COLUMNS + column, scales);
             UNROLL for (int lane = 0; lane < LANES; lane += 2) {
                 const float4 four =
                     whole_sums(sums, shared, (part * TILE_COLUMNS + run * RUN) / 8 + lane / 2);
@@ -171,6 +248,9 @@ struct Results {
                 parts[1][part][lane] = four.z, parts[1][part][lane + 1] = four.w;
             }
             UNROLL for (int index = 0; index < 2 * LANES; index++) {
+                if (HAS_ROW_SCALES)
+                    parts[index / LANES][part][index % LANES] *=
+                        x_scales[index / LANES] * scales[index % LANES];
                 if (HAS_BIAS) parts[index / LANES][part][index % LANES] += biases[index % LANES];
             }
         }
@@ -196,15 +276,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_gemm(PARAMS) {
         Cursor<STAGES> at;
         each_tile(rows, [&](int first_row, int first_column) {
             Sums sums = {};
-            multiply(sums, shared, ring, at, warpgroup);
             const int upper = first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+            const Scales scales = {x_scales, packed, rows, upper, first_column};
+            const float of_rows[] = {HAS_ROW_SCALES ? scales.x(0) : 1.0f,
+                                     HAS_ROW_SCALES ? scales.x(1) : 1.0f};
+            multiply(sums, shared, ring, at, warpgroup, scales);
             if constexpr (SPLITS > 1) share_sums(sums, shared, upper < rows);
             // Splits deal out the runs.
             UNROLL_BY(SPLITS > 1 ? 1 : TILE_COLUMNS)
             for (int run = blockIdx.x % SPLITS; run < TILE_COLUMNS / RUN; run += SPLITS) {
                 const int column = first_column + run * RUN + threadIdx.x % 4 * LANES;
                 if (upper >= rows || column >= COLUMNS) break;
-                const Results results(sums, shared, run, bias + column);
+                const Results results(sums, shared, run, column, bias, scales.weights, of_rows);
                 finish(results.parts[0], upper, column, out, epilogue);
                 if (upper + 8 < rows) finish(results.parts[1], upper + 8, column, out, epilogue);
             }

@@ -1,6 +1,7 @@
 //! Our GEMM for Hopper, with TMA, wgmma and any epilogue.
 
 use super::gemv::ATTENTION_BYTES;
+use crate::core::{Element, Packed};
 use crate::cuda::compile::{
     CLUSTERS, HOPPER, KernelLaunch, Source, TENSOR_CORES, TMA, files, params,
 };
@@ -30,6 +31,8 @@ params! {
     struct HopperGemmParams {
         x: TensorMap,
         weight: TensorMap,
+        packed: *const u8,
+        x_scales: *const f32,
         bias: *const T,
         out: *mut Out,
         rows: i32,
@@ -45,8 +48,14 @@ pub(crate) fn suits_tiles(
     target: Target,
 ) -> bool {
     let columns = epilogue.map_or(matmul.out.width, Region::width);
+    let is_fp8 = |packed: Packed| {
+        let has_whole_runs = packed.format.block.is_none() || packed.block_rows.is_multiple_of(RUN);
+        packed.format.element == Element::E4M3 && matmul.quantized.is_some() && has_whole_runs
+    };
     target.has_wgmma_for(record.dtype(matmul.x))
-        && record.weight_buffers[matmul.weight].packed().is_none()
+        && record.weight_buffers[matmul.weight]
+            .packed()
+            .is_none_or(is_fp8)
         && matmul.batches == 1
         && matmul.x.is_aligned()
         && matmul.x.width > 0
@@ -82,6 +91,9 @@ impl Lowering<'_> {
         if matmul.x.rows <= WARPGROUP_ROWS {
             return Some(tiling);
         }
+        if matmul.quantized.is_some() && crate::cuda::lower::knob("FP8_LIB", 0) == 1 {
+            return None;
+        }
         let at_once = self.target.multiprocessors / tiling.multicast;
         let area = tiling.multicast * tile_rows(matmul) * tiling.width;
         let run = tiling.tiles(matmul).next_multiple_of(at_once) * area;
@@ -92,12 +104,48 @@ impl Lowering<'_> {
 
     /// Those that are worth timing, the likeliest first.
     pub(super) fn tilings(&self, matmul: &Matmul, epilogue: Option<&Region>) -> Vec<Tiling> {
+        self.tilings_in(matmul, epilogue, false)
+    }
+    fn tilings_in(
+        &self,
+        matmul: &Matmul,
+        epilogue: Option<&Region>,
+        is_inner: bool,
+    ) -> Vec<Tiling> {
         let (rows, multiprocessors) = (matmul.x.rows, self.target.multiprocessors);
         let plain = |width| Tiling {
             width,
             splits: 1,
             multicast: 1,
         };
+        if crate::cuda::lower::knob("ALL", 0) == 1 && !is_inner {
+            let parts = matmul.out.width / epilogue.map_or(matmul.out.width, Region::width);
+            let mut all = self.tilings_in(matmul, epilogue, true)[..1].to_vec();
+            for width in if rows > 64 {
+                [64, 128, 256]
+            } else {
+                [32, 64, 128]
+            } {
+                for (splits, multicast) in [(1, 1), (2, 1), (4, 1), (8, 1), (1, 2)] {
+                    let it = Tiling {
+                        width,
+                        splits,
+                        multicast,
+                    };
+                    let blocks = it.tiles(matmul) * splits * multicast;
+                    if width >= parts * RUN
+                        && (splits == 1 || blocks <= 132)
+                        && blocks >= 48
+                        && blocks <= 2000
+                        && (multicast == 1 || rows > 128)
+                        && !all.contains(&it)
+                    {
+                        all.push(it);
+                    }
+                }
+            }
+            return all;
+        }
         if rows > WARPGROUP_ROWS {
             let multicast = rows.div_ceil(tile_rows(matmul)).min(2);
             let mut all = vec![
@@ -126,7 +174,7 @@ impl Lowering<'_> {
         let width = wanted.next_power_of_two().min(STREAMED_WIDTH);
         let split = |width| {
             let most =
-                (multiprocessors / plain(width).tiles(matmul)).min(matmul.x.width / LEAST_SPLIT);
+                (multiprocessors / plain(width).tiles(matmul)).min(depth_of(matmul) / LEAST_SPLIT);
             Tiling {
                 splits: 1 << most.clamp(1, MOST_SPLITS).ilog2(),
                 ..plain(width)
@@ -171,12 +219,15 @@ impl Lowering<'_> {
         };
         let stages = (room / (lines * strip_bytes)).min(MOST_STAGES);
 
+        // FP8 needs registers for a term beside the sums.
+        let instruction_width = matmul.quantized.map_or(width, |_| width.min(WIDEST / 2));
         let files = files![
             TENSOR_CORES,
             HOPPER,
             CLUSTERS,
             TMA,
             EPILOGUE,
+            "weights.cuh",
             "hopper_gemm.cu"
         ];
         let source = self
@@ -186,8 +237,8 @@ impl Lowering<'_> {
                 epilogue,
                 VECTOR_LANES,
             )
-            .wgmma(dtype, width)
-            .int("DEPTH", matmul.x.width)
+            .int("INSTRUCTION_WIDTH", instruction_width)
+            .int("DEPTH", depth_of(matmul))
             .flag("HAS_BIAS", matmul.bias.is_some())
             .int("WARPGROUPS", warpgroups)
             .int("TILE_ROWS", rows)
@@ -196,6 +247,21 @@ impl Lowering<'_> {
             .int("LINES", lines)
             .int("MULTICAST", multicast)
             .int("SPLITS", splits);
+        let source = match matmul.quantized {
+            Some(_) => source.fp8_wgmma(instruction_width),
+            None => source.wgmma(dtype, width),
+        };
+        let (mut x, mut x_scales) = (self.map(matmul.x, rows), 0);
+        if let Some(quantized) = matmul.quantized {
+            let at = self.packed_rows(quantized);
+            (x.address, x.width, x.dimensions[0].stride) =
+                (at.values, depth_of(matmul), depth_of(matmul));
+            x_scales = quantized
+                .packed
+                .format
+                .block
+                .map_or(at.row_scales, |_| at.block_scales);
+        }
         let cluster = multicast * splits;
         let blocks = cluster
             * tiling
@@ -203,7 +269,9 @@ impl Lowering<'_> {
                 .min(self.target.multiprocessors / cluster);
         let parts = matmul.out.width / epilogue.map_or(matmul.out.width, Region::width);
         let params = HopperGemmParams {
-            x: self.map(matmul.x, rows),
+            x,
+            x_scales,
+            packed: self.addresses.weight_buffers[matmul.weight],
             weight: self.shuffled_weights(matmul, width / parts.max(multicast)),
             bias: self.bias(matmul),
             out: self.address(matmul.out),
@@ -217,7 +285,11 @@ impl Lowering<'_> {
 
     /// Row `8 * lane + 2 * pair + next` of a run arrives as row `8 * pair + 2 * lane + next`.
     fn shuffled_weights(&self, matmul: &Matmul, box_rows: usize) -> TensorMap {
-        let pitch = self.record.weight_buffers[matmul.weight].pitch;
+        let pitch = matmul
+            .quantized
+            .map_or(self.record.weight_buffers[matmul.weight].pitch, |_| {
+                depth_of(matmul)
+            });
         let dimension = |size, rows, in_box| Dimension {
             size,
             stride: rows * pitch,
@@ -225,7 +297,7 @@ impl Lowering<'_> {
         };
         TensorMap {
             address: self.addresses.weight_buffers[matmul.weight],
-            width: matmul.x.width,
+            width: depth_of(matmul),
             dimensions: vec![
                 dimension(2, 1, 2),
                 dimension(4, 8, 4),
@@ -234,6 +306,13 @@ impl Lowering<'_> {
             ],
         }
     }
+}
+
+/// In pairs of bytes, which is how TMA sees both 16-bit types and FP8.
+fn depth_of(matmul: &Matmul) -> usize {
+    matmul
+        .quantized
+        .map_or(matmul.x.width, |rows| rows.packed.row_bytes() / 2)
 }
 
 fn tile_rows(matmul: &Matmul) -> usize {

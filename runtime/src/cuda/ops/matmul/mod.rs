@@ -79,15 +79,19 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
     if matmul.batches > 1 && has_few_rows(matmul) {
         return choose(Choice::BatchedGemv, None);
     }
-    if let Some(packed) = weights.packed() {
-        // After cuBLASLt, even GELU does best in the launch that quantises its result.
-        return choose(Choice::Packed, epilogue)
-            .filter(|_| !suits_scaled_gemm(matmul, packed, cx.target));
-    }
-    let suits = |epilogue| suits_tiles(cx.record, matmul, epilogue, cx.target);
-    let tiled_epilogue = epilogue.filter(|&region| suits(Some(region)));
+    let has_library = weights
+        .packed()
+        .is_none_or(|packed| suits_scaled_gemm(matmul, packed, cx.target));
+    let suits = |epilogue| has_library && suits_tiles(cx.record, matmul, epilogue, cx.target);
+    // After cuBLASLt, an activation does best in the launch that quantises its result.
+    let is_left =
+        weights.packed().is_some() && matmul.x.rows > crate::cuda::lower::knob("EPI_ROWS", 8192);
+    let tiled_epilogue = epilogue.filter(|&region| !is_left && suits(Some(region)));
     if suits(tiled_epilogue) {
         return choose(Choice::Hopper, tiled_epilogue);
+    }
+    if weights.packed().is_some() {
+        return choose(Choice::Packed, epilogue).filter(|_| !has_library);
     }
     let [Op::Fused(region), ..] = next else {
         return None;

@@ -24,10 +24,14 @@ struct Matrix {
         return first + BLOCK_SCALES_AT + i64(row / BLOCK_ROWS) * SCALE_PITCH;
     }
 
+    DEVICE const float* row_scales() const {
+        return reinterpret_cast<const float*>(first + ROW_SCALES_AT);
+    }
+
     // What the sums of a row are to be multiplied by.
     DEVICE float row_scale(int row) const {
         if constexpr (!HAS_ROW_SCALES) return 1.0f;
-        return reinterpret_cast<const float*>(first + ROW_SCALES_AT)[row] * SHORTFALL;
+        return row_scales()[row] * SHORTFALL;
     }
 };
 

@@ -6,6 +6,7 @@ use crate::cuda::lower::{
     Fusion, Launch, Lower, Lowering, Matcher, Resource, THREADS, TuningCandidate, VECTOR_LANES,
     fused,
 };
+use crate::cuda::ops::kv_cache::Tokens;
 use crate::cuda::ops::region::{Operands, region_lanes};
 use crate::graph::ops::{Angles, Op, Region, Rotary};
 use crate::graph::{Matrix, Record};
@@ -66,7 +67,11 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
 impl Lower for Rotary {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
         let Angles::Tables(tables) = self.angles else {
-            return Ok(vec![Launch::Kernel(cx.kv_write(Some(self), None))]);
+            return Ok(vec![Launch::Kernel(cx.kv_write(
+                Some(self),
+                None,
+                Tokens::All,
+            ))]);
         };
         let source = with_tables(Source::new("rope", files!["rope.cu"]), self, cx.record)
             .int("X_PITCH", self.x.pitch)

@@ -111,7 +111,7 @@ impl Lowering<'_> {
                 KernelLaunch::new(source, x.width.div_ceil(BLOCK_CHANNELS), THREADS, params)
             }
         };
-        launch.with_height(self.shape.tiles)
+        launch.with_height(self.shape.sequences)
     }
 
     /// The channels and the shared memory of a block of `chunked_scan.cu`, if that can run the scan.

@@ -3,17 +3,17 @@
 use std::ops::Range;
 
 use crate::cuda::compile::{KernelLaunch, Source, files, params};
-use crate::cuda::lower::{SampledToken, THREADS};
+use crate::cuda::lower::{FOLLOWS, THREADS};
 use crate::cuda::sys::Address;
 
 params! {
     struct BeginParams {
-        from: *const i32,
-        words: *mut i32,
+        from: *const u32,
+        words: *mut u32,
         count: i32,
         first_id: i32,
-        sampled_tokens: *const SampledToken,
-        async_tokens: i32,
+        last_id: i32,
+        sampled_ids: *const i32,
     }
 }
 
@@ -29,22 +29,22 @@ params! {
     }
 }
 
-/// Copies so many words of a description, of which the `ids` are taken from the `sampled_tokens`.
+/// Copies so many words of a description, and fills in those of its `ids` that are among the `sampled_ids`.
 pub(crate) fn begin(
     [from, to]: [Address; 2],
     words: usize,
     ids: Range<usize>,
-    sampled_tokens: Address,
+    sampled_ids: Address,
 ) -> KernelLaunch {
     let params = BeginParams {
         from,
         words: to,
         count: words as i32,
         first_id: ids.start as i32,
-        sampled_tokens,
-        async_tokens: ids.len() as i32,
+        last_id: ids.end as i32 - 1,
+        sampled_ids,
     };
-    let source = Source::new("begin", files!["begin.cu"]).declare::<SampledToken>();
+    let source = Source::new("begin", files!["begin.cu"]).long("FOLLOWS", FOLLOWS as usize);
     KernelLaunch::new(source, words.div_ceil(THREADS), THREADS, params)
 }
 

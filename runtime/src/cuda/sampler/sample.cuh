@@ -2,7 +2,7 @@
 // logits that top-k and top-p keep, and `choose` takes the largest of them after adding Gumbel
 // noise.
 //
-// Given: VOCABULARY, THREADS, and the BLOCKS that share a row.
+// Given: VOCABULARY, THREADS. The logits are those of the ids from `first_id` on.
 
 // What the kernels hand on about a row. `best` and `arrivals` are zero between steps.
 struct Tally {
@@ -15,3 +15,10 @@ struct Tally {
 };
 
 static_assert(sizeof(Tally) == TALLY_BYTES);
+
+// `LogitEdit` in `processors.rs`. Once it has been made, `bias` holds the logit as it was.
+struct Edit {
+    u32 id;
+    float bias;
+    u32 count;
+};

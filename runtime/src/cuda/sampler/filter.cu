@@ -1,4 +1,4 @@
-// Finds the logits that top-k and top-p keep; see `sample.cuh`. A row's blocks are a cluster.
+// Finds the logits that top-k and top-p keep; see `sample.cuh`. A row's BLOCKS are a cluster.
 
 constexpr int DIGIT_BITS = 10, KEY_BITS = 30;
 constexpr u32 LAST_KEY = 1u << KEY_BITS;
@@ -119,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) filter(PARAMS) {
     const i64 row = blockIdx.x / BLOCKS;
     const SamplingParams sampling = samplings[row];
     wait_for_earlier_kernels();
-    if (!sampling.slot || sampling.temperature == 0.0f) return;
+    if (!sampling.is_sampled || sampling.temperature == 0.0f) return;
 
     const Logits logits(rows + row * VOCABULARY);
     float top = -infinity(), depth = -infinity();

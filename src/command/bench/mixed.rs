@@ -1,0 +1,220 @@
+//! `--job mixed`: one step of a busy server, again and again.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use shardwright::SequenceId;
+
+use super::traffic::Traffic;
+use super::{Bench, REPEATS, profile, repeat};
+use crate::command::work::median;
+
+/// Until every step has the whole mix, and its graph has been captured.
+const FIRST_STEPS: usize = 4;
+const TIMED_STEPS: usize = 32;
+const MOST_SEQUENCES: usize = 1024;
+
+/// As in `decode:508x197+prefill:4x128`: sequences times their context, and prompts times their length.
+#[derive(Clone)]
+pub struct Mix(Vec<Part>);
+
+#[derive(Clone, Copy)]
+struct Part {
+    decodes: bool,
+    count: usize,
+    length: usize,
+}
+
+impl FromStr for Mix {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let part = |text: &str| {
+            let (job, sizes) = text.split_once(':')?;
+            let size = |text: &str| {
+                text.parse::<u32>()
+                    .ok()
+                    .filter(|&size| size > 0)
+                    .map(|size| size as usize)
+            };
+            let (count, length) = sizes.split_once('x')?;
+            let decodes = ["prefill", "decode"]
+                .iter()
+                .position(|known| *known == job)?
+                == 1;
+            Some(Part {
+                decodes,
+                count: size(count)?,
+                length: size(length)?,
+            })
+        };
+        let parts: Option<Vec<Part>> = text.split('+').map(part).collect();
+        let parts = parts.ok_or(
+            "expected decode:SEQUENCESxCONTEXT, prefill:PROMPTSxLENGTH, or several joined by +",
+        )?;
+        match parts.iter().map(|part| part.count).sum::<usize>() {
+            ..=MOST_SEQUENCES => Ok(Self(parts)),
+            _ => Err(format!("a step has at most {MOST_SEQUENCES} sequences")),
+        }
+    }
+}
+
+impl fmt::Display for Mix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let part = |Part {
+                        decodes,
+                        count,
+                        length,
+                    }: &Part| {
+            format!(
+                "{}:{count}x{length}",
+                if *decodes { "decode" } else { "prefill" }
+            )
+        };
+        f.write_str(&self.0.iter().map(part).join("+"))
+    }
+}
+
+impl Mix {
+    fn parts(&self, decodes: bool) -> impl Iterator<Item = Part> {
+        self.0
+            .iter()
+            .copied()
+            .filter(move |part| part.decodes == decodes)
+    }
+
+    fn count(&self, decodes: bool) -> usize {
+        self.parts(decodes).map(|part| part.count).sum()
+    }
+
+    /// With those of the prompts that are under way while the next are scheduled.
+    fn sequences(&self) -> usize {
+        self.count(true) + 2 * self.count(false)
+    }
+
+    fn add_prompts(&self, traffic: &mut Traffic) -> Result<Vec<SequenceId>> {
+        let added = self
+            .parts(false)
+            .map(|part| traffic.add_many(part.count, part.length, 1));
+        added.flatten_ok().collect()
+    }
+
+    /// Starts the sequences that decode, so that they have their contexts in the middle of the timed steps.
+    fn start(&self, traffic: &mut Traffic) -> Result<Vec<SequenceId>> {
+        let mut started = Vec::new();
+        for part in self.parts(true) {
+            let length = part
+                .length
+                .saturating_sub(FIRST_STEPS + TIMED_STEPS / 2 + 2)
+                .max(1);
+            started.extend(
+                traffic
+                    .add_many(part.count, length, usize::MAX)?
+                    .into_iter()
+                    .map(|id| (id, length)),
+            );
+        }
+        let ids = Vec::from_iter(started.iter().map(|&(id, _)| id));
+        traffic.step_until_each_has_a_token(ids.clone())?;
+        // The first have been decoding while the prompts of the others were read.
+        for (id, length) in started {
+            traffic.engine.roll_back(id, length + 1)?;
+        }
+        traffic.step_until_each_has_a_token(ids.clone())?;
+        Ok(ids)
+    }
+
+    /// Adds the prompts, and takes a step for each micro-batch. Says whether those held the whole mix.
+    fn round(&self, traffic: &mut Traffic, stages: usize) -> Result<bool> {
+        self.add_prompts(traffic)?;
+        let mut served = 0;
+        for _ in 0..stages {
+            served += traffic
+                .step()?
+                .iter()
+                .filter(|event| event.token.is_some())
+                .map(|event| event.sequence)
+                .dedup()
+                .count();
+        }
+        Ok(served >= self.count(true) + self.count(false))
+    }
+}
+
+impl Bench {
+    pub(super) fn mixed(&self) -> Result<()> {
+        let parts = || self.step.iter().flat_map(|mix| &mix.0);
+        let longest = parts().map(|part| part.length).max().unwrap_or(1);
+        let sequences = self.step.iter().map(Mix::sequences).max().unwrap_or(1);
+        // The sequences that start first decode for as long as the others' prompts take.
+        let head_start = parts()
+            .map(|part| part.count * part.length)
+            .sum::<usize>()
+            .div_ceil(1024);
+        let steps = head_start + FIRST_STEPS + TIMED_STEPS + profile::RUNS + 2;
+        let options = self.options(
+            sequences,
+            longest + steps.saturating_mul(self.load.draft.saturating_add(1)),
+        );
+        let stages = self.rank.map_or(self.load.mapping().pp, |_| 1);
+        let mut engine = self.load.engine(&self.load.checkpoint()?, options)?;
+        let summary = engine.summary().clone();
+        let mut traffic = Traffic::new(&mut engine, &self.features);
+        for mix in &self.step {
+            let decoding = mix.start(&mut traffic)?;
+            let run = |traffic: &mut Traffic| match decoding.is_empty() {
+                true => mix
+                    .add_prompts(traffic)
+                    .and_then(|ids| traffic.step_until_each_has_a_token(ids))
+                    .map(|()| true),
+                false => mix.round(traffic, stages),
+            };
+            let whole = |traffic: &mut Traffic| {
+                ensure!(
+                    run(traffic)?,
+                    "{mix} does not fit in a step, the cache or the model's context"
+                );
+                Ok(())
+            };
+            for _ in (1..FIRST_STEPS).filter(|_| !decoding.is_empty()) {
+                run(&mut traffic)?;
+            }
+            let steps = if decoding.is_empty() {
+                REPEATS
+            } else {
+                TIMED_STEPS
+            };
+            let ms = 1e3
+                * median(&mut repeat(steps, || whole(&mut traffic))?)
+                    .context("nothing was timed")?
+                    .as_secs_f64();
+            let profile = self.profile.rows(|| {
+                traffic.engine.profile();
+                run(&mut traffic)?;
+                Ok(traffic.engine.profile())
+            })?;
+            traffic.engine.stop_profiling();
+            decoding
+                .into_iter()
+                .try_for_each(|id| traffic.engine.cancel(id))?;
+            while !traffic.engine.is_idle() {
+                traffic.step()?;
+            }
+
+            let (device, dtype) = (summary.device.to_string(), summary.dtype.to_string());
+            let line = match self.json {
+                true => serde_json::json!({
+                    "job": "mixed", "step": mix.to_string(), "device": device, "dtype": dtype, "ms": ms,
+                    "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
+                    "profile": profile, "ceilings": self.profile.ceilings,
+                })
+                .to_string(),
+                false => format!("{mix}, {device} {dtype}: {ms:.3} ms{}", self.alone()),
+            };
+            self.print(&line, &profile)?;
+        }
+        Ok(())
+    }
+}
