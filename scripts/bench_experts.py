@@ -11,7 +11,6 @@ from pathlib import Path
 
 from measure import (
     BATCH_DECODE,
-    CEILING_GB_PER_S,
     DECODE,
     PREFILL,
     SCRIPTS,
@@ -21,7 +20,7 @@ from measure import (
 )
 
 CONFIG = SCRIPTS / "shapes/deepseek-16b.json"
-TARGETS = {DECODE: ("gb_per_s", 0.6 * CEILING_GB_PER_S), PREFILL: ("tflop_per_s", 300)}
+TARGETS = {DECODE: ("of_ceiling", 0.6), PREFILL: ("tflop_per_s", 300)}
 
 
 def main() -> None:
@@ -47,7 +46,7 @@ def main() -> None:
             f"{ours['ms']:.3f}",
             f"{serial['ms']:.3f}",
             f"{ours['gb_per_s']:.0f}",
-            f"{ours['gb_per_s'] / CEILING_GB_PER_S:.0%}",
+            f"{ours['of_ceiling']:.0%}",
             f"{ours['tflop_per_s']:.0f}",
             target,
         ]

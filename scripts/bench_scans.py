@@ -11,7 +11,6 @@ from pathlib import Path
 
 from measure import (
     BATCH_DECODE,
-    CEILING_GB_PER_S,
     DECODE,
     PREFILL,
     SCRIPTS,
@@ -22,7 +21,7 @@ from measure import (
 )
 
 CONFIG = SCRIPTS / "shapes/mamba2-2.7b.json"
-TARGETS = {DECODE: ("gb_per_s", 0.7 * CEILING_GB_PER_S), PREFILL: ("tflop_per_s", 350)}
+TARGETS = {DECODE: ("of_ceiling", 0.7), PREFILL: ("tflop_per_s", 350)}
 LONG_PREFILLS = [Job("prefill", 1, tokens) for tokens in (8192, 65536)]
 # How much slower a token of a long prompt may be. The card's clock falls under a long load.
 MOST_SLOWDOWN = 1.1
@@ -56,7 +55,7 @@ def main() -> None:
             str(job),
             f"{ours['ms']:.3f}",
             f"{ours['gb_per_s']:.0f}",
-            f"{ours['gb_per_s'] / CEILING_GB_PER_S:.0%}",
+            f"{ours['of_ceiling']:.0%}",
             f"{ours['tflop_per_s']:.0f}",
             f"{ours['cache_bytes'] / 2**20:.0f}",
             target + ("" if met else ", MISSED"),

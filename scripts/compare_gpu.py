@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the table of docs/performance.md: our speed on one H100 in bf16, against each target.
+"""Prints the table of other shapes in docs/performance.md: our speed in bf16, against each target.
 
 Every shape is tuned, in a cache of its own, and the same binary then passes conformance at its real
 widths, so the kernels that are timed are the kernels that were checked. Exits 0 if every check
@@ -22,7 +22,6 @@ import bench_diffusion
 from conformance import read_tensors
 from measure import (
     BATCH_DECODE,
-    CEILING_GB_PER_S,
     DECODE,
     GIB,
     MAX_EXTRA_MEMORY,
@@ -31,6 +30,7 @@ from measure import (
     SCRIPTS,
     Job,
     bench,
+    ceiling_gb_per_s,
     extra_memory,
     output_of,
     passes_cases,
@@ -132,7 +132,7 @@ def beside_torch(binary: Path, shape: str) -> Iterator[Row]:
 def beside_ceiling(binary: Path, shape: str) -> Iterator[Row]:
     for job, target in OF_CEILING[shape].items():
         ours = bench(binary, config_of(shape), job)
-        least_ms = ours["ms"] * ours["gb_per_s"] / CEILING_GB_PER_S
+        least_ms = ours["ms"] * ours["gb_per_s"] / ceiling_gb_per_s(binary)
         yield Row(shape, job, ours["ms"], "ceiling", least_ms, target)
 
 

@@ -7,6 +7,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,6 @@ SCRIPTS = Path(__file__).parent
 ON_GPU = ["--device", "cuda", "--dtype", "bf16"]
 GIB = 1 << 30
 MAX_EXTRA_MEMORY = 2 * GIB
-# What a kernel that only reads achieves on an H100.
-CEILING_GB_PER_S = 3110
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,13 @@ def bench(binary: Path, config: Path, job: Job, *more: str) -> dict[str, Any]:
         output_of(binary, "bench", config, *ON_GPU, "--json", *flags)
     )
     return result
+
+
+@cache
+def ceiling_gb_per_s(binary: Path) -> float:
+    """What a kernel that only reads achieves on this card."""
+    small = SCRIPTS / "shapes/llama-3.2-1b.json"
+    return float(bench(binary, small, DECODE, "--profile")["ceilings"]["gb_per_s"])
 
 
 def extra_memory(binary: Path, config: Path, job: Job, *more: str) -> int:

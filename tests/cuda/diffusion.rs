@@ -2,9 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use shardwright_runtime::{
-    Array, Checkpoint, Denoiser, Denoising, Device, Dtype, Options, compile_kernels,
-};
+use shardwright_runtime::{Array, Checkpoint, Denoiser, Denoising, Device, Dtype, compile_kernels};
 
 use crate::{DEVICE, TOLERANCES, options, relative_error};
 
@@ -48,7 +46,7 @@ fn a_step_matches_the_cpu() {
     let _shared = DEVICE.read();
     for keys in [ODD, USUAL, PARTLY_TURNED, FOR_CUDNN] {
         let run = |device, dtype| {
-            let mut options = Options::default();
+            let mut options = support::options();
             (options.device, options.dtype) = (Some(device), Some(dtype));
             let mut model =
                 Denoiser::load(&checkpoint(keys), &[&canvas::ARCHITECTURE], &options).unwrap();

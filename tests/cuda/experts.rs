@@ -59,7 +59,7 @@ fn the_mix_joins_the_all_reduce_between_streams() {
 
 /// The logits and the tokens of a few prompts.
 fn generate(dtype: Dtype, choose: impl FnOnce(&mut Options)) -> Vec<(Vec<f32>, Vec<u32>)> {
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.device, options.dtype) = (Some(Device::Cuda), Some(dtype));
     options.cache_tokens = Some(8192);
     choose(&mut options);

@@ -76,9 +76,8 @@ fn checkpoint(keys: &str) -> Checkpoint {
 }
 
 fn options(dtype: Dtype, tp: usize) -> Options {
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.dtype, options.mapping.tp, options.tuned) = (Some(dtype), tp, false);
-    options.warm_up = false;
     options
 }
 
@@ -281,7 +280,7 @@ fn filler_rows_leave_a_waiting_sequence_alone() {
     let _shared = DEVICE.read();
     let [cpu, gpu] = [Device::Cpu, Device::Cuda].map(|device| {
         // With five pages, sequences are put aside and started again while three run in a graph for four.
-        let mut options = Options::default();
+        let mut options = support::options();
         (options.device, options.cache_tokens) = (Some(device), Some(5 * 64));
         let mut engine = Engine::load(&checkpoint(ODD), MODEL, &options).unwrap();
         run(
@@ -310,7 +309,7 @@ fn a_process_decodes_with_one_model_after_another() {
 #[ignore = "needs a GPU"]
 fn a_model_that_does_not_fit_is_refused() {
     let _shared = DEVICE.read();
-    let mut options = Options::default();
+    let mut options = support::options();
     options.device = Some(Device::Cuda);
     let huge = checkpoint(r#""hidden_size": 65536, "inner_size": 4000000"#);
     let error = Engine::load(&huge, MODEL, &options)

@@ -1,6 +1,6 @@
 //! The kernels of convolutions and scans, with memories that outlast a chunk.
 
-use shardwright_runtime::{Device, Dtype, Engine, Options, Request, compile_kernels};
+use shardwright_runtime::{Device, Dtype, Engine, Request, compile_kernels};
 
 use super::{DEVICE, MODEL, WHOLE, check, check_split, checkpoint, options, prompts, run};
 
@@ -70,7 +70,7 @@ fn filler_rows_leave_the_state_of_a_waiting_sequence_alone() {
     let _shared = DEVICE.read();
     let [cpu, gpu] = [Device::Cpu, Device::Cuda].map(|device| {
         // With five pages, sequences wait or start again while three run in a graph for four.
-        let mut options = Options::default();
+        let mut options = support::options();
         (options.device, options.cache_tokens) = (Some(device), Some(5 * 64));
         let mut engine = Engine::load(&checkpoint(HYBRID), MODEL, &options).unwrap();
         let requests = prompts(&[60, 50, 40, 30, 20]).map(|prompt| Request::new(prompt, 40));

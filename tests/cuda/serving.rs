@@ -189,3 +189,33 @@ fn min_p_penalties_and_logprobs_over_a_wide_vocabulary() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn no_step_compiles_or_captures_after_warm_up() {
+    let _shared = DEVICE.read();
+    let load = "--device cuda --dtype bf16 --job throughput --requests 90 --batch 20 --context 70 --output-tokens 9";
+    for (case, flags) in [
+        ("llama", "--penalties --logprobs 2"),
+        ("deepseek-v3-mtp", "--draft 2 --token-budget 96"),
+    ] {
+        let mut command = support::shardwright(
+            "bench",
+            support::reference(case),
+            &format!("{load} {flags}"),
+        );
+        let output = command
+            .env("RUST_LOG", "shardwright_runtime::cuda=debug")
+            .output()
+            .unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{log}");
+        let (before, after) = log.split_once("warmed up").unwrap();
+        assert!(
+            before.contains("capturing")
+                && !after.contains("capturing")
+                && !after.contains("compiling"),
+            "{after}"
+        );
+    }
+}

@@ -15,7 +15,7 @@ const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
 const TOKENS: [usize; 4] = [1, 4, 16, 64];
 
 fn options(dtype: Dtype, tp: usize, pp: usize) -> Options {
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.device, options.dtype, options.cache_tokens) =
         (Some(Device::Cpu), Some(dtype), Some(64));
     (options.mapping.tp, options.mapping.pp) = (tp, pp);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use safetensors::SafeTensors;
 use serde_json::json;
-use shardwright::{Checkpoint, Device, Dtype, Engine, Options, Request};
+use shardwright::{Checkpoint, Device, Dtype, Engine, Request};
 use tempfile::TempDir;
 
 use crate::diffusion::{Case, EXACT};
@@ -13,7 +13,7 @@ use crate::{F32_TOLERANCE, forward, relative_error, tutorial};
 use support::{json, reference, tensor};
 
 fn engine(case: &str, adapter: &Path, tp: usize) -> shardwright::Result<Engine> {
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.device, options.dtype) = (Some(Device::Cpu), Some(Dtype::F32));
     (options.mapping.tp, options.adapters) = (tp, vec![(adapter.to_owned(), 1.0)]);
     let architectures = [shardwright::models::ALL, &[tutorial::ARCHITECTURE]].concat();

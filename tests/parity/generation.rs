@@ -41,7 +41,7 @@ fn generated(checkpoint: &Path, name: &str, flags: &str) -> Value {
 fn check_engine(device: &str, configure: fn(&mut Options)) {
     for (folder, name, case) in cases() {
         let checkpoint = Checkpoint::open(folder.path().to_str().unwrap()).unwrap();
-        let mut options = Options::default();
+        let mut options = support::options();
         (options.device, options.dtype) = (device.parse().ok(), Some(Dtype::F32));
         (options.drafts, options.cache_tokens) =
             (2 * usize::from(name.ends_with("mtp")), Some(512));

@@ -11,7 +11,7 @@ mod tutorial;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use shardwright::{Checkpoint, Engine, Message, Options, Request, Tokenizer};
+use shardwright::{Checkpoint, Engine, Message, Request, Tokenizer};
 use support::remaining_tokens;
 use support::{json, reference, shardwright, stdout, tensor};
 use tempfile::TempDir;
@@ -306,7 +306,7 @@ fn split_on_one_gpu() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn compiles_for_the_gpu() {
-    let mut options = Options::default();
+    let mut options = support::options();
     options.dtype = Some(shardwright::Dtype::Bf16);
     // What differs between the two lies in our own kernels, which `tests/cuda.rs` compiles for both.
     let names = small_cases().chain(["llama", "mamba2"].map(String::from));
@@ -323,7 +323,7 @@ fn compiles_for_the_gpu() {
 fn smollm2_continues_as_in_transformers() {
     let checkpoint = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
     let tokenizer = Tokenizer::open(&checkpoint).unwrap();
-    let mut options = Options::default();
+    let mut options = support::options();
     options.dtype = Some(shardwright::Dtype::F32);
     let mut engine = Engine::load(&checkpoint, shardwright::models::ALL, &options).unwrap();
     for case in json(&reference("smollm2.json")).as_array().unwrap() {

@@ -13,7 +13,7 @@ use support::{reference, tensor};
 pub static ARCHITECTURE: &shardwright::Architecture = &gpt2::ARCHITECTURE;
 
 fn check(folder: &Path, degrees: (usize, usize)) {
-    let mut options = Options::default();
+    let mut options = support::options();
     options.device = Some(shardwright::Device::Cpu);
     options.dtype = Some(shardwright::Dtype::F32);
     (options.mapping.tp, options.mapping.pp) = degrees;

@@ -169,18 +169,6 @@ fn compile(source: &Source, sm: usize) -> Result<&'static str> {
         if !text.contains("wgmma.fence") && nvrtc::version()? >= HASTY_RELEASE {
             options.push("--Ofast-compile=max".into());
         }
-        if let Ok(dump) = std::env::var("DUMP") {
-            std::fs::write(
-                format!(
-                    "{dump}/{}-{:x}.cu",
-                    source.name,
-                    xxhash_rust::xxh3::xxh3_64(text.as_bytes()) % 65536
-                ),
-                &text,
-            )
-            .unwrap();
-            return Ok(source.name);
-        }
         let (_, log) = nvrtc::compile(&text, &options)?;
         if log.contains("Performance Loss") {
             return Err(Error::Device(log));

@@ -13,7 +13,7 @@ use crate::cuda::ops::schedule_record;
 use crate::graph::{Entry, Record};
 
 /// The device memory that a graph takes for each operation.
-const GRAPH_BYTES_PER_OP: usize = 4 << 10;
+const GRAPH_BYTES_PER_OP: usize = 5 << 10;
 
 pub(super) fn graph_bytes(shapes: &Shapes, largest: &Record) -> usize {
     shapes.all(Entry::default()).len() * largest.ops.len() * GRAPH_BYTES_PER_OP

@@ -120,7 +120,7 @@ impl Mix {
         traffic.step_until_each_has_a_token(ids.clone())?;
         // The first have been decoding while the prompts of the others were read.
         for (id, length) in started {
-            traffic.engine.roll_back(id, length + 1)?;
+            traffic.roll_back(id, length + 1)?;
         }
         traffic.step_until_each_has_a_token(ids.clone())?;
         Ok(ids)
@@ -190,6 +190,7 @@ impl Bench {
                 * median(&mut repeat(steps, || whole(&mut traffic))?)
                     .context("nothing was timed")?
                     .as_secs_f64();
+            let samples = traffic.samples();
             let profile = self.profile.rows(|| {
                 traffic.engine.profile();
                 run(&mut traffic)?;
@@ -208,7 +209,7 @@ impl Bench {
                 true => serde_json::json!({
                     "job": "mixed", "step": mix.to_string(), "device": device, "dtype": dtype, "ms": ms,
                     "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
-                    "profile": profile, "ceilings": self.profile.ceilings,
+                    "samples": samples, "profile": profile, "ceilings": self.profile.ceilings,
                 })
                 .to_string(),
                 false => format!("{mix}, {device} {dtype}: {ms:.3} ms{}", self.alone()),

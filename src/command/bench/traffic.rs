@@ -1,10 +1,12 @@
 //! Made-up requests.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use itertools::Itertools;
+use serde::Serialize;
 use shardwright::{Engine, Event, Finish, LogitsProcessors, Request, SequenceId};
 
 use crate::command::work::refuse_overflow;
@@ -23,12 +25,25 @@ pub struct Features {
     /// Ask for each new token's logprob, and for those of the top N
     #[arg(long, value_name = "N", conflicts_with = "rank")]
     logprobs: Option<usize>,
+    /// For mixed: also print the tokens and the top logprobs of N sequences of the last step, for checking
+    #[arg(long, value_name = "N", requires_all = ["logprobs", "json", "step"])]
+    pub samples: Option<usize>,
 }
 
 pub struct Traffic<'a> {
     pub engine: &'a mut Engine,
     features: &'a Features,
     prompts: usize,
+    /// Kept only for `--samples`.
+    texts: HashMap<SequenceId, Vec<u32>>,
+    last_events: Vec<Event>,
+}
+
+/// What the model made of the token after these.
+#[derive(Serialize)]
+pub struct Sample {
+    tokens: Vec<u32>,
+    top_logprobs: Vec<(u32, f32)>,
 }
 
 impl<'a> Traffic<'a> {
@@ -37,6 +52,8 @@ impl<'a> Traffic<'a> {
             engine,
             features,
             prompts: 0,
+            texts: HashMap::new(),
+            last_events: Vec::new(),
         }
     }
 
@@ -60,7 +77,38 @@ impl<'a> Traffic<'a> {
             (processors.presence_penalty, processors.frequency_penalty) = (0.5, 0.5);
         }
         (request.processors, request.logprobs) = (Some(processors), self.features.logprobs);
-        Ok(self.engine.add(request)?)
+        let text = self.features.samples.map(|_| request.prompt.clone());
+        let id = self.engine.add(request)?;
+        self.texts.extend(text.map(|text| (id, text)));
+        Ok(id)
+    }
+
+    pub fn roll_back(&mut self, id: SequenceId, keep: usize) -> Result<()> {
+        self.texts.entry(id).and_modify(|text| text.truncate(keep));
+        Ok(self.engine.roll_back(id, keep)?)
+    }
+
+    /// Spread over the last step's sequences, from its last on.
+    pub fn samples(&self) -> Vec<Sample> {
+        let count = self.features.samples.unwrap_or(0);
+        let events = self
+            .last_events
+            .iter()
+            .rev()
+            .unique_by(|event| event.sequence);
+        let sample = |event: &Event| {
+            let (_, tokens) = self.texts.get(&event.sequence)?.split_last()?;
+            Some(Sample {
+                tokens: tokens.into(),
+                top_logprobs: event.logprobs.clone()?.top,
+            })
+        };
+        let stride = self.last_events.len() / count.max(1);
+        events
+            .step_by(stride.max(1))
+            .filter_map(sample)
+            .take(count)
+            .collect()
     }
 
     pub fn add_many(
@@ -77,6 +125,15 @@ impl<'a> Traffic<'a> {
         events
             .iter()
             .try_for_each(|event| refuse_overflow(event, dtype))?;
+        if self.features.samples.is_some() {
+            for event in &events {
+                self.texts
+                    .entry(event.sequence)
+                    .or_default()
+                    .extend(event.token);
+            }
+            self.last_events.clone_from(&events);
+        }
         Ok(events)
     }
 

@@ -3,14 +3,14 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use shardwright_runtime::{
-    Array, Boundary, Checkpoint, Denoiser, Denoising, Device, Inputs, Mapping, Options, Runner,
+    Array, Boundary, Checkpoint, Denoiser, Denoising, Device, Inputs, Mapping, Runner,
 };
 
 use super::canvas;
 
 fn load(keys: &str, mapping: Mapping) -> Denoiser {
     let checkpoint = Checkpoint::random(&format!(r#"{{"model_type": "canvas", {keys}}}"#)).unwrap();
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.device, options.mapping) = (Some(Device::Cpu), mapping);
     Denoiser::load(&checkpoint, &[&canvas::ARCHITECTURE], &options).unwrap()
 }
@@ -90,7 +90,7 @@ fn attention_and_rotation_are_as_defined() {
 fn a_runner_calls_entries_by_name() {
     let case = support::reference("diffusion/flux");
     let checkpoint = Checkpoint::open(case.to_str().unwrap()).unwrap();
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.device, options.dtype) = (Some(Device::Cpu), Some(shardwright::Dtype::F32));
     let mut runner = Runner::load(&checkpoint, shardwright::models::ALL, &options).unwrap();
     let file = std::fs::read(case.join("inputs.safetensors")).unwrap();

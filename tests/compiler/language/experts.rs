@@ -3,7 +3,7 @@
 use safetensors::tensor::{Dtype, TensorView};
 use shardwright::testing::Check;
 use shardwright_runtime::plan::{Call, Collective, Launch};
-use shardwright_runtime::{Checkpoint, Device, Engine, Mapping, Options};
+use shardwright_runtime::{Checkpoint, Device, Engine, Mapping};
 
 use super::splitting::{check_mappings, collectives, plan, replicating};
 use super::{SIZES, UNSPLIT, config, distance, engine, load, mapping, run};
@@ -104,7 +104,7 @@ fn what_cannot_be_routed_is_refused() {
 fn a_draft_of_the_author_changes_no_token() {
     let expected = run(&mut engine(&MODEL, "", UNSPLIT).unwrap(), false).1;
     for mapping in [mapping(UNSPLIT), divided((4, 2), 2, 2)] {
-        let mut options = Options::default();
+        let mut options = support::options();
         (options.device, options.cache_tokens) = (Some(Device::Cpu), Some(64));
         (options.mapping, options.drafts) = (mapping, 2);
         let mut engine = Engine::load(&config(""), &[&MODEL], &options).unwrap();

@@ -8,9 +8,7 @@ mod externs;
 mod scans;
 mod splitting;
 
-use shardwright_runtime::{
-    Architecture, Checkpoint, Device, Engine, Mapping, Options, Request, Result,
-};
+use shardwright_runtime::{Architecture, Checkpoint, Device, Engine, Mapping, Request, Result};
 
 macro_rules! models {
     ($($name:ident: $file:tt),* $(,)?) => {$(
@@ -59,7 +57,7 @@ fn mapping(degrees: (usize, usize)) -> Mapping {
 }
 
 fn load(model: &Architecture, checkpoint: &Checkpoint, mapping: Mapping) -> Result<Engine> {
-    let mut options = Options::default();
+    let mut options = support::options();
     options.device = Some(Device::Cpu);
     (options.mapping, options.cache_tokens) = (mapping, Some(64));
     Engine::load(checkpoint, &[model], &options)

@@ -1,6 +1,6 @@
 //! Scans in forms that no shipped model has.
 
-use shardwright_runtime::{Device, Engine, Options};
+use shardwright_runtime::{Device, Engine};
 
 use super::recurrent::ARCHITECTURE;
 use super::splitting::{check_mappings, replicating};
@@ -19,7 +19,7 @@ fn rates_that_are_computed_follow_their_heads() {
 
 #[test]
 fn a_model_with_state_does_not_draft() {
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.device, options.drafts) = (Some(Device::Cpu), 2);
     let error = Engine::load(&config(SCANS), &[&ARCHITECTURE], &options)
         .err()

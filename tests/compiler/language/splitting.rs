@@ -52,7 +52,7 @@ pub fn check_mappings(model: &Architecture, keys: &str, mappings: Vec<Mapping>) 
 }
 
 fn in_bf16() -> Options {
-    let mut options = Options::default();
+    let mut options = support::options();
     options.dtype = Some(Bf16);
     options
 }
@@ -342,7 +342,7 @@ fn every_derived_collective_runs_on_the_gpu() {
         ] {
             let case = format!("{} at {mapping}, {all_reduce:?}", model.name);
             let (expected, tokens) = run(&mut engine(model, "", UNSPLIT).unwrap(), true);
-            let mut options = Options::default();
+            let mut options = support::options();
             (options.device, options.cache_tokens) = (Some(Device::Cuda), Some(64));
             options.devices = vec![0; mapping.tp * mapping.pp];
             (options.mapping, options.all_reduce) = (mapping, all_reduce);

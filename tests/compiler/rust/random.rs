@@ -1,13 +1,13 @@
 //! Random models. `SHARDWRIGHT_SEEDS=3..50` has the build script write others.
 
 use shardwright::testing::Check;
-use shardwright::{Architecture, Checkpoint, Device, Engine, Options, Request};
+use shardwright::{Architecture, Checkpoint, Device, Engine, Request};
 use shardwright_codegen::DEFAULT_RUNTIME;
 
 use support::remaining_tokens;
 
 fn draws(model: &Architecture, device: Device, chunk: usize) -> Vec<u32> {
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.device, options.chunk, options.max_length) = (Some(device), chunk, Some(8));
     let checkpoint = Checkpoint::random(r#"{"model_type": "random"}"#).unwrap();
     let mut engine = Engine::load(&checkpoint, &[model], &options).unwrap();

@@ -29,7 +29,7 @@ struct Outcome {
 }
 
 fn options(mapping: Mapping) -> Options {
-    let mut options = Options::default();
+    let mut options = support::options();
     (options.device, options.dtype) = (Some(Device::Cpu), Some(Dtype::F32));
     (options.mapping, options.max_length) = (mapping, Some(128));
     options

@@ -185,7 +185,7 @@ fn on_the_gpu() {
     support::in_own_process(|| {
         let variants = [(0, 1), (3, 1), (0, 3)].map(|(drafts, tp)| {
             let mut options = drafting(drafts, (tp, 1, 1, 1));
-            (options.device, options.warm_up) = (Some(Device::Cuda), false);
+            options.device = Some(Device::Cuda);
             options.all_reduce = if tp > 1 {
                 AllReduce::Streams
             } else {

@@ -9,7 +9,7 @@ use std::process::{Command, Output};
 
 use safetensors::SafeTensors;
 use serde_json::Value;
-use shardwright::{Engine, Event, Request};
+use shardwright::{Engine, Event, Options, Request};
 
 pub fn reference(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -41,6 +41,13 @@ pub fn stdout(command: &mut Command) -> String {
         String::from_utf8_lossy(&stderr)
     );
     String::from_utf8(stdout).unwrap()
+}
+
+/// The defaults, but for warm-up: a test runs few of the shapes that it would compile.
+pub fn options() -> Options {
+    let mut options = Options::default();
+    options.warm_up = false;
+    options
 }
 
 pub fn json(path: &Path) -> Value {

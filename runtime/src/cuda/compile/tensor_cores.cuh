@@ -139,6 +139,8 @@ DEVICE void start_copy(void* to, const void* from, bool present) {
 }
 
 // The same for data that is read once, and so should not push anything else out of L2.
+// NVRTC 13.0 makes an illegal instruction of this if it finds a part of `to` to be the same for the
+// whole warp.
 DEVICE void start_streaming_copy(void* to, const void* from, bool present) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

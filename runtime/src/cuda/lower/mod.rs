@@ -181,7 +181,3 @@ pub(super) fn lanes(counts: impl IntoIterator<Item = usize>) -> usize {
 
 /// The rows that a warpgroup multiplies. Up to this many tokens, a GEMM is bound by reading its weights.
 pub(crate) const WARPGROUP_ROWS: usize = 64;
-
-pub(crate) fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(usual, |it| it.parse().unwrap())
-}

@@ -28,9 +28,12 @@ struct Panel {
 
     // Positions from `count` on become zeros, since the cache may hold anything there.
     DEVICE void start_loading(const Cached* first, int count) {
+        // The shuffle hides from the compiler that the address is the same for the whole warp.
+        const u32 hidden = __shfl_sync(ALL_LANES, shared_address(chunks), threadIdx.x % 32);
+        Chunk* const to = static_cast<Chunk*>(__cvta_shared_to_generic(hidden));
         UNROLL for (int turn = 0; turn < PANEL_CHUNKS / 32; turn++) {
             const int chunk = 32 * turn + threadIdx.x % 32;
-            start_streaming_copy(&chunks[swizzled(chunk)],
+            start_streaming_copy(to + swizzled(chunk),
                                  reinterpret_cast<const Chunk*>(first) + chunk,
                                  chunk < count * ROW_CHUNKS);
         }

@@ -3,7 +3,7 @@
 use super::with_softmax;
 use crate::core::MAX_LOGIT_ROWS;
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
-use crate::cuda::lower::{Lowering, STATIC_SHARED_BYTES, knob};
+use crate::cuda::lower::{Lowering, STATIC_SHARED_BYTES};
 use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, ROPE, cache_scales};
 use crate::cuda::sys::Target;
 use crate::graph::ops::{Attend, CacheShape, KvWrite};
@@ -11,7 +11,9 @@ use crate::graph::ops::{Attend, CacheShape, KvWrite};
 const HEAD_WIDTHS: [usize; 3] = [64, 128, 256];
 /// The columns of a tensor-core fragment.
 const WARP_HEADS: usize = 8;
-const MOST_WARPS: usize = 12;
+const MOST_WARPS: usize = 8;
+/// In each warp's ring. More of either gain nothing.
+const PANELS: usize = 3;
 /// What a warp copies at once, of keys or of values, unless 16 positions are more.
 const PANEL_BYTES: usize = 4096;
 /// The first that can convert FP8.
@@ -50,23 +52,21 @@ struct Sizes {
     keys: usize,
     heads: usize,
     warps: usize,
-    panels: usize,
     warp_bytes: usize,
 }
 
 impl Lowering<'_> {
     fn sizes(&self, attend: &Attend, shape: CacheShape) -> Sizes {
         let row_bytes = shape.head_width * shape.element_bytes(self.record.dtype(attend.q));
-        let (keys, panels) = ((PANEL_BYTES / row_bytes).max(16), knob("PANELS", 3));
+        let keys = (PANEL_BYTES / row_bytes).max(16);
         let heads = (attend.q.width / (shape.heads * shape.head_width)).min(WARP_HEADS);
         // The new token in 16 bits, and at most a cosine and a sine for each two columns.
-        let warp_bytes = panels * keys * row_bytes + (2 * (heads + 2) + 4) * shape.head_width + 128;
+        let warp_bytes = PANELS * keys * row_bytes + (2 * (heads + 2) + 4) * shape.head_width + 128;
         let room = self.target.shared_bytes - 2 * STATIC_SHARED_BYTES;
         Sizes {
             keys,
             heads,
-            warps: (room / warp_bytes).min(knob("WARPS", 8)),
-            panels,
+            warps: (room / warp_bytes).min(MOST_WARPS),
             warp_bytes,
         }
     }
@@ -77,7 +77,7 @@ impl Lowering<'_> {
         self.record.dtype(attend.q).size() == 2
             && HEAD_WIDTHS.contains(&shape.head_width)
             && (shape.exponents.is_none() || self.target.sm >= FP8_SM)
-            && self.shape.sequences * shape.heads > knob("UNITS", self.target.multiprocessors)
+            && self.shape.sequences * shape.heads > self.target.multiprocessors
     }
 
     pub(super) fn batch_decode(&self, write: &KvWrite, attend: &Attend) -> KernelLaunch {
@@ -86,7 +86,6 @@ impl Lowering<'_> {
             keys,
             heads,
             warps,
-            panels,
             warp_bytes,
         } = self.sizes(attend, shape);
         let inputs = [
@@ -113,7 +112,7 @@ impl Lowering<'_> {
             .int("GROUP", attend.q.width / (shape.heads * shape.head_width))
             .int("HEADS", heads)
             .int("KEYS", keys)
-            .int("PANELS", panels)
+            .int("PANELS", PANELS)
             .int("MOST_SEQUENCES", MAX_LOGIT_ROWS)
             .int("PARTIAL_BYTES", partial_bytes(shape.head_width));
 

@@ -9,7 +9,6 @@ mod mla;
 use self::hopper_flash::PAGED_KEYS;
 use crate::core::{Error, PAGE_TOKENS, Result};
 use crate::cuda::compile::Source;
-use crate::cuda::lower::knob;
 use crate::cuda::lower::{
     Fusion, Launch, Lower, Lowering, Matcher, Resource, STATIC_SHARED_BYTES, Tactic,
     TuningCandidate, WARPGROUP_ROWS, fused,
@@ -166,11 +165,7 @@ impl Lowering<'_> {
     fn attends_side_by_side(&self, attend: &Attend) -> bool {
         let is_mixed = !self.shape.decodes && self.shape.sequences > 1;
         let uses_tma = self.suits_hopper_causal(attend) && self.tactic != Tactic::WithoutTma;
-        is_mixed
-            && self.target.overlaps
-            && uses_tma
-            && self.suits_batch_decode(attend)
-            && knob("SIDE", 1) == 1
+        is_mixed && self.target.overlaps && uses_tma && self.suits_batch_decode(attend)
     }
 
     /// The counts of keys that a block may read at once, from `most` down.

@@ -20,7 +20,7 @@ const PACKED_STAGES: RangeInclusive<usize> = 3..=4;
 /// A small one would only hold up the kernels that it waits for.
 const STEPS_IN_L2: usize = 3;
 const LARGE_BYTES: usize = 20 << 20;
-/// The shared memory that attention needs beside two matmuls.
+/// The shared memory that attention needs beside the matmuls.
 pub(crate) const ATTENTION_BYTES: usize = 19 << 10;
 
 params! {

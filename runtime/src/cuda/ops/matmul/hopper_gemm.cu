@@ -5,9 +5,9 @@
 // first weights are fetched before the earlier kernels have ended.
 //
 // Given: a 16-bit T, the format of both sides, their DEPTH in pairs of bytes, HAS_BIAS, WARPGROUPS,
-// the TILE_ROWS of `x` and the TILE_WIDTH of weight rows in a tile, and STAGES of LINES each. The
-// blocks of a cluster either MULTICAST the same weights, each fetching a part for all, or are
-// SPLITS of the depth of one tile.
+// the TILE_ROWS of `x` and the TILE_WIDTH of weight rows in a tile, STAGES of LINES each, and
+// whether it READS_ONCE each weight. The blocks of a cluster either MULTICAST the same weights,
+// each fetching a part for all, or are SPLITS of the depth of one tile.
 
 constexpr bool IS_FP8 = ELEMENT == E4M3;
 constexpr int LINE = 8 * PER_CHUNK<T>;
@@ -54,7 +54,7 @@ DEVICE void each_tile(int rows, Visit visit) {
 
 DEVICE void start_weights(Line* to, const TensorMap& map, int depth, int row, Barrier& barrier) {
     u64 policy;
-    if constexpr (STREAMS) {
+    if constexpr (READS_ONCE) {
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     } else {
         asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));

@@ -19,13 +19,14 @@ const RUN: usize = 32;
 /// The widest tiles for one warpgroup and for two.
 const STREAMED_WIDTH: usize = 128;
 const WIDEST: usize = 256;
-const MOST_SPLITS: usize = 4;
 /// A shallower split costs more to add up than it saves.
 const LEAST_SPLIT: usize = 1024;
+const LEAST_STAGES: usize = 3;
 const MOST_STAGES: usize = 16;
 /// The share of the SMs' time that whole tiles must fill to match cuBLASLt, which has
 /// more shapes of tile.
 const LEAST_FILL: f64 = 0.8;
+const LEAST_FP8_FILL: f64 = 0.65;
 
 params! {
     struct HopperGemmParams {
@@ -91,61 +92,36 @@ impl Lowering<'_> {
         if matmul.x.rows <= WARPGROUP_ROWS {
             return Some(tiling);
         }
-        if matmul.quantized.is_some() && crate::cuda::lower::knob("FP8_LIB", 0) == 1 {
-            return None;
-        }
-        let at_once = self.target.multiprocessors / tiling.multicast;
-        let area = tiling.multicast * tile_rows(matmul) * tiling.width;
-        let run = tiling.tiles(matmul).next_multiple_of(at_once) * area;
-        // In a sustained run the library is a little quicker, unless we spare a launch.
-        epilogue.filter(|region| self.record.gelu_of(matmul, region).is_none())?;
-        (matmul.out.elements() as f64 >= LEAST_FILL * run as f64).then_some(tiling)
+        // In a sustained run the library is a little quicker, unless we spare a launch. In FP8 it also leaves
+        // SMs idle where only split-K would reach them.
+        let spares_launch =
+            epilogue.is_some_and(|region| self.record.gelu_of(matmul, region).is_none());
+        let (is_worth, least_fill) = match matmul.quantized {
+            Some(_) => (spares_launch || tiling.splits > 1, LEAST_FP8_FILL),
+            None => (spares_launch, LEAST_FILL),
+        };
+        let fill = matmul.out.elements() as f64 / self.covered(matmul, tiling) as f64;
+        (is_worth && (fill >= least_fill || matmul.x.rows <= 2 * WARPGROUP_ROWS)).then_some(tiling)
+    }
+
+    /// The elements that all SMs could give in the time that this takes.
+    fn covered(&self, matmul: &Matmul, tiling: Tiling) -> usize {
+        let at_once = self.target.multiprocessors / (tiling.multicast * tiling.splits);
+        tiling.tiles(matmul).next_multiple_of(at_once)
+            * tiling.multicast
+            * tile_rows(matmul)
+            * tiling.width
     }
 
     /// Those that are worth timing, the likeliest first.
     pub(super) fn tilings(&self, matmul: &Matmul, epilogue: Option<&Region>) -> Vec<Tiling> {
-        self.tilings_in(matmul, epilogue, false)
-    }
-    fn tilings_in(
-        &self,
-        matmul: &Matmul,
-        epilogue: Option<&Region>,
-        is_inner: bool,
-    ) -> Vec<Tiling> {
         let (rows, multiprocessors) = (matmul.x.rows, self.target.multiprocessors);
+        let parts = matmul.out.width / epilogue.map_or(matmul.out.width, Region::width);
         let plain = |width| Tiling {
             width,
             splits: 1,
             multicast: 1,
         };
-        if crate::cuda::lower::knob("ALL", 0) == 1 && !is_inner {
-            let parts = matmul.out.width / epilogue.map_or(matmul.out.width, Region::width);
-            let mut all = self.tilings_in(matmul, epilogue, true)[..1].to_vec();
-            for width in if rows > 64 {
-                [64, 128, 256]
-            } else {
-                [32, 64, 128]
-            } {
-                for (splits, multicast) in [(1, 1), (2, 1), (4, 1), (8, 1), (1, 2)] {
-                    let it = Tiling {
-                        width,
-                        splits,
-                        multicast,
-                    };
-                    let blocks = it.tiles(matmul) * splits * multicast;
-                    if width >= parts * RUN
-                        && (splits == 1 || blocks <= 132)
-                        && blocks >= 48
-                        && blocks <= 2000
-                        && (multicast == 1 || rows > 128)
-                        && !all.contains(&it)
-                    {
-                        all.push(it);
-                    }
-                }
-            }
-            return all;
-        }
         if rows > WARPGROUP_ROWS {
             let multicast = rows.div_ceil(tile_rows(matmul)).min(2);
             let mut all = vec![
@@ -160,33 +136,51 @@ impl Lowering<'_> {
                 },
             ];
             all.dedup();
+            // With this much shared memory, clusters of more than two do not reach every SM.
+            let split = [WIDEST / 2, WIDEST / 4].map(|width| Tiling {
+                splits: 2,
+                ..plain(width)
+            });
+            all.extend(split.into_iter().filter(|it| {
+                2 * it.tiles(matmul) <= multiprocessors
+                    && it.width >= parts * RUN
+                    && depth_of(matmul) >= 2 * LEAST_SPLIT
+            }));
+            // A block that fetches more for each product is slower.
+            all.sort_by_key(|it| {
+                self.covered(matmul, *it) * (100 + 3 * WIDEST / it.width + 3 / it.multicast)
+            });
             return all;
         }
-        // Narrow tiles reach every SM. One that is narrower than `x` is tall would spend more on
-        // fetching that than on its weights.
-        let parts = matmul.out.width / epilogue.map_or(matmul.out.width, Region::width);
-        let wanted = matmul
-            .out
-            .width
-            .div_ceil(multiprocessors)
-            .max(rows)
-            .max(parts * RUN);
-        let width = wanted.next_power_of_two().min(STREAMED_WIDTH);
         let split = |width| {
-            let most =
-                (multiprocessors / plain(width).tiles(matmul)).min(depth_of(matmul) / LEAST_SPLIT);
+            let tiles = plain(width).tiles(matmul);
+            let fits = |&splits: &usize| {
+                // Clusters of four leave a few SMs out.
+                let reach = if splits > 2 {
+                    multiprocessors * 7 / 8
+                } else {
+                    multiprocessors
+                };
+                tiles * splits <= reach && depth_of(matmul) >= splits * LEAST_SPLIT
+            };
             Tiling {
-                splits: 1 << most.clamp(1, MOST_SPLITS).ilog2(),
+                splits: [4, 2].into_iter().find(fits).unwrap_or(1),
                 ..plain(width)
             }
         };
-        let other = if width < STREAMED_WIDTH {
-            2 * width
-        } else {
-            width / 2
+        // Narrow tiles reach more SMs, and wide ones fetch less of `x` for each weight.
+        let middling = split(STREAMED_WIDTH / 2);
+        let wanted = match middling.tiles(matmul) * middling.splits {
+            blocks if blocks > multiprocessors && rows > RUN => STREAMED_WIDTH,
+            blocks if 2 * blocks <= multiprocessors => RUN,
+            _ => middling.width,
         };
-        let other = (other >= parts * RUN).then(|| split(other));
-        [split(width)].into_iter().chain(other).collect()
+        let widths = [RUN, middling.width, STREAMED_WIDTH]
+            .into_iter()
+            .filter(|&width| width >= parts * RUN);
+        let mut all = Vec::from_iter(widths.map(split));
+        all.sort_by_key(|it| it.width.abs_diff(wanted));
+        all
     }
 
     fn on_tiles(&self, matmul: &Matmul, epilogue: Option<&Region>, tiling: Tiling) -> KernelLaunch {
@@ -197,11 +191,11 @@ impl Lowering<'_> {
         } = tiling;
         let (rows, dtype) = (tile_rows(matmul), self.record.dtype(matmul.x));
         let warpgroups = rows.div_ceil(WARPGROUP_ROWS);
-        // Beside one that streams, the next matmul and attention can already start.
+        // Streaming is bound by the bytes in flight, which count for more than letting the next matmul start.
         let (threads, room) = match warpgroups {
             1 => (
                 WARPGROUP_THREADS + 32,
-                (self.target.shared_bytes - ATTENTION_BYTES) / 2 - 1024,
+                self.target.shared_bytes - ATTENTION_BYTES - 1024,
             ),
             _ => (
                 3 * WARPGROUP_THREADS,
@@ -211,13 +205,18 @@ impl Lowering<'_> {
         // A warpgroup reads 64 rows, even where `x` has fewer.
         let rows = rows.max(WARPGROUP_ROWS.saturating_sub(width));
         let strip_bytes = (rows + width) * LINE * dtype.size();
-        // Memory is quicker where each row is read two lines at a time.
-        let lines = if warpgroups == 1 && room >= 3 * 2 * strip_bytes {
-            2
-        } else {
-            1
+        // Memory is quicker where each row is read several lines at a time.
+        let depth_lines = depth_of(matmul).div_ceil(splits * LINE);
+        let suits = |&lines: &usize| {
+            warpgroups == 1 && room >= 3 * lines * strip_bytes && lines <= depth_lines
         };
-        let stages = (room / (lines * strip_bytes)).min(MOST_STAGES);
+        let lines = [4, 2].into_iter().find(suits).unwrap_or(1);
+        let (tiles, cluster) = (tiling.tiles(matmul), multicast * splits);
+        let at_once = self.target.multiprocessors / cluster;
+        let steps = tiles.div_ceil(at_once) * depth_lines.div_ceil(lines);
+        let stages = (room / (lines * strip_bytes))
+            .min(MOST_STAGES)
+            .min(steps.max(LEAST_STAGES));
 
         // FP8 needs registers for a term beside the sums.
         let instruction_width = matmul.quantized.map_or(width, |_| width.min(WIDEST / 2));
@@ -245,6 +244,7 @@ impl Lowering<'_> {
             .int("TILE_WIDTH", width)
             .int("STAGES", stages)
             .int("LINES", lines)
+            .flag("READS_ONCE", matmul.x.rows <= rows)
             .int("MULTICAST", multicast)
             .int("SPLITS", splits);
         let source = match matmul.quantized {
@@ -262,11 +262,6 @@ impl Lowering<'_> {
                 .block
                 .map_or(at.row_scales, |_| at.block_scales);
         }
-        let cluster = multicast * splits;
-        let blocks = cluster
-            * tiling
-                .tiles(matmul)
-                .min(self.target.multiprocessors / cluster);
         let parts = matmul.out.width / epilogue.map_or(matmul.out.width, Region::width);
         let params = HopperGemmParams {
             x,
@@ -278,7 +273,7 @@ impl Lowering<'_> {
             rows: matmul.x.rows as i32,
             epilogue: self.operands(epilogue),
         };
-        KernelLaunch::new(source, blocks, threads, params)
+        KernelLaunch::new(source, cluster * tiles.min(at_once), threads, params)
             .with_cluster(cluster)
             .with_shared(stages * lines * strip_bytes)
     }

@@ -83,10 +83,7 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
         .packed()
         .is_none_or(|packed| suits_scaled_gemm(matmul, packed, cx.target));
     let suits = |epilogue| has_library && suits_tiles(cx.record, matmul, epilogue, cx.target);
-    // After cuBLASLt, an activation does best in the launch that quantises its result.
-    let is_left =
-        weights.packed().is_some() && matmul.x.rows > crate::cuda::lower::knob("EPI_ROWS", 8192);
-    let tiled_epilogue = epilogue.filter(|&region| !is_left && suits(Some(region)));
+    let tiled_epilogue = epilogue.filter(|&region| suits(Some(region)));
     if suits(tiled_epilogue) {
         return choose(Choice::Hopper, tiled_epilogue);
     }
