@@ -36,11 +36,12 @@ def main() -> None:
     print("| --- " * 7 + "|")
     for job in (DECODE, BATCH_DECODE, PREFILL):
         ours, serial = bench(binary, CONFIG, job), bench(binary, CONFIG, job, "--no-overlap")
+        ours["of_ceiling"] = ours["gb_per_s"] / ceiling_gb_per_s(binary)
         target = ""
         if job in TARGETS:
             rate, least = TARGETS[job]
             passed &= ours[rate] >= least
-            target = f"{least:.0f} {rate}" + ("" if ours[rate] >= least else ", MISSED")
+            target = f"{least:g} {rate}" + ("" if ours[rate] >= least else ", MISSED")
         cells = [
             str(job),
             f"{ours['ms']:.3f}",

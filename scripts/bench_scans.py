@@ -42,9 +42,10 @@ def main() -> None:
     for job in (DECODE, BATCH_DECODE, PREFILL, *LONG_PREFILLS):
         ours = results[job] = bench(binary, CONFIG, job)
         target, met = "", True
+        ours["of_ceiling"] = ours["gb_per_s"] / ceiling_gb_per_s(binary)
         if job in TARGETS:
             rate, least = TARGETS[job]
-            target, met = f"{least:.0f} {rate}", ours[rate] >= least
+            target, met = f"{least:g} {rate}", ours[rate] >= least
         elif job in LONG_PREFILLS:
             short = results[PREFILL]
             most = MOST_SLOWDOWN * short["ms"] * job.context / PREFILL.context

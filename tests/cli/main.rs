@@ -1,6 +1,7 @@
 //! The command, as a user runs it.
 
 mod authoring;
+mod bench;
 mod commands;
 mod editor;
 mod faults;

@@ -131,16 +131,23 @@ impl Cuda {
         }
 
         let gathers_kv = largest.ops.iter().any(|op| matches!(op, Op::GatherKv(_)));
-        // The ranks of a stage meet for each new shape, so they must agree on the shapes.
-        shapes.gathers_kv = match &channel {
-            Some(channel) => channel
-                .gather(program.rank.stage_ranks(), &gathers_kv)?
-                .contains(&true),
-            None => gathers_kv,
+        // Ranks exchange whole buckets and meet for each new shape, so they must agree on the shapes.
+        let own = (gathers_kv, largest.ops.len());
+        let all = match &channel {
+            Some(channel) => channel.gather(channel.world(), &own)?,
+            None => vec![own],
         };
+        shapes.gathers_kv = all.iter().any(|&(gathers_kv, _)| gathers_kv);
+        let operations = all
+            .iter()
+            .map(|&(_, operations)| operations)
+            .fold(0, usize::max);
         let is_warm = job.options.warm_up && program.tokens.is_none();
         let arena_bytes = schedule_record(&largest, false, target).arena.bytes;
-        let graph_bytes = usize::from(is_warm) * warm_up::graph_bytes(&shapes, &largest);
+        let graph_bytes = match is_warm {
+            true => warm_up::fit_graphs(&mut shapes, operations),
+            false => 0,
+        };
         let sampler = Sampler::new(&gpu)?;
         let needs = Needs::of(job, &largest, program.dtype, arena_bytes + graph_bytes);
         let capacity = match &comm {

@@ -14,7 +14,7 @@ pub(crate) struct StepStaging {
     gpu: Arc<Gpu>,
     descriptions: [Pinned; 2],
     ends: [Event; 2],
-    /// The last logit row of each chunk of the last step.
+    /// The last logit row of each chunk of the last step, within its group.
     last_rows: Vec<u32>,
     /// Steps whose forward pass is on the stream, counted from the first.
     pub started: usize,
@@ -48,9 +48,11 @@ impl StepStaging {
     ) -> KernelLaunch {
         let (description, at) = (&mut self.descriptions[self.started % 2], shape.layout());
         let words = shape.describe(step, group, &self.last_rows, description.as_mut());
-        let ends = step.chunks_of(group).iter().scan(0, |end, chunk| {
-            *end += chunk.logit_rows() as u32;
-            Some(end.saturating_sub(1))
+        let ends = step.groups().flat_map(|chunks| {
+            chunks.iter().scan(0, |end, chunk| {
+                *end += chunk.logit_rows() as u32;
+                Some(end.saturating_sub(1))
+            })
         });
         self.last_rows.splice(.., ends);
         begin(

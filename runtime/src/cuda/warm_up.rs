@@ -10,13 +10,19 @@ use super::capture::distinct_sources;
 use crate::core::Result;
 use crate::cuda::lower::{ChosenTactics, Launch, Lowering, Shape, Shapes, Tactic};
 use crate::cuda::ops::schedule_record;
-use crate::graph::{Entry, Record};
+use crate::graph::Entry;
 
 /// The device memory that a graph takes for each operation.
 const GRAPH_BYTES_PER_OP: usize = 5 << 10;
 
-pub(super) fn graph_bytes(shapes: &Shapes, largest: &Record) -> usize {
-    shapes.all(Entry::default()).len() * largest.ops.len() * GRAPH_BYTES_PER_OP
+/// Past this, prompts are padded further so that there are fewer graphs.
+const USUAL_GRAPH_BYTES: usize = 4 << 30;
+
+/// Settles the shapes for graphs of so many operations, and returns the memory that those take.
+pub(super) fn fit_graphs(shapes: &mut Shapes, operations: usize) -> usize {
+    let each = operations.max(1) * GRAPH_BYTES_PER_OP;
+    shapes.thin_out(USUAL_GRAPH_BYTES / each);
+    shapes.all(Entry::default()).len() * each
 }
 
 impl Cuda {

@@ -23,7 +23,7 @@ pub(crate) struct CapacityBounds {
 }
 
 /// The layers with one sliding window, or with none. A sequence has one block table for them all.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct CacheGroup {
     pub window: usize,
     /// More could never be in use at once.
@@ -31,7 +31,7 @@ pub(crate) struct CacheGroup {
 }
 
 /// The same on every rank, the widest window first.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct CacheGroups(pub Vec<CacheGroup>);
 
 /// The memory that a capacity takes.

@@ -59,6 +59,11 @@ impl<'a> Traffic<'a> {
 
     /// Each prompt is new, or the prefix cache would have it.
     pub fn add(&mut self, length: usize, max_tokens: usize) -> Result<SequenceId> {
+        let context = self.engine.summary().context;
+        ensure!(
+            length <= context,
+            "a prompt has {length} tokens, but the model's context holds {context}"
+        );
         self.prompts += 1;
         let vocabulary = self.engine.summary().vocabulary as u64;
         let token = |at: usize| {

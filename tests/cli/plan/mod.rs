@@ -70,6 +70,19 @@ fn shares_and_layer_counts_imply_the_degrees_and_set_the_slices() {
 }
 
 #[test]
+fn a_sliding_window_plans_only_its_own_pages_and_those_of_two_steps() {
+    let cache_bytes = |window: Value| {
+        let mut config = support::json(shape("3.1-8b").as_ref());
+        (config["model_type"], config["sliding_window"]) = ("mistral".into(), window);
+        let file = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
+        std::fs::write(&file, config.to_string()).unwrap();
+        plan(file.path(), "--context 131072")["ranks"][0]["cache_bytes"].take()
+    };
+    assert_eq!(cache_bytes(Value::Null), 16_u64 << 30);
+    assert_eq!(cache_bytes(1024.into()), (1024_u64 + 128 + 2 * 8192) << 17);
+}
+
+#[test]
 fn the_last_layer_of_a_prompt_ends_on_one_row() {
     let flops = |flags| {
         let plan = plan(shape("3.2-1b"), flags);

@@ -105,20 +105,13 @@ fn layers_and_caches_shrink() {
 fn norms_activations_and_all_reduces_quantise_their_results() {
     const SUMMED: &str = "all-reduce + region + quantize";
     const FUSED: &str = "region + quantize";
-    // Our own matmuls, which NVFP4 takes, have the activation as their epilogue.
+    // Our own matmuls have the activation as their epilogue.
     // The last layer ends on one row, which only `always` quantises.
-    for (scheme, when, activated, alone_end, split_end) in [
-        (
-            blocks(),
-            "auto",
-            FUSED,
-            &[FUSED][..],
-            &[SUMMED, "quantize"][..],
-        ),
+    for (scheme, when, alone_end, split_end) in [
+        (blocks(), "auto", &[FUSED][..], &[SUMMED, "quantize"][..]),
         (
             nvfp4(),
             "always",
-            "quantize",
             &[FUSED, "quantize", FUSED, "quantize"],
             &[SUMMED, "quantize", "quantize", "quantize"],
         ),
@@ -128,10 +121,10 @@ fn norms_activations_and_all_reduces_quantise_their_results() {
             let flags = format!("--tokens 64 --quantize-activations {when} {flags}");
             plan(&config, &flags)["ranks"].take()
         };
-        // Attention's result takes a launch of its own.
+        // So its result takes a launch of its own, as attention's does.
         let (alone, split) = (
-            [FUSED, "quantize", FUSED, activated],
-            [SUMMED, "quantize", SUMMED, activated],
+            [FUSED, "quantize", FUSED, "quantize"],
+            [SUMMED, "quantize", SUMMED, "quantize"],
         );
         assert_eq!(quantizing(&ranks("")[0]), [&alone, alone_end].concat());
         assert_eq!(

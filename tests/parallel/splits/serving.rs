@@ -197,3 +197,27 @@ fn on_the_gpu() {
         check_prefixes(&variants);
     });
 }
+
+#[test]
+fn a_sliding_window_lets_a_sequence_outgrow_the_cache() {
+    let config = serde_json::json!({
+        "model_type": "mistral", "vocab_size": 192, "hidden_size": 16, "intermediate_size": 24,
+        "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 2, "sliding_window": 70,
+    });
+    let checkpoint = Checkpoint::random(&config.to_string()).unwrap();
+    let mut roomy = degrees(1, 1);
+    roomy.max_length = None;
+    let expected = logits_of(&mut load(&checkpoint, &roomy), prompt(900));
+    for mut options in [degrees(1, 1), degrees(2, 2)] {
+        (options.cache_tokens, options.chunk) = (Some(5 * 64), 50);
+        let found = logits_of(&mut load(&checkpoint, &options), prompt(900));
+        assert_eq!(found.len(), expected.len());
+        assert!(
+            found
+                .concat()
+                .iter()
+                .zip(expected.concat())
+                .all(|(a, b)| (a - b).abs() < 1e-4)
+        );
+    }
+}

@@ -137,7 +137,9 @@ impl Shapes {
                         .first()
                         .map_or(0, |table| table.pages.len())
             });
-            let mut gathered = self.gathered_counts(tokens).filter(|&count| count >= pages);
+            let mut gathered = self
+                .gathered_counts(tokens, rows)
+                .filter(|&count| count >= pages);
             let gathered = gathered.next().filter(|_| pairs >= LEAST_QUERIES * pages);
             self.mixed(tokens, rows, gathered.unwrap_or(0))
         };
@@ -154,6 +156,23 @@ impl Shapes {
         }
     }
 
+    /// Pads prompts further while there are more than `most` shapes, though at worst by a half. Counts that
+    /// were asked for stay.
+    pub fn thin_out(&mut self, most: usize) {
+        if !self.graph_tokens.is_empty() {
+            return;
+        }
+        let largest = padded(self.limits.tokens);
+        for per_octave in [4, 2] {
+            if self.all(Entry::default()).len() > most {
+                let is_kept =
+                    |count: &usize| count.is_multiple_of((1 << count.ilog2()) / per_octave);
+                let counts = (GEMV_TOKENS..largest).step_by(GEMV_TOKENS).filter(is_kept);
+                self.graph_tokens = counts.chain([largest]).collect();
+            }
+        }
+    }
+
     /// Every shape that a scheduled step of this entry can have.
     pub fn all(&self, entry: Entry) -> Vec<Shape> {
         let mut counts =
@@ -166,7 +185,7 @@ impl Shapes {
         for tokens in counts {
             let all_rows = (tokens <= MAX_LOGIT_ROWS).then_some(None);
             for rows in Self::row_counts(tokens).map(Some).chain(all_rows) {
-                let gathered = self.gathered_counts(tokens).chain([0]);
+                let gathered = self.gathered_counts(tokens, rows).chain([0]);
                 shapes.extend(gathered.map(|pages| self.mixed(tokens, rows, pages)));
             }
         }
@@ -209,12 +228,13 @@ impl Shapes {
     }
 
     /// Room for a new prompt, for one that goes on, and for as much as can be expanded.
-    fn gathered_counts(&self, tokens: usize) -> impl Iterator<Item = usize> {
+    fn gathered_counts(&self, tokens: usize, rows: Option<usize>) -> impl Iterator<Item = usize> {
+        // Each sequence has at least a page.
+        let may_expand =
+            self.gathers_kv && tokens >= LEAST_QUERIES && rows <= Some(MAX_GATHERED_PAGES);
         let own = tokens.div_ceil(PAGE_TOKENS).next_power_of_two();
         let counts = [own, 4 * own, MAX_GATHERED_PAGES].map(|pages| pages.min(MAX_GATHERED_PAGES));
-        counts
-            .into_iter()
-            .filter(move |_| self.gathers_kv && tokens >= LEAST_QUERIES)
+        counts.into_iter().filter(move |_| may_expand)
     }
 }
 
@@ -279,7 +299,13 @@ pub(super) mod tests {
             splits_vocabulary: true,
             ..shapes(3000, &[64, 1536])
         };
-        for shapes in [plain, rich] {
+        let mut thin = plain.clone();
+        thin.thin_out(450);
+        assert!(thin.graph_tokens.is_empty());
+        thin.thin_out(100);
+        assert!(thin.all(Entry::default()).len() < 180);
+        assert!((17..=MAX_STEP_TOKENS).all(|tokens| 2 * thin.padded_tokens(tokens) < 3 * tokens));
+        for shapes in [plain, rich, thin] {
             let warm = HashSet::<Shape>::from_iter(shapes.all(Entry::default()));
             for seed in 0..400 {
                 let mut index = 0;

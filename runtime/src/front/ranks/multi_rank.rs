@@ -99,7 +99,8 @@ impl MultiRankExecutor {
                 difference.inspect(|cause| router.fail(cause));
             }
             // They read no weight until they hear that all agree.
-            self.channel.send(others, &())?;
+            self.channel.send(others.clone(), &job.options)?;
+            self.channel.send(others, &job.cache_groups)?;
         }
         for program in programs {
             let channel = router.channel(program.rank.index());

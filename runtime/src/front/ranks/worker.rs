@@ -91,9 +91,13 @@ fn join_rank_zero(
 }
 
 /// Watches the rank's thread from this one, since a library may hold that one after a failure.
-fn serve(channel: &Channel, connection: &Connection, job: Job, program: Program) -> Result<()> {
+fn serve(channel: &Channel, connection: &Connection, mut job: Job, program: Program) -> Result<()> {
     channel.send([channel.engine()], &Identity::of(&job, &program))?;
-    channel.receive::<()>(channel.engine())?;
+    // Rank 0 schedules, so its sizes hold for all.
+    let (first, own): (Options, _) = (channel.receive(channel.engine())?, &mut job.options);
+    job.cache_groups = channel.receive(channel.engine())?;
+    (own.max_batch, own.max_length) = (first.max_batch, first.max_length);
+    (own.token_budget, own.warm_up) = (first.token_budget, first.warm_up);
     let thread = spawn(job, program, channel.clone());
     let has_ended = || thread.iter().all(JoinHandle::is_finished);
     while !has_ended() && channel.check().is_ok() {
