@@ -7,13 +7,15 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use shardwright::SequenceId;
 
-use super::traffic::Traffic;
+use super::traffic::{TOO_LARGE, Traffic};
 use super::{Bench, REPEATS, profile, repeat};
 use crate::command::work::median;
 
 /// Until every step has the whole mix, and its graph has been captured.
 const FIRST_STEPS: usize = 4;
 const TIMED_STEPS: usize = 32;
+/// That a step reads, under any usual budget.
+const LEAST_PROMPT_TOKENS: usize = 256;
 const MOST_SEQUENCES: usize = 1024;
 
 /// As in `decode:508x197+prefill:4x128`: sequences times their context, and prompts times their length.
@@ -94,6 +96,14 @@ impl Mix {
         self.count(true) + 2 * self.count(false)
     }
 
+    /// The most that a sequence generates. Those that start first decode while the others' prompts are read.
+    fn new_tokens(&self, drafts: usize) -> usize {
+        let prompts: usize = self.parts(true).map(|part| part.count * part.length).sum();
+        let steps =
+            prompts.div_ceil(LEAST_PROMPT_TOKENS) + 2 * (FIRST_STEPS + TIMED_STEPS + profile::RUNS);
+        steps.saturating_mul(drafts.saturating_add(1))
+    }
+
     fn add_prompts(&self, traffic: &mut Traffic) -> Result<Vec<SequenceId>> {
         let added = self
             .parts(false)
@@ -102,7 +112,7 @@ impl Mix {
     }
 
     /// Starts the sequences that decode, so that they have their contexts in the middle of the timed steps.
-    fn start(&self, traffic: &mut Traffic) -> Result<Vec<SequenceId>> {
+    fn start(&self, traffic: &mut Traffic, drafts: usize) -> Result<Vec<SequenceId>> {
         let mut started = Vec::new();
         for part in self.parts(true) {
             let length = part
@@ -111,7 +121,7 @@ impl Mix {
                 .max(1);
             started.extend(
                 traffic
-                    .add_many(part.count, length, usize::MAX)?
+                    .add_many(part.count, length, self.new_tokens(drafts))?
                     .into_iter()
                     .map(|id| (id, length)),
             );
@@ -120,7 +130,7 @@ impl Mix {
         traffic.step_until_each_has_a_token(ids.clone())?;
         // The first have been decoding while the prompts of the others were read.
         for (id, length) in started {
-            traffic.roll_back(id, length + 1)?;
+            traffic.roll_back(id, length + 1).context(TOO_LARGE)?;
         }
         traffic.step_until_each_has_a_token(ids.clone())?;
         Ok(ids)
@@ -145,25 +155,22 @@ impl Mix {
 
 impl Bench {
     pub(super) fn mixed(&self) -> Result<()> {
-        let parts = || self.step.iter().flat_map(|mix| &mix.0);
-        let longest = parts().map(|part| part.length).max().unwrap_or(1);
+        let length = |mix: &Mix| {
+            mix.0
+                .iter()
+                .map(|part| part.length)
+                .fold(0, usize::max)
+                .saturating_add(mix.new_tokens(self.load.draft))
+        };
+        let longest = self.step.iter().map(length).max().unwrap_or(1);
         let sequences = self.step.iter().map(Mix::sequences).max().unwrap_or(1);
-        // The sequences that start first decode for as long as the others' prompts take.
-        let head_start = parts()
-            .map(|part| part.count * part.length)
-            .sum::<usize>()
-            .div_ceil(1024);
-        let steps = head_start + FIRST_STEPS + TIMED_STEPS + profile::RUNS + 2;
-        let options = self.options(
-            sequences,
-            longest + steps.saturating_mul(self.load.draft.saturating_add(1)),
-        );
+        let options = self.options(sequences, longest);
         let stages = self.rank.map_or(self.load.mapping().pp, |_| 1);
         let mut engine = self.load.engine(&self.load.checkpoint()?, options)?;
         let summary = engine.summary().clone();
         let mut traffic = Traffic::new(&mut engine, &self.features);
         for mix in &self.step {
-            let decoding = mix.start(&mut traffic)?;
+            let decoding = mix.start(&mut traffic, self.load.draft)?;
             let run = |traffic: &mut Traffic| match decoding.is_empty() {
                 true => mix
                     .add_prompts(traffic)
