@@ -15,6 +15,7 @@ from measure import (
     PREFILL,
     SCRIPTS,
     bench,
+    ceiling_gb_per_s,
     conforms,
     query_gpu,
 )

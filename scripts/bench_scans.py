@@ -16,6 +16,7 @@ from measure import (
     SCRIPTS,
     Job,
     bench,
+    ceiling_gb_per_s,
     conforms,
     query_gpu,
 )

@@ -10,13 +10,14 @@ use super::Command;
 
 const NAME: &str = "shardwright";
 /// Each is shown by its own subcommand, and the first few by the command itself.
-const EXAMPLES: [&str; 21] = [
+const EXAMPLES: [&str; 24] = [
     "generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt 'Why is the sky blue?'",
     "plan ./llama-70b --gpus 8 --memory 80GiB",
     "check my.model",
     "generate ./llama-70b --tp 3 --pp 2 --prompt 'Once upon a time' --top-p 0.9",
     "generate Qwen/Qwen3-0.6B --system 'Be brief.' --prompt-file question.txt --stop '###'",
     "generate ./checkpoint --model my.model --prompt Hello",
+    "chat HuggingFaceTB/SmolLM2-135M-Instruct --system 'Be brief.'",
     "forward ./checkpoint --inputs ids.safetensors --output logits.safetensors --dtype f32",
     "denoise ./flux --inputs prompt.safetensors --output latents.safetensors --steps 28 --guidance 3.5 --height 1024 --width 1024",
     "emit my.model",
@@ -28,6 +29,8 @@ const EXAMPLES: [&str; 21] = [
     "verify ./checkpoint --tp 3 --against cpu",
     "bench config.json --job decode --batch 32",
     "bench config.json --job prefill --context 8192 --profile",
+    "bench config.json --job mixed --step decode:508x197+prefill:4x128",
+    "bench config.json --job throughput --context 1000 --output-tokens 1000 --requests 512",
     "tune ./checkpoint",
     "tune ./checkpoint --tp 4 --strategy parallel",
     "doctor",

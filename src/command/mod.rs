@@ -13,6 +13,7 @@ macro_rules! note {
 mod arrays;
 mod bench;
 mod build;
+mod chat;
 mod check;
 mod denoise;
 mod doctor;
@@ -31,6 +32,7 @@ mod output;
 mod plan;
 mod processors;
 mod prompt;
+mod reply;
 mod resolution;
 mod tune;
 mod types;
@@ -115,6 +117,8 @@ fn report(error: &anyhow::Error) {
 enum Command {
     /// Continue a prompt, and stream the continuation
     Generate(generate::Generate),
+    /// Hold a conversation, with a line of standard input for each message
+    Chat(chat::Chat),
     /// Run a model once, from one safetensors file to another
     Forward(forward::Forward),
     /// Run a diffusion model's sampling loop, from prompt embeddings to latents
@@ -149,6 +153,7 @@ impl Command {
     fn model_file(&self) -> Option<&Path> {
         let flag = match self {
             Self::Generate(generate) => &generate.load.model,
+            Self::Chat(chat) => &chat.load.model,
             Self::Forward(forward) => &forward.load.model,
             Self::Denoise(denoise) => &denoise.load.model,
             Self::Verify(verify) => &verify.load.model,
@@ -164,6 +169,7 @@ impl Command {
         self.model_file().map_or(Ok(()), build::switch_to)?;
         match self {
             Self::Generate(generate) => generate.run(),
+            Self::Chat(chat) => chat.run(),
             Self::Forward(forward) => forward.run(),
             Self::Denoise(denoise) => denoise.run(),
             Self::Check(check) => check.run(),

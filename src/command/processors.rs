@@ -1,7 +1,7 @@
 //! The flags that stand in for settings of `generation_config.json`.
 
 use clap::{ArgAction, Args};
-use shardwright::{Checkpoint, GenerationConfig, Result};
+use shardwright::{Checkpoint, GenerationConfig, Result, Sampling};
 
 // Under these names, clap takes each list as one value.
 type Words = Vec<Vec<u32>>;
@@ -43,6 +43,13 @@ pub struct ProcessorFlags {
 }
 
 impl ProcessorFlags {
+    pub fn usual_sampling(&self, checkpoint: &Checkpoint) -> Result<Sampling> {
+        match self.no_generation_config {
+            true => Ok(Sampling::default()),
+            false => checkpoint.sampling(),
+        }
+    }
+
     pub fn applied_to(&self, checkpoint: &Checkpoint) -> Result<GenerationConfig> {
         fn set<T: Clone>(setting: &mut T, flag: &Option<T>) {
             flag.iter().for_each(|value| setting.clone_from(value));

@@ -9,7 +9,7 @@ use clap::Args;
 use clap::error::ErrorKind;
 use shardwright::{Message, TemplateVariables, Tokenizer};
 
-const MAX_BYTES: usize = 64 << 20;
+pub const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Args)]
 #[group(skip)]
@@ -64,7 +64,7 @@ impl Prompt {
 }
 
 /// The text without what an editor adds: a byte-order mark, carriage returns, and the last line's end.
-fn read(source: impl Read) -> Result<String> {
+pub fn read(source: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(

@@ -1,4 +1,4 @@
-//! Where `generate` takes its prompt from, and where it stops.
+//! Where `generate` and `chat` take their prompts from, and where they stop.
 
 use std::fs::{self, File};
 
@@ -89,4 +89,52 @@ fn a_stop_flag_ends_before_its_text_and_a_checkpoints_after_it() {
             format!(" {}\n", all[..count].join(" "))
         );
     }
+}
+
+#[test]
+fn a_chat_remembers_its_turns_and_samples_as_the_checkpoint_says() {
+    let folder = checkpoint(json!({}));
+    let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    let chat = |flags: &str| {
+        let mut command = shardwright("chat", &folder, &format!("{BRIEFLY} --system 4 {flags}"));
+        command.stdin(File::open(folder.path().join("lines")).unwrap());
+        command
+    };
+    write("lines", "\u{feff}5\r\n\r\n6 6");
+    assert_fails(&mut chat(""), 1, &["chat template"]);
+    let template = "{% for m in messages %}{{ {'system': 7, 'user': 8, 'assistant': 9}[m.role] }} {{ m.content }} {% endfor %}";
+    write("chat_template.jinja", template);
+
+    let expected = |flags: &str| {
+        let run = |prompt: &str| {
+            stdout(
+                shardwright("generate", &folder, &format!("{BRIEFLY} {flags}"))
+                    .args(["--prompt", prompt]),
+            )
+        };
+        let first = run("7 4 8 5");
+        let second = run(&format!("7 4 8 5 9 {} 8 6 6", first.trim()));
+        first + &second
+    };
+    assert_eq!(stdout(&mut chat("--temperature 0")), expected(""));
+    write(
+        "generation_config.json",
+        r#"{"temperature": 3, "top_k": 9}"#,
+    );
+    assert_eq!(
+        stdout(&mut chat("--seed 1")),
+        expected("--seed 1 --temperature 3 --top-k 9")
+    );
+    assert_ne!(expected("--seed 1 --temperature 3 --top-k 9"), expected(""));
+    assert_eq!(stdout(&mut chat("--no-generation-config")), expected(""));
+
+    // A stop string ends the first reply early, and the next turn starts afresh.
+    let stop = expected("").split_whitespace().nth(1).unwrap().to_owned();
+    assert_eq!(
+        stdout(&mut chat(&format!("--temperature 0 --stop {stop}"))),
+        expected(&format!("--stop {stop}"))
+    );
+
+    write("generation_config.json", r#"{"top_p": 7}"#);
+    assert_fails(&mut chat(""), 1, &["generation_config.json", "top-p"]);
 }

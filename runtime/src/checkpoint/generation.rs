@@ -3,7 +3,7 @@
 use super::Checkpoint;
 use super::config::ConfigFile;
 use super::files::{GENERATION_CONFIG, TOKENIZER, is_present};
-use crate::core::{Error, LogitsProcessors, Result};
+use crate::core::{Error, LogitsProcessors, Result, Sampling};
 
 /// The settings that would change greedy output and that we lack. Each does nothing where it is
 /// false, zero or empty, or has the number beside it.
@@ -102,6 +102,28 @@ impl Checkpoint {
     /// that would change greedy output and is not implemented is an error.
     pub fn generation_config(&self) -> Result<GenerationConfig> {
         GenerationConfig::read(self.generation_file()?.as_ref().unwrap_or(&self.config))
+    }
+
+    /// The sampling that `generation_config.json` recommends. As in vLLM, `do_sample` is not read, and what
+    /// the file leaves out is a temperature of 1 with no cut-off.
+    pub fn sampling(&self) -> Result<Sampling> {
+        let file = self.generation_file()?;
+        let file = file.as_ref().unwrap_or(&self.config);
+        let number =
+            |key, usual| Ok::<_, Error>(file.get::<f64>(key)?.map_or(usual, |it| it as f32));
+        let top_k = file.decode::<i64>("top_k", "an integer")?.unwrap_or(0);
+        let sampling = Sampling {
+            temperature: number("temperature", 1.0)?,
+            // vLLM writes -1 for no cut-off.
+            top_k: top_k.try_into().unwrap_or(0),
+            top_p: number("top_p", 1.0)?,
+            min_p: number("min_p", 0.0)?,
+            seed: 0,
+        };
+        sampling
+            .check()
+            .map_err(|cause| Error::file(file.path(), cause))?;
+        Ok(sampling)
     }
 
     /// The tokens that end a generation: those of `generation_config.json`, or of `config.json` where

@@ -37,6 +37,14 @@ impl Message {
             content: text.into(),
         }
     }
+
+    /// An earlier reply of the model's.
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self {
+            role: "assistant".into(),
+            content: text.into(),
+        }
+    }
 }
 
 pub(super) struct ChatTemplate {
