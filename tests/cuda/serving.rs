@@ -192,7 +192,7 @@ fn min_p_penalties_and_logprobs_over_a_wide_vocabulary() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn no_step_compiles_or_captures_after_warm_up() {
+fn no_step_waits_for_a_kernel_or_a_graph_after_warm_up() {
     let _shared = DEVICE.read();
     let load = "--device cuda --dtype bf16 --job throughput --requests 90 --batch 20 --context 70 --output-tokens 9";
     for (case, flags) in [
