@@ -145,6 +145,11 @@ impl Options {
         }
     }
 
+    /// The most tokens of one group in the steps that run and the one that is scheduled behind them.
+    pub(crate) fn tokens_under_way(&self, device: Device) -> usize {
+        (self.micro_batches() + 1) * self.step_limits(device).tokens
+    }
+
     /// Checks what needs no model, and settles the device.
     pub(crate) fn check(&self, has_gpu: impl FnOnce() -> bool) -> Result<Device> {
         let refuse = |cause: String| Err(Error::Request(cause));

@@ -32,11 +32,7 @@ pub fn compile_kernels(
 ) -> Result<Vec<&'static str>> {
     compile_each(checkpoint, architectures, options, sm, |lowering| {
         let mut launches = lowering.launches(&ChosenTactics::default())?;
-        let sampling = lowering
-            .shard()
-            .into_iter()
-            .flat_map(|shard| shard.kernels(lowering.target));
-        launches.extend(sampling.map(Launch::Kernel));
+        launches.extend(lowering.sampler_kernels());
         Ok(launches)
     })
 }

@@ -26,6 +26,12 @@ impl Lowering<'_> {
         })
     }
 
+    /// One launch of each kernel that sampling may need, to compile.
+    pub(super) fn sampler_kernels(&self) -> Vec<Launch> {
+        let kernels = self.shard().map(|shard| shard.kernels(self.target));
+        kernels.into_iter().flatten().map(Launch::Kernel).collect()
+    }
+
     /// The forward pass.
     pub fn launches(&self, chosen: &ChosenTactics) -> Result<Vec<Launch>> {
         let Schedule { groups, forks, .. } = self.schedule;

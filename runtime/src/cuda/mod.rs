@@ -248,10 +248,7 @@ impl Cuda {
             .map(|result| lowering.slice(result.rows));
         tracing::debug!(?shape, launches = launches.len(), "capturing");
         // Side by side with the rest, and before ranks that wait for each other are under way.
-        let sampling = logits
-            .into_iter()
-            .flat_map(|shard| shard.kernels(self.target));
-        let sampling = Vec::from_iter(sampling.map(Launch::Kernel));
+        let sampling = lowering.sampler_kernels();
         self.load_kernels(launches.iter().chain(&sampling))?;
         Ok(Plan {
             graph: self.capture(&launches)?,

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::Cuda;
 use super::capture::distinct_sources;
 use crate::core::Result;
-use crate::cuda::lower::{ChosenTactics, Launch, Lowering, Shape, Shapes, Tactic};
+use crate::cuda::lower::{ChosenTactics, Lowering, Shape, Shapes, Tactic};
 use crate::cuda::ops::schedule_record;
 use crate::graph::Entry;
 
@@ -79,13 +79,7 @@ impl Cuda {
                 tactic: Tactic::Default,
             };
             let mut launches = lowering.launches(&ChosenTactics::new(&lowering, choices))?;
-            launches.extend(
-                lowering
-                    .shard()
-                    .into_iter()
-                    .flat_map(|shard| shard.kernels(target))
-                    .map(Launch::Kernel),
-            );
+            launches.extend(lowering.sampler_kernels());
             let sources = distinct_sources(&launches)
                 .into_iter()
                 .map(|(key, source)| (key, source.clone()));

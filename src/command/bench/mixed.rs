@@ -42,10 +42,11 @@ impl FromStr for Mix {
                     .map(|size| size as usize)
             };
             let (count, length) = sizes.split_once('x')?;
-            let decodes = ["prefill", "decode"]
-                .iter()
-                .position(|known| *known == job)?
-                == 1;
+            let decodes = match job {
+                "decode" => true,
+                "prefill" => false,
+                _ => return None,
+            };
             Some(Part {
                 decodes,
                 count: size(count)?,

@@ -17,12 +17,12 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use shardwright::{
-    Boundary, Checkpoint, Device, Dtype, Engine, Mapping, Options, Request, Tokenizer,
+    Boundary, Checkpoint, Device, Dtype, Engine, Event, Mapping, Options, Request, Tokenizer,
 };
 use tempfile::TempDir;
 
 /// What one sequence gave.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Outcome {
     logits: Vec<f32>,
     tokens: Vec<u32>,
@@ -54,16 +54,14 @@ fn run(checkpoint: &Checkpoint, options: &Options, requests: &[Request]) -> Vec<
 }
 
 fn finish(engine: &mut Engine, requests: &[Request]) -> Vec<Outcome> {
-    let ids = Vec::from_iter(requests.iter().map(|one| engine.add(one.clone()).unwrap()));
-    let mut outcomes = Vec::from_iter(ids.iter().map(|_| Outcome::default()));
-    while !engine.is_idle() {
-        for event in engine.step().unwrap() {
-            let outcome = &mut outcomes[ids.iter().position(|&id| id == event.sequence).unwrap()];
-            outcome.logits.extend(event.logits);
-            outcome.tokens.extend(event.token);
-        }
-    }
-    outcomes
+    let outcome = |events: Vec<Event>| Outcome {
+        tokens: support::tokens_of(&events),
+        logits: events.into_iter().flat_map(|event| event.logits).collect(),
+    };
+    support::events_of(engine, requests)
+        .into_iter()
+        .map(outcome)
+        .collect()
 }
 
 #[track_caller]

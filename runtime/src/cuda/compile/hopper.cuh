@@ -1,4 +1,4 @@
-// What every use of Hopper's wgmma needs. The host writes `start_wgmma`; see `lower/wgmma.rs`.
+// What every use of Hopper's wgmma needs. The host writes `start_wgmma`; see `wgmma.rs`.
 // Even sums that it overwrites must have values, or early releases of NVRTC 12 serialise it.
 
 // Tells the tensor cores of rows in shared memory that are 128 bytes long and swizzled, in groups

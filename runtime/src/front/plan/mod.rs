@@ -279,7 +279,7 @@ impl<'a> Planner<'a> {
             ..Options::default()
         };
         let limits = options.step_limits(Device::Cuda);
-        let under_way = (options.micro_batches() + 1) * limits.tokens;
+        let under_way = options.tokens_under_way(Device::Cuda);
         let groups = CacheGroups::new(&record.caches, context, batch, under_way);
         let cache_bytes = groups
             .costs(record, |cache| cache.position_bytes(program.dtype))

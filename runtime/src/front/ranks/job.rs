@@ -38,7 +38,7 @@ impl Job {
         let asked = options
             .cache_tokens
             .map(|tokens| tokens.div_ceil(PAGE_TOKENS).min(usable));
-        let under_way = (options.micro_batches() + 1) * options.step_limits(device).tokens;
+        let under_way = options.tokens_under_way(device);
         let cache_groups = CacheGroups::new(&whole.caches, context, options.max_batch, under_way);
         let has_cache = !whole.caches.is_empty();
         let capacity = |pages, slots| CacheCapacity {

@@ -208,7 +208,7 @@ impl Lowering<'_> {
         // Memory is quicker where each row is read several lines at a time.
         let depth_lines = depth_of(matmul).div_ceil(splits * LINE);
         let suits = |&lines: &usize| {
-            warpgroups == 1 && room >= 3 * lines * strip_bytes && lines <= depth_lines
+            warpgroups == 1 && room >= LEAST_STAGES * lines * strip_bytes && lines <= depth_lines
         };
         let lines = [4, 2].into_iter().find(suits).unwrap_or(1);
         let (tiles, cluster) = (tiling.tiles(matmul), multicast * splits);
