@@ -15,9 +15,11 @@ pub use shardwright_runtime::{
     Acceptance, AllReduce, Architecture, Array, Boundary, Checkpoint, Denoiser, Denoising, Device,
     Dtype, Engine, Error, Event, Finish, GenerationConfig, Inputs, LogitsProcessors, Logprobs,
     Mapping, Message, Options, Outputs, Quantize, QuantizeActivations, Request, Result, Runner,
-    Sampling, SequenceId, Strategy, Summary, TemplateVariables, TextStream, TokenMask, Tokenizer,
-    Tuned, Tuning, layer, serve_if_rank, testing,
+    Sampling, SequenceId, Stats, Strategy, Summary, TemplateVariables, TextStream, TokenMask,
+    Tokenizer, Tuned, Tuning, layer, serve_if_rank, testing,
 };
+#[cfg(feature = "server")]
+pub use shardwright_server as server;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]

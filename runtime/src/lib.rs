@@ -29,7 +29,7 @@ pub use crate::front::dense::{Array, Inputs, Outputs, Runner};
 #[doc(hidden)]
 pub use crate::front::diffusion::Trial;
 pub use crate::front::diffusion::{Denoiser, Denoising};
-pub use crate::front::engine::{Acceptance, Engine, Event, Finish, Request, SequenceId};
+pub use crate::front::engine::{Acceptance, Engine, Event, Finish, Request, SequenceId, Stats};
 #[doc(hidden)]
 pub use crate::front::layer_outputs::LayerOutput;
 #[doc(hidden)]

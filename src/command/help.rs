@@ -3,21 +3,23 @@
 use std::io::{Write, stdout};
 
 use anyhow::Result;
-use clap::{Args, CommandFactory};
+use clap::{Args, CommandFactory, FromArgMatches};
 use clap_complete::Shell;
 
 use super::Command;
 
 const NAME: &str = "shardwright";
 /// Each is shown by its own subcommand, and the first few by the command itself.
-const EXAMPLES: [&str; 24] = [
+const EXAMPLES: [&str; 26] = [
     "generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt 'Why is the sky blue?'",
+    "serve HuggingFaceTB/SmolLM2-135M-Instruct",
     "plan ./llama-70b --gpus 8 --memory 80GiB",
     "check my.model",
     "generate ./llama-70b --tp 3 --pp 2 --prompt 'Once upon a time' --top-p 0.9",
     "generate Qwen/Qwen3-0.6B --system 'Be brief.' --prompt-file question.txt --stop '###'",
     "generate ./checkpoint --model my.model --prompt Hello",
     "chat HuggingFaceTB/SmolLM2-135M-Instruct --system 'Be brief.'",
+    "serve ./llama-70b --tp 8 --host 0.0.0.0 --api-key KEY --served-model-name llama",
     "forward ./checkpoint --inputs ids.safetensors --output logits.safetensors --dtype f32",
     "denoise ./flux --inputs prompt.safetensors --output latents.safetensors --steps 28 --guidance 3.5 --height 1024 --width 1024",
     "emit my.model",
@@ -36,14 +38,25 @@ const EXAMPLES: [&str; 24] = [
     "doctor",
     "completions bash",
 ];
-const OPENING_EXAMPLES: usize = 3;
+const OPENING_EXAMPLES: usize = 4;
 const VARIABLES: &str = "Environment:
-  SHARDWRIGHT_CACHE  The folder for compiled kernels, built models and tuning
-  SHARDWRIGHT_KEY    The secret of a launcher's ranks, in place of ~/.shardwright/key
-  RUST_LOG           What to log, as in `info` or `shardwright_runtime=debug`
-  NO_COLOR           Turns colours off";
+  SHARDWRIGHT_API_KEY  What `serve` requires of its clients
+  SHARDWRIGHT_CACHE    The folder for compiled kernels, built models and tuning
+  SHARDWRIGHT_KEY      The secret of a launcher's ranks, in place of ~/.shardwright/key
+  RUST_LOG             What to log, as in `info` or `shardwright_runtime=debug`
+  NO_COLOR             Turns colours off";
 
-pub fn parser() -> clap::Command {
+/// Bad usage ends the process.
+pub(super) fn parse() -> Command {
+    let command = parser()
+        .try_get_matches()
+        .and_then(|matches| Command::from_arg_matches(&matches));
+    #[cfg(feature = "server")]
+    let command = command.map_err(super::serve::vllm_flags::name_ours);
+    command.unwrap_or_else(|error| error.exit())
+}
+
+fn parser() -> clap::Command {
     let listed = |examples: &[&str]| {
         let lines = examples
             .iter()
@@ -52,6 +65,8 @@ pub fn parser() -> clap::Command {
     };
     let opening = listed(&EXAMPLES[..OPENING_EXAMPLES]);
     let parser = Command::command().after_help(format!("{opening}\n\n{VARIABLES}"));
+    #[cfg(feature = "server")]
+    let parser = parser.mut_subcommand("serve", super::serve::vllm_flags::add_to);
     parser.mut_subcommands(|subcommand| {
         let is_own = |example: &&str| example.split(' ').next() == Some(subcommand.get_name());
         let own = Vec::from_iter(EXAMPLES.into_iter().filter(is_own));

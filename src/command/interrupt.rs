@@ -1,14 +1,29 @@
-//! Ctrl-C and its like leave no temporary file.
+//! Ctrl-C and its like leave no temporary file, and let a server finish its requests.
 
-use std::{fs, thread};
+use std::sync::{Mutex, PoisonError};
 
-use shardwright_runtime::AtomicFile;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
-use signal_hook::low_level::emulate_default_handler;
+type Action = Box<dyn FnOnce() + Send>;
+
+static ON_FIRST_SIGNAL: Mutex<Option<Action>> = Mutex::new(None);
+
+/// The next signal runs `action`, and does not end the process. It returns the action that it replaces.
+pub fn on_first_signal(action: Option<Action>) -> Option<Action> {
+    std::mem::replace(
+        &mut ON_FIRST_SIGNAL
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner),
+        action,
+    )
+}
 
 /// The process still ends by the signal. One that it was told to ignore, as by `nohup`, stays ignored.
+#[cfg(unix)]
 pub fn discard_drafts_on_signals() {
+    use shardwright_runtime::AtomicFile;
+    use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+    use signal_hook::iterator::Signals;
+    use signal_hook::low_level::emulate_default_handler;
+
     let bit = |signal: i32| 1 << (signal - 1);
     let ignored = ignored_signals().unwrap_or(bit(SIGHUP));
     let ending = [SIGHUP, SIGINT, SIGTERM]
@@ -16,28 +31,36 @@ pub fn discard_drafts_on_signals() {
         .filter(move |&signal| ignored & bit(signal) == 0);
     // Without the handlers, signals end the process as usual.
     if let Ok(mut signals) = Signals::new(ending) {
-        thread::spawn(move || {
+        std::thread::spawn(move || {
             for signal in &mut signals {
-                AtomicFile::discard_all(|| drop(emulate_default_handler(signal)));
+                match on_first_signal(None) {
+                    Some(action) => action(),
+                    None => AtomicFile::discard_all(|| drop(emulate_default_handler(signal))),
+                }
             }
         });
     }
 }
 
 /// Only Linux tells without `unsafe`.
+#[cfg(unix)]
 fn ignored_signals() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let mask = status
         .lines()
         .find_map(|line| line.strip_prefix("SigIgn:"))?;
     u64::from_str_radix(mask.trim(), 16).ok()
 }
 
-#[cfg(test)]
+#[cfg(all(test, unix))]
 mod tests {
     use std::os::unix::process::ExitStatusExt;
     use std::process::Command;
+    use std::thread;
     use std::time::Duration;
+
+    use shardwright_runtime::AtomicFile;
+    use signal_hook::consts::SIGTERM;
 
     use super::*;
 

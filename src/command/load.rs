@@ -20,7 +20,7 @@ use super::types::TypeFlags;
 pub struct Load {
     /// A checkpoint folder or a Hugging Face id
     #[arg(value_name = "CKPT", help_heading = None)]
-    checkpoint: String,
+    pub checkpoint: String,
     /// cpu or cuda [default: cuda when there is a GPU]
     #[arg(long)]
     device: Option<Device>,

@@ -23,7 +23,6 @@ mod forward;
 mod generate;
 mod help;
 mod inspect;
-#[cfg(unix)]
 mod interrupt;
 mod load;
 mod lsp;
@@ -34,6 +33,8 @@ mod processors;
 mod prompt;
 mod reply;
 mod resolution;
+#[cfg(feature = "server")]
+mod serve;
 mod tune;
 mod types;
 mod verify;
@@ -44,7 +45,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
-use clap::{FromArgMatches, Parser};
+use clap::Parser;
 use shardwright::Architecture;
 use shardwright_dsl::Diagnostics;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -61,11 +62,17 @@ fn architectures() -> &'static [&'static Architecture] {
 pub fn main(architectures: &'static [&'static Architecture]) -> ExitCode {
     ARCHITECTURES.get_or_init(|| architectures);
     start_log();
-    shardwright::serve_if_rank(architectures);
+    let command = help::parse();
     #[cfg(unix)]
     interrupt::discard_drafts_on_signals();
-    let command = Command::from_arg_matches(&help::parser().get_matches());
-    match command.unwrap_or_else(|error| error.exit()).run() {
+    #[cfg(feature = "server")]
+    if matches!(command, Command::Serve(_)) {
+        serve::outlast_first_signal();
+    }
+    shardwright::serve_if_rank(architectures);
+    // This process is no rank that another has started.
+    interrupt::on_first_signal(None);
+    match command.run() {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as `head` does.
         Err(error)
@@ -119,6 +126,9 @@ enum Command {
     Generate(generate::Generate),
     /// Hold a conversation, with a line of standard input for each message
     Chat(chat::Chat),
+    /// Answer OpenAI's API over HTTP
+    #[cfg(feature = "server")]
+    Serve(serve::Serve),
     /// Run a model once, from one safetensors file to another
     Forward(forward::Forward),
     /// Run a diffusion model's sampling loop, from prompt embeddings to latents
@@ -154,6 +164,8 @@ impl Command {
         let flag = match self {
             Self::Generate(generate) => &generate.load.model,
             Self::Chat(chat) => &chat.load.model,
+            #[cfg(feature = "server")]
+            Self::Serve(serve) => &serve.load.model,
             Self::Forward(forward) => &forward.load.model,
             Self::Denoise(denoise) => &denoise.load.model,
             Self::Verify(verify) => &verify.load.model,
@@ -170,6 +182,8 @@ impl Command {
         match self {
             Self::Generate(generate) => generate.run(),
             Self::Chat(chat) => chat.run(),
+            #[cfg(feature = "server")]
+            Self::Serve(serve) => serve.run(),
             Self::Forward(forward) => forward.run(),
             Self::Denoise(denoise) => denoise.run(),
             Self::Check(check) => check.run(),

@@ -15,6 +15,7 @@ pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(crate) const JINJA_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub(crate) const JSON_TEMPLATE: &str = "chat_template.json";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
@@ -24,7 +25,7 @@ pub(crate) const SCHEDULER: &str = "scheduler/scheduler_config.json";
 pub(crate) const PIPELINE: &str = "model_index.json";
 
 /// Everything but weights that is read from a model's folder.
-pub(crate) const SETTINGS: [&str; 10] = [
+pub(crate) const SETTINGS: [&str; 11] = [
     CONFIG,
     GENERATION_CONFIG,
     QUANTIZATION_CONFIG,
@@ -33,6 +34,7 @@ pub(crate) const SETTINGS: [&str; 10] = [
     SPECIAL_TOKENS,
     ADDED_TOKENS,
     JINJA_TEMPLATE,
+    TOOL_TEMPLATE,
     JSON_TEMPLATE,
     ADAPTER_CONFIG,
 ];

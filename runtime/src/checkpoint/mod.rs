@@ -27,8 +27,8 @@ use crate::core::{Dtype, Error, Result};
 pub use self::config::{ConfigFile, ConfigValue};
 pub(crate) use self::files::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADDED_TOKENS, CONFIG, JINJA_TEMPLATE, JSON_TEMPLATE, PIPELINE,
-    SCHEDULER, SETTINGS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, TRANSFORMER, is_present,
-    open_regular, read_text,
+    SCHEDULER, SETTINGS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE, TRANSFORMER,
+    is_present, open_regular, read_text,
 };
 pub use self::generation::GenerationConfig;
 pub(crate) use self::open::Hooks;

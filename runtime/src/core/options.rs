@@ -71,6 +71,8 @@ pub struct Options {
     pub max_length: Option<usize>,
     /// Positions in the cache, over all sequences of a group. By default, as many as fit and could be used.
     pub cache_tokens: Option<usize>,
+    /// The share of a GPU's memory that weights, activations and the cache may take, if so much is free.
+    pub gpu_memory_utilization: f64,
     /// Whether prompts reuse the cached pages of earlier sequences that start with the same tokens.
     pub prefix_caching: bool,
     /// Whether a GPU compiles and captures every shape of step while it loads. If not, the first step of
@@ -108,6 +110,7 @@ impl Default for Options {
             chunk: MAX_STEP_TOKENS,
             max_length: None,
             cache_tokens: None,
+            gpu_memory_utilization: 1.0,
             prefix_caching: true,
             warm_up: true,
             drafts: 0,
@@ -165,6 +168,12 @@ impl Options {
         {
             return refuse(format!(
                 "the token budget is 1 to {MAX_STEP_TOKENS}, not {budget}"
+            ));
+        }
+        if !(self.gpu_memory_utilization > 0.0 && self.gpu_memory_utilization <= 1.0) {
+            return refuse(format!(
+                "the GPU memory utilization must be above 0 and at most 1, not {}",
+                self.gpu_memory_utilization
             ));
         }
         if self.drafts > MAX_DRAFTS {

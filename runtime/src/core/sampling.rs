@@ -1,4 +1,4 @@
-//! Choosing the next token. `cuda/ops/sample/` samples the same tokens on the device.
+//! Choosing the next token. `cuda/sampler/` samples the same tokens on the device.
 
 use serde::{Deserialize, Serialize};
 

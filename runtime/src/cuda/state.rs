@@ -26,6 +26,8 @@ pub(crate) struct Needs {
     weights: usize,
     working: usize,
     cache: CacheCosts,
+    /// The share of the GPU that they may take.
+    utilization: f64,
 }
 
 impl Needs {
@@ -36,6 +38,7 @@ impl Needs {
             cache: job
                 .cache_groups
                 .costs(outline, |cache| cache.position_bytes(dtype)),
+            utilization: job.options.gpu_memory_utilization,
         }
     }
 
@@ -44,18 +47,20 @@ impl Needs {
             weights: self.weights + other.weights,
             working: self.working + other.working,
             cache: self.cache.and(other.cache),
+            utilization: self.utilization.max(other.utilization),
         }
     }
 
     pub fn capacity_that_fits(self, gpu: &Gpu, bounds: CapacityBounds) -> Result<CacheCapacity> {
-        let (weights, working, free) = (self.weights, self.working, gpu.free_bytes()?);
+        let allowed = (gpu.total_bytes()? as f64 * self.utilization) as usize;
+        let (weights, working, free) = (self.weights, self.working, gpu.free_bytes()?.min(allowed));
         let left = free.checked_sub(weights + working);
         left.and_then(|left| bounds.within(left, &self.cache)).ok_or_else(|| {
             let [weights, cache, working, free] =
                 [weights, self.cache.bytes(bounds.least), working, free].map(|bytes| HumanBytes(bytes as u64));
             Error::Device(format!(
                 "the model does not fit in the memory of the {}: it needs {weights} of weights, \
-                 {cache} of cache and {working} to work in, and {free} are free",
+                 {cache} of cache and {working} to work in, and {free} are free for it",
                 gpu.card.name
             ))
         })

@@ -11,6 +11,11 @@ pub(crate) trait Executor: Send {
     /// The engine uses the lowest numbers first.
     fn capacity(&self) -> CacheCapacity;
 
+    /// Fails if a rank has.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether a step may be started while its chunks still [follow](super::SequenceChunk::follows) the last.
     fn fills_in_tokens(&self) -> bool {
         false

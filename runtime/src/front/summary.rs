@@ -13,6 +13,8 @@ pub struct Summary {
     pub vocabulary: usize,
     /// The most positions in a sequence.
     pub context: usize,
+    /// The same, or what the whole cache holds if that is less.
+    pub max_length: usize,
     pub weight_bytes: usize,
     /// Of the KV cache and the states, when they are full.
     pub cache_bytes: usize,
@@ -69,6 +71,7 @@ impl Summary {
                 .iter()
                 .filter_map(|outline| outline.context)
                 .fold(context, usize::min),
+            max_length: 0,
             weight_bytes: 0,
             cache_bytes: 0,
             cache_positions: 0,
@@ -85,6 +88,7 @@ impl Summary {
                 summary.add_path(outline);
             }
         }
+        summary.max_length = summary.context;
         summary
     }
 

@@ -115,6 +115,8 @@ fn build(file: &Path, rust: &str, folder: &Path, recipe: &str) -> Result<PathBuf
             // Other features than this command's would have it compiled again.
             let built_in = if cfg!(feature = "default") {
                 ",shardwright/default"
+            } else if cfg!(feature = "server") {
+                ",shardwright/server"
             } else {
                 ""
             };
@@ -166,6 +168,11 @@ fn manifest() -> Result<String> {
     } else {
         format!("version = \"={}\"", env!("CARGO_PKG_VERSION"))
     };
+    let features = if cfg!(feature = "server") {
+        "\"server\""
+    } else {
+        ""
+    };
     // Cargo reads profiles only from the crate at the top.
     let tables = OWN_MANIFEST
         .split("\n[")
@@ -179,7 +186,7 @@ name = \"{PACKAGE}\"
 edition = \"2024\"
 
 [dependencies]
-shardwright = {{ {source}, default-features = false }}
+shardwright = {{ {source}, default-features = false, features = [{features}] }}
 {profiles}"
     ))
 }

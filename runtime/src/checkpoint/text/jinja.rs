@@ -7,25 +7,37 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 /// Instructions that one rendering may take. Templates come with downloads, and must not hang.
 const FUEL: u64 = 2_000_000;
 
-pub(super) fn render(source: &str, variables: Value) -> Result<String, Error> {
-    let mut syntax = SyntaxConfig::builder();
-    let mut environment = Environment::new();
-    environment.set_syntax(syntax.trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    // Templates ask this of `tools`, and in Python `None` is not iterable.
-    environment.add_test("iterable", |value: &Value| {
-        !value.is_none() && value.try_iter().is_ok()
-    });
-    environment.add_filter("tojson", to_json);
-    environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
-        Err(failure(message))
-    });
-    environment.add_function("strftime_now", |format: &str| {
-        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
-    });
-    let source = replace_generation_blocks(&source.replace("\r\n", "\n"));
-    environment.render_named_str("chat template", &source, variables)
+const NAME: &str = "chat template";
+
+pub(super) struct Template(Environment<'static>);
+
+impl Template {
+    pub fn new(source: &str) -> Result<Self, Error> {
+        let mut syntax = SyntaxConfig::builder();
+        let mut environment = Environment::new();
+        environment.set_syntax(syntax.trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(FUEL));
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        // Templates ask this of `tools`, and in Python `None` is not iterable.
+        environment.add_test("iterable", |value: &Value| {
+            !value.is_none() && value.try_iter().is_ok()
+        });
+        environment.add_filter("tojson", to_json);
+        environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
+            Err(failure(message))
+        });
+        environment.add_function("strftime_now", |format: &str| {
+            jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
+        });
+        let source = replace_generation_blocks(&source.replace("\r\n", "\n"));
+        environment.add_template_owned(NAME, source)?;
+        Ok(Self(environment))
+    }
+
+    pub fn render(&self, variables: Value) -> Result<String, Error> {
+        self.0.get_template(NAME)?.render(variables)
+    }
 }
 
 fn failure(cause: impl ToString) -> Error {
@@ -138,6 +150,10 @@ mod tests {
     use minijinja::context;
 
     use super::*;
+
+    fn render(source: &str, variables: Value) -> Result<String, Error> {
+        Template::new(source)?.render(variables)
+    }
 
     /// The expected texts are those of transformers 5.27.
     #[test]

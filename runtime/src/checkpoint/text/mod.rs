@@ -1,5 +1,6 @@
 //! Text to tokens and back, as transformers' `AutoTokenizer` has it.
 
+mod bytes;
 mod chat;
 mod class;
 mod jinja;
@@ -12,9 +13,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde_json::{Value, json};
 use tokenizers::ModelWrapper;
 
-use self::chat::ChatTemplate;
+use self::chat::ChatTemplates;
 use self::class::Class;
 use self::special::SpecialTokens;
 use crate::checkpoint::{
@@ -27,7 +29,7 @@ pub use self::stream::TextStream;
 
 /// A checkpoint's tokenizer and chat template. Clones share them.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Parts>);
+pub struct Tokenizer(Arc<Parts>, Option<Arc<ChatTemplates>>);
 
 struct Parts {
     path: PathBuf,
@@ -35,7 +37,6 @@ struct Parts {
     class: Class,
     codec: tokenizers::Tokenizer,
     special: SpecialTokens,
-    chat: Option<ChatTemplate>,
 }
 
 impl fmt::Debug for Tokenizer {
@@ -76,14 +77,25 @@ impl Tokenizer {
         codec.set_encode_special_tokens(settings.is_set("split_special_tokens"));
         special.add_to(&mut codec, class).map_err(invalid)?;
         class::mend_splitting(&mut codec, &settings, config)?;
-        Ok(Self(Arc::new(Parts {
-            chat: ChatTemplate::find(folder, &settings)?,
+        let chat = ChatTemplates::find(folder, &settings)?;
+        let parts = Parts {
             path,
             settings,
             class,
             codec,
             special,
-        })))
+        };
+        Ok(Self(Arc::new(parts), chat.map(Arc::new)))
+    }
+
+    /// The same tokenizer, with the chat template in this file.
+    pub fn with_chat_template(self, path: &Path) -> Result<Self> {
+        Ok(Self(self.0, Some(Arc::new(ChatTemplates::read(path)?))))
+    }
+
+    /// The source of the chat template. A checkpoint may have another for conversations with tools.
+    pub fn chat_template(&self, has_tools: bool) -> Option<&str> {
+        Some(&self.1.as_ref()?.get(has_tools).source)
     }
 
     /// The tokens of plain text, with those that the tokenizer adds, such as BOS.
@@ -92,6 +104,11 @@ impl Tokenizer {
             .named("bos_token")
             .filter(|_| self.0.class == Class::CodeLlama);
         Ok(bos.into_iter().chain(self.tokens(text, true)?).collect())
+    }
+
+    /// The tokens of text that spells out its own special tokens, as that of a chat template does.
+    pub fn encode_without_special_tokens(&self, text: &str) -> Result<Vec<u32>> {
+        self.tokens(text, false)
     }
 
     /// The tokens of a conversation in the model's chat template, up to the assistant's reply.
@@ -105,28 +122,40 @@ impl Tokenizer {
         messages: &[Message],
         variables: &TemplateVariables,
     ) -> Result<Vec<u32>> {
+        let as_json =
+            |Message { role, content }: &Message| json!({"role": role, "content": content});
+        let messages = Vec::from_iter(messages.iter().map(as_json));
+        self.encode_without_special_tokens(&self.render_chat(&messages, variables)?)
+    }
+
+    /// The text of a conversation, as transformers' `apply_chat_template` gives it. Messages may hold tool calls
+    /// and tool results, and `variables` may set `tools` and `add_generation_prompt`.
+    pub fn render_chat(&self, messages: &[Value], variables: &TemplateVariables) -> Result<String> {
         let Parts {
             settings,
             special,
             codec,
-            chat,
             ..
         } = &*self.0;
-        let Some(template) = chat else {
+        let Some(templates) = &self.1 else {
             let cause = "the model has no chat template, so give it a plain prompt";
             return Err(Error::file(settings.path(), cause));
         };
         let key = "sanitize_control_tokens";
         let mut added = codec.get_added_vocabulary().get_vocab().keys();
+        let contents = messages
+            .iter()
+            .filter_map(|message| message["content"].as_str());
         if settings.is_set(key)
-            && let Some(token) =
-                added.find(|token| messages.iter().any(|it| it.content.contains(*token)))
+            && let Some(token) = added.find(|token| contents.clone().any(|it| it.contains(*token)))
         {
             let complaint = format!("is not implemented, so a message cannot hold {token:?}");
             return Err(settings.error_at(key, &complaint));
         }
-        // The template writes every special token itself.
-        self.tokens(&template.render(messages, special, variables)?, false)
+        let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
+        templates
+            .get(has_tools)
+            .render(messages, special, variables)
     }
 
     /// Starts to decode what follows `prompt`.
@@ -159,7 +188,8 @@ impl Tokenizer {
         }
     }
 
-    fn decode(&self, tokens: &[u32], skip_special_tokens: bool) -> Result<String> {
+    /// The text of tokens, all at once. An id that the tokenizer lacks has none.
+    pub fn decode(&self, tokens: &[u32], skip_special_tokens: bool) -> Result<String> {
         let text = self.0.codec.decode(tokens, skip_special_tokens);
         text.map_err(|cause| Error::file(&self.0.path, cause))
     }
@@ -177,7 +207,7 @@ impl Tokenizer {
     }
 
     /// False for special tokens, and for the filler ids that round a model's vocabulary up.
-    fn is_text(&self, token: u32) -> bool {
+    pub fn is_text(&self, token: u32) -> bool {
         let added = self.0.codec.get_added_vocabulary();
         let piece = self.0.codec.id_to_token(token);
         piece.is_some_and(|piece| !added.is_special_token(&piece))

@@ -8,6 +8,9 @@ const SPACED: [&str; 10] = [
     " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're",
 ];
 
+/// Tokens of a prompt that decoding starts from. A character has at most four.
+const MOST_CONTEXT: usize = 8;
+
 /// Turns tokens into text as they come. Special tokens print nothing.
 pub struct TextStream {
     tokenizer: Tokenizer,
@@ -21,13 +24,27 @@ pub struct TextStream {
     stops_after: Vec<String>,
     /// Since the start of the prompt, special ones too.
     tokens: Vec<u32>,
-    has_stopped: bool,
+    /// The special tokens that print their names.
+    shown: Vec<u32>,
+    stop: Option<String>,
 }
 
 impl TextStream {
     pub(super) fn new(tokenizer: Tokenizer, prompt: &[u32]) -> Self {
-        let mut window = prompt.to_vec();
-        window.retain(|&token| tokenizer.is_text(token));
+        // Decoding goes on from the last whole character.
+        let mut window = Vec::new();
+        for &token in prompt
+            .iter()
+            .rev()
+            .filter(|&&token| tokenizer.is_text(token))
+            .take(MOST_CONTEXT)
+        {
+            window.insert(0, token);
+            let is_whole = |text: String| !text.starts_with(char::REPLACEMENT_CHARACTER);
+            if tokenizer.decode(&window, true).is_ok_and(is_whole) {
+                break;
+            }
+        }
         Self {
             tokenizer,
             decoded: window.len(),
@@ -36,7 +53,8 @@ impl TextStream {
             stops_before: Vec::new(),
             stops_after: Vec::new(),
             tokens: prompt.to_vec(),
-            has_stopped: false,
+            shown: Vec::new(),
+            stop: None,
         }
     }
 
@@ -54,19 +72,30 @@ impl TextStream {
         self
     }
 
+    /// Has these special tokens print their names, as a parser of tool calls needs.
+    pub fn show(mut self, special_tokens: impl IntoIterator<Item = u32>) -> Self {
+        self.shown.extend(special_tokens);
+        self
+    }
+
+    /// The stop string that has come.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stop.as_deref()
+    }
+
     /// Whether a stop string has come. Later tokens print nothing, so cancel the sequence.
     pub fn has_stopped(&self) -> bool {
-        self.has_stopped
+        self.stop.is_some()
     }
 
     /// The text that `token` settles. That is none in the middle of a character, or of what may be a
     /// stop string.
     pub fn push(&mut self, token: u32) -> Result<String> {
-        if self.has_stopped {
+        if self.has_stopped() {
             return Ok(String::new());
         }
         self.tokens.push(token);
-        if self.tokenizer.is_text(token) {
+        if self.tokenizer.is_text(token) || self.shown.contains(&token) {
             self.window.push(token);
             let text = self.undecoded()?;
             if !text.ends_with(char::REPLACEMENT_CHARACTER) {
@@ -75,9 +104,9 @@ impl TextStream {
                 self.held += &text;
             }
         } else if let Some(piece) = self.tokenizer.0.codec.id_to_token(token) {
-            self.has_stopped = self.stops_before.contains(&piece);
+            self.stop = self.stops_before.contains(&piece).then_some(piece);
         }
-        self.has_stopped |= self.ends_in_stop()?;
+        self.stop = self.stop.take().or(self.completed_stop()?);
         Ok(self.release(false))
     }
 
@@ -90,22 +119,22 @@ impl TextStream {
 
     fn undecoded(&self) -> Result<String> {
         let (decoded, rest) = self.window.split_at(self.decoded);
-        let before = self.tokenizer.decode(decoded, true)?;
+        let before = self.tokenizer.decode(decoded, false)?;
         match self
             .tokenizer
-            .decode(&self.window, true)?
+            .decode(&self.window, false)?
             .strip_prefix(&before)
         {
             Some(text) => Ok(text.to_owned()),
             // One incomplete character spoils a whole run of byte tokens, the decoded ones too.
-            None => self.tokenizer.decode(rest, true),
+            None => self.tokenizer.decode(rest, false),
         }
     }
 
-    /// Whether the last token has completed one of `stops_after`.
-    fn ends_in_stop(&self) -> Result<bool> {
+    /// The one of `stops_after` that the last token has completed.
+    fn completed_stop(&self) -> Result<Option<String>> {
         let Some(longest) = self.stops_after.iter().map(String::len).max() else {
-            return Ok(false);
+            return Ok(None);
         };
         // Each token has at least a byte, and the first may lose its space.
         let last = &self.tokens[self.tokens.len().saturating_sub(longest + 1)..];
@@ -116,8 +145,8 @@ impl TextStream {
             .zip(now.bytes())
             .take_while(|(a, b)| a == b)
             .count();
-        let is_new = |stop: &String| now.rfind(stop).is_some_and(|at| at + stop.len() > old);
-        Ok(self.stops_after.iter().any(is_new))
+        let is_new = |stop: &&String| now.rfind(*stop).is_some_and(|at| at + stop.len() > old);
+        Ok(self.stops_after.iter().find(is_new).cloned())
     }
 
     fn release(&mut self, is_last: bool) -> String {
@@ -130,10 +159,10 @@ impl TextStream {
         }
         // The one that is complete first counts, so that it does not matter where tokens end.
         let found = |stop: &String| self.held.find(stop).map(|at| (at + stop.len(), at));
-        if let Some((_, at)) = self.stops_before.iter().filter_map(found).min() {
+        if let Some((end, at)) = self.stops_before.iter().filter_map(found).min() {
+            self.stop = Some(self.held[at..end].into());
             self.held.truncate(at);
             self.window.truncate(self.decoded);
-            self.has_stopped = true;
         }
         let patterns = self
             .stops_before
@@ -144,7 +173,7 @@ impl TextStream {
         let mut starts = self.held.char_indices().map(|(at, _)| at);
         let kept = starts
             .find(may_begin)
-            .filter(|_| !is_last && !self.has_stopped);
+            .filter(|_| !is_last && !self.has_stopped());
         self.held.drain(..kept.unwrap_or(self.held.len())).collect()
     }
 }

@@ -160,6 +160,10 @@ impl Gpu {
         Ok(result::mem_get_info()?.0)
     }
 
+    pub fn total_bytes(&self) -> Result<usize> {
+        Ok(result::mem_get_info()?.1)
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives until `drop`.
         Ok(unsafe { result::stream::synchronize(self.stream) }?)

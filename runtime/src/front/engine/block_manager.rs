@@ -67,6 +67,11 @@ impl BlockManager {
         Some(pool.free())
     }
 
+    /// Of the fullest pool.
+    pub fn usage(&self) -> f64 {
+        (self.pools.iter().map(|(_, pool)| pool.usage())).fold(0.0, f64::max)
+    }
+
     /// How many of these pages a sequence could skip. A window needs only the last few of them.
     pub fn cached_prefix(&self, hashes: &[PageHash]) -> usize {
         // In each pool, where the latest run of cached pages starts.

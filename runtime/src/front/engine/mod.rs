@@ -19,7 +19,7 @@ use crate::core::{Error, LogitsProcessors, Options, Result};
 use crate::exec::{CacheGroups, Executor, Reply, Timing, answers};
 use crate::front::summary::Summary;
 
-pub use self::request::{Acceptance, Event, Finish, Request, SequenceId};
+pub use self::request::{Acceptance, Event, Finish, Request, SequenceId, Stats};
 
 /// A loaded model, and the sequences that it is working on.
 pub struct Engine {
@@ -44,12 +44,14 @@ pub struct Engine {
 impl Engine {
     fn new(
         executor: Box<dyn Executor>,
-        summary: Summary,
+        mut summary: Summary,
         groups: &CacheGroups,
         options: &Options,
     ) -> Self {
+        let scheduler = Scheduler::new(&summary, groups, executor.capacity(), options);
+        summary.max_length = scheduler.rules.room;
         Self {
-            scheduler: Scheduler::new(&summary, groups, executor.capacity(), options),
+            scheduler,
             executor,
             summary,
             depth: options.micro_batches(),
@@ -73,32 +75,30 @@ impl Engine {
         self.scheduler.acceptance
     }
 
+    /// How busy it is.
+    pub fn stats(&self) -> Stats {
+        self.scheduler.stats()
+    }
+
+    /// Whether a sequence is in the queue: it has not started yet, or was preempted.
+    pub fn is_waiting(&self, id: SequenceId) -> bool {
+        self.scheduler.is_waiting(id)
+    }
+
+    /// Fails if a rank has failed, which an idle engine would otherwise tell only at its next step.
+    pub fn check(&self) -> Result<()> {
+        self.executor.check()
+    }
+
     /// Queues a sequence. It starts in the first step that has room for it.
     pub fn add(&mut self, mut request: Request) -> Result<SequenceId> {
-        request.check()?;
+        request.check(&self.summary)?;
         if request.processors.is_none() && request.max_tokens > 0 {
             request.processors = Some(self.processors.clone().map_err(Error::Request)?);
         }
-        let Summary {
-            vocabulary,
-            context,
-            ..
-        } = self.summary;
-        let (tokens, room) = (request.prompt.len(), self.scheduler.rules.room);
-        let refusal = if tokens == 0 {
-            "the prompt has no tokens".into()
-        } else if tokens > context {
-            format!("the prompt has {tokens} tokens, but the model's context holds {context}")
-        } else if tokens > room {
-            format!("the prompt has {tokens} tokens, but the cache has room for {room}")
-        } else if let Some(id) = request.prompt.iter().find(|&&id| id as usize >= vocabulary) {
-            format!("token {id} is outside the model's vocabulary of {vocabulary}")
-        } else {
-            self.added += 1;
-            self.scheduler.add(SequenceId(self.added), request);
-            return Ok(SequenceId(self.added));
-        };
-        Err(Error::Request(refusal))
+        self.added += 1;
+        self.scheduler.add(SequenceId(self.added), request);
+        Ok(SequenceId(self.added))
     }
 
     /// Drops a sequence that has not finished, and frees its cache.

@@ -37,6 +37,10 @@ impl PagePool {
         self.empty.free() + self.evictable.len()
     }
 
+    pub fn usage(&self) -> f64 {
+        (self.empty.total - self.free()) as f64 / self.empty.total.max(1) as f64
+    }
+
     pub fn references(&self, page: u32) -> u32 {
         self.pages[page as usize].references
     }

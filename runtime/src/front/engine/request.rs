@@ -3,6 +3,7 @@
 use crate::core::{
     Error, LogitsProcessors, Logprobs, MAX_TOP_LOGPROBS, Result, Sampling, TokenMask,
 };
+use crate::front::summary::Summary;
 
 /// A prompt to continue.
 #[derive(Clone, Debug)]
@@ -48,18 +49,33 @@ impl Request {
         }
     }
 
-    /// Checks what needs no model.
-    pub(super) fn check(&self) -> Result<()> {
+    /// Refuses what [`crate::Engine::add`] would, without the engine.
+    pub fn check(&self, summary: &Summary) -> Result<()> {
         self.sampling.check()?;
         self.processors
             .iter()
             .try_for_each(LogitsProcessors::check)?;
-        match self.logprobs.max(self.prompt_logprobs) {
-            Some(top) if top > MAX_TOP_LOGPROBS => Err(Error::Request(format!(
-                "at most {MAX_TOP_LOGPROBS} top logprobs can be asked for, not {top}"
-            ))),
-            _ => Ok(()),
-        }
+        let Summary {
+            vocabulary,
+            context,
+            max_length,
+            ..
+        } = *summary;
+        let (tokens, top) = (self.prompt.len(), self.logprobs.max(self.prompt_logprobs));
+        let refusal = if let Some(top) = top.filter(|&top| top > MAX_TOP_LOGPROBS) {
+            format!("at most {MAX_TOP_LOGPROBS} top logprobs can be asked for, not {top}")
+        } else if tokens == 0 {
+            "the prompt has no tokens".into()
+        } else if tokens > context {
+            format!("the prompt has {tokens} tokens, but the model's context holds {context}")
+        } else if tokens > max_length {
+            format!("the prompt has {tokens} tokens, but the cache has room for {max_length}")
+        } else if let Some(id) = self.prompt.iter().find(|&&id| id as usize >= vocabulary) {
+            format!("token {id} is outside the model's vocabulary of {vocabulary}")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Request(refusal))
     }
 }
 
@@ -95,6 +111,19 @@ pub struct Event {
 pub struct Acceptance {
     pub drafted: usize,
     pub accepted: usize,
+}
+
+/// How busy an engine is.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Sequences that have pages, and those in the queue.
+    pub running: usize,
+    pub waiting: usize,
+    /// The share of the KV cache that running sequences hold, from 0 to 1.
+    pub cache_usage: f64,
+    /// How often so far a sequence has lost its pages to an older one.
+    pub preemptions: usize,
 }
 
 /// Why a sequence ended.

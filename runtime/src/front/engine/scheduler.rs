@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use rayon::prelude::*;
 
 use super::block_manager::BlockManager;
-use super::request::{Acceptance, Event, Finish, Request, SequenceId};
+use super::request::{Acceptance, Event, Finish, Request, SequenceId, Stats};
 use super::sequence::{Budget, Rules, Sequence, Ticket};
 use crate::core::{Error, MAX_LOGIT_ROWS, Options, PAGE_TOKENS, Result, StepLimits};
 use crate::exec::{CacheCapacity, CacheGroup, CacheGroups, ChunkOutput, SequenceChunk, Step};
@@ -29,6 +29,7 @@ pub(super) struct Scheduler {
     running: Vec<Sequence>,
     waiting: BTreeMap<SequenceId, Sequence>,
     steps: u64,
+    preemptions: usize,
 }
 
 /// A step, with a ticket for each chunk.
@@ -104,11 +105,26 @@ impl Scheduler {
             running: Vec::new(),
             waiting: BTreeMap::new(),
             steps: 0,
+            preemptions: 0,
         }
     }
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn is_waiting(&self, id: SequenceId) -> bool {
+        self.waiting.contains_key(&id)
+    }
+
+    pub fn stats(&self) -> Stats {
+        let usages = self.block_managers.iter().map(BlockManager::usage);
+        Stats {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            cache_usage: usages.sum::<f64>() / self.block_managers.len() as f64,
+            preemptions: self.preemptions,
+        }
     }
 
     pub fn add(&mut self, id: SequenceId, request: Request) {
@@ -205,7 +221,10 @@ impl Scheduler {
             had_pages = false;
             // The oldest always makes progress. But the step under way may yet free pages, or end this sequence.
             match self.running.iter().rposition(|other| other.group == group) {
-                Some(youngest) if youngest > index && !follows => self.preempt(youngest),
+                Some(youngest) if youngest > index && !follows => {
+                    self.preemptions += 1;
+                    self.preempt(youngest);
+                }
                 _ => index += 1,
             }
         }

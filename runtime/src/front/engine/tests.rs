@@ -99,6 +99,7 @@ fn engine(pages: usize, chunk: usize) -> Engine {
 
 fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
     let summary = Summary {
+        max_length: 0,
         device: Device::Cpu,
         dtype: Dtype::F32,
         vocabulary: 1001,

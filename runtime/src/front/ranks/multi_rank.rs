@@ -128,6 +128,10 @@ impl Executor for MultiRankExecutor {
         self.capacity
     }
 
+    fn check(&self) -> Result<()> {
+        self.channel.check()
+    }
+
     fn start(&mut self, step: &Step) -> Result<()> {
         self.unfinished += 1;
         tracing::trace!(

@@ -1,0 +1,121 @@
+//! What requests share once the model has loaded.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::Sender;
+
+use axum::http::StatusCode;
+use shardwright_runtime::{Error, Summary};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::Limits;
+use crate::driver::Command;
+use crate::error::{ApiError, Result};
+use crate::metrics::Metrics;
+use crate::model::Model;
+
+/// A tokenizer may drop white space, or put one token for a whole unknown word.
+const LEAST_TOKEN_BYTES: usize = 32;
+
+pub struct Service {
+    pub model: Model,
+    pub summary: Summary,
+    /// Of a prompt and its answer together.
+    pub max_length: usize,
+    pub metrics: Metrics,
+    pub max_sequences: usize,
+    places: Arc<Semaphore>,
+    commands: Sender<Command>,
+    requests: AtomicU64,
+}
+
+impl Service {
+    pub fn new(
+        model: Model,
+        summary: Summary,
+        limits: &Limits,
+        commands: Sender<Command>,
+    ) -> Result<Self, Error> {
+        let (max_length, context) = (
+            limits.max_length.unwrap_or(summary.max_length),
+            summary.context,
+        );
+        if max_length > summary.max_length {
+            let most = match max_length > context {
+                true => format!("the model's context holds {context}"),
+                false => format!("the cache has room for {}", summary.max_length),
+            };
+            return Err(Error::Request(format!(
+                "sequences of {max_length} tokens were asked for, but {most}"
+            )));
+        }
+        Ok(Self {
+            metrics: Metrics::new(model.name(), max_length),
+            places: Semaphore::new(limits.max_sequences.min(Semaphore::MAX_PERMITS)).into(),
+            max_sequences: limits.max_sequences,
+            requests: AtomicU64::new(0),
+            model,
+            summary,
+            max_length,
+            commands,
+        })
+    }
+
+    pub fn next_id(&self) -> u64 {
+        self.requests.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// If the engine has failed, the command is dropped, which tells whoever waits for it.
+    pub fn send(&self, command: Command) {
+        self.commands.send(command).ok();
+    }
+
+    /// Takes places in the queue.
+    pub fn admit(&self, sequences: usize) -> Result<OwnedSemaphorePermit> {
+        self.places
+            .clone()
+            .try_acquire_many_owned(sequences as u32)
+            .map_err(|_| {
+                let message = format!(
+                    "the server is busy with {} sequences; try again shortly",
+                    self.max_sequences
+                );
+                ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).code("rate_limit_exceeded")
+            })
+    }
+
+    /// Refuses a prompt that cannot fit, without the time and memory of tokenizing it.
+    pub fn encode_prompt(
+        &self,
+        field: &str,
+        text: &str,
+        adds_special_tokens: bool,
+    ) -> Result<Vec<u32>> {
+        if text.len()
+            > self
+                .max_length
+                .saturating_mul(self.model.longest_token.max(LEAST_TOKEN_BYTES))
+        {
+            return Err(self.too_long(field, &format!("the prompt has {} bytes", text.len())));
+        }
+        self.encode(text, adds_special_tokens)
+    }
+
+    pub fn encode(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(match adds_special_tokens {
+            true => self.model.tokenizer.encode(text)?,
+            false => self.model.tokenizer.encode_without_special_tokens(text)?,
+        })
+    }
+
+    /// Clients look for the first words, to tell when to shorten a conversation.
+    pub fn too_long(&self, field: &str, asked: &str) -> ApiError {
+        let message = format!(
+            "This model's maximum context length is {} tokens, but {asked}",
+            self.max_length
+        );
+        ApiError::bad(message)
+            .param(field)
+            .code("context_length_exceeded")
+    }
+}
