@@ -3,6 +3,8 @@
 //! `fuzz/run` builds this with libFuzzer. Without that, it tries the files that it is given.
 #![cfg_attr(feature = "libfuzzer-sys", no_main)]
 
+mod output;
+
 use std::path::Path;
 use std::{env, fs, io};
 
@@ -29,8 +31,9 @@ fn parse(bytes: &[u8]) {
     match env::var("PARSER").as_deref() {
         Ok("language") => language(&text),
         Ok("config") => drop(config(&text)),
+        Ok("output") => output::check(bytes),
         Ok("tuning") => tuning(bytes),
-        _ => panic!("PARSER is `language`, `config` or `tuning`"),
+        _ => panic!("PARSER is `language`, `config`, `output` or `tuning`"),
     }
 }
 

@@ -7,6 +7,7 @@ mod editor;
 mod faults;
 mod plan;
 mod prompts;
+mod serve;
 
 use std::fs;
 use std::process::Command;

@@ -2,9 +2,12 @@
 
 use indicatif::HumanBytes;
 
-use crate::core::{Error, Result};
+use crate::core::{Error, PAGE_TOKENS, Result};
 use crate::exec::{CacheCapacity, CacheCosts, CacheGroups, CapacityBounds, Job};
 use crate::graph::{Program, Record, WeightBuffer};
+
+/// The prefix cache fills whatever it is given, and a CPU shares its memory with other programs.
+const USUAL_CACHE_BYTES: usize = 4 << 30;
 
 /// How far the cache and the states may grow beside the weights.
 ///
@@ -14,7 +17,17 @@ pub(crate) fn capacity_that_fits(programs: &[Program], job: &Job) -> Result<Cach
         .iter()
         .map(Program::outline)
         .collect::<Result<Vec<_>>>()?;
-    capacity_within(&outlines, &job.cache_groups, job.bounds, available_memory())
+    let mut bounds = job.bounds;
+    let caches = outlines.iter().flat_map(|outline| &outline.caches);
+    let position_bytes: usize = caches
+        .map(|shape| shape.elements() * size_of::<f32>())
+        .sum();
+    let usual = USUAL_CACHE_BYTES / (PAGE_TOKENS * position_bytes).max(1);
+    let one_sequence = bounds.most.pages / job.options.max_batch;
+    bounds.most.pages = usual
+        .max(one_sequence)
+        .clamp(bounds.least.pages, bounds.most.pages);
+    capacity_within(&outlines, &job.cache_groups, bounds, available_memory())
 }
 
 pub(super) fn capacity_within(

@@ -30,6 +30,7 @@ const HARMLESS: &[&str] = &[
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",

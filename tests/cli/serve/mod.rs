@@ -1,0 +1,9 @@
+//! `serve`, through HTTP alone.
+#![cfg(all(unix, feature = "server"))]
+
+mod chat;
+mod client;
+mod completions;
+mod load;
+mod operations;
+mod refusals;
