@@ -25,6 +25,10 @@ pub use shardwright_server as server;
 #[doc = include_str!("../docs/rust.md")]
 mod rust_guide {}
 
+#[cfg(all(doctest, feature = "server"))]
+#[doc = include_str!("../docs/serving.md")]
+mod serving_guide {}
+
 #[cfg(doctest)]
 #[doc = include_str!("../docs/diffusion.md")]
 mod diffusion_guide {}

@@ -222,3 +222,21 @@ proptest! {
         check_parsers(&Vec::from_iter(pieces.iter().map(String::as_str)));
     }
 }
+
+#[test]
+fn the_formats_in_the_docs_are_valid() {
+    let docs = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/serving.md"))
+        .unwrap();
+    let mut examples = docs
+        .split("```json")
+        .skip(1)
+        .map(|it| it.split_once("```").unwrap().0);
+    serde_json::from_str::<ToolCallFormat>(examples.next().unwrap())
+        .unwrap()
+        .check()
+        .unwrap();
+    serde_json::from_str::<ReasoningFormat>(examples.next().unwrap())
+        .unwrap()
+        .check()
+        .unwrap();
+}

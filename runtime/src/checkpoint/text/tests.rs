@@ -131,3 +131,25 @@ fn a_character_waits_for_its_last_byte() {
     assert_eq!(pieces(&[HI], &twice[..3]), ["", "é", "", "\u{fffd}"]);
     assert_eq!(pieces(&[HI], &[LEAD, YOU]), ["", "\u{fffd} you", ""]);
 }
+
+#[test]
+fn each_token_has_the_bytes_that_it_adds() {
+    let expected: [&[u8]; 6] = [b"<s>", b" hi", b" you", b"!", b"\xc3", b"\xa9"];
+    assert_eq!(open(&[]).unwrap().token_bytes(), expected);
+}
+
+#[test]
+fn tools_choose_their_own_template() {
+    let listed = json!({"chat_template": [{"name": "tool_use", "template": "b"}, {"name": "default", "template": "a"}]});
+    let tokenizer = open(&[("tokenizer_config.json", listed.to_string())]).unwrap();
+    let render = |tools| {
+        tokenizer.render_chat(
+            &[json!({})],
+            &TemplateVariables::from_iter([("tools".into(), tools)]),
+        )
+    };
+    assert_eq!(
+        [json!(null), json!([{}])].map(|tools| render(tools).unwrap()),
+        ["a", "b"]
+    );
+}
