@@ -257,6 +257,7 @@ impl Printer<'_> {
                 Setting::Rope(rope, Some(width)) => {
                     format!("{} width: {}", rope.show(model), width.show(model))
                 }
+                Setting::Tensor(name, index) => format!("{name}: operand {}", (*index)?),
                 Setting::Over(axes) => format!("over {}", model.show_axes(axes)),
                 Setting::Axis(axis) => format!("along {}", model[*axis].name),
                 // The result's type shows them.

@@ -15,6 +15,8 @@ pub struct File {
     pub headers: Vec<Header>,
     pub imports: Vec<Import>,
     pub config: Vec<ConfigItem>,
+    /// From the first `config in "name"`.
+    pub section: Option<Name>,
     pub axes: Vec<AxisItem>,
     pub definitions: Vec<Definition>,
 }
@@ -54,6 +56,8 @@ pub enum ConfigItem {
         keys: Vec<Key>,
         kind: Kind,
         default: Option<Expr>,
+        /// From `config in "name"`.
+        section: Option<Name>,
     },
     Require(Expr),
 }
@@ -100,8 +104,8 @@ pub struct Definition {
     pub settings: Vec<Parameter>,
     /// What it is given when it is called.
     pub inputs: Vec<Parameter>,
-    /// The result of an `extern` block, whose body is empty.
-    pub external: Option<Shape>,
+    /// The results of an `extern` block, whose body is empty.
+    pub external: Option<Vec<Shape>>,
     pub body: Body,
 }
 
@@ -109,6 +113,7 @@ pub struct Definition {
 pub struct Parameter {
     pub name: Name,
     pub annotation: Option<Annotation>,
+    pub default: Option<Expr>,
 }
 
 #[derive(Clone, Debug)]

@@ -221,6 +221,11 @@ impl Fixed {
             (_, Kind::Float, Term::Literal(Literal::Int(n))) => {
                 Some(Literal::Float(*n as f64).into())
             }
+            (_, Kind::List(item), Term::List) => {
+                let items =
+                    Option::<Vec<_>>::from_iter(self.operands.iter().map(|it| it.convert(item)));
+                Some(Self::new(to.clone(), Term::List, items?))
+            }
             (Kind::Int, Kind::Float, _) => wrap(Term::ToFloat, self.clone()),
             (Kind::Optional(_), Kind::Optional(inner), _) => {
                 let test = self.is_present();

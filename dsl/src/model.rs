@@ -23,6 +23,8 @@ pub struct Model {
     pub requirements: Vec<Fixed>,
     /// A size uses only the axes before it.
     pub axes: Vec<Axis>,
+    /// The last axis of the values in a score function, if there is one.
+    pub key_axis: Option<AxisId>,
     pub splits: Vec<Split>,
     /// The `@shard(auto)` hint.
     pub auto: Option<Span>,
@@ -218,7 +220,7 @@ pub struct Extern {
     pub axes: Vec<Dimension>,
     pub settings: Vec<Fixed>,
     pub inputs: Vec<(String, Type)>,
-    pub result: Type,
+    pub results: Vec<Type>,
     /// Given a run of these axes, it gives that run of its result.
     pub passes: Vec<AxisId>,
     /// Given a run of these axes, it gives one term of its result.

@@ -1,6 +1,7 @@
 //! How a primitive describes itself. Sharding, printing and emission know nothing else of one.
 
 use crate::fixed::{Fixed, Place};
+use crate::graph::ValueId;
 use crate::ids::AxisId;
 
 /// It has no defaults, so that a new primitive must answer each question.
@@ -78,9 +79,18 @@ impl Rule {
         }
     }
 
-    /// Every operand's last axis, and the result's, is the width of a head.
+    /// The last axis of the result, and of every operand that is not optional, is the width of a head.
     pub fn whole_heads(shapes: &Shapes) -> Self {
-        Self::needing_whole(shapes.all().filter_map(|axes| axes.last().copied()))
+        let named = match shapes.call.primitive.operands {
+            Operands::Named(names) => &shapes.operands[..names.len()],
+            Operands::List => &shapes.operands,
+        };
+        Self::needing_whole(
+            named
+                .iter()
+                .chain([&shapes.result])
+                .filter_map(|axes| axes.last().copied()),
+        )
     }
 }
 
@@ -100,12 +110,22 @@ pub enum Setting {
     Value(&'static str, Option<Fixed>),
     /// Rotary settings, and how many elements of a head they turn if that is not theirs to say.
     Rope(Fixed, Option<Fixed>),
+    /// An optional tensor by name, with its index among the operands. It comes after those that are named.
+    Tensor(&'static str, Option<usize>),
     /// Axes of which only the names matter.
     Over(Vec<AxisId>),
     /// One axis, whole.
     Axis(AxisId),
     /// Axes as this rank holds them in the result.
     Held(Vec<AxisId>),
+}
+
+impl Setting {
+    /// Appends the tensor to the operands, if it is given.
+    pub fn tensor(name: &'static str, value: Option<ValueId>, operands: &mut Vec<ValueId>) -> Self {
+        operands.extend(value);
+        Self::Tensor(name, value.map(|_| operands.len() - 1))
+    }
 }
 
 impl Call {

@@ -85,7 +85,10 @@ impl Writer<'_> {
                     _ => array(quote!(cx.linear(#(#inputs)*, [#layer]))),
                 }
             }
-            Op::Written(Written::Extern(layer)) => one(self.external(layer, &inputs)),
+            Op::Written(Written::Extern(layer)) => match statement.outputs.len() {
+                1 => one(self.external(layer, &inputs)),
+                _ => array(self.external(layer, &inputs)),
+            },
             Op::RotateAndCache(settings) => {
                 let settings = settings.iter().map(|it| self.setting(it, statement));
                 one(quote!(cx.rotate_and_cache(#(#inputs,)* #(#settings),*)))
@@ -157,22 +160,24 @@ impl Writer<'_> {
                 .map(|&axis| emitter.field_axis(field, Side::To, axis));
             quote!(&[#(#axes),*])
         };
-        let (name, axes, sums) = (
-            &layer.name,
-            held(&layer.result.axes[1..]),
-            held(&layer.sums),
-        );
-        let ((place, _), wide) = (
-            self.scope.place(place),
-            layer.result.element == Element::Wide,
-        );
-        quote!(cx.extern_result(#name, #place.forward(cx, #(#inputs),*)?, #axes, #sums, #wide))
+        let (name, sums, (place, _)) = (&layer.name, held(&layer.sums), self.scope.place(place));
+        let call = quote!(#place.forward(cx, #(#inputs),*)?);
+        let declared = layer
+            .results
+            .iter()
+            .map(|result| (held(&result.axes[1..]), result.element == Element::Wide));
+        let (axes, wide): (Vec<_>, Vec<_>) = declared.unzip();
+        match layer.results.len() {
+            1 => quote!(cx.extern_result(#name, #call, #(#axes)*, #sums, #(#wide)*)),
+            _ => quote!(cx.extern_results(#name, #call, [#((#axes, #wide)),*], #sums)),
+        }
     }
 
     fn primitive(&self, call: &primitive::Call, statement: &Statement) -> TokenStream {
         let (method, mut arguments) = (ident(call.primitive.name), self.read(&statement.inputs));
-        if let Operands::List = call.primitive.operands {
-            arguments = vec![quote!(&[#(#arguments),*])];
+        match call.primitive.operands {
+            Operands::List => arguments = vec![quote!(&[#(#arguments),*])],
+            Operands::Named(names) => arguments.truncate(names.len()),
         }
         arguments.extend(call.settings.iter().map(|it| self.setting(it, statement)));
         quote!(cx.#method(#(#arguments),*))
@@ -182,7 +187,11 @@ impl Writer<'_> {
         let (scope, emitter) = (&self.scope, self.scope.emitter);
         match setting {
             Setting::Layer(place) => scope.reference(place),
-            Setting::Value(_, None) => quote!(None),
+            Setting::Value(_, None) | Setting::Tensor(_, None) => quote!(None),
+            &Setting::Tensor(_, Some(index)) => {
+                let tensor = self.read(&statement.inputs[index..=index]);
+                quote!(Some(#(#tensor)*))
+            }
             Setting::Value(_, Some(value)) | Setting::Rope(value, None) => scope.borrowed(value),
             Setting::Rope(rope, Some(width)) => {
                 let (rope, width) = (scope.receiver(rope), scope.value(width));

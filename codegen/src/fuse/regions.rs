@@ -114,6 +114,12 @@ pub fn grow(program: &Program, body: &Body, groups: &mut Groups) {
             let region = Region::of(program, body, groups.members(reader));
             let is_smaller = program[value].ty.axes.len() < region.space.len();
             match &statement.op {
+                // It would be computed again for every score.
+                _ if is_smaller
+                    && program
+                        .model
+                        .key_axis
+                        .is_some_and(|keys| region.space.contains(&keys)) => {}
                 Op::Written(Written::Math(_)) if is_smaller => {
                     if groups.members(n) == [n]
                         && region.operations < MAX_OPERATIONS

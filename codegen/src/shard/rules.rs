@@ -23,32 +23,39 @@ impl Shard<'_, '_> {
             .map(|&input| self.moved(input, reads))
             .collect();
 
-        let (old, splits) = (statement.outputs[0], &self.program.splits);
-        let kept = splits.among(writes, &self.program[old].ty.axes);
-        let sums = splits.among(reads, &rule.sums_over).is_some();
-        let maximises = splits.among(reads, &rule.maximises_over).is_some();
-        let mut output = match sums || maximises {
+        let splits = &self.program.splits;
+        let [sums, maximises] =
+            [&rule.sums_over, &rule.maximises_over].map(|axes| splits.among(reads, axes).is_some());
+        let kept = statement
+            .outputs
+            .iter()
+            .map(|&old| splits.among(writes, &self.program[old].ty.axes));
+        let kept = Vec::from_iter(statement.outputs.iter().copied().zip(kept));
+        let outputs = Vec::from_iter(kept.iter().map(|&(old, kept)| match sums || maximises {
             true => self.fresh(old, Sharding::Partial),
             false => self.fresh(old, Sharding::of(kept)),
-        };
+        }));
         self.scope.statements.push(Statement {
             inputs,
-            outputs: vec![output],
+            outputs: outputs.clone(),
             ..statement.clone()
         });
 
-        // Only a matmul's sum over all ranks can wait. Scaling a statistic before it is reduced
-        // would cost a kernel of its own.
-        if maximises || sums && (kept.is_some() || rules::weight(self.program, statement).is_none())
-        {
-            let op = if sums { Op::AllReduce } else { Op::AllMax };
-            output = self.derive(op, output, Sharding::of(kept));
-        }
-        self.scope.states.insert(old, State::One(output));
-        let is_weight = matches!(statement.op, Op::Written(Written::Weight(_)));
-        if kept.is_some_and(|split| self.program.splits.is_for_layers(split)) && !is_weight {
-            let whole = self.moved(old, None);
-            self.scope.states.insert(old, State::One(whole));
+        for ((old, kept), mut output) in kept.into_iter().zip(outputs) {
+            // Only a matmul's sum over all ranks can wait. Scaling a statistic before it is reduced
+            // would cost a kernel of its own.
+            if maximises
+                || sums && (kept.is_some() || rules::weight(self.program, statement).is_none())
+            {
+                let op = if sums { Op::AllReduce } else { Op::AllMax };
+                output = self.derive(op, output, Sharding::of(kept));
+            }
+            self.scope.states.insert(old, State::One(output));
+            let is_weight = matches!(statement.op, Op::Written(Written::Weight(_)));
+            if kept.is_some_and(|split| self.program.splits.is_for_layers(split)) && !is_weight {
+                let whole = self.moved(old, None);
+                self.scope.states.insert(old, State::One(whole));
+            }
         }
     }
 

@@ -109,6 +109,32 @@ impl Checker<'_> {
                 ));
             }
         }
+        for list in [&definition.settings, &definition.inputs] {
+            let is_lacking =
+                |pair: &&[Parameter]| pair[0].default.is_some() && pair[1].default.is_none();
+            if let Some([_, Parameter { name, .. }]) = list.windows(2).find(is_lacking) {
+                self.report(Diagnostic::new(
+                    name.span,
+                    format!(
+                        "`{}` needs a default, since one before it has one",
+                        name.text
+                    ),
+                ));
+            }
+        }
+        if let Some(default) = definition
+            .inputs
+            .iter()
+            .find_map(|it| it.default.as_ref().filter(|_| definition.is_block))
+        {
+            self.report(
+                Diagnostic::new(
+                    default.span,
+                    "a block's inputs are tensors, so they have no defaults",
+                )
+                .help(PARAMETER_LISTS),
+            );
+        }
         let settings = every(
             definition
                 .settings

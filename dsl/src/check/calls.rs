@@ -6,7 +6,7 @@ use super::builtins::Builtin;
 use super::item::{Item, Layer, Operand};
 use super::joins::Nesting;
 use super::names::{Sought, suggest};
-use super::{Checker, Frame, Outcome, count, every};
+use super::{Checker, Frame, Outcome, Reported, count, every};
 use crate::ast::{self, Annotation, Definition, Expr, ExprForm, Name, Parameter};
 use crate::diagnostic::Diagnostic;
 use crate::graph::Element;
@@ -15,8 +15,8 @@ use crate::source::Span;
 
 #[derive(Clone)]
 pub struct Argument {
-    label: Option<Name>,
-    value: Operand,
+    pub label: Option<Name>,
+    pub value: Operand,
 }
 
 impl Checker<'_> {
@@ -127,6 +127,38 @@ impl Checker<'_> {
         Ok(matched.into_iter().flatten().collect())
     }
 
+    /// An argument for each of a definition's parameters. A default sees the names of that definition's file.
+    pub(super) fn match_or_default(
+        &mut self,
+        callee: &Name,
+        parameters: &[Parameter],
+        arguments: Vec<Argument>,
+        span: Span,
+    ) -> Outcome<Vec<Operand>> {
+        let names = Vec::from_iter(parameters.iter().map(|it| it.name.text.as_str()));
+        let required = parameters
+            .iter()
+            .rposition(|it| it.default.is_none())
+            .map_or(0, |last| last + 1);
+        let given = self.match_arguments(callee, &names, required, arguments, span)?;
+        every(given.into_iter().zip(parameters).map(|pair| match pair {
+            (Some(operand), _) => Ok(operand),
+            (None, Parameter { name, default, .. }) => {
+                let caller = mem::replace(
+                    &mut self.frame,
+                    Frame {
+                        file: name.span.file,
+                        ..Frame::default()
+                    },
+                );
+                let operand =
+                    self.descend(span, |this| this.operand(default.as_ref().ok_or(Reported)?));
+                self.frame = caller;
+                operand
+            }
+        }))
+    }
+
     /// A definition with one axis parameter takes several axes as their product.
     pub(super) fn generic_arguments(
         &mut self,
@@ -207,7 +239,7 @@ impl Checker<'_> {
             Item::Definition(n, axes) if !self.definitions[n].is_block => {
                 let definition = self.definitions[n];
                 let axes = self.generic_arguments(definition, axes, callee.span)?;
-                let inputs = self.match_all(name, &input_names(definition), arguments, span)?;
+                let inputs = self.match_or_default(name, &definition.inputs, arguments, span)?;
                 // What a function of layers does is cited by its own lines, as a block's is.
                 let has_layers = inputs
                     .iter()
@@ -239,7 +271,7 @@ impl Checker<'_> {
         let field = self.model[layer.owner].fields[layer.field].clone();
         if let Contents::Block { block, .. } = field.contents {
             let definition = self.definitions[self.instances[block.0].definition];
-            let inputs = self.match_all(name, &input_names(definition), arguments, span)?;
+            let inputs = self.match_or_default(name, &definition.inputs, arguments, span)?;
             return self.call_block(block, &layer.place, &inputs, span);
         }
         if let Contents::Extern(external) = &field.contents {
@@ -341,14 +373,6 @@ impl Checker<'_> {
             },
         }
     }
-}
-
-fn input_names(definition: &Definition) -> Vec<&str> {
-    definition
-        .inputs
-        .iter()
-        .map(|input| input.name.text.as_str())
-        .collect()
 }
 
 fn callee_name(callee: &Expr) -> Name {

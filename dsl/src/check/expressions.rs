@@ -24,20 +24,7 @@ impl Checker<'_> {
             ExprForm::Literal(literal) => Ok(Item::Fixed(literal.clone().into())),
             ExprForm::Name(name) => self.lookup(name, Sought::Value),
             ExprForm::Tuple(items) => self.tuple(items, span),
-            ExprForm::List(items) => {
-                let items = every(
-                    items
-                        .iter()
-                        .map(|item| self.evaluate_fixed(item, &Kind::Int)),
-                )?;
-                if items.is_empty() {
-                    return self.error(span, "only the default of a list key can be empty");
-                }
-                self.bounded(
-                    Fixed::new(Kind::List(Box::new(Kind::Int)), Term::List, items),
-                    span,
-                )
-            }
+            ExprForm::List(items) => self.list(items, span),
             ExprForm::Join(parts) => self.joined(parts, span),
             ExprForm::Subscript(list, index) => self.subscript(list, index, span),
             ExprForm::Call(callee, arguments) => self.call(callee, arguments, span),
@@ -108,6 +95,28 @@ impl Checker<'_> {
         }
     }
 
+    /// It has the first kind that holds all its items.
+    fn list(&mut self, items: &[Expr], span: Span) -> Outcome<Item> {
+        let items = every(items.iter().map(|item| self.operand(item)))?;
+        if items.is_empty() {
+            return self.error(span, "only the default of a list key can be empty");
+        }
+        let holds_all = |kind: &Kind| {
+            items
+                .iter()
+                .all(|it| matches!(&it.item, Item::Fixed(fixed) if fixed.convert(kind).is_some()))
+        };
+        let kind = [Kind::Int, Kind::Float, Kind::Bool, Kind::Text]
+            .into_iter()
+            .find(holds_all)
+            .unwrap_or(Kind::Float);
+        let items = every(items.iter().map(|item| self.fixed(item, &kind)))?;
+        self.bounded(
+            Fixed::new(Kind::List(Box::new(kind)), Term::List, items),
+            span,
+        )
+    }
+
     /// A tuple of axes is their product.
     fn tuple(&mut self, items: &[Expr], span: Span) -> Outcome<Item> {
         let items = every(items.iter().map(|item| self.operand(item)))?;
@@ -169,7 +178,7 @@ impl Checker<'_> {
                 let error = Diagnostic::new(span, "a tensor cannot be indexed");
                 self.fail(
                     error
-                        .help("to take one apart, give it a joined axis and write `let a, b = ..`"),
+                        .help("write `lookup(x, axis, index)`; or give it a joined axis, and write `let a, b = ..`"),
                 )
             }
             _ => self.expected("a list", &list),
@@ -193,12 +202,7 @@ impl Checker<'_> {
                 Operator::LessOrEqual => (Math::LessOrEqual, [left, right]),
                 Operator::Greater => (Math::Less, [right, left]),
                 Operator::GreaterOrEqual => (Math::LessOrEqual, [right, left]),
-                _ => {
-                    return self.error(
-                        span,
-                        format!("`{}` does not apply to tensors", operator.symbol()),
-                    );
-                }
+                _ => return self.composite(operator, left, right, span),
             };
             return self.math(math, &operands, span);
         }
@@ -250,6 +254,37 @@ impl Checker<'_> {
             fixed[0].kind.clone()
         };
         self.bounded(Fixed::new(kind, Term::Binary(operator), fixed), span)
+    }
+
+    /// `==`, `!=` and `%` of tensors, which kernels have no operation for. The remainder has the divisor's sign.
+    fn composite(
+        &mut self,
+        operator: Operator,
+        a: Operand,
+        b: Operand,
+        span: Span,
+    ) -> Outcome<Item> {
+        let mut of = |math, operands: &[&Operand]| {
+            let operands = Vec::from_iter(operands.iter().copied().cloned());
+            self.math(math, &operands, span).map(|item| item.at(span))
+        };
+        let result = match operator {
+            Operator::Remainder => {
+                let quotient = of(Math::Divide, &[&a, &b])?;
+                let whole = of(Math::Floor, &[&quotient])?;
+                let multiple = of(Math::Multiply, &[&whole, &b])?;
+                of(Math::Subtract, &[&a, &multiple])
+            }
+            _ => {
+                let (compare, join) = match operator {
+                    Operator::Equal => (Math::LessOrEqual, Math::Multiply),
+                    _ => (Math::Less, Math::Max),
+                };
+                let (one_way, other_way) = (of(compare, &[&a, &b])?, of(compare, &[&b, &a])?);
+                of(join, &[&one_way, &other_way])
+            }
+        };
+        Ok(result?.item)
     }
 
     /// A misspelt string would otherwise be a condition that never holds.

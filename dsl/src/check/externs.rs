@@ -47,7 +47,7 @@ impl Checker<'_> {
         axes: Vec<Dimension>,
         settings: Vec<Fixed>,
     ) -> Outcome<Extern> {
-        let shape = definition.external.as_ref().ok_or(Reported)?;
+        let shapes = definition.external.as_ref().ok_or(Reported)?;
         let fixed =
             every(
                 definition
@@ -62,18 +62,11 @@ impl Checker<'_> {
                     }),
             );
         let inputs = every(definition.inputs.iter().map(|input| self.input(input)));
-        let result = self.exact_type(shape);
+        let results = every(shapes.iter().map(|shape| self.result_type(shape)));
         let [passes, sums] = ["passes", "sums"].map(|hint| self.hinted_axes(definition, hint));
-        let (inputs, result, mut passes, mut sums) = (inputs?, result?, passes?, sums?);
+        let (inputs, results, mut passes, mut sums) = (inputs?, results?, passes?, sums?);
         fixed?;
-        if !matches!(result.axes[..], [AxisId::TOKENS, _, ..]) {
-            return self.error(
-                shape.span,
-                "an `extern` block gives `[tokens, ..]`, with at least one more axis",
-            );
-        }
-
-        let types = inputs.iter().map(|(_, ty)| ty).chain([&result]);
+        let types = inputs.iter().map(|(_, ty)| ty).chain(&results);
         let mut all = BTreeSet::from_iter(types.flat_map(|ty| ty.axes.clone()));
         all.extend(axes.iter().flat_map(Dimension::axes));
         // One axis may be given for two parameters, and is whole unless the hints name both.
@@ -94,7 +87,10 @@ impl Checker<'_> {
             .chain(sums.iter().map(|one| (one, false)));
         every(rules.map(|(&(axis, name), stays)| {
             let error = |problem| Diagnostic::new(name.span, format!("`{}` {problem}", name.text));
-            let error = match result.axes.contains(&axis) {
+            let is_odd = results
+                .iter()
+                .any(|result| result.axes.contains(&axis) != stays);
+            let error = match is_odd != stays {
                 _ if axis == AxisId::TOKENS => error("is never split over tensor-parallel ranks"),
                 _ if !all.contains(&axis) => error("is not an axis of this block"),
                 found if found == stays => return Ok(()),
@@ -113,7 +109,7 @@ impl Checker<'_> {
             axes,
             settings,
             inputs,
-            result,
+            results,
             passes,
             sums,
             needs_whole: whole.into_iter().collect(),
@@ -128,6 +124,17 @@ impl Checker<'_> {
             return self.fail(error.help(format!("write `{text}: [tokens, width]`")));
         };
         Ok((text.clone(), self.exact_type(shape)?))
+    }
+
+    fn result_type(&mut self, shape: &Shape) -> Outcome<Type> {
+        let result = self.exact_type(shape)?;
+        if !matches!(result.axes[..], [AxisId::TOKENS, _, ..]) {
+            return self.error(
+                shape.span,
+                "an `extern` block gives `[tokens, ..]`, with at least one more axis",
+            );
+        }
+        Ok(result)
     }
 
     fn exact_type(&mut self, shape: &Shape) -> Outcome<Type> {
@@ -185,7 +192,11 @@ impl Checker<'_> {
                     self.cast(value, wanted.element, input.span)
                 }),
         )?;
-        self.operation(Op::Extern(place), &values, layer.result.clone(), span)
-            .map(Item::Tensor)
+        let outputs = Vec::from_iter(layer.results.iter().map(|ty| self.value(ty.clone())));
+        self.append(Op::Extern(place), values, outputs.clone(), Vec::new(), span)?;
+        Ok(match outputs[..] {
+            [only] => Item::Tensor(only),
+            _ => Item::Tuple(outputs.into_iter().map(Item::Tensor).collect()),
+        })
     }
 }

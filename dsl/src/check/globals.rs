@@ -14,7 +14,8 @@ use crate::presets::Batching;
 use crate::source::{Sources, Span};
 
 impl<'a> Checker<'a> {
-    pub(super) fn module(&mut self, module: &'a Module) {
+    /// `inherited` is the section of the config that the model's own file reads.
+    pub(super) fn module(&mut self, module: &'a Module, inherited: Option<&Name>) {
         self.frame = Frame {
             file: module.file,
             ..Frame::default()
@@ -53,10 +54,12 @@ impl<'a> Checker<'a> {
                 keys,
                 kind,
                 default,
+                section,
             } = item
             {
                 for key in keys {
-                    let value = self.key(key, kind, default.as_ref());
+                    let value =
+                        self.key(key, kind, default.as_ref(), section.as_ref().or(inherited));
                     self.define(&key.name, value);
                 }
             }
@@ -158,8 +161,11 @@ impl<'a> Checker<'a> {
         ast::Key { name, at }: &ast::Key,
         written: &ast::Kind,
         default: Option<&Expr>,
+        section: Option<&Name>,
     ) -> Outcome<Item> {
-        at.iter().for_each(|path| self.check_path(path));
+        at.iter()
+            .chain(section)
+            .for_each(|path| self.check_path(path));
         // As in Python, a null is false, so this needs no third value.
         let null_is_false = written.optional
             && default.is_some()
@@ -213,9 +219,12 @@ impl<'a> Checker<'a> {
             (_, Kind::Rope) => every(at.iter().map(|section| self.rope_in(section)))?,
             _ => at.iter().map(|path| path.text.clone()).collect(),
         };
+        let within = |path: String| {
+            section.map_or(path.clone(), |section| format!("{}.{path}", section.text))
+        };
         let declared = Key {
             name: name.text.clone(),
-            at,
+            at: at.into_iter().map(within).collect(),
             kind,
             choices,
             default,
@@ -248,8 +257,14 @@ impl<'a> Checker<'a> {
         Some(imported)
     }
 
-    /// A rope has many keys, so its `at` names the object that holds them all.
+    /// A rope has many keys, so its `at` names the object that holds them all, or a type of layer.
     fn rope_in(&mut self, section: &Name) -> Outcome<String> {
+        if let Some((outer, layer_type)) = section.text.rsplit_once("rope_parameters.")
+            && !layer_type.contains('.')
+            && !layer_type.starts_with("rope_")
+        {
+            return Ok(format!("{outer}rope:{layer_type}"));
+        }
         if section
             .text
             .split('.')
@@ -257,7 +272,7 @@ impl<'a> Checker<'a> {
         {
             let error = Diagnostic::new(section.span, "a `Rope` finds its own `rope_` keys");
             return self
-                .fail(error.help("its `at` names a nested config, such as \"text_config\""));
+                .fail(error.help("its `at` names a nested config, or a type of layer, as in \"rope_parameters.sliding_attention\""));
         }
         Ok(format!("{}.rope", section.text))
     }

@@ -235,7 +235,7 @@ impl Checker<'_> {
     }
 
     /// Axes are told apart by name, so a tensor cannot have one twice.
-    pub(super) fn distinct(&mut self, axes: Dimension, span: Span) -> Outcome<Dimension> {
+    pub fn distinct(&mut self, axes: Dimension, span: Span) -> Outcome<Dimension> {
         if axes.axes().len().max(axes.count_parts()) > limits::TERMS {
             let limit = limits::TERMS;
             return self.error(

@@ -306,14 +306,9 @@ impl Checker<'_> {
                 let definition = self.definitions[n];
                 let axes = self.axis_expressions(&instance.axes);
                 let axes = axes.and_then(|axes| self.generic_arguments(definition, axes, span));
-                let names: Vec<_> = definition
-                    .settings
-                    .iter()
-                    .map(|setting| setting.name.text.as_str())
-                    .collect();
-                let given = self.match_arguments(name, &names, names.len(), arguments?, span)?;
+                let given = self.match_or_default(name, &definition.settings, arguments?, span)?;
                 let (mut settings, mut functions) = (Vec::new(), Vec::new());
-                let pairs = definition.settings.iter().zip(given.iter().flatten());
+                let pairs = definition.settings.iter().zip(&given);
                 every(pairs.map(|(setting, operand)| {
                     match (self.setting_kind(setting)?, &operand.item) {
                         (Some(kind), _) => settings.push(self.fixed(operand, &kind)?),

@@ -28,6 +28,7 @@ pub mod part;
 mod ports;
 mod reshapes;
 mod schedule;
+mod scores;
 mod shards;
 mod statements;
 mod token_axes;
@@ -68,7 +69,8 @@ pub fn check(
     checker.model.preset = named.unwrap_or_default();
     checker.batching = Some(checker.model.preset.batching);
     for module in modules {
-        checker.module(module);
+        let is_import = module.file != main.file;
+        checker.module(module, main.syntax.section.as_ref().filter(|_| is_import));
     }
     checker.entry(main).ok();
     checker.finish(main)

@@ -20,7 +20,7 @@ pub fn check(
         ..Checker::default()
     };
     for module in modules {
-        checker.module(module);
+        checker.module(module, None);
     }
     checker.finish(main)
 }

@@ -4,7 +4,7 @@ use super::item::Operand;
 use super::{Checker, Outcome, every};
 use crate::ast::Shape;
 use crate::diagnostic::Diagnostic;
-use crate::fixed::Literal;
+use crate::fixed::{Fixed, Literal};
 use crate::graph::{Element, Type, ValueId};
 use crate::model::{AxisId, Dimension};
 use crate::primitive::{Operands, Primitive, Reads, Rule, Setting};
@@ -44,7 +44,7 @@ static PICK: Primitive = Primitive {
     name: "pick",
     operands: Operands::Named(&["x"]),
     result: Some("value"),
-    reads: Reads::OwnRow,
+    reads: Reads::AnyRow,
     effect: None,
     computes: false,
     rule: |shapes| Rule::needing_whole(shapes.named_axes()),
@@ -58,7 +58,18 @@ impl Checker<'_> {
         ty: Type,
         span: Span,
     ) -> Outcome<ValueId> {
-        let index = Setting::Value("index", Some(Literal::Int(index as i64).into()));
+        self.pick_at(x, axis, Literal::Int(index as i64).into(), ty, span)
+    }
+
+    pub fn pick_at(
+        &mut self,
+        x: ValueId,
+        axis: AxisId,
+        index: Fixed,
+        ty: Type,
+        span: Span,
+    ) -> Outcome<ValueId> {
+        let index = Setting::Value("index", Some(index));
         self.primitive(&PICK, &[x], [Setting::Axis(axis), index], ty, span)
     }
 

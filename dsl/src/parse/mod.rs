@@ -149,7 +149,11 @@ impl Parser {
                     path: names.collect(),
                     names: self.names(&item),
                 }),
-                Rule::config => self.config(&item, &mut file.config)?,
+                Rule::config => {
+                    let section = find(&item, Rule::string).map(|name| self.string(&name));
+                    self.config(&item, &section, &mut file.config)?;
+                    file.section = file.section.or(section);
+                }
                 Rule::axis => {
                     let sized = |axis| Ok((self.first_name(&axis), self.optional(&axis)?));
                     let axes = all(&item, Rule::axis_size)
@@ -163,7 +167,12 @@ impl Parser {
         Ok(file)
     }
 
-    fn config(&self, pair: &Pair, items: &mut Vec<ConfigItem>) -> Parsed<()> {
+    fn config(
+        &self,
+        pair: &Pair,
+        section: &Option<Name>,
+        items: &mut Vec<ConfigItem>,
+    ) -> Parsed<()> {
         for item in pair.clone().into_inner() {
             match item.as_rule() {
                 Rule::requirement => items.push(ConfigItem::Require(
@@ -173,6 +182,7 @@ impl Parser {
                     keys: all(&item, Rule::key).map(|key| self.key(&key)).collect(),
                     kind: self.kind(&get(&item, Rule::kind))?,
                     default: self.optional(&item)?,
+                    section: section.clone(),
                 }),
                 _ => {}
             }
@@ -224,7 +234,8 @@ impl Parser {
                 .collect(),
             inputs: lists.pop().unwrap_or_default(),
             settings: lists.pop().unwrap_or_default(),
-            external: find(pair, Rule::shape).map(|result| self.shape(&result)),
+            external: (pair.as_rule() == Rule::external)
+                .then(|| all(pair, Rule::shape).map(|it| self.shape(&it)).collect()),
             body,
         })
     }
@@ -242,12 +253,13 @@ impl Parser {
                 let bare = parameters
                     .iter_mut()
                     .rev()
-                    .take_while(|p| p.annotation.is_none());
+                    .take_while(|p| p.annotation.is_none() && p.default.is_none());
                 bare.for_each(|earlier| earlier.annotation = annotation.clone());
             }
             parameters.push(Parameter {
                 name: self.first_name(&parameter),
                 annotation,
+                default: self.optional(&parameter)?,
             });
         }
         Ok(parameters)

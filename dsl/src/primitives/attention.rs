@@ -4,14 +4,14 @@ use crate::check::{Arguments, Checker, Function, Item, Outcome, every};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::Kind;
 use crate::graph::{Element, Type};
-use crate::model::AxisId;
+use crate::model::{AxisId, Dimension};
 use crate::presets::Batching;
-use crate::primitive::{Effect, Operands, Primitive, Reads, Rule};
+use crate::primitive::{Effect, Operands, Primitive, Reads, Rule, Setting};
 
 pub(super) const CAUSAL: Function = Function {
     name: "causal_attention",
     required: &["q", "k", "v"],
-    optional: &["scale", "window", "soft_cap"],
+    optional: &["scale", "window", "soft_cap", "chunk", "sink", "score"],
     check: causal,
 };
 
@@ -33,7 +33,7 @@ pub static CACHE: Primitive = Primitive {
     rule: Rule::whole_heads,
 };
 
-static CAUSAL_ATTENTION: Primitive = Primitive {
+const CAUSAL_ATTENTION: Primitive = Primitive {
     name: "causal_attention",
     operands: Operands::Named(&["q", "cache"]),
     result: Some("attended"),
@@ -41,6 +41,12 @@ static CAUSAL_ATTENTION: Primitive = Primitive {
     effect: None,
     computes: true,
     rule: Rule::whole_heads,
+};
+
+/// The same, with a chunk, sinks or a score function.
+const SHAPED_ATTENTION: Primitive = Primitive {
+    name: "shaped_attention",
+    ..CAUSAL_ATTENTION
 };
 
 /// Under sequence parallelism, the ranks exchange heads for tokens.
@@ -61,16 +67,19 @@ fn causal(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
         ("window", Kind::Int),
         ("soft_cap", Kind::Float),
     ];
-    let settings = every(settings.map(|(name, kind)| cx.optional_setting(given, name, kind)))?;
+    let mut settings = every(settings.map(|(name, kind)| cx.optional_setting(given, name, kind)))?;
     let operands = ["q", "k", "v"].map(|name| &given[name]);
     let [q, k, v] = operands.map(|operand| cx.rows(operand));
     let (q, k, v) = (q?, k?, v?);
     let [queries, keys, values] = [q, k, v].map(|value| cx.ty(value).axes);
-    if values != keys {
-        let error = cx.mismatch(operands[2].span, &cx.shape(k), &keys, &values);
-        return cx.fail(error.related(operands[1].span, "values have the axes of their keys"));
-    }
     let heads = |axes: &[AxisId]| axes[..axes.len() - 1].to_vec();
+    if heads(&values) != heads(&keys) {
+        let error = cx.mismatch(operands[2].span, &cx.shape(k), &keys, &values);
+        return cx.fail(error.related(
+            operands[1].span,
+            "values have the axes of their keys, but for the last",
+        ));
+    }
     if queries.last() != keys.last() || !heads(&queries).starts_with(&heads(&keys)) {
         let message = format!(
             "queries `{}` do not fit keys `{}`",
@@ -83,19 +92,38 @@ fn causal(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
             .related(operands[1].span, format!("`{}`", cx.shape(k)));
         return cx.fail(error.help(help));
     }
+    let mut result = cx.ty(q);
+    result.axes = [heads(&queries), values[values.len() - 1..].to_vec()].concat();
+    cx.distinct(Dimension::of(&result.axes), operands[2].span)?;
+
+    let sink = given.get("sink").map(|sink| {
+        let value = cx.floats(sink)?;
+        cx.expect_axes(value, &heads(&queries)[1..], sink.span)
+            .map(|()| value)
+    });
+    let (sink, score) = (
+        sink.transpose()?,
+        given
+            .get("score")
+            .map(|function| cx.score(function, q))
+            .transpose()?,
+    );
     let cache = Type {
         element: Element::Cache,
         axes: keys,
     };
-    let cache = cx.primitive(&CACHE, &[k, v], [], cache, given.span)?;
-    cx.primitive(
-        &CAUSAL_ATTENTION,
-        &[q, cache],
-        settings,
-        cx.ty(q),
-        given.span,
-    )
-    .map(Item::Tensor)
+    let mut operands = vec![q, cx.primitive(&CACHE, &[k, v], [], cache, given.span)?];
+    let mut primitive = &CAUSAL_ATTENTION;
+    if given.get("chunk").is_some() || sink.or(score).is_some() {
+        primitive = &SHAPED_ATTENTION;
+        settings.push(cx.optional_setting(given, "chunk", Kind::Int)?);
+        settings.extend(
+            [("sink", sink), ("score", score)]
+                .map(|(name, value)| Setting::tensor(name, value, &mut operands)),
+        );
+    }
+    cx.primitive(primitive, &operands, settings, result, given.span)
+        .map(Item::Tensor)
 }
 
 /// Keys and values are `[batch, any tokens, kv.., dim]`, and queries may have more axes before `dim`.

@@ -11,7 +11,7 @@ use crate::primitive::{Operands, Primitive, Reads, Rule, Setting};
 pub(super) const FUNCTION: Function = Function {
     name: "latent_attention",
     required: &["q", "kv", "expand"],
-    optional: &["scale"],
+    optional: &["scale", "keys"],
     check,
 };
 
@@ -54,18 +54,34 @@ fn check(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
     every(expected.map(|(value, wanted, span)| cx.expect_axes(value, &wanted, span)))?;
 
     let ty = |element, axes| Type { element, axes };
+    let picks =
+        given.get("keys").map(
+            |keys| match cx.floats(keys).map(|value| (value, cx.ty(value)))? {
+                (
+                    value,
+                    Type {
+                        element: Element::Wide,
+                        axes,
+                    },
+                ) if matches!(axes[..], [AxisId::TOKENS, _]) => Ok(value),
+                _ => cx.expected(
+                    "positions `f32[tokens, picks]`, as `top_keys` gives them",
+                    keys,
+                ),
+            },
+        );
+    let picks = picks.transpose()?;
     let cache = ty(Element::Cache, shared(rotated));
     let cache = cx.primitive(&CACHE, &[key, latent], [], cache, given.span)?;
     let mixed = ty(Element::Narrow, per_head(expansion.value));
-    let settings = [Setting::Layer(expansion.layer.place), scale?];
-    cx.primitive(
-        &LATENT_ATTENTION,
-        &[rotary, cache, plain],
-        settings,
-        mixed,
-        given.span,
-    )
-    .map(Item::Tensor)
+    let mut operands = vec![rotary, cache, plain];
+    let settings = [
+        Setting::Layer(expansion.layer.place),
+        scale?,
+        Setting::tensor("keys", picks, &mut operands),
+    ];
+    cx.primitive(&LATENT_ATTENTION, &operands, settings, mixed, given.span)
+        .map(Item::Tensor)
 }
 
 fn two_parts(cx: &mut Checker, joined: &Operand, what: &str) -> Outcome<[ValueId; 2]> {

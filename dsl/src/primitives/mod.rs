@@ -2,15 +2,19 @@
 //! parameters, the check of their axes, and the [`Primitive`](crate::primitive::Primitive) that it becomes.
 
 mod attention;
+mod delta_scan;
 mod latent_attention;
+mod lookup;
 mod matmul;
 mod positions;
 mod rope;
 mod route;
 mod selective_scan;
 mod shapes;
+mod top_keys;
 
 pub use attention::CACHE;
+pub use lookup::LOOKUP;
 pub use rope::ROTATE;
 
 pub use crate::check::EMBED;
@@ -19,7 +23,10 @@ use crate::check::Function;
 pub(crate) static FUNCTIONS: &[Function] = &[
     attention::CAUSAL,
     attention::BIDIRECTIONAL,
+    delta_scan::FUNCTION,
     latent_attention::FUNCTION,
+    lookup::FUNCTION,
+    lookup::TENSOR,
     matmul::FUNCTION,
     positions::OF_TOKENS,
     positions::ALONG_AXIS,
@@ -29,4 +36,5 @@ pub(crate) static FUNCTIONS: &[Function] = &[
     selective_scan::FUNCTION,
     shapes::ZEROS,
     shapes::UNSTACK,
+    top_keys::FUNCTION,
 ];

@@ -3,7 +3,8 @@
 use crate::check::{Arguments, Checker, Function, Item, Outcome};
 use crate::fixed::{Kind, Literal};
 use crate::graph::{Element, Type};
-use crate::model::Makeup;
+use crate::model::{AxisId, Makeup};
+use crate::presets::Batching;
 use crate::primitive::{Operands, Primitive, Reads, Rule, Setting};
 
 pub(super) const OF_TOKENS: Function = Function {
@@ -30,6 +31,16 @@ static POSITIONS: Primitive = Primitive {
     rule: |_| Rule::default(),
 };
 
+static TOKEN_POSITION: Primitive = Primitive {
+    name: "token_position",
+    operands: Operands::Named(&[]),
+    result: Some("position"),
+    reads: Reads::Sequence,
+    effect: None,
+    computes: true,
+    rule: |_| Rule::default(),
+};
+
 static POSITION: Primitive = Primitive {
     name: "position",
     operands: Operands::Named(&[]),
@@ -49,6 +60,18 @@ fn of_tokens(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
 
 fn along_axis(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
     let (axis, grid, span) = (&given["axis"], given.get("grid"), given.span);
+    let in_sequence = Type {
+        element: Element::Wide,
+        axes: vec![AxisId::TOKENS],
+    };
+    if cx.model.preset.batching == Batching::Packed
+        && grid.is_none()
+        && cx.axes(axis)?.axes() == in_sequence.axes
+    {
+        return cx
+            .primitive(&TOKEN_POSITION, &[], [], in_sequence, span)
+            .map(Item::Tensor);
+    }
     let side = cx.one_axis(axis)?;
     let along = grid.map_or(Ok(side), |grid| cx.one_axis(grid))?;
     match cx.makeup(along) {

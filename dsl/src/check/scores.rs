@@ -1,0 +1,125 @@
+//! An attention's score function. It is checked and fused as any maths is, on values that stand for all pairs of a
+//! query and a key. The runtime then hands those kernels to the attention, and never runs them by themselves.
+
+use super::calls::Argument;
+use super::{Checker, Item, Operand, Outcome};
+use crate::ast::Name;
+use crate::diagnostic::Diagnostic;
+use crate::fixed::{Fixed, Literal};
+use crate::graph::{Element, Op, Statement, Type, ValueId};
+use crate::model::{Axis, AxisId, Contents, FieldId};
+use crate::primitive::{Operands, Primitive, Reads, Rule, Setting};
+use crate::primitives::LOOKUP;
+
+const PARAMETERS: [&str; 3] = ["score", "query", "key"];
+
+/// One of those parameters, for these queries.
+static SCORE_ARGUMENT: Primitive = Primitive {
+    name: "score_argument",
+    operands: Operands::Named(&["q"]),
+    result: Some("argument"),
+    reads: Reads::Sequence,
+    effect: None,
+    computes: false,
+    rule: |shapes| Rule::needing_whole(shapes.of("q").last().copied()),
+};
+
+impl Checker<'_> {
+    /// `function` is an `fn`, or a layer of a block, which may have weights.
+    pub fn score(&mut self, function: &Operand, q: ValueId) -> Outcome<ValueId> {
+        let (span, start) = (function.span, self.draft.statements.len());
+        let (mut axes, keys) = (self.ty(q).axes, self.key_axis());
+        *axes.last_mut().expect("a row has an axis") = keys;
+        let ty = Type {
+            element: Element::Wide,
+            axes,
+        };
+        let mut arguments = Vec::new();
+        for (index, name) in (0..).zip(PARAMETERS) {
+            let settings = [
+                Setting::Axis(keys),
+                Setting::Value("index", Some(Literal::Int(index).into())),
+            ];
+            let value = self.primitive(&SCORE_ARGUMENT, &[q], settings, ty.clone(), span)?;
+            self.model.values[value.0].name = Some(name.into());
+            arguments.push(Item::Tensor(value).at(span));
+        }
+        let result = match &function.item {
+            Item::Layer(layer)
+                if let Contents::Block { block, .. } =
+                    self.model[FieldId(layer.owner, layer.field)].contents
+                    && self.definitions[self.instances[block.0].definition]
+                        .inputs
+                        .len()
+                        == PARAMETERS.len() =>
+            {
+                self.mark_used(layer);
+                self.run_block(block, &layer.place, &arguments, span)?
+            }
+            item if self.is_function(item) => {
+                let arguments = arguments
+                    .into_iter()
+                    .map(|value| Argument { label: None, value })
+                    .collect();
+                self.apply(
+                    function.clone(),
+                    &Name {
+                        text: "score".into(),
+                        span,
+                    },
+                    arguments,
+                    span,
+                )?
+            }
+            _ => {
+                return self.expected(
+                    "a function or a layer that takes `(score, query, key)`",
+                    function,
+                );
+            }
+        };
+        let added = self.draft.statements[start + PARAMETERS.len()..]
+            .iter()
+            .flat_map(Statement::walk);
+        if let Some(place) = added
+            .filter(|it| !self.suits_scores(it, keys))
+            .map(|it| it.origin.span)
+            .next()
+        {
+            let error = Diagnostic::new(
+                place,
+                "scores pass only through pointwise maths and `lookup`",
+            );
+            return self.fail(error.related(span, "this is the score function"));
+        }
+        let result = self.floats(&result.at(span))?;
+        self.expect_axes(result, &ty.axes, span).map(|()| result)
+    }
+
+    /// Whether it can run inside attention, or else beforehand and for every token alike.
+    fn suits_scores(&self, statement: &Statement, keys: AxisId) -> bool {
+        let has = |axis, value: &ValueId| self.ty(*value).axes.contains(&axis);
+        let values = || statement.inputs.iter().chain(&statement.outputs);
+        if !values().any(|value| has(keys, value)) {
+            return !values().any(|value| has(AxisId::TOKENS, value));
+        }
+        match &statement.op {
+            Op::Math(_) | Op::If(_) => true,
+            op => op.as_call(&LOOKUP).is_some() && !has(keys, &statement.inputs[0]),
+        }
+    }
+
+    /// Its length is not known, and no tensor is ever stored with it.
+    fn key_axis(&mut self) -> AxisId {
+        *self.model.key_axis.get_or_insert_with(|| {
+            let size = Some(Fixed::from(Literal::Int(1)));
+            self.model.axes.push(Axis {
+                name: "keys".into(),
+                size,
+                tokens: None,
+                span: Default::default(),
+            });
+            AxisId(self.model.axes.len() - 1)
+        })
+    }
+}
