@@ -145,6 +145,12 @@ impl Load {
             for tensor in &summary.unread_tensors {
                 note!("warning: the model does not read {tensor}");
             }
+            if !summary.unread_keys.is_empty() {
+                note!(
+                    "warning: the model does not read the config's `{}`",
+                    summary.unread_keys.join("`, `")
+                );
+            }
         }
     }
 }

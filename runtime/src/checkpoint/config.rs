@@ -1,7 +1,8 @@
 //! Typed access to the JSON files that Python writes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -9,13 +10,44 @@ use serde_json::{Map, Value};
 use super::files::{is_present, read_text};
 use crate::core::{Error, Result};
 
+const TEXT_CONFIG: &str = "text_config";
+
+/// A key that contains one of these has no bearing on the maths.
+const UNRELATED: [&str; 23] = [
+    "_class_name",
+    "_diffusers_version",
+    "_name_or_path",
+    "_token_id",
+    "architectures",
+    "auto_map",
+    "aux_loss",
+    "dropout",
+    "dtype",
+    "id2label",
+    "initializer",
+    "is_decoder",
+    "jitter",
+    "label2id",
+    "model_type",
+    "num_labels",
+    "output_router",
+    "pdrop",
+    "pretraining_tp",
+    "summary_",
+    "task_specific",
+    "transformers_",
+    "use_cache",
+];
+
 /// A JSON file of settings, such as `config.json`. A key that holds `null` has no value.
 #[derive(Clone, Debug)]
 pub struct ConfigFile {
     path: PathBuf,
-    /// The keys that lead to `entries`, each followed by a dot. Only messages use it.
+    /// The keys that lead to `entries`, each followed by a dot.
     prefix: String,
     entries: Map<String, Value>,
+    /// The keys that anything has asked for, with their prefixes. Clones and sections share it.
+    asked: Arc<Mutex<HashSet<String>>>,
 }
 
 impl ConfigFile {
@@ -42,7 +74,8 @@ impl ConfigFile {
     }
 
     /// Each key, with its value as JSON. The file's order makes no difference.
-    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, String)> {
+    #[doc(hidden)]
+    pub fn entries(&self) -> impl Iterator<Item = (&str, String)> {
         let sorted = |mut value: Value| {
             value.sort_all_objects();
             value.to_string()
@@ -64,7 +97,8 @@ impl ConfigFile {
     }
 
     /// The value of `key`, if there is one. A value of another type is an error. `a.b` is the key
-    /// `b` of the object under `a`.
+    /// `b` of the object under `a`. `a?.b` is the same, or `b` where there is no `a`. `*.b` is the `b`
+    /// that all objects here agree on.
     pub fn get<T: ConfigValue>(&self, key: &str) -> Result<Option<T>> {
         match key.split_once('.').filter(|_| self.json(key).is_none()) {
             None => T::read(self, key),
@@ -97,7 +131,12 @@ impl ConfigFile {
     /// The error for a `key` that is absent, as are its `aliases`.
     #[doc(hidden)]
     pub fn missing(&self, key: &str, aliases: &[&str]) -> Error {
-        let others = aliases.iter().map(|alias| format!(", and so is `{alias}`"));
+        let others = aliases.iter().map(|alias| {
+            format!(
+                ", and so is `{}`",
+                alias.rsplit("?.").next().unwrap_or(alias)
+            )
+        });
         self.error_at(key, &format!("is missing{}", String::from_iter(others)))
     }
 
@@ -135,16 +174,69 @@ impl ConfigFile {
     /// The object under `key`. As in transformers, a `rope_scaling` that says anything replaces all
     /// of `rope_parameters`.
     pub(crate) fn section(&self, key: &str) -> Result<Option<Self>> {
+        if let Some(key) = key.strip_suffix('?') {
+            return Ok(self.section(key)?.or_else(|| Some(self.clone())));
+        }
         let key = match key {
+            "*" => return self.common_section(),
             "rope_parameters" if self.is_set("rope_scaling") => "rope_scaling",
             _ => key,
         };
+        self.object(key)
+    }
+
+    /// The first of the objects here, if the others equal it.
+    fn common_section(&self) -> Result<Option<Self>> {
+        let Some((first, value)) = self.entries.iter().next() else {
+            return Ok(None);
+        };
+        match self.keys().find(|key| self.entries[*key] != *value) {
+            Some(odd) => Err(self.mismatch(odd, &format!("the same as `{}{first}`", self.prefix))),
+            None => self.object(first),
+        }
+    }
+
+    /// With the other's keys in place of its own.
+    pub(crate) fn updated(mut self, other: Self) -> Self {
+        self.entries.extend(other.entries);
+        self
+    }
+
+    /// The settings of the text model, which a multimodal checkpoint nests.
+    #[doc(hidden)]
+    pub fn text(&self) -> Result<Self> {
+        Ok(self.object(TEXT_CONFIG)?.unwrap_or_else(|| self.clone()))
+    }
+
+    /// The text model's keys that nothing has asked for, and that may change what it computes.
+    pub(crate) fn unread_keys(&self) -> Result<Vec<String>> {
+        let text = self.text()?;
+        let asked = self.asked.lock().expect("nothing panics under this lock");
+        let is_set = |value: &Value| !matches!(value, Value::Null | Value::Object(_));
+        let keys = text
+            .entries
+            .iter()
+            .filter(|(key, value)| is_set(value) && Self::may_matter(key));
+        Ok(keys
+            .map(|(key, _)| format!("{}{key}", text.prefix))
+            .filter(|key| !asked.contains(key))
+            .collect())
+    }
+
+    /// False for a key that is known to have no bearing on the maths.
+    #[doc(hidden)]
+    pub fn may_matter(key: &str) -> bool {
+        !UNRELATED.iter().any(|part| key.contains(part))
+    }
+
+    pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
         match self.json(key) {
             None => Ok(None),
             Some(Value::Object(entries)) => Ok(Some(Self {
                 path: self.path.clone(),
                 prefix: format!("{}{key}.", self.prefix),
                 entries: entries.clone(),
+                asked: self.asked.clone(),
             })),
             Some(_) => Err(self.mismatch(key, "an object")),
         }
@@ -183,6 +275,7 @@ impl ConfigFile {
             path: path.to_owned(),
             prefix: String::new(),
             entries: Map::new(),
+            asked: Arc::default(),
         }
     }
 
@@ -195,6 +288,7 @@ impl ConfigFile {
             path: self.path.clone(),
             prefix: format!("{}{prefix}", self.prefix),
             entries: self.entries.iter().filter_map(own).collect(),
+            asked: self.asked.clone(),
         }
     }
 
@@ -204,6 +298,10 @@ impl ConfigFile {
     }
 
     pub(crate) fn json(&self, key: &str) -> Option<&Value> {
+        self.asked
+            .lock()
+            .expect("nothing panics under this lock")
+            .insert(format!("{}{key}", self.prefix));
         self.entries.get(key).filter(|value| !value.is_null())
     }
 
@@ -214,6 +312,11 @@ impl ConfigFile {
     }
 
     pub(crate) fn error_at(&self, key: &str, complaint: &str) -> Error {
+        if let Some((outer, rest)) = key.split_once("?.")
+            && let Ok(Some(inner)) = self.section(&format!("{outer}?"))
+        {
+            return inner.error_at(rest, complaint);
+        }
         Error::file(&self.path, format!("`{}{key}` {complaint}", self.prefix))
     }
 }

@@ -134,8 +134,10 @@ impl Checkpoint {
             .generation_file()?
             .as_ref()
             .map_or(Ok(Vec::new()), read)?;
-        if tokens.is_empty() {
-            tokens = read(&self.config)?;
+        for config in [&self.config, &self.config.text()?] {
+            if tokens.is_empty() {
+                tokens = read(config)?;
+            }
         }
         if self.is_in_folder() && is_present(&self.text_folder().join(TOKENIZER)) {
             tokens.extend(self.tokenizer()?.eos_token());

@@ -148,7 +148,12 @@ impl Checkpoint {
     /// The type that the config states, or else that of the largest tensor of floats. Without either
     /// it is f32, or bf16 for diffusers, whose configs never state one.
     pub(crate) fn dtype(&self) -> Result<Dtype> {
-        for key in ["dtype", "torch_dtype"] {
+        for key in [
+            "dtype",
+            "torch_dtype",
+            "text_config?.dtype",
+            "text_config?.torch_dtype",
+        ] {
             if let Some(name) = self.config.get::<String>(key)? {
                 let refuse = |cause| self.config.error_at(key, &format!("is {name:?}: {cause}"));
                 return name.parse().map_err(refuse);
@@ -247,12 +252,6 @@ impl Checkpoint {
     pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.tensor_names()
             .filter_map(|name| Some((name, self.tensor(name)?.shape)))
-    }
-
-    /// Each key of the config that has a value, with that value as JSON.
-    #[doc(hidden)]
-    pub fn config_entries(&self) -> impl Iterator<Item = (&str, String)> {
-        self.config.entries().filter(|(_, value)| value != "null")
     }
 
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {

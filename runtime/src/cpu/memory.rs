@@ -27,6 +27,9 @@ pub(crate) fn capacity_that_fits(programs: &[Program], job: &Job) -> Result<Cach
     bounds.most.pages = usual
         .max(one_sequence)
         .clamp(bounds.least.pages, bounds.most.pages);
+    let state_bytes: usize = outlines.iter().map(Record::state_bytes).sum();
+    let usual_slots = (USUAL_CACHE_BYTES / state_bytes.max(1)).max(job.options.max_batch);
+    bounds.most.slots = bounds.most.slots.min(usual_slots);
     capacity_within(&outlines, &job.cache_groups, bounds, available_memory())
 }
 

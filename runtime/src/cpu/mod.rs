@@ -101,6 +101,12 @@ impl Backend for Cpu {
                 self.last.insert((bucket, record, buffers))
             }
         };
+        let copy =
+            |states: &mut [States], slots| states.iter_mut().try_for_each(|it| it.copy(slots));
+        chunks
+            .iter()
+            .filter_map(SequenceChunk::restored)
+            .try_for_each(|slots| copy(&mut self.states, slots))?;
         let mut replay = Replay {
             chunks,
             sample: step.sample.as_ref(),
@@ -121,6 +127,11 @@ impl Backend for Cpu {
                 })
             })
         })?;
+
+        chunks
+            .iter()
+            .filter_map(SequenceChunk::saved)
+            .try_for_each(|slots| copy(&mut self.states, slots))?;
 
         let logits = record
             .logits

@@ -62,7 +62,7 @@ impl RunningSoftmax {
     }
 
     /// Turns `scores` into exponentials, and rescales what is `mixed` so far to match them.
-    fn absorb(&mut self, scores: &mut [f32]) {
+    pub fn absorb(&mut self, scores: &mut [f32]) {
         let (scores, mixed) = (
             scores.as_chunks_mut::<LANES>().0,
             self.mixed.as_chunks_mut::<LANES>().0,

@@ -18,10 +18,25 @@ impl States {
         }
     }
 
-    pub fn of(&mut self, chunk: &SequenceChunk) -> Result<&mut [f32]> {
-        while self.slots.len() <= chunk.slot {
+    fn grow(&mut self, slot: usize) -> Result<()> {
+        while self.slots.len() <= slot {
             self.slots.push(zeros(self.len)?);
         }
+        Ok(())
+    }
+
+    pub fn copy(&mut self, slots: [usize; 2]) -> Result<()> {
+        self.grow(slots[0].max(slots[1]))?;
+        let [from, to] = self
+            .slots
+            .get_disjoint_mut(slots)
+            .expect("a snapshot has a slot of its own");
+        to.copy_from_slice(from);
+        Ok(())
+    }
+
+    pub fn of(&mut self, chunk: &SequenceChunk) -> Result<&mut [f32]> {
+        self.grow(chunk.slot)?;
         let state = &mut self.slots[chunk.slot];
         if chunk.start == 0 {
             state.fill(0.0);

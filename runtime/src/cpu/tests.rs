@@ -120,6 +120,7 @@ fn attention_matches_across_chunks_pages_and_windows() {
     let ids = vec![0; tokens];
     for (window, soft_cap) in [(None, None), (Some(1), None), (Some(70), Some(1.5))] {
         let op = Attend {
+            shaping: Default::default(),
             q: UNUSED,
             keys: Keys::Paged(0),
             mask: window.map_or(Mask::Causal, Mask::SlidingWindow),

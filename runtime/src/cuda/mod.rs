@@ -44,6 +44,10 @@ pub use self::doctor::{Finding, doctor};
 pub use self::dry_run::{compile_kernels, compile_tactics};
 pub(crate) use self::preview::Preview;
 
+use self::compile::KernelLaunch;
+use self::ops::utility::copy_states;
+use crate::exec::SequenceChunk;
+
 /// A sample can have any size and graphs take memory, so past this many the least recently used goes.
 const MAX_SAMPLE_PLANS: usize = 128;
 
@@ -181,8 +185,39 @@ impl Cuda {
             gpu,
         };
         cuda.load_kernels(&[Launch::Kernel(begin([0; 2], 0, 0..0, 0))])?;
+        cuda.load_kernels(&Vec::from_iter(cuda.state_copy([0; 2]).map(Launch::Kernel)))?;
         cuda.warm_up()?;
         Ok(cuda)
+    }
+
+    /// From one slot to another. `None` if the rank has no state.
+    fn state_copy(&self, slots: [usize; 2]) -> Option<KernelLaunch> {
+        let DeviceState {
+            addresses,
+            state_lens,
+            capacity,
+            ..
+        } = &self.state;
+        Some(copy_states(
+            *addresses.states.first()?,
+            state_lens,
+            capacity.slots,
+            slots,
+        ))
+    }
+
+    fn copy_states(
+        &self,
+        step: &Step,
+        slots: fn(&SequenceChunk) -> Option<[usize; 2]>,
+    ) -> Result<()> {
+        let copies = step
+            .chunks_of(self.program.rank.group)
+            .iter()
+            .filter_map(|chunk| self.state_copy(slots(chunk)?));
+        copies
+            .into_iter()
+            .try_for_each(|copy| self.start_kernel(&copy, self.gpu.stream, false))
     }
 
     fn record(&self, shape: Shape) -> Result<Record> {
@@ -307,7 +342,9 @@ impl Cuda {
         let follows_sampling = staging.started > staging.collected;
         let begin = staging.describe(step, shape, group, to, self.sampler.sampled_ids.address);
         self.start_kernel(&begin, self.gpu.stream, follows_sampling)?;
+        self.copy_states(step, SequenceChunk::restored)?;
         plan.graph.launch()?;
+        self.copy_states(step, SequenceChunk::saved)?;
         self.state.staging.started += 1;
         plan.used = self.state.staging.started;
         Ok(())

@@ -16,6 +16,8 @@ use crate::exec::{CacheCapacity, CacheCosts, CapacityBounds, Job};
 use crate::graph::ops::CacheShape;
 use crate::graph::{Program, Record, WeightBuffer};
 
+use super::ops::utility::STATE_ALIGNMENT;
+
 /// Left free for graphs, kernels, and what the driver adds to each allocation.
 pub(crate) const SPARE_BYTES: usize = 1 << 30;
 const STAGING_BYTES: usize = 64 << 20;
@@ -98,6 +100,8 @@ pub(crate) struct DeviceState {
     pub capacity: CacheCapacity,
     pub staging: StepStaging,
     pub arena: Memory,
+    /// As in [`Record::states`].
+    pub state_lens: Vec<usize>,
     _owned: Vec<Memory>,
 }
 
@@ -141,9 +145,21 @@ impl DeviceState {
                 .collect(),
             arena: arena.address,
             step: allocate(step_bytes)?,
-            states: (outline.states.iter())
-                .map(|len| allocate(capacity.slots * len * size_of::<f32>()))
-                .collect::<Result<_>>()?,
+            states: {
+                let sizes = outline.states.iter().map(|len| {
+                    (capacity.slots * len).next_multiple_of(STATE_ALIGNMENT) * size_of::<f32>()
+                });
+                let first = if outline.states.is_empty() {
+                    0
+                } else {
+                    allocate(sizes.clone().sum())?
+                };
+                sizes
+                    .scan(first, |next, bytes| {
+                        Some(std::mem::replace(next, *next + bytes as u64))
+                    })
+                    .collect()
+            },
             hidden: (outline.kept_width.map(kept_bytes)).map_or(Ok(0), &mut allocate)?,
             partials: allocate(partial_bytes)?,
             counters: allocate(counter_bytes)?,
@@ -157,6 +173,7 @@ impl DeviceState {
             capacity,
             staging,
             arena,
+            state_lens: outline.states.clone(),
             _owned: owned,
         })
     }

@@ -16,6 +16,8 @@ pub(crate) struct Job {
     pub cache_groups: CacheGroups,
     /// The most positions in a sequence.
     pub context: usize,
+    /// As in [`Record::short_context`].
+    pub short_context: Option<usize>,
 }
 
 impl Job {

@@ -158,6 +158,11 @@ pub(crate) struct SequenceChunk {
     pub block_tables: Vec<BlockTable>,
     /// Where the sequence's recurrent state lies. At position 0, it may hold anything.
     pub slot: usize,
+    /// A slot whose snapshot the state starts from, and one that gets a snapshot of it after the step.
+    pub restores: Option<u32>,
+    pub saves: Option<u32>,
+    /// Whether the whole sequence is past LongRoPE's original context.
+    pub is_long: bool,
     /// Whether to return the logits of every token.
     pub logits: bool,
     /// How many top logprobs to return for the rows that are not sampled, with that of the next token.
@@ -237,6 +242,16 @@ impl SequenceChunk {
             output.logits.0 = logits.to_vec();
         }
         output
+    }
+
+    /// The slots that are copied from and to before the step.
+    pub fn restored(&self) -> Option<[usize; 2]> {
+        Some([self.restores? as usize, self.slot])
+    }
+
+    /// The same for after it.
+    pub fn saved(&self) -> Option<[usize; 2]> {
+        Some([self.slot, self.saves? as usize])
     }
 
     pub fn draft_tokens(&self) -> &[u32] {

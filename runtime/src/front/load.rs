@@ -32,6 +32,13 @@ pub(crate) fn start_ranks(
     let mut summary = Summary::new(&programs, &outlines, job.device, job.context);
     summary.unread_tensors.clone_from(&source.unread);
     drop(source);
+    (summary.unread_keys, summary.short_context) =
+        (checkpoint.config().unread_keys()?, job.short_context);
+    if options.drafts > 0 && job.short_context.is_some() {
+        return Err(Error::Request(
+            "cannot draft: with LongRoPE, a draft token could change all before it".into(),
+        ));
+    }
     if options.drafts > 0 && summary.state_bytes > 0 {
         return Err(Error::Request(
             "cannot draft: a convolution or a scan could not forget a rejected draft token".into(),
@@ -49,8 +56,10 @@ pub(crate) fn start_ranks(
         .fold(CacheCosts::default(), CacheCosts::and);
     let executor = ranks::start(job, programs)?;
     let capacity = executor.capacity();
-    (summary.cache_positions, summary.state_sequences) =
-        (capacity.pages * PAGE_TOKENS, capacity.slots);
+    (summary.cache_positions, summary.state_sequences) = (
+        capacity.pages * PAGE_TOKENS,
+        capacity.slots.min(options.max_batch),
+    );
     summary.cache_bytes = costs.bytes(capacity);
     Ok((executor, summary, groups))
 }

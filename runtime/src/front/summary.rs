@@ -28,6 +28,10 @@ pub struct Summary {
     pub state_bytes: usize,
     /// A line for each kind of tensor that the checkpoint has and the model does not read.
     pub unread_tensors: Vec<String>,
+    /// The config's keys that the model does not read, although they look as if they matter.
+    pub unread_keys: Vec<String>,
+    /// With LongRoPE, a longer sequence has other frequencies.
+    pub(crate) short_context: Option<usize>,
     #[doc(hidden)]
     pub work: Workload,
 }
@@ -79,6 +83,8 @@ impl Summary {
             state_sequences: 0,
             state_bytes: 0,
             unread_tensors: Vec::new(),
+            unread_keys: Vec::new(),
+            short_context: None,
             work: Workload::default(),
         };
         for (program, outline) in programs.iter().zip(outlines) {

@@ -73,8 +73,10 @@ impl Architecture {
             Error::file(config.path(), cause)
         })?;
         // transformers reads this key for any language model, and lets tokens see later ones.
-        if !found.is_diffusion() && config.get("is_causal")? == Some(false) {
-            return Err(config.mismatch("is_causal", "true, since only causal attention is run"));
+        if !found.is_diffusion() && config.get("text_config?.is_causal")? == Some(false) {
+            return Err(config
+                .text()?
+                .mismatch("is_causal", "true, since only causal attention is run"));
         }
         Ok(found)
     }

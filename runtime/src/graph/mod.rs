@@ -3,6 +3,7 @@
 mod architecture;
 mod by_hand;
 mod call;
+mod constants;
 mod cost;
 mod kernel;
 pub(crate) mod matching;
@@ -16,6 +17,7 @@ pub(crate) mod quantization;
 mod record;
 mod recorder;
 mod rope;
+mod score;
 mod trace;
 mod weight_buffer;
 
@@ -33,5 +35,6 @@ pub(crate) use self::recorder::TOKENS;
 pub use self::recorder::{Recorder, Tensor};
 pub use self::rope::Rope;
 pub(crate) use self::rope::context_limit;
+pub(crate) use self::score::Score;
 pub(crate) use self::trace::{Summands, Tap, TapPlace};
 pub(crate) use self::weight_buffer::{Part, ROW_ALIGNMENT, WeightBuffer};

@@ -89,6 +89,21 @@ impl Recorder {
         }))
     }
 
+    /// The same for several results, each with its axes and whether it is wide.
+    #[doc(hidden)]
+    pub fn extern_results<const N: usize>(
+        &self,
+        block: &str,
+        mut results: [Tensor; N],
+        declared: [(&[Axis], bool); N],
+        sums: &[Axis],
+    ) -> Result<[Tensor; N]> {
+        for (result, (axes, wide)) in results.iter_mut().zip(declared) {
+            *result = self.extern_result(block, *result, axes, sums, wide)?;
+        }
+        Ok(results)
+    }
+
     /// [`Self::fused`], for a kernel that adds or scales partial sums. `terms` has, for each
     /// output, the indices of the inputs that it is a sum of.
     #[doc(hidden)]

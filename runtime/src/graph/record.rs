@@ -75,6 +75,8 @@ pub(crate) struct Record {
     pub vocabulary: Option<usize>,
     /// Positions must be below this, where their embedding or their rotation has an end.
     pub context: Option<usize>,
+    /// With LongRoPE, the longest sequence that has the short factors.
+    pub short_context: Option<usize>,
     /// The `.model` line that is being recorded.
     pub line: &'static str,
 }

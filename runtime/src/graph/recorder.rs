@@ -16,6 +16,9 @@ use crate::graph::ops::{Arrange, Crossing, Matmul, Op, RopeTables, Storage, With
 use crate::graph::passes::{Context, run_passes};
 use crate::graph::quantization::Quantization;
 
+use super::ops::TokenFact;
+use super::{CacheId, Score};
+
 pub(crate) const TOKENS: &str = "tokens";
 
 /// A value in a record. It holds no data.
@@ -23,7 +26,7 @@ pub(crate) const TOKENS: &str = "tokens";
 pub struct Tensor(usize);
 
 /// Where a tensor's elements lie.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct View {
     pub storage: Storage,
     pub offset: usize,
@@ -44,6 +47,12 @@ impl View {
             strides,
             partial: PartialSum::Complete,
         }
+    }
+
+    /// 0 for an axis that it lacks.
+    pub fn stride(&self, axis: &Axis) -> usize {
+        let place = self.axes.iter().position(|own| own.name == axis.name);
+        place.map_or(0, |place| self.strides[place])
     }
 
     /// The view as rows, if each is contiguous. Of several axes that number rows, the first is a
@@ -83,6 +92,12 @@ pub struct Recorder {
     pub(super) crossing: Cell<Crossing>,
     /// The cosines and sines that have been worked out for rotary positions.
     pub(super) rope_tables: RefCell<Vec<RopeTables>>,
+    /// Those that have been asked for.
+    pub(super) token_facts: RefCell<Vec<(TokenFact, Tensor)>>,
+    /// The keys and values that have been cached as they are.
+    pub(super) cached: RefCell<Vec<([View; 2], CacheId)>>,
+    /// What each [`Storage::Score`] stands for.
+    pub(super) scores: RefCell<Vec<Score>>,
     pub(super) record: Rc<RefCell<Record>>,
     /// The indices of the sends and receives whose values cross in pieces.
     pub(super) scattered: RefCell<Vec<usize>>,
@@ -111,6 +126,9 @@ impl Recorder {
             within: None,
             crossing: Cell::default(),
             rope_tables: RefCell::default(),
+            token_facts: RefCell::default(),
+            cached: RefCell::default(),
+            scores: RefCell::default(),
             record: Rc::default(),
             scattered: RefCell::default(),
             reduced: RefCell::default(),
@@ -140,6 +158,8 @@ impl Recorder {
         let mut record = self.record.take();
         self.reduced.take();
         self.rope_tables.take();
+        self.token_facts.take();
+        self.cached.take();
         let context = Context {
             rank: &self.rank,
             bucket: self.bucket,
@@ -358,6 +378,7 @@ impl Recorder {
             Storage::Buffer(buffer) => record.buffers[buffer].dtype,
             Storage::Weight(weight_buffer) => record.weight_buffers[weight_buffer].dtype,
             Storage::Zeros | Storage::Ids | Storage::Positions => self.dtype,
+            Storage::Score(_) => Dtype::F32,
         }
     }
 
@@ -365,6 +386,9 @@ impl Recorder {
     pub(super) fn matrix(&self, tensor: Tensor) -> Result<Matrix> {
         match self.view(tensor).as_matrix() {
             Some(matrix) => Ok(matrix),
+            None if matches!(self.view(tensor).storage, Storage::Score(_)) => Err(Error::Model(
+                "a score function's weights must be split as its queries are".into(),
+            )),
             None => self.matrix(self.copy(tensor, self.dtype_of_tensor(tensor))?),
         }
     }

@@ -6,6 +6,7 @@ use crate::checkpoint::{ConfigFile, ConfigValue};
 use crate::core::{Error, Result};
 
 const CONTEXT: &str = "max_position_embeddings";
+const FULL_ATTENTION: &str = "full_attention";
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// The rotary settings of a config, in either spelling.
@@ -39,6 +40,12 @@ enum Scaling {
     },
     Llama3(Llama3),
     Yarn(Yarn),
+    LongRope(LongRope),
+    /// Only this share of the pairs rotates, at the frequencies that they have in a whole head.
+    Proportional {
+        share: f64,
+        factor: f64,
+    },
 }
 
 impl Rope {
@@ -81,6 +88,17 @@ impl Rope {
             }
             Part::Width(width) => width,
         };
+        if let Scaling::LongRope(LongRope {
+            factors: [short, _],
+            ..
+        }) = &self.scaling
+            && 2 * short.len() as i64 != width
+        {
+            return Err(Error::Model(format!(
+                "LongRoPE has {} factors, but {width} elements rotate",
+                short.len()
+            )));
+        }
         match usize::try_from(width) {
             Ok(width) if width <= head_width && width % 2 == 0 => Ok(width),
             _ => Err(Error::Model(format!(
@@ -99,6 +117,13 @@ impl Rope {
                 Scaling::None | Scaling::Dynamic { .. } => period.recip(),
                 Scaling::Linear { factor } => period.recip() / *factor as f32,
                 Scaling::Llama3(llama3) => llama3.scale(period.recip()),
+                Scaling::LongRope(long) => (long.factors[0][pair] as f32 * period).recip(),
+                &Scaling::Proportional { share, .. }
+                    if pair >= (share * width as f64 / 2.0) as usize =>
+                {
+                    0.0
+                }
+                Scaling::Proportional { factor, .. } => period.recip() / *factor as f32,
                 Scaling::Yarn(yarn) => {
                     let kept = 1.0 - yarn.ramp(pair, width, self.theta);
                     (yarn.factor as f32 * period).recip() * (1.0 - kept) + period.recip() * kept
@@ -108,10 +133,21 @@ impl Rope {
         (0..width / 2).map(frequency).collect()
     }
 
+    /// With LongRoPE: the longest sequence that has these settings, and those of a longer one.
+    pub(crate) fn past_short_context(&self) -> Option<(usize, Self)> {
+        let mut longer = self.clone();
+        let Scaling::LongRope(long) = &mut longer.scaling else {
+            return None;
+        };
+        long.factors.reverse();
+        Some((long.original_context as usize, longer))
+    }
+
     /// What multiplies cos and sin.
     pub(crate) fn magnitude(&self) -> f32 {
         match &self.scaling {
-            Scaling::Yarn(yarn) => yarn.magnitude as f32,
+            Scaling::Yarn(Yarn { magnitude, .. })
+            | Scaling::LongRope(LongRope { magnitude, .. }) => *magnitude as f32,
             _ => 1.0,
         }
     }
@@ -119,18 +155,22 @@ impl Rope {
     /// How many positions the scaling makes of a config's `max_position_embeddings`.
     pub(crate) fn extend_context(&self, stated: usize) -> usize {
         let stretched = match &self.scaling {
-            // Llama 3's factor says nothing of the context, which its configs state in full.
-            Scaling::None | Scaling::Dynamic { .. } | Scaling::Llama3(_) => return stated,
             Scaling::Linear { factor } => stated as f64 * factor,
             Scaling::Yarn(yarn) => yarn.original_context * yarn.factor,
+            // The configs of the others state the context in full.
+            _ => return stated,
         };
         stated.max(stretched as usize)
     }
 }
 
 impl ConfigValue for Rope {
-    fn read(config: &ConfigFile, _key: &str) -> Result<Option<Self>> {
-        let section = config.section("rope_parameters")?;
+    /// The key is `rope`, or `rope:` and a type of layer.
+    fn read(config: &ConfigFile, key: &str) -> Result<Option<Self>> {
+        let section = match key.split_once(':') {
+            Some((_, layer_type)) => section_for(config, layer_type)?,
+            None => config.section("rope_parameters")?,
+        };
         let (mut theta, mut share) = (10_000.0, 1.0);
         for settings in [config].into_iter().chain(&section) {
             for key in ["rotary_emb_base", "rope_theta"] {
@@ -144,9 +184,12 @@ impl ConfigValue for Rope {
             }
         }
         let scaling = match &section {
-            Some(section) => Scaling::read(config, section)?,
+            Some(section) => Scaling::read(config, section, share)?,
             None => Scaling::None,
         };
+        if let Scaling::Proportional { .. } = scaling {
+            share = 1.0;
+        }
         Ok(Some(Self {
             theta,
             has_own_theta: section.is_some_and(|it| it.json("rope_theta").is_some()),
@@ -156,11 +199,29 @@ impl ConfigValue for Rope {
     }
 }
 
+/// As in transformers, the older `rope_scaling` speaks only of the layers without a window.
+fn section_for(config: &ConfigFile, layer_type: &str) -> Result<Option<ConfigFile>> {
+    let own = |key, flat_applies: bool| match config.object(key)? {
+        Some(section) if nested_key(&section).is_some() => section.object(layer_type),
+        flat => Ok(flat.filter(|_| flat_applies)),
+    };
+    let both = [
+        own("rope_parameters", true)?,
+        own("rope_scaling", layer_type == FULL_ATTENTION)?,
+    ];
+    Ok(both.into_iter().flatten().reduce(ConfigFile::updated))
+}
+
+fn nested_key(section: &ConfigFile) -> Option<&str> {
+    section
+        .keys()
+        .find(|key| section.json(key).is_some_and(|value| value.is_object()))
+}
+
 impl Scaling {
-    fn read(config: &ConfigFile, section: &ConfigFile) -> Result<Self> {
-        let is_nested = |key: &&str| section.json(key).is_some_and(|value| value.is_object());
-        if let Some(key) = section.keys().find(is_nested) {
-            let wanted = "a plain value: settings for each type of layer are not implemented";
+    fn read(config: &ConfigFile, section: &ConfigFile, share: f64) -> Result<Self> {
+        if let Some(key) = nested_key(section) {
+            let wanted = "a plain value, since the model has one `Rope` for all types of layer";
             return Err(section.mismatch(key, wanted));
         }
         let key = match section.json("rope_type") {
@@ -175,7 +236,16 @@ impl Scaling {
         section.one_of(
             key,
             &kind,
-            &["default", "dynamic", "linear", "llama3", "yarn"],
+            &[
+                "default",
+                "dynamic",
+                "linear",
+                "llama3",
+                "longrope",
+                "proportional",
+                "su",
+                "yarn",
+            ],
         )?;
         Ok(match kind.as_str() {
             "dynamic" => Self::Dynamic {
@@ -185,6 +255,15 @@ impl Scaling {
                 factor: require_positive(section, "factor")?,
             },
             "llama3" => Self::Llama3(Llama3::read(config, section)?),
+            "longrope" | "su" => Self::LongRope(LongRope::read(config, section)?),
+            // Early Phi-3 configs call it so.
+            "yarn" if section.json("long_factor").is_some() => {
+                Self::LongRope(LongRope::read(config, section)?)
+            }
+            "proportional" => Self::Proportional {
+                share,
+                factor: positive(section, "factor")?.unwrap_or(1.0),
+            },
             "yarn" => Self::Yarn(Yarn::read(config, section)?),
             _ => Self::None,
         })
@@ -245,10 +324,7 @@ struct Yarn {
 impl Yarn {
     fn read(config: &ConfigFile, section: &ConfigFile) -> Result<Self> {
         let original_context = original_context(config, section)?;
-        let factor = match positive(section, "factor")? {
-            Some(factor) => factor,
-            None => require_positive(config, CONTEXT)? / original_context,
-        };
+        let factor = stretch(config, section, original_context)?;
         // For these keys transformers takes zero to mean absent.
         let nonzero = |key| match section.get::<f64>(key)? {
             Some(0.0) => Ok(None),
@@ -286,6 +362,46 @@ impl Yarn {
     }
 }
 
+/// Slows each pair by a factor of its own.
+#[derive(Clone, Debug, PartialEq)]
+struct LongRope {
+    /// For a sequence within the original context, and for a longer one.
+    factors: [Vec<f64>; 2],
+    original_context: f64,
+    magnitude: f64,
+}
+
+impl LongRope {
+    fn read(config: &ConfigFile, section: &ConfigFile) -> Result<Self> {
+        let original_context = original_context(config, section)?;
+        let factors: [Vec<f64>; 2] = [
+            section.require("short_factor")?,
+            section.require("long_factor")?,
+        ];
+        for (key, list) in ["short_factor", "long_factor"].into_iter().zip(&factors) {
+            if list.len() != factors[0].len() || !list.iter().copied().all(is_positive) {
+                return Err(section.mismatch(key, "a positive number for each pair"));
+            }
+        }
+        let growth =
+            stretch(config, section, original_context)?.max(1.0).ln() / original_context.ln();
+        let magnitude = positive(section, "attention_factor")?.unwrap_or((1.0 + growth).sqrt());
+        Ok(Self {
+            factors,
+            original_context,
+            magnitude,
+        })
+    }
+}
+
+/// How many times longer the context is than the original one.
+fn stretch(config: &ConfigFile, section: &ConfigFile, original_context: f64) -> Result<f64> {
+    match positive(section, "factor")? {
+        Some(factor) => Ok(factor),
+        None => Ok(require_positive(config, CONTEXT)? / original_context),
+    }
+}
+
 fn original_context(config: &ConfigFile, section: &ConfigFile) -> Result<f64> {
     match positive(config, ORIGINAL_CONTEXT)?.or(positive(section, ORIGINAL_CONTEXT)?) {
         Some(context) => Ok(context),
@@ -312,11 +428,12 @@ fn require_positive(settings: &ConfigFile, key: &str) -> Result<f64> {
 
 /// The longest sequence that the model is made for, if its config says.
 pub(crate) fn context_limit(config: &ConfigFile) -> Result<Option<usize>> {
+    let config = &config.text()?;
     match config.get::<i64>(CONTEXT)? {
         None => Ok(None),
         Some(..=0) => Err(config.mismatch(CONTEXT, "a positive integer")),
         Some(stated) => {
-            let rope: Rope = config.require("rope")?;
+            let rope: Rope = config.require(&format!("rope:{FULL_ATTENTION}"))?;
             Ok(Some(rope.extend_context(stated as usize)))
         }
     }

@@ -7,6 +7,8 @@ use super::recorder::{Recorder, Tensor};
 use crate::core::Result;
 use crate::graph::model::{Axis, LayerPath, Weight};
 
+use super::ops::Storage;
+
 /// A rank's piece of a layer's output.
 #[derive(Clone, Debug)]
 pub(crate) struct Tap {
@@ -79,7 +81,7 @@ impl Recorder {
         let ([.., tokens], row) = Axis::rows_and_columns(&axes) else {
             return Ok(());
         };
-        if tokens.len == 0 {
+        if tokens.len == 0 || matches!(self.view(output).storage, Storage::Score(_)) {
             return Ok(());
         }
         let (columns, width) = stored.unwrap_or_else(|| {

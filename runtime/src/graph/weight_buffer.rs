@@ -1,6 +1,7 @@
 //! Which slices of a checkpoint's tensors lie together in a rank's memory.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::core::{Dtype, Packed};
 use crate::graph::model::{Axis, Weight};
@@ -27,6 +28,8 @@ pub(crate) enum Part {
     Stored(Weight),
     /// This many rows of zeros.
     Zeros(usize),
+    /// The bits of an f32 for each row.
+    Constant(Arc<[u32]>),
 }
 
 impl Part {
@@ -34,6 +37,7 @@ impl Part {
         match self {
             Self::Stored(weight) => Axis::held(&weight.rows_and_columns().0),
             Self::Zeros(rows) => *rows,
+            Self::Constant(bits) => bits.len(),
         }
     }
 }
@@ -75,7 +79,7 @@ impl WeightBuffer {
     pub fn weights(&self) -> impl Iterator<Item = &Weight> {
         self.parts.iter().filter_map(|part| match part {
             Part::Stored(weight) => Some(weight),
-            Part::Zeros(_) => None,
+            Part::Zeros(_) | Part::Constant(_) => None,
         })
     }
 

@@ -3,30 +3,10 @@
 use std::fmt;
 
 use serde_json::Value;
+use shardwright::ConfigFile;
 
 use super::names::{declared, identifier, unique};
 
-/// A key that contains one of these has no bearing on the maths.
-const UNRELATED: [&str; 18] = [
-    "_class_name",
-    "_diffusers_version",
-    "_name_or_path",
-    "_token_id",
-    "architectures",
-    "auto_map",
-    "dropout",
-    "dtype",
-    "id2label",
-    "initializer",
-    "label2id",
-    "model_type",
-    "num_labels",
-    "pdrop",
-    "summary_",
-    "task_specific",
-    "transformers_",
-    "use_cache",
-];
 /// `Rope` reads these.
 const ROTARY: [&str; 2] = ["rope_", "rotary"];
 /// Where several keys have one value, those that contain an earlier of these explain it first.
@@ -50,6 +30,7 @@ struct Key {
 pub struct Keys {
     keys: Vec<Key>,
     has_rope: bool,
+    is_nested: bool,
     /// Each with its size and the expression for it.
     axes: Vec<(String, usize, String)>,
     /// The names of keys and axes.
@@ -57,17 +38,22 @@ pub struct Keys {
 }
 
 impl Keys {
-    pub fn new<'a>(entries: impl Iterator<Item = (&'a str, String)>) -> Self {
+    pub fn new(config: &ConfigFile) -> shardwright::Result<Self> {
+        let text = config.text()?;
+        let entries = text.entries().filter(|(_, value)| value != "null");
         let mut all = Self {
             keys: Vec::new(),
             has_rope: false,
+            is_nested: config
+                .entries()
+                .any(|(key, value)| key == "text_config" && value != "null"),
             axes: Vec::new(),
             taken: vec!["rope".into()],
         };
         for (stored, json) in entries.take(MOST_KEYS) {
             if ROTARY.iter().any(|part| stored.contains(part)) {
                 all.has_rope = true;
-            } else if !UNRELATED.iter().any(|part| stored.contains(part)) {
+            } else if ConfigFile::may_matter(stored) {
                 all.keys.push(Key {
                     name: unique(identifier(stored), &mut all.taken),
                     stored: stored.to_owned(),
@@ -76,7 +62,7 @@ impl Keys {
             }
         }
         all.keys.sort_by_key(|key| key.name.clone());
-        all
+        Ok(all)
     }
 
     /// The name of an axis of this size.
@@ -218,7 +204,15 @@ fn kind(value: &Value) -> Option<String> {
 
 impl fmt::Display for Keys {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "config {{")?;
+        writeln!(
+            f,
+            "config {}{{",
+            if self.is_nested {
+                r#"in "text_config?" "#
+            } else {
+                ""
+            }
+        )?;
         for Key {
             name,
             stored,

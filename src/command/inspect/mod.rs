@@ -40,7 +40,7 @@ impl Inspect {
             (Err(_), Some(class)) => (class, "diffusion"),
             (model_type, _) => (model_type?, "causal_lm"),
         };
-        let mut keys = Keys::new(checkpoint.config_entries());
+        let mut keys = Keys::new(config)?;
         let tree = Node::of(checkpoint.shapes())?;
         let (root, blocks) = Blocks::write(
             &tree,

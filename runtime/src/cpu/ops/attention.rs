@@ -5,6 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::kv_cache::Cache;
+use super::score::{Query, Shaper};
 use super::{Replay, Run};
 use crate::core::{Dtype, PAGE_TOKENS, Result};
 use crate::cpu::buffers::{Buffers, Rows};
@@ -21,13 +22,26 @@ type Queries<'a> = (Rows<'a>, Option<Rows<'a>>);
 impl Run for Attend {
     fn run(&self, cx: &mut Replay, buffers: &Buffers, outputs: &mut [Vec<f32>]) -> Result<()> {
         let (q, dtype, out) = (buffers.rows(self.q), cx.dtype, &mut outputs[0]);
+        let shaper = &Shaper::new(self, cx, buffers);
         match self.keys {
-            Keys::Paged(cache) => {
-                attend_paged(self, &cx.caches[cache], cx.chunks, (q, None), dtype, out)
-            }
+            Keys::Paged(cache) => attend_paged(
+                (self, shaper),
+                &cx.caches[cache],
+                cx.chunks,
+                (q, None),
+                dtype,
+                out,
+            ),
             Keys::Latent(keys) => {
                 let q = (q, Some(buffers.rows(keys.absorbed)));
-                attend_paged(self, &cx.caches[keys.cache], cx.chunks, q, dtype, out);
+                attend_paged(
+                    (self, shaper),
+                    &cx.caches[keys.cache],
+                    cx.chunks,
+                    q,
+                    dtype,
+                    out,
+                );
             }
             Keys::Dense(keys) => {
                 let (shape, rows) = (
@@ -42,7 +56,15 @@ impl Run for Attend {
                 };
                 let tiles = cut_into_tiles(shape, q, out).into_par_iter();
                 tiles.for_each(|tile| {
-                    attend_tile(self, shape, (q, None), 0..keys.k.rows, read, dtype, tile)
+                    attend_tile(
+                        (self, shaper),
+                        shape,
+                        (q, None),
+                        (0, 0..keys.k.rows),
+                        read,
+                        dtype,
+                        tile,
+                    )
                 });
             }
             Keys::Expanded(_) => unreachable!("MLA is expanded only in buckets of the GPU's"),
@@ -52,7 +74,7 @@ impl Run for Attend {
 }
 
 pub(crate) fn attend_paged(
-    op: &Attend,
+    op: (&Attend, &Shaper),
     cache: &Cache,
     chunks: &[SequenceChunk],
     q: Queries,
@@ -66,14 +88,14 @@ pub(crate) fn attend_paged(
         (rows, out) = out.split_at_mut(chunk.tokens.len() * width);
         let q = (q.0.skip(first_row), q.1.map(|q| q.skip(first_row)));
         let tiles = cut_into_tiles(cache.shape, q.0, rows);
-        tasks.extend(tiles.into_iter().map(|tile| (chunk, q, tile)));
+        tasks.extend(tiles.into_iter().map(|tile| (chunk, first_row, q, tile)));
         first_row += chunk.tokens.len();
     }
     // Late tokens cost far more than early ones, so each task can be stolen alone.
     tasks
         .into_par_iter()
         .with_max_len(1)
-        .for_each(|(chunk, q, tile)| {
+        .for_each(|(chunk, first_row, q, tile)| {
             let read = |head, positions: Range<usize>| {
                 let page = chunk.block_tables[cache.group].page(positions.start);
                 let slot = positions.start % PAGE_TOKENS;
@@ -83,7 +105,7 @@ pub(crate) fn attend_paged(
                 op,
                 cache.shape,
                 q,
-                chunk.start..chunk.end(),
+                (first_row, chunk.start..chunk.end()),
                 read,
                 dtype,
                 tile,
@@ -106,10 +128,10 @@ fn cut_into_tiles<'a>(shape: CacheShape, q: Rows, out: &'a mut [f32]) -> Vec<Til
 /// `positions` go from that of the first query to the end of the keys. `read` gives a head's keys and
 /// values for positions within one page.
 fn attend_tile<'a>(
-    op: &Attend,
+    (op, shaper): (&Attend, &Shaper),
     shape: CacheShape,
     q: Queries,
-    positions: Range<usize>,
+    (first_row, positions): (usize, Range<usize>),
     read: impl Fn(usize, Range<usize>) -> [Rows<'a>; 2],
     dtype: Dtype,
     mut tile: Tile,
@@ -122,14 +144,20 @@ fn attend_tile<'a>(
     let absorbed = q.1.map(|q| transposed(q, &tile, group, width, scale));
 
     let own = positions.start + tile.first_row;
-    let window = match op.mask {
-        Mask::Causal => Some(usize::MAX),
-        Mask::SlidingWindow(window) => Some(window),
-        Mask::Bidirectional => None,
+    let is_causal = op.mask != Mask::Bidirectional;
+    let seen = op.first_visible(own)..if is_causal {
+        own + tile.rows.len()
+    } else {
+        positions.end
     };
-    let seen = window.map_or(0..positions.end, |window| {
-        (own + 1).saturating_sub(window)..own + tile.rows.len()
-    });
+    let columns = Vec::from_iter((0..count).map(|column| {
+        let token = (column / group).min(tile.rows.len() - 1);
+        Query {
+            row: first_row + tile.first_row + token,
+            position: own + token,
+            head: head * group + column % group,
+        }
+    }));
     let mut softmax = RunningSoftmax::new(count, width);
     let mut scores = vec![0.0; PAGE_TOKENS * count];
 
@@ -148,15 +176,22 @@ fn attend_tile<'a>(
                 .iter_mut()
                 .for_each(|score| *score = cap * (*score / cap).tanh());
         }
-        if let Some(window) = window {
+        shaper.shape(op, &columns, positions.start, scores);
+        if is_causal {
             for (scores, position) in scores.chunks_mut(count).zip(positions) {
-                // The first query of the first token at or after a position.
-                let query_at = |at: usize| at.saturating_sub(own).saturating_mul(group).min(count);
-                scores[..query_at(position)].fill(f32::NEG_INFINITY);
-                scores[query_at(position.saturating_add(window))..].fill(f32::NEG_INFINITY);
+                scores[..columns.partition_point(|query| query.position < position)]
+                    .fill(f32::NEG_INFINITY);
+                scores[columns
+                    .partition_point(|query| op.first_visible(query.position) <= position)..]
+                    .fill(f32::NEG_INFINITY);
             }
         }
         softmax.add(scores, values);
+    }
+    if let Some(sinks) = op.shaping.sink.as_ref().map(|sink| shaper.stored(sink)) {
+        softmax.absorb(&mut Vec::from_iter(
+            columns.iter().map(|query| sinks.at(query.head)),
+        ));
     }
     softmax.finish(&mut tile);
     tile.rows.into_iter().for_each(|row| round(row, dtype));

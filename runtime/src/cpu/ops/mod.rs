@@ -4,18 +4,23 @@ pub(crate) mod attention;
 mod causal_conv;
 mod concat;
 mod custom;
+mod delta_scan;
 mod draft;
 mod embed;
 mod exchange;
 mod input;
 pub(crate) mod kv_cache;
+mod lookup;
 mod matmul;
+mod positions;
 mod quantize;
 pub(crate) mod region;
 pub(crate) mod rotary;
 mod routing;
+pub(crate) mod score;
 mod select_rows;
 mod selective_scan;
+mod top_keys;
 
 use self::kv_cache::Cache;
 use self::rotary::RopeCache;
@@ -61,7 +66,9 @@ impl<'a> Replay<'a> {
             Storage::Buffer(buffer) => Some(buffers.values(buffer)),
             Storage::Weight(id) => Some(self.weights[id].as_f32()),
             Storage::Zeros => None,
-            Storage::Ids | Storage::Positions => unreachable!("only an embedding reads ids"),
+            Storage::Ids | Storage::Positions | Storage::Score(_) => {
+                unreachable!("these are not stored")
+            }
         }
     }
 }

@@ -165,7 +165,7 @@ fn move_into_place(region: &Region, operand: &Operand, output: &mut [f32]) {
 }
 
 /// The offset of every index of a space, with the last dimension running fastest.
-fn offsets(start: usize, sizes: &[usize], strides: &[usize]) -> Vec<usize> {
+pub(super) fn offsets(start: usize, sizes: &[usize], strides: &[usize]) -> Vec<usize> {
     sizes
         .iter()
         .zip(strides)

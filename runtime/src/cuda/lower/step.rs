@@ -28,6 +28,8 @@ pub(crate) struct Layout {
     pub state_rows: usize,
     /// For each token, the number of its chunk.
     pub token_chunks: usize,
+    /// For each chunk, whether its sequence is past LongRoPE's original context.
+    pub long_chunks: usize,
     /// How many tokens each group of ranks has.
     pub live: usize,
     /// The block tables of every chunk, cache group by cache group.
@@ -88,6 +90,7 @@ impl Shape {
             samplings: list(self.rows() * words_of::<SamplingParams>()),
             state_rows: list(self.bucket.tokens),
             token_chunks: list(self.bucket.tokens),
+            long_chunks: list(self.sequences),
             live: list(self.groups),
             page_lists: end,
         }
@@ -125,6 +128,7 @@ impl Shape {
                 slot: chunk.slot as i32,
             };
             set(&mut words[at.chunks..], number, whole);
+            words[at.long_chunks + number] = chunk.is_long.into();
             for (index, &id) in chunk.tokens.iter().enumerate() {
                 words[at.ids + row] = chunk
                     .follows

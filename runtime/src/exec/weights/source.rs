@@ -91,6 +91,9 @@ impl<'a> WeightSource<'a> {
                 Part::Stored(weight) => Slice::new(self.checkpoint, weight_buffer, weight, expert)?
                     .fill(first, weight_buffer.dtype, row_bytes, filled),
                 Part::Zeros(_) => filled.fill(0),
+                Part::Constant(bits) => {
+                    filled.copy_from_slice(&bytemuck::cast_slice(&bits[first..])[..filled.len()])
+                }
             }
             (first, out) = (first.saturating_sub(part.rows()), rest);
         }

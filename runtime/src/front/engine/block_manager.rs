@@ -2,14 +2,16 @@
 //!
 //! Only full pages of finished steps are published, and a page that others can see is never written.
 
-use super::page_pool::{Numbers, PagePool};
+use super::page_pool::PagePool;
 use super::prefix::PageHash;
 use crate::core::PAGE_TOKENS;
 use crate::exec::{BlockTable, CacheCapacity, CacheGroup, CacheGroups};
 
 pub(super) struct BlockManager {
     pools: Vec<(CacheGroup, PagePool)>,
-    slots: Numbers,
+    /// One that is published holds a snapshot: the recurrent state after the page with that hash.
+    slots: PagePool,
+    has_state: bool,
 }
 
 /// What a running sequence holds.
@@ -20,6 +22,10 @@ pub(super) struct Allocation {
     pub slot: u32,
     /// How many of its pages have been offered to others.
     published: usize,
+    /// The snapshot that it starts from, until its first step has ended.
+    pub restores: Option<u32>,
+    /// The snapshots that its steps under way take, each after so many pages.
+    saves: Vec<(usize, u32)>,
 }
 
 /// The positions that need pages.
@@ -50,11 +56,12 @@ impl Reach {
 }
 
 impl BlockManager {
-    pub fn new(groups: &CacheGroups, capacity: CacheCapacity) -> Self {
+    pub fn new(groups: &CacheGroups, capacity: CacheCapacity, has_state: bool) -> Self {
         let pool = |&group: &CacheGroup| (group, PagePool::new(group.pages(capacity)));
         Self {
             pools: groups.0.iter().map(pool).collect(),
-            slots: Numbers::new(capacity.slots),
+            slots: PagePool::new(capacity.slots),
+            has_state,
         }
     }
 
@@ -72,12 +79,25 @@ impl BlockManager {
         (self.pools.iter().map(|(_, pool)| pool.usage())).fold(0.0, f64::max)
     }
 
-    /// How many of these pages a sequence could skip. A window needs only the last few of them.
+    /// How many of these pages a sequence could skip. A state needs a snapshot after the last.
     pub fn cached_prefix(&self, hashes: &[PageHash]) -> usize {
+        match self.has_state {
+            true => self.longest_cached(hashes, |hash| self.slots.contains(hash)),
+            false => self.cached_pages(hashes),
+        }
+    }
+
+    /// The same, if only keys and values counted.
+    pub fn cached_pages(&self, hashes: &[PageHash]) -> usize {
+        self.longest_cached(hashes, |_| !self.pools.is_empty())
+    }
+
+    /// A window needs only the last few pages.
+    fn longest_cached(&self, hashes: &[PageHash], may_end: impl Fn(&PageHash) -> bool) -> usize {
         // In each pool, where the latest run of cached pages starts.
         let (mut runs, mut longest) = (vec![0; self.pools.len()], 0);
         for (pages, hash) in (1..).zip(hashes) {
-            let mut is_enough = !self.pools.is_empty();
+            let mut is_enough = may_end(hash);
             for ((group, pool), run) in self.pools.iter().zip(&mut runs) {
                 if !pool.contains(hash) {
                     *run = pages;
@@ -93,7 +113,16 @@ impl BlockManager {
 
     /// Starts a sequence on a cached `prefix`, unless too little is free.
     pub fn allocate(&mut self, prefix: &[PageHash], reach: Reach) -> Option<Allocation> {
-        let slot = self.slots.take()?;
+        let restores = prefix
+            .last()
+            .filter(|_| self.has_state)
+            .map(|hash| self.slots.share(hash));
+        let Some(slot) = self.take_slot() else {
+            restores
+                .into_iter()
+                .for_each(|snapshot| self.slots.release(snapshot));
+            return None;
+        };
         let table = |(group, pool): &mut (CacheGroup, PagePool)| {
             let first = group.first_page(prefix.len() * PAGE_TOKENS);
             let pages = prefix[first..]
@@ -107,12 +136,25 @@ impl BlockManager {
             tables,
             slot,
             published: prefix.len(),
+            restores,
+            saves: Vec::new(),
         };
         if self.extend(&mut allocation, reach) {
             return Some(allocation);
         }
         self.release(allocation);
         None
+    }
+
+    fn take_slot(&mut self) -> Option<u32> {
+        (self.slots.free() > 0).then(|| self.slots.take())
+    }
+
+    /// A slot for a snapshot after so many pages, if one is free.
+    pub fn snapshot(&mut self, allocation: &mut Allocation, pages: usize) -> Option<u32> {
+        let slot = self.take_slot()?;
+        allocation.saves.push((pages, slot));
+        Some(slot)
     }
 
     /// Adds pages, or none if too few are free.
@@ -152,6 +194,18 @@ impl BlockManager {
             table.first += behind;
         }
         allocation.published = allocation.published.max(hashes.len());
+        allocation
+            .restores
+            .take()
+            .into_iter()
+            .for_each(|snapshot| self.slots.release(snapshot));
+        for (pages, slot) in allocation
+            .saves
+            .extract_if(.., |(pages, _)| *pages <= hashes.len())
+        {
+            self.slots.publish(slot, hashes[pages - 1]);
+            self.slots.release(slot);
+        }
     }
 
     /// Keeps at most `cached` positions, and says how many. `None` if a window has moved past them.
@@ -197,13 +251,21 @@ impl BlockManager {
                 .rev()
                 .for_each(|page| pool.release(page));
         }
-        self.slots.give_back(allocation.slot);
+        let snapshots = allocation
+            .saves
+            .into_iter()
+            .map(|(_, slot)| slot)
+            .chain(allocation.restores);
+        snapshots
+            .chain([allocation.slot])
+            .for_each(|slot| self.slots.release(slot));
     }
 
     pub fn forget_prefixes(&mut self) {
         self.pools
             .iter_mut()
             .for_each(|(_, pool)| pool.unpublish_all());
+        self.slots.unpublish_all();
     }
 }
 

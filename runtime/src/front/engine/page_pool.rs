@@ -111,7 +111,7 @@ impl PagePool {
 }
 
 /// The lowest go out first, since the CPU allocates memory up to the highest.
-pub(super) struct Numbers {
+struct Numbers {
     total: usize,
     /// Those from here on have never been used.
     fresh: usize,

@@ -12,6 +12,8 @@ pub(super) struct PageHashes {
     root: PageHash,
     /// A prediction module caches each position together with the token after it.
     lookahead: usize,
+    /// With LongRoPE, the same tokens have other keys in a long sequence.
+    is_long: bool,
     chain: Vec<PageHash>,
 }
 
@@ -23,6 +25,7 @@ impl PageHashes {
         Self {
             root: salt.map_or(PageHash::default(), salted),
             lookahead: has_drafts.into(),
+            is_long: false,
             chain: Vec::new(),
         }
     }
@@ -35,9 +38,16 @@ impl PageHashes {
             context.update(self.chain.last().unwrap_or(&self.root));
             let own = &tokens[page * PAGE_TOKENS..][..PAGE_TOKENS + self.lookahead];
             context.update(bytemuck::cast_slice(own));
+            context.update(&[self.is_long.into()]);
             self.chain.push(whole(context.finish().as_ref()));
         }
         &self.chain[..pages]
+    }
+
+    pub fn set_long(&mut self, is_long: bool) {
+        if std::mem::replace(&mut self.is_long, is_long) != is_long {
+            self.chain.clear();
+        }
     }
 
     /// After the sequence has lost all but `keep` tokens.

@@ -24,7 +24,7 @@ pub(super) struct Scheduler {
     pub block_managers: Vec<BlockManager>,
     max_batch: usize,
     micro_batches: usize,
-    has_state: bool,
+
     /// Those that have pages, oldest first. Older sequences get tokens and pages before younger ones.
     running: Vec<Sequence>,
     waiting: BTreeMap<SequenceId, Sequence>,
@@ -54,9 +54,9 @@ impl Batch {
         self.seats > 0 && tokens > 0 && rows > 0
     }
 
-    fn push(&mut self, sequence: &mut Sequence) {
+    fn push(&mut self, sequence: &mut Sequence, block_manager: &mut BlockManager) {
         let budget = &mut self.budgets[sequence.group];
-        let chunk = sequence.take_chunk(*budget);
+        let chunk = sequence.take_chunk(block_manager, *budget);
         budget.tokens -= chunk.tokens.len();
         budget.rows -= chunk.logit_rows().max(1);
         self.seats -= 1;
@@ -83,7 +83,8 @@ impl Scheduler {
                 pages => pages * PAGE_TOKENS,
             }
         };
-        let block_manager = |_| BlockManager::new(groups, capacity);
+        let has_state = summary.state_bytes > 0;
+        let block_manager = |_| BlockManager::new(groups, capacity, has_state);
         Self {
             rules: Rules {
                 vocabulary: summary.vocabulary,
@@ -91,8 +92,9 @@ impl Scheduler {
                 max_length: options.max_length.unwrap_or(usize::MAX),
                 chunk: options.chunk,
                 drafts: options.drafts,
-                // A recurrent state belongs to one position, so pages alone could not restore it.
-                caches_prefixes: options.prefix_caching && summary.state_bytes == 0,
+                caches_prefixes: options.prefix_caching,
+                has_state,
+                short_context: summary.short_context.unwrap_or(usize::MAX),
             },
             limits,
             acceptance: Acceptance::default(),
@@ -101,7 +103,6 @@ impl Scheduler {
                 .collect(),
             max_batch: options.max_batch,
             micro_batches: options.micro_batches(),
-            has_state: summary.state_bytes > 0,
             running: Vec::new(),
             waiting: BTreeMap::new(),
             steps: 0,
@@ -146,7 +147,10 @@ impl Scheduler {
         let index = self.index(id)?;
         let sequence = &mut self.running[index];
         sequence.truncate(keep)?;
-        if self.has_state || !sequence.roll_back(&mut self.block_managers[sequence.group]) {
+        if self.rules.has_state
+            || sequence.has_crossed()
+            || !sequence.roll_back(&mut self.block_managers[sequence.group])
+        {
             self.preempt(index);
         }
         Ok(())
@@ -214,7 +218,7 @@ impl Scheduler {
             }
             let reach = sequence.reach(batch.budgets[group]);
             if self.block_managers[group].extend(&mut sequence.allocation, reach) {
-                batch.push(sequence);
+                batch.push(sequence, &mut self.block_managers[group]);
                 index += 1;
                 continue;
             }
@@ -277,7 +281,7 @@ impl Scheduler {
                 loads[group].1 + sequence.reserved_pages(),
             );
             sequence.group = group;
-            batch.push(&mut sequence);
+            batch.push(&mut sequence, &mut self.block_managers[group]);
             let place = self.running.partition_point(|other| other.id < sequence.id);
             self.running.insert(place, sequence);
         }
@@ -350,6 +354,8 @@ impl Scheduler {
             if finish.is_some() {
                 sequence.stop(&mut self.block_managers[sequence.group]);
                 ended.push(sequence.id);
+            } else if sequence.has_crossed() {
+                self.preempt(place);
             }
         }
         ended.sort_unstable();

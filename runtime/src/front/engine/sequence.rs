@@ -28,6 +28,9 @@ pub(super) struct Rules {
     pub chunk: usize,
     pub drafts: usize,
     pub caches_prefixes: bool,
+    pub has_state: bool,
+    /// With LongRoPE, a sequence that grows past this length is read again.
+    pub short_context: usize,
 }
 
 /// What one group of ranks can still take in a step.
@@ -57,6 +60,10 @@ pub(super) struct Sequence {
     /// How many came from the prefix cache when it first ran.
     reused: Option<usize>,
     hashes: Option<PageHashes>,
+    /// The positions at which it takes a snapshot of its state, if it has yet to pass them.
+    snapshots: [usize; 2],
+    /// Whether its cache is that of a sequence past the short context.
+    is_long: bool,
     setbacks: u64,
     /// The positions whose logits or logprobs the caller still waits for.
     owed: Range<usize>,
@@ -98,6 +105,8 @@ impl Sequence {
             sent: 0,
             reused: None,
             hashes: rules.caches_prefixes.then(hashes),
+            snapshots: [0; 2],
+            is_long: false,
             setbacks: 0,
             owed: 0..if logits || prompt_logprobs.is_some() {
                 prompt.len()
@@ -136,7 +145,15 @@ impl Sequence {
 
     /// Whether the token that `step` samples will be run in turn, unless it is a stop token.
     pub fn can_follow(&self, step: u64) -> bool {
-        self.latest_chunk.0 == step && self.len() + 1 < self.end && self.len() < self.rules.room
+        self.latest_chunk.0 == step
+            && self.len() + 1 < self.end
+            && self.len() < self.rules.room
+            && self.len() != self.rules.short_context
+    }
+
+    /// Whether its length has crossed the short context since it started, which voids its cache.
+    pub fn has_crossed(&self) -> bool {
+        self.is_long != (self.len() > self.rules.short_context)
     }
 
     pub fn has_edits(&self) -> bool {
@@ -160,6 +177,10 @@ impl Sequence {
 
     /// The pages that it could take from the prefix cache. Its last token must run, to give logits.
     pub fn prefix(&mut self) -> &[PageHash] {
+        self.is_long = self.len() > self.rules.short_context;
+        self.hashes
+            .iter_mut()
+            .for_each(|hashes| hashes.set_long(self.is_long));
         let first_run = if self.owed.is_empty() {
             self.len() - 1
         } else {
@@ -172,6 +193,14 @@ impl Sequence {
     pub fn start(&mut self, block_manager: &mut BlockManager, budget: Budget) -> bool {
         let pages = block_manager.cached_prefix(self.prefix());
         (self.cached, self.sent) = (pages * PAGE_TOKENS, pages * PAGE_TOKENS);
+        if self.rules.has_state && self.hashes.is_some() {
+            // Where this prompt parts from an earlier one, and where a chat's next turn parts from this one.
+            let ends = [
+                block_manager.cached_pages(self.prefix()),
+                self.len() / PAGE_TOKENS,
+            ];
+            self.snapshots = ends.map(|pages| pages * PAGE_TOKENS);
+        }
         let reach = self.reach(budget);
         let allocation = block_manager.allocate(&self.prefix()[..pages], reach);
         allocation
@@ -209,12 +238,19 @@ impl Sequence {
         } else {
             self.len()
         };
-        end.min(self.sent + budget.tokens.min(self.rules.chunk))
+        let snapshots = self.snapshots.into_iter().filter(|&at| at > self.sent);
+        snapshots
+            .fold(end, usize::min)
+            .min(self.sent + budget.tokens.min(self.rules.chunk))
     }
 
     /// The next chunk. If the sequence is waiting, that has room for a token and its drafts, which
     /// the device or [`Self::fill_in`] puts there.
-    pub fn take_chunk(&mut self, budget: Budget) -> SequenceChunk {
+    pub fn take_chunk(
+        &mut self,
+        block_manager: &mut BlockManager,
+        budget: Budget,
+    ) -> SequenceChunk {
         let pages = self.reach(budget).step.div_ceil(PAGE_TOKENS);
         let listed = |table: &BlockTable| BlockTable {
             first: table.first,
@@ -224,6 +260,11 @@ impl Sequence {
             group: self.group,
             block_tables: self.allocation.tables.iter().map(listed).collect(),
             slot: self.allocation.slot as usize,
+            restores: self
+                .allocation
+                .restores
+                .filter(|_| self.sent == self.cached),
+            is_long: self.is_long,
             sampling: self.sampling,
             logprobs: self.logprobs,
             ..SequenceChunk::default()
@@ -235,6 +276,9 @@ impl Sequence {
             chunk.sampled = self.sent..self.sent + tokens;
         } else {
             self.put_tokens(&mut chunk, budget);
+            if self.snapshots.contains(&self.sent) {
+                chunk.saves = block_manager.snapshot(&mut self.allocation, self.sent / PAGE_TOKENS);
+            }
         }
         chunk
     }

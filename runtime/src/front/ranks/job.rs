@@ -10,6 +10,9 @@ use crate::graph::{Architecture, Program, context_limit};
 /// The context of a model whose config states none, and the longest of any.
 const MAX_CONTEXT: usize = 1 << 24;
 
+/// Beside one for each sequence: a sequence may start from one snapshot and save two.
+const SPARE_SNAPSHOTS: usize = 2;
+
 impl Job {
     /// The job, and the programs of its ranks.
     pub fn new(
@@ -45,15 +48,22 @@ impl Job {
             pages: if has_cache { pages } else { 0 },
             slots,
         };
+        let keeps_snapshots = options.prefix_caching && !whole.states.is_empty();
+        let snapshots = if keeps_snapshots {
+            options.max_batch + SPARE_SNAPSHOTS
+        } else {
+            0
+        };
         let job = Self {
             checkpoint: checkpoint.clone(),
             options: options.clone(),
             device,
             cache_groups,
             context,
+            short_context: whole.short_context,
             bounds: CapacityBounds {
                 least: capacity(asked.unwrap_or(1), 1),
-                most: capacity(asked.unwrap_or(usable), options.max_batch),
+                most: capacity(asked.unwrap_or(usable), options.max_batch + snapshots),
             },
         };
         Ok((job, programs))

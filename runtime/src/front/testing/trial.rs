@@ -83,6 +83,7 @@ impl<'a> Trial<'a> {
             device,
             cache_groups: CacheGroups(vec![CacheGroup::FULL]),
             context: total,
+            short_context: None,
             bounds: CapacityBounds {
                 least: capacity,
                 most: capacity,

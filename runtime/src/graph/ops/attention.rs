@@ -1,8 +1,9 @@
 //! Attention: one operation, given where its keys come from, a mask and a softmax.
 
 use super::kv_cache::{Cache, CacheShape, heads};
-use super::{Effect, Op, Operation};
+use super::{Effect, Op, Operand, Operation};
 use crate::core::{Error, Result};
+use crate::graph::score::{Score, head_axes};
 use crate::graph::{
     BufferId, CacheId, Call, Cost, Matrix, ROW_ALIGNMENT, Record, Recorder, StepSize, Tensor,
 };
@@ -44,7 +45,54 @@ pub(crate) struct Attend {
     pub keys: Keys,
     pub mask: Mask,
     pub softmax: Softmax,
+    pub shaping: Shaping,
     pub out: Matrix,
+}
+
+/// What few attentions have.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Shaping {
+    /// The first key of the mask's window moves back to a multiple of this.
+    pub chunk: Option<usize>,
+    /// The sizes that number the query heads, which are the outer ones of the operands below.
+    pub heads: Vec<usize>,
+    /// A further score for each head, which takes its share of the softmax and has no value.
+    pub sink: Option<Operand>,
+    /// Replaces each score, after the scale and the soft cap.
+    pub score: Option<Score>,
+}
+
+impl Shaping {
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
+        self.sink
+            .iter()
+            .chain(self.score.iter().flat_map(Score::operands))
+    }
+}
+
+impl Attend {
+    /// The most keys that a query sees, if there is a limit.
+    pub fn reach(&self) -> Option<usize> {
+        match self.keys {
+            Keys::Latent(LatentKeys {
+                picks: Some(picks), ..
+            }) => Some(picks.width),
+            _ => Some(
+                self.mask
+                    .window()?
+                    .saturating_add(self.shaping.chunk.unwrap_or(1) - 1),
+            ),
+        }
+    }
+
+    /// The earliest key that a token sees.
+    pub fn first_visible(&self, position: usize) -> usize {
+        let first = self
+            .mask
+            .window()
+            .map_or(0, |window| (position + 1).saturating_sub(window));
+        first - first % self.shaping.chunk.unwrap_or(1)
+    }
 }
 
 /// Where keys and values come from.
@@ -64,6 +112,8 @@ pub(crate) struct LatentKeys {
     pub absorbed: Matrix,
     /// The FLOPs for one token and one position if keys were expanded, which is what `bench` counts.
     pub expanded_flops: usize,
+    /// In sparse attention, the positions that each token sees, as [`TopKeys`](super::TopKeys) gives them.
+    pub picks: Option<Matrix>,
 }
 
 /// Expanded MLA, with a row for each position that a [`GatherKv`](super::kv_cache::GatherKv) copied. Queries and keys each have a
@@ -117,7 +167,7 @@ impl Softmax {
 }
 
 fn not_positive() -> Error {
-    Error::Model("an attention's scale, window and soft cap must be positive".into())
+    Error::Model("an attention's scale, window, chunk and soft cap must be positive".into())
 }
 
 impl Keys {
@@ -166,7 +216,7 @@ impl Operation for Attend {
     fn reads(&self) -> Vec<BufferId> {
         let others = match self.keys {
             Keys::Paged(_) => Vec::new(),
-            Keys::Latent(keys) => vec![keys.absorbed],
+            Keys::Latent(keys) => [keys.absorbed].into_iter().chain(keys.picks).collect(),
             Keys::Expanded(keys) => vec![keys.q_rope, keys.k, keys.k_rope, keys.v],
             Keys::Dense(keys) => vec![keys.k, keys.v],
         };
@@ -174,6 +224,7 @@ impl Operation for Attend {
             .iter()
             .chain(&others)
             .map(|rows| rows.buffer)
+            .chain(self.shaping.operands().filter_map(Operand::buffer))
             .collect()
     }
 
@@ -188,7 +239,7 @@ impl Operation for Attend {
     fn cost(&self, record: &Record, step: StepSize) -> Cost {
         let [batch, tokens, context] =
             [step.batch, step.tokens, step.context].map(|count| count as f64);
-        let window = self.mask.window().map_or(context, |window| window as f64);
+        let window = self.reach().map_or(context, |window| window as f64);
         let causal_pairs = batch * tokens * window.min(context - (tokens - 1.0) / 2.0);
         let (pairs, second_query_width) = match self.keys {
             Keys::Paged(_) => (causal_pairs, 0),
@@ -234,7 +285,46 @@ impl Recorder {
         )
     }
 
+    #[doc(hidden)]
+    #[allow(
+        clippy::too_many_arguments,
+        reason = "they are those of the language's function"
+    )]
+    pub fn shaped_attention(
+        &self,
+        q: Tensor,
+        cache: Cache,
+        scale: Option<f64>,
+        window: Option<i64>,
+        soft_cap: Option<f64>,
+        chunk: Option<i64>,
+        sink: Option<Tensor>,
+        score: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let axes = self.view(q).axes;
+        let shaping = Shaping {
+            chunk: chunk.map(|chunk| chunk.max(0) as usize),
+            heads: head_axes(&axes).iter().map(|axis| axis.len).collect(),
+            sink: sink.map(|sink| Operand::new(&self.view(sink), head_axes(&axes), &[])),
+            score: score.map(|score| self.score_of(&self.view(score), &axes)),
+        };
+        let window = window.or(chunk.map(|_| 1));
+        let (mask, softmax) = self.settings(
+            q,
+            Attention {
+                scale,
+                window,
+                soft_cap,
+            },
+        )?;
+        self.attend_paged(q, cache, (mask, softmax), shaping)
+    }
+
     pub fn attend(&self, q: Tensor, cache: Cache, options: Attention) -> Result<Tensor> {
+        self.attend_paged(q, cache, self.settings(q, options)?, Shaping::default())
+    }
+
+    fn settings(&self, q: Tensor, options: Attention) -> Result<(Mask, Softmax)> {
         let mask = options.window.map_or(Mask::Causal, |window| {
             Mask::SlidingWindow(window.max(0) as usize)
         });
@@ -242,28 +332,37 @@ impl Recorder {
             soft_cap: options.soft_cap.map(|cap| cap as f32),
             ..Softmax::scaled(options.scale, heads(&self.view(q).axes)?.head_width)
         };
-        self.attend_with(q, cache, mask, softmax)
+        Ok((mask, softmax))
     }
 
     /// Attention of each token's queries over its sequence's KV cache.
     pub fn attend_with(
         &self,
         q: Tensor,
-        Cache(cache): Cache,
+        cache: Cache,
         mask: Mask,
         softmax: Softmax,
     ) -> Result<Tensor> {
-        let axes = self.view(q).axes;
+        self.attend_paged(q, cache, (mask, softmax), Shaping::default())
+    }
+
+    fn attend_paged(
+        &self,
+        q: Tensor,
+        Cache(cache, values): Cache,
+        (mask, softmax): (Mask, Softmax),
+        shaping: Shaping,
+    ) -> Result<Tensor> {
+        let mut axes = self.view(q).axes;
         let (queries, keys) = (heads(&axes)?, self.record.borrow().caches[cache]);
-        if [keys.head_width, keys.value_width] != [queries.head_width; 2]
-            || queries.heads % keys.heads != 0
-        {
+        if keys.head_width != queries.head_width || queries.heads % keys.heads != 0 {
             return Err(Error::Model(format!(
-                "attention cannot pair {} query heads of width {} with {} heads of keys and values of widths {} and {}",
-                queries.heads, queries.head_width, keys.heads, keys.head_width, keys.value_width
+                "attention cannot pair {} query heads of width {} with {} key heads of width {}",
+                queries.heads, queries.head_width, keys.heads, keys.head_width
             )));
         }
         match mask {
+            _ if shaping.chunk == Some(0) => return Err(not_positive()),
             Mask::Causal | Mask::SlidingWindow(1..) => {}
             Mask::SlidingWindow(0) => return Err(not_positive()),
             Mask::Bidirectional => {
@@ -272,17 +371,20 @@ impl Recorder {
                 ));
             }
         }
-        self.widen_window(cache, mask.window().unwrap_or(usize::MAX));
+        *axes.last_mut().expect("a row has an axis") = values;
         let (keys, softmax) = (Keys::Paged(cache), softmax.checked()?);
         let q = self.narrow_matrix(q)?;
         let (result, out) = self.allocate(&axes, self.dtype);
-        self.push(Op::Attend(Attend {
+        let attend = Attend {
             q,
             keys,
             mask,
             softmax,
+            shaping,
             out,
-        }));
+        };
+        self.widen_window(cache, attend.reach().unwrap_or(usize::MAX));
+        self.push(Op::Attend(attend));
         Ok(result)
     }
 }

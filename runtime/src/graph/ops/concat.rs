@@ -7,6 +7,8 @@ use crate::graph::model::Axis;
 use crate::graph::recorder::{View, mismatch};
 use crate::graph::{BufferId, Call, Cost, Matrix, Record, Recorder, StepSize, Tensor};
 
+use crate::core::Error;
+
 /// Lays pieces into the columns of `out`, and fills the rest with zeros.
 #[derive(Clone, Debug)]
 pub(crate) struct Arrange {
@@ -70,7 +72,16 @@ impl Operation for Stack {
 impl Recorder {
     /// One index of an axis, or one part of a joined token axis. It takes no launch.
     #[doc(hidden)]
-    pub fn pick(&self, tensor: Tensor, axis: Axis, index: usize) -> Result<Tensor> {
+    pub fn pick(&self, tensor: Tensor, axis: Axis, index: i64) -> Result<Tensor> {
+        let index = match usize::try_from(index) {
+            Ok(index) if axis.numbers_rows || index < axis.whole => index,
+            _ => {
+                return Err(Error::Model(format!(
+                    "the axis `{}` of {} has no index {index}",
+                    axis.name, axis.whole
+                )));
+            }
+        };
         let mut view = self.view(tensor);
         let place = view.axes.iter().position(|own| own.name == axis.name);
         let place = place.expect("the compiler has checked the axes");

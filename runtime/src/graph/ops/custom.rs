@@ -7,6 +7,8 @@ use crate::graph::model::Axis;
 use crate::graph::recorder::View;
 use crate::graph::{BufferId, Call, Cost, Matrix, Record, Recorder, StepSize, Tensor};
 
+use crate::graph::StateId;
+
 const MOST_THREADS: usize = 1024;
 
 /// A kernel of your own, for both back ends.
@@ -29,6 +31,20 @@ pub struct CustomOperands<'a> {
     pub outputs: Vec<&'a mut [f32]>,
     pub sizes: &'a [usize],
     pub scalars: &'a [f32],
+    /// In [`Recorder::custom_per_sequence`], the sequence that this call is for, and its state.
+    pub sequence: Sequence,
+    pub state: &'a mut [f32],
+}
+
+/// The tokens that one sequence has in a step. CUDA has a struct with the same fields, as `int`.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Sequence {
+    /// Where they start along `tokens`.
+    pub first_row: usize,
+    pub rows: usize,
+    /// That of the first of them.
+    pub first_position: usize,
 }
 
 /// One use of a [`CustomKernel`].
@@ -62,6 +78,8 @@ pub(crate) struct Custom {
     pub default: CustomTactic,
     /// The others, of which no two are the same.
     pub tactics: Vec<CustomTactic>,
+    pub is_per_sequence: bool,
+    pub state: Option<StateId>,
 }
 
 impl Operation for Custom {
@@ -74,7 +92,7 @@ impl Operation for Custom {
     }
 
     fn effect(&self) -> Effect {
-        Effect::None
+        self.state.map_or(Effect::None, |_| Effect::State)
     }
 
     fn cost(&self, _: &Record, _: StepSize) -> Cost {
@@ -134,6 +152,31 @@ impl Recorder {
         tactics: &[CustomTactic],
         outputs: [&[Axis]; N],
     ) -> Result<[Tensor; N]> {
+        self.any_custom(kernel, call, tactics, None, outputs)
+    }
+
+    /// As [`Self::custom`], but the whole grid runs once for each sequence, and writes that sequence's rows.
+    ///
+    /// The CUDA function takes a `Sequence` and a `float*` after its scalars. The pointer leads to `state` numbers
+    /// that last from step to step, and are zeros at position 0.
+    pub fn custom_per_sequence<const N: usize>(
+        &self,
+        kernel: &'static CustomKernel,
+        call: CustomCall,
+        state: usize,
+        outputs: [&[Axis]; N],
+    ) -> Result<[Tensor; N]> {
+        self.any_custom(kernel, call, &[], Some(state), outputs)
+    }
+
+    fn any_custom<const N: usize>(
+        &self,
+        kernel: &'static CustomKernel,
+        call: CustomCall,
+        tactics: &[CustomTactic],
+        state: Option<usize>,
+        outputs: [&[Axis]; N],
+    ) -> Result<[Tensor; N]> {
         const { assert!(N > 0, "a kernel needs an output") };
         let CustomCall {
             blocks, threads, ..
@@ -164,6 +207,8 @@ impl Recorder {
             scalars: call.scalars.to_vec(),
             default,
             tactics: others,
+            is_per_sequence: state.is_some(),
+            state: state.filter(|&len| len > 0).map(|len| self.new_state(len)),
         }));
         Ok(outputs.map(|(tensor, _)| tensor))
     }

@@ -24,6 +24,7 @@ impl Recorder {
             let [k, v] = [k, v].map(|rows| self.with_aligned_heads(rows, head_width));
             let out = self.new_matrix(q.rows, q.width, self.dtype);
             self.push(Op::Attend(Attend {
+                shaping: Default::default(),
                 q,
                 keys: Keys::Dense(DenseKeys { k, v, head_width }),
                 mask: Mask::Bidirectional,

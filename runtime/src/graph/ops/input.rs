@@ -93,6 +93,9 @@ impl Recorder {
     /// For each element of `along`, its index along that axis, or along this `side` of it.
     #[doc(hidden)]
     pub fn position(&self, side: Axis, along: Axis) -> Result<Tensor> {
+        if !along.numbers_rows {
+            return Ok(self.known(along.run().map(|index| index as f32).collect(), &[along]));
+        }
         let sides = self.sample.sides(along.name);
         let (period, step) = match sides.iter().position(|&name| name == side.name) {
             Some(n) => {

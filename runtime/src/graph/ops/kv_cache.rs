@@ -11,7 +11,10 @@ use crate::graph::{
 
 /// The keys and values of one attention, for every position so far.
 #[derive(Clone, Copy, Debug)]
-pub struct Cache(pub(super) CacheId);
+pub struct Cache(
+    pub(super) CacheId,
+    /** The last axis of its values. */ pub(super) Axis,
+);
 
 /// What one attention keeps for a token. Latent attention has one head, whose key is the rotary
 /// part and whose value is the latent.
@@ -130,6 +133,13 @@ impl Recorder {
         rope: &Rope,
         interleaved: bool,
     ) -> Result<(Tensor, Cache)> {
+        if rope.past_short_context().is_some() {
+            let (q, k) = (
+                self.rotate(q, rope, interleaved)?,
+                self.rotate(k, rope, interleaved)?,
+            );
+            return Ok((q, self.cache(k, v)?));
+        }
         let (rotated, rotation) = self.rotation(q, rope, interleaved)?;
         Ok((rotated, self.write_kv(k, v, Some(rotation))?))
     }
@@ -140,32 +150,50 @@ impl Recorder {
         shape.window = shape.window.max(window);
     }
 
+    pub(super) fn new_cache(&self, shape: CacheShape) -> CacheId {
+        let caches = &mut self.record.borrow_mut().caches;
+        caches.push(shape);
+        caches.len() - 1
+    }
+
+    /// Layers that cache the very same keys and values share a cache. Each writes the new ones, which the kernel
+    /// that decodes does on its way.
     fn write_kv(&self, k: Tensor, v: Tensor, rotation: Option<Rotary>) -> Result<Cache> {
+        let views = rotation.is_none().then(|| [k, v].map(|it| self.view(it)));
+        let shared = self
+            .cached
+            .borrow()
+            .iter()
+            .find(|known| Some(&known.0) == views.as_ref())
+            .map(|known| known.1);
         let (k_axes, v_axes) = (self.view(k).axes, self.view(v).axes);
         let (keys, values) = (heads(&k_axes)?, heads(&v_axes)?);
         if keys.heads != values.heads {
             return Err(mismatch("the cache", &k_axes, &v_axes));
         }
         let (k, v) = (self.narrow_matrix(k)?, self.narrow_matrix(v)?);
-        let cache = {
-            let record = &mut *self.record.borrow_mut();
-            let exponents = self
-                .quantization
-                .cache_exponents(|| [k, v].map(|x| projection(record, x)))?;
-            record.caches.push(CacheShape {
+        let exponents = {
+            let record = &*self.record.borrow();
+            self.quantization
+                .cache_exponents(|| [k, v].map(|x| projection(record, x)))?
+        };
+        let cache = shared.unwrap_or_else(|| {
+            self.new_cache(CacheShape {
                 value_width: values.value_width,
                 exponents,
                 ..keys
-            });
-            record.caches.len() - 1
-        };
+            })
+        });
+        self.cached
+            .borrow_mut()
+            .extend(views.map(|views| (views, cache)));
         self.push(Op::KvWrite(KvWrite {
             cache,
             k,
             v,
             rotation,
         }));
-        Ok(Cache(cache))
+        Ok(Cache(cache, v_axes[v_axes.len() - 1]))
     }
 }
 

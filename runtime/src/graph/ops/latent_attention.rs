@@ -13,6 +13,8 @@ use crate::graph::model::{Axis, Joined, Linear};
 use crate::graph::quantization::Role;
 use crate::graph::{CacheId, Matrix, ROW_ALIGNMENT, Recorder, Tensor, WeightId};
 
+use super::Shaping;
+
 /// The widest query that flash attention keeps in registers.
 const MOST_EXPANDED_WIDTH: usize = 256;
 
@@ -26,6 +28,7 @@ struct Latent {
     /// From the latent to the values.
     values: WeightId,
     softmax: Softmax,
+    picks: Option<Matrix>,
     out: Matrix,
 }
 
@@ -36,10 +39,11 @@ impl Recorder {
     pub fn latent_attention(
         &self,
         rotary: Tensor,
-        Cache(cache): Cache,
+        Cache(cache, _): Cache,
         plain: Tensor,
         expand: &Joined<Linear>,
         scale: Option<f64>,
+        picks: Option<Tensor>,
     ) -> Result<Tensor> {
         let (keys, values) = (&expand[0].weight, &expand[1].weight);
         let ((key_axes, latent), (value_axes, _)) =
@@ -63,6 +67,7 @@ impl Recorder {
         let q = [self.narrow_matrix(plain)?, self.narrow_matrix(rotary)?];
         let (mixed, out) = self.allocate(&[&[self.tokens()], &value_axes[..]].concat(), self.dtype);
         let latent = Latent {
+            picks: picks.map(|picks| self.matrix(picks)).transpose()?,
             heads: Axis::held(heads),
             q,
             cache,
@@ -82,6 +87,7 @@ impl Recorder {
         let Latent {
             heads,
             q: [plain, rotary],
+            picks,
             cache,
             shape,
             values,
@@ -96,10 +102,12 @@ impl Recorder {
             keys: Keys::Latent(LatentKeys {
                 cache,
                 absorbed,
+                picks,
                 expanded_flops: 2 * (plain.width + rotary.width + out.width),
             }),
             mask: Mask::Causal,
             softmax,
+            shaping: Shaping::default(),
             out: mixed,
         }));
         self.push(matmul(mixed, values, heads, out));
@@ -114,6 +122,7 @@ impl Recorder {
             values,
             softmax,
             out,
+            ..
         } = latent;
         let positions = self.bucket.gathered_pages * PAGE_TOKENS;
         let [rotary, latents, k, v] = [shape.head_width, shape.value_width, q[0].width, out.width]
@@ -136,6 +145,7 @@ impl Recorder {
             }),
             mask: Mask::Causal,
             softmax,
+            shaping: Shaping::default(),
             out,
         }));
     }
@@ -146,7 +156,8 @@ impl Latent {
         let [plain, rotary, value] =
             [self.q[0], self.q[1], self.out].map(|of_all| of_all.width / self.heads);
         let widths = [plain, rotary, value, self.shape.value_width];
-        widths.iter().all(|width| width % ROW_ALIGNMENT == 0)
+        self.picks.is_none()
+            && widths.iter().all(|width| width % ROW_ALIGNMENT == 0)
             && self.q.iter().all(|part| part.is_aligned())
             && value.max(plain + rotary) <= MOST_EXPANDED_WIDTH
     }

@@ -6,6 +6,7 @@ mod collective;
 mod combine;
 mod concat;
 mod custom;
+mod delta_scan;
 mod dense_attention;
 mod draft;
 mod embed;
@@ -13,42 +14,49 @@ mod exchange;
 mod input;
 mod kv_cache;
 mod latent_attention;
+mod lookup;
 mod matmul;
 mod moe;
 mod pipeline;
+mod positions;
 mod quantize;
 mod region;
 mod rotary;
 mod routing;
 mod select_rows;
 mod selective_scan;
+mod top_keys;
 
 use crate::graph::{BufferId, CacheId, Call, Cost, Record, StepSize};
 
-pub(crate) use self::attention::{Attend, DenseKeys, ExpandedKeys, Keys, LatentKeys};
+pub(crate) use self::attention::{Attend, DenseKeys, ExpandedKeys, Keys, LatentKeys, Shaping};
 pub use self::attention::{Attention, Mask, Softmax};
 pub(crate) use self::causal_conv::CausalConv1d;
 pub(crate) use self::combine::Combine;
 pub(crate) use self::concat::{Arrange, Stack};
 pub(crate) use self::custom::Custom;
-pub use self::custom::{CustomCall, CustomKernel, CustomOperands, CustomTactic};
+pub use self::custom::{CustomCall, CustomKernel, CustomOperands, CustomTactic, Sequence};
+pub(crate) use self::delta_scan::DeltaScan;
 pub(crate) use self::draft::{LoadHidden, SaveHidden};
 pub(crate) use self::embed::Embed;
 pub(crate) use self::exchange::{AllToAll, Exchange};
 pub(crate) use self::input::{HostInput, InputSource, Port};
 pub use self::kv_cache::Cache;
 pub(crate) use self::kv_cache::{CacheShape, GatherKv, KvWrite};
+pub(crate) use self::lookup::Lookup;
 pub(crate) use self::matmul::Matmul;
 pub use self::moe::Routed;
 pub(crate) use self::moe::Within;
 pub(crate) use self::pipeline::Crossing;
 pub use self::pipeline::Stage;
+pub(crate) use self::positions::{Positions, TokenFact};
 pub(crate) use self::quantize::{QuantizeInput, QuantizedRows};
 pub(crate) use self::region::{FusedStage, Operand, Region, Storage};
 pub(crate) use self::rotary::{Angles, Frequencies, RopeTables, Rotary};
 pub(crate) use self::routing::{Dispatch, GroupedMatmul, Routing};
 pub(crate) use self::select_rows::SelectRows;
 pub(crate) use self::selective_scan::SelectiveScan;
+pub(crate) use self::top_keys::TopKeys;
 
 /// What passes, `plan` and the back ends may know of any operation. No method has a default, so a new
 /// operation cannot be taken for a harmless one.
@@ -127,6 +135,10 @@ ops! { $
     Attend(Attend),
     CausalConv1d(CausalConv1d),
     SelectiveScan(SelectiveScan),
+    DeltaScan(DeltaScan),
+    TopKeys(TopKeys),
+    Positions(Positions),
+    Lookup(Lookup),
     SaveHidden(SaveHidden),
     LoadHidden(LoadHidden),
     SelectRows(SelectRows),

@@ -19,6 +19,8 @@ pub(crate) enum Storage {
     Ids,
     /// Each token's position plus the view's offset, with the same use.
     Positions,
+    /// A value within an attention's score function, which is never stored.
+    Score(usize),
 }
 
 /// Kernels, run one after another on each row of a space of `outer` by `inner` dimensions.
@@ -184,9 +186,8 @@ impl Operand {
         self.storage.buffer()
     }
 
-    fn new(view: &View, outer: &[Axis], inner: &[Axis]) -> Self {
-        let stride =
-            |axis: &Axis| position(&view.axes, axis).map_or(0, |index| view.strides[index]);
+    pub(in crate::graph) fn new(view: &View, outer: &[Axis], inner: &[Axis]) -> Self {
+        let stride = |axis: &Axis| view.stride(axis);
         Self {
             storage: view.storage,
             offset: view.offset,
@@ -217,6 +218,17 @@ impl Recorder {
             )));
         }
         let space = self.space(kernel, &inputs)?;
+        if inputs
+            .iter()
+            .any(|input| matches!(input.storage, Storage::Score(_)))
+        {
+            return self.score_maths(kernel, &space, &inputs, scalars);
+        }
+        if over.is_empty()
+            && let Some(constants) = self.fold(kernel, &space, &inputs, scalars)
+        {
+            return Ok(constants);
+        }
         let (inner, outer): (Vec<Axis>, Vec<Axis>) = space.iter().partition(|axis| match over {
             [] => !axis.numbers_rows,
             _ => position(over, axis).is_some(),

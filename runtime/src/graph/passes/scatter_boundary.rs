@@ -174,7 +174,7 @@ fn is_elementwise(region: &Region) -> bool {
                 == (&output.outer_strides, &output.inner_strides)
                 && uses.count() == 1
         }
-        Storage::Weight(_) | Storage::Ids | Storage::Positions => false,
+        Storage::Weight(_) | Storage::Ids | Storage::Positions | Storage::Score(_) => false,
     };
     !region.reduces && region.combine.is_none() && region.inputs.iter().all(lines_up)
 }

@@ -1,6 +1,6 @@
 //! Paged attention for decoding a large batch, with the positions of all sequences dealt out evenly, as in Stream-K.
 
-use super::with_softmax;
+use super::shaping::Shaping;
 use crate::core::MAX_LOGIT_ROWS;
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
 use crate::cuda::lower::{Lowering, STATIC_SHARED_BYTES};
@@ -34,6 +34,7 @@ params! {
         counters: *mut u32,
         scales: CacheScales,
         is_beside: i32,
+        shaping: Shaping,
     }
 }
 
@@ -76,6 +77,7 @@ impl Lowering<'_> {
         let shape = attend.keys.shape(self.record);
         self.record.dtype(attend.q).size() == 2
             && HEAD_WIDTHS.contains(&shape.head_width)
+            && shape.value_width == shape.head_width
             && (shape.exponents.is_none() || self.target.sm >= FP8_SM)
             && self.shape.sequences * shape.heads > self.target.multiprocessors
     }
@@ -135,9 +137,10 @@ impl Lowering<'_> {
             counters: self.addresses.counters,
             scales: cache_scales(shape),
             is_beside: self.attends_side_by_side(attend).into(),
+            shaping: self.shaping(attend),
         };
         KernelLaunch::new(
-            with_softmax(source, attend),
+            self.with_softmax(source, attend),
             self.target.multiprocessors,
             32 * warps,
             params,

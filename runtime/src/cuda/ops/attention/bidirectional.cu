@@ -34,14 +34,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) bidirecti
     wait_for_earlier_kernels();
     start_loading(stages[0], 0);
     Queries queries(q + i64(row) * Q_PITCH + head * HEAD_WIDTH, nullptr, query_count - row);
-    for (int key = 0, stage = 0; key < key_count; key += KEYS, stage ^= 1) {
+    const Head shaper(shaping, head);
+for (int key = 0, stage = 0; key < key_count; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
         Keys::publish();
         __syncthreads();
         if (key + KEYS < key_count) start_loading(stages[stage ^ 1], key + KEYS);
         if (!warpgroup_has_rows) continue;
 
-        queries.score(stages[stage].keys);
+        queries.score(stages[stage].keys, shaper, row, key);
         if (key + KEYS > key_count) {
             queries.each_score([&](float& score, int, int column) {
                 if (key + column >= key_count) score = -infinity();
@@ -50,5 +51,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) bidirecti
         queries.weigh();
         queries.mix(stages[stage].values);
     }
-    queries.write(out + (i64(row) * KV_HEADS * GROUP + head) * VALUE_WIDTH, query_count - row);
+    queries.write(out + (i64(row) * KV_HEADS * GROUP + head) * VALUE_WIDTH, query_count - row, shaper);
 }

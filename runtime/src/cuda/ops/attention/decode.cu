@@ -27,7 +27,7 @@ struct Shared {
     alignas(16) T v[PADDED_WIDTH];
     Partial of_warp[WARPS][HEADS];
 };
-static_assert(sizeof(Shared) == SHARED_BYTES && VALUE_WIDTH == HEAD_WIDTH);
+static_assert(sizeof(Shared) == SHARED_BYTES);
 
 // The keys and values of 16 positions, as one lane holds them.
 struct Run {
@@ -37,19 +37,17 @@ struct Run {
     // Positions from `count` on read as zeros, since the cache may hold anything there.
     DEVICE void load(const Cached* first_key, const Cached* first_value, int count) {
         const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-        const auto chunk_of = [&](const Cached* first, int position, int chunk) {
-            const bool present = position < count && chunk * CHUNK < KEY_PITCH;
-            return present ? load_cached(first + position * KEY_PITCH + chunk * CHUNK)
+        const auto chunk_of = [&](const Cached* first, int pitch, int position, int chunk) { const bool present = position < count && chunk * CHUNK < pitch; return present ? load_cached(first + position * pitch + chunk * CHUNK)
                            : CachedChunk{};
         };
         UNROLL for (int half = 0; half < 2; half++) {
             UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
-                keys[half][index] = chunk_of(first_key, 8 * half + quad, 4 * index + member);
+                keys[half][index] = chunk_of(first_key, KEY_PITCH, 8 * half + quad, 4 * index + member);
             }
         }
         UNROLL for (int which = 0; which < 4; which++) {
             UNROLL for (int index = 0; index < WIDTH_CHUNKS / 8; index++) {
-                values[which][index] = chunk_of(first_value, position(which), 8 * index + quad);
+                values[which][index] = chunk_of(first_value, VALUE_PITCH, position(which), 8 * index + quad);
             }
         }
     }
@@ -65,8 +63,8 @@ struct Accumulator {
     float largest = NO_SCORE, total = 0.0f;
     float mixed[WIDTH_CHUNKS / 8][CHUNK][2] = {};
 
-    // Takes in the positions of `run` from `from` up to `to`.
-    DEVICE void add(const Shared& shared, const Run& run, CacheScales scales, int from, int to) {
+    // Takes in the positions of a `run` that starts at `first`, from its `from` up to its `to`.
+    DEVICE void add(const Shared& shared, const Run& run, CacheScales scales, const Head& head, int query, int first, int from, int to) {
         const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         float dots[2][4] = {};
         UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
@@ -80,7 +78,7 @@ struct Accumulator {
         float scores[4], raised = largest;
         UNROLL for (int which = 0; which < 4; which++) {
             const bool visible = Run::position(which) >= from && Run::position(which) < to;
-            scores[which] = visible ? capped(dots[which / 2][which % 2]) : -infinity();
+            scores[which] = visible ? score_of(head, dots[which / 2][which % 2], query, first + Run::position(which)) : -infinity();
             raised = fmaxf(raised, scores[which]);
         }
         raised = across_lanes<4>(raised, Largest());
@@ -163,16 +161,15 @@ struct Merged {
             mixed[index];
     }
 
-    DEVICE void write(T* out) const {
-        const float scale = 1.0f / total;
+    DEVICE void write(T* out, const Head& head) const { const float scale = 1.0f / with_sink(head, total, largest);
         UNROLL for (int index = 0; index < PER_LANE; index++) {
-            if (column(index) < HEAD_WIDTH) out[column(index)] = narrow<T>(mixed[index] * scale);
+            if (column(index) < VALUE_WIDTH) out[column(index)] = narrow<T>(mixed[index] * scale);
         }
     }
 };
 
 // Merges the warps' partials for one head, and the new token if this block `has_new`.
-DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new) {
+DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new, const Head& shaper, int position) {
     const int lane = threadIdx.x % 32;
     float dot = 0.0f;
     UNROLL for (int index = 0; index < Merged::PER_LANE; index++) {
@@ -184,7 +181,7 @@ DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new) {
     float largest = NO_SCORE, total = 0.0f;
     if (lane < WARPS)
         largest = shared.of_warp[lane][head].largest, total = shared.of_warp[lane][head].total;
-    if (lane == WARPS && has_new) largest = capped(dot), total = 1.0f;
+    if (lane == WARPS && has_new) largest = own_score(shaper, dot, position), total = 1.0f;
     return Merged::of<PADDED_WIDTH <= 256 ? WARPS + 1 : 3>(
         WARPS + 1, largest, total, [&](int term, int column) {
             return term < WARPS ? shared.of_warp[term][head].mixed[column]
@@ -198,7 +195,7 @@ DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads,
     for (int at = threadIdx.x * LANES; at < (HEADS + 2) * PADDED_WIDTH; at += THREADS * LANES) {
         const int row = at / PADDED_WIDTH, column = at % PADDED_WIDTH;
         float elements[LANES] = {};
-        if (column < HEAD_WIDTH && row == HEADS + 1) load(v + column, elements);
+        if (column < VALUE_WIDTH && row == HEADS + 1) load(v + column, elements);
         if (column < HEAD_WIDTH && (row < heads || row == HEADS)) {
             turn.load_rotated(row == HEADS ? k : q + row * HEAD_WIDTH, column, elements);
         }
@@ -236,8 +233,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     // on some SMs, because attention leaves no registers for one on others.
     if (sequence >= sequences || split >= splits) return wait_for_earlier_kernels();
     const int end = min(position, origin + (split + 1) * length);
-    const auto offset_of = [&](int at) {
-        return cache_row(page_lists[tile.first_page + at / PAGE_TOKENS], kv_head, at) * KEY_PITCH;
+    const auto row_of = [&](int at) {
+        return cache_row(page_lists[tile.first_page + at / PAGE_TOKENS], kv_head, at);
     };
 
     Run runs[HELD_RUNS];
@@ -245,41 +242,40 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     int first = origin + split * length + warp * RUN;
     const auto load_run = [&](Run& run, int start) {
         if (start >= end) return;
-        const i64 offset = offset_of(start);
-        run.load(keys + offset, values + offset, end - start);
+        const i64 row = row_of(start); run.load(keys + row * KEY_PITCH, values + row * VALUE_PITCH, end - start);
     };
     const auto prefetch_run = [&](int start) {
         if (start >= end) return;
-        const i64 offset = offset_of(start);
-        constexpr int HALF_LINE = 4 * PER_CHUNK<Cached>;
+        const i64 row = row_of(start); constexpr int HALF_LINE = 4 * PER_CHUNK<Cached>;
         for (int at = lane * HALF_LINE; at < RUN * KEY_PITCH; at += 32 * HALF_LINE) {
-            prefetch(keys + offset + at);
-            prefetch(values + offset + at);
+            prefetch(keys + row * KEY_PITCH + at);
+if (KEY_PITCH <= VALUE_PITCH || at < RUN * VALUE_PITCH) prefetch(values + row * VALUE_PITCH + at);
         }
     };
     UNROLL for (int held = 0; held < HELD_RUNS; held++) load_run(runs[held], first + held * STRIDE);
     prefetch_run(first + HELD_RUNS * STRIDE);
-    const i64 new_offset = offset_of(position), row = tile.first_row;
+    const i64 new_row = row_of(position), row = tile.first_row;
     turn.set(position);
     wait_for_earlier_kernels();
 
     stage_token(shared, turn, q + row * Q_PITCH + first_head * HEAD_WIDTH, heads,
-                k + row * K_PITCH + kv_head * HEAD_WIDTH, v + row * V_PITCH + kv_head * HEAD_WIDTH,
+                k + row * K_PITCH + kv_head * HEAD_WIDTH, v + row * V_PITCH + kv_head * VALUE_WIDTH,
                 scales);
     if (split == 0 && in_group == 0) {
-        for (int column = threadIdx.x * 8; column < KEY_PITCH; column += THREADS * 8) {
+        for (int column = threadIdx.x * 8; column < max(KEY_PITCH, VALUE_PITCH); column += THREADS * 8) {
             float elements[8];
             load(shared.k + column, elements);
-            store_cached(keys + new_offset + column, elements, scales.keys);
+            if (column < KEY_PITCH) store_cached(keys + new_row * KEY_PITCH + column, elements, scales.keys);
             load(shared.v + column, elements);
-            store_cached(values + new_offset + column, elements, scales.values);
+            if (column < VALUE_PITCH) store_cached(values + new_row * VALUE_PITCH + column, elements, scales.values);
         }
     }
 
     Accumulator accumulator;
+const Head of_quad(shaping, first_head + min(lane / 4, heads - 1)), of_warp(shaping, first_head + min(warp, heads - 1));
     while (first < end) {
         UNROLL for (Run& run : runs) {
-            accumulator.add(shared, run, scales, visible - first, end - first);
+            accumulator.add(shared, run, scales, of_quad, position, first, visible - first, end - first);
             first += STRIDE;
             load_run(run, first + (HELD_RUNS - 1) * STRIDE);
             prefetch_run(first + HELD_RUNS * STRIDE);
@@ -290,16 +286,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     __syncthreads();
 
     // From here on, a warp has one head.
-    T* const result = out + (row * KV_HEADS * GROUP + first_head + warp) * HEAD_WIDTH;
+    T* const result = out + (row * KV_HEADS * GROUP + first_head + warp) * VALUE_WIDTH;
     Partial* const of_split = partials + (i64(unit) * HEADS + warp) * most_splits;
     if (warp < heads) {
-        const Merged merged = merge_warps(shared, warp, split == 0);
-        splits == 1 ? merged.write(result) : merged.write(of_split[split]);
+        const Merged merged = merge_warps(shared, warp, split == 0, of_warp, position);
+        splits == 1 ? merged.write(result, of_warp) : merged.write(of_split[split]);
     }
     if (splits == 1 || !arrives_last(&counters[unit], splits) || warp >= heads) return;
     const float largest = lane < splits ? __ldcg(&of_split[lane].largest) : NO_SCORE;
     const float total = lane < splits ? __ldcg(&of_split[lane].total) : 0.0f;
     Merged::of<PADDED_WIDTH <= 64 ? 16 : 8>(splits, largest, total, [&](int term, int column) {
         return __ldcg(&of_split[term].mixed[column]);
-    }).write(result);
+    }).write(result, of_warp);
 }

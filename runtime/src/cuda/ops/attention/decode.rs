@@ -1,6 +1,7 @@
 //! Paged attention for decoding, split over positions as in Flash-Decoding.
 
-use super::{MAX_HEAD_WIDTH, with_softmax};
+use super::MAX_HEAD_WIDTH;
+use super::shaping::Shaping;
 use crate::core::Result;
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
 use crate::cuda::lower::{Lowering, THREADS, Tactic};
@@ -31,6 +32,7 @@ params! {
         scales: CacheScales,
         units: i64,
         most_splits: i64,
+        shaping: Shaping,
     }
 }
 
@@ -52,7 +54,10 @@ impl Lowering<'_> {
         );
         let group = attend.q.width / (shape.heads * shape.head_width);
         // Eight lanes read a chunk each of a value.
-        let width = shape.head_width.next_multiple_of(8 * 16 / size);
+        let width = shape
+            .head_width
+            .max(shape.value_width)
+            .next_multiple_of(8 * 16 / size);
         let shared_bytes =
             |heads: usize| (heads + 2) * width * size + THREADS / 32 * heads * partial_bytes(width);
         let heads =
@@ -101,9 +106,10 @@ impl Lowering<'_> {
             scales: cache_scales(shape),
             units: units as i64,
             most_splits: splits as i64,
+            shaping: self.shaping(attend),
         };
         let blocks = units.max(self.target.multiprocessors);
-        let launch = KernelLaunch::new(with_softmax(source, attend), blocks, THREADS, params);
+        let launch = KernelLaunch::new(self.with_softmax(source, attend), blocks, THREADS, params);
         Ok(launch.with_shared(shared_bytes(heads)))
     }
 }

@@ -35,8 +35,7 @@ struct Stage {
 static_assert(2 * sizeof(Stage) == SHARED_BYTES);
 
 DEVICE void attend(const Tile tile, const T* q, const T* q_tails, const Memory& memory, T* out,
-                   const int* page_lists, CacheScales scales) {
-    extern __shared__ Stage stages[];
+                   const int* page_lists, CacheScales scales, const Shaping& shaping) { extern __shared__ Stage stages[];
     const int head = blockIdx.x % (KV_HEADS * GROUP), skipped = threadIdx.x / 32 * WARP_ROWS;
     const int end = tile.first_position + tile.rows;
     const int rows = tile.rows - skipped, position = tile.first_position + skipped;
@@ -58,7 +57,8 @@ DEVICE void attend(const Tile tile, const T* q, const T* q_tails, const Memory& 
     Queries queries(q + row * Q_PITCH + head * OWN_WIDTH,
                     q_tails + row * Q_TAIL_PITCH + head * TAIL_WIDTH, rows);
 
-    for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
+    const Head shaper(shaping, head);
+for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
         finish_filling(stages[stage].keys, scales.keys);
         finish_filling(stages[stage].values, scales.values);
@@ -70,7 +70,7 @@ DEVICE void attend(const Tile tile, const T* q, const T* q_tails, const Memory& 
             key >= tile.first_position + warpgroup_row + WARPGROUP_ROWS)
             continue;
 
-        queries.score(stages[stage].keys);
+        queries.score(stages[stage].keys, shaper, position, key);
         if (key + KEYS - 1 > position || key < first_visible(position + WARP_ROWS - 1)) {
             queries.each_score([&](float& score, int row, int column) {
                 const int seen = key + column, seer = position + row;
@@ -80,7 +80,7 @@ DEVICE void attend(const Tile tile, const T* q, const T* q_tails, const Memory& 
         queries.weigh();
         queries.mix(stages[stage].values);
     }
-    queries.write(out + (row * KV_HEADS * GROUP + head) * VALUE_WIDTH, rows);
+    queries.write(out + (row * KV_HEADS * GROUP + head) * VALUE_WIDTH, rows, shaper);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash(PARAMS) {
@@ -90,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash(PAR
     UNROLL_BY(1)
     for (int at = skips_decoding * work->decoding + blockIdx.x / HEADS; at < end;
          at += gridDim.x / HEADS) {
-        attend(tiles[at], q, q_tails, {keys, key_tails, values}, out, page_lists, scales);
+        attend(tiles[at], q, q_tails, {keys, key_tails, values}, out, page_lists, scales, shaping);
         __syncthreads();
     }
     leave_early();

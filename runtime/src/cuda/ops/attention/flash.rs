@@ -1,6 +1,6 @@
 //! Flash attention for many tokens of a sequence: over the paged cache, over expanded latents, or dense.
 
-use super::with_softmax;
+use super::shaping::Shaping;
 use crate::core::{PAGE_TOKENS, Result};
 use crate::cuda::compile::{HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, files, params};
 use crate::cuda::lower::{Launch, Lowering, TILE_ROWS, Tactic};
@@ -26,6 +26,7 @@ params! {
         skips_decoding: i32,
         page_lists: *const i32,
         scales: CacheScales,
+        shaping: Shaping,
     }
 }
 
@@ -37,6 +38,7 @@ params! {
         out: *mut T,
         query_count: i32,
         key_count: i32,
+        shaping: Shaping,
     }
 }
 
@@ -82,6 +84,7 @@ impl Lowering<'_> {
                 out: self.address(out),
                 query_count: q.rows as i32,
                 key_count: k.rows as i32,
+                shaping: self.shaping(attend),
             };
             let mut launch = self.any_tiles(
                 "bidirectional",
@@ -145,6 +148,7 @@ impl Lowering<'_> {
             skips_decoding: (tokens == Tokens::OfPrompts).into(),
             page_lists: self.step(self.shape.layout().page_lists),
             scales: cache_scales(attend.keys.shape(self.record)),
+            shaping: self.shaping(attend),
         };
         // A shape has room for far more tiles than most steps have, so blocks go on to any further ones.
         let tiles = self
@@ -198,10 +202,11 @@ impl Lowering<'_> {
         } else {
             source
         };
-        let is_paired = [q.offset, q.pitch, shape.head_width]
+        let is_paired = [q.offset, q.pitch, shape.head_width, shape.value_width]
             .iter()
             .all(|count| count % 2 == 0);
-        let source = with_softmax(with_cache(source.dtype("T", dtype), shape), attend)
+        let source = self
+            .with_softmax(with_cache(source.dtype("T", dtype), shape), attend)
             .int("RESIDENT_BLOCKS", resident_blocks)
             .int("BANDS", bands)
             .int("KEYS", keys)

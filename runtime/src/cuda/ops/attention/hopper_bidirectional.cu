@@ -11,7 +11,7 @@ struct Jobs {
     // Jobs that run together have the same head, so its keys and values stay in L2.
     DEVICE Job at(int number) const {
         const int row = number % tiles() * TILE_ROWS;
-        return {number / tiles(), row, min(TILE_ROWS, query_count - row), 0, key_count};
+        return {number / tiles(), row, min(TILE_ROWS, query_count - row), 0, key_count, row};
     }
 
     DEVICE int row_of(const Job&, int key) const { return key; }
@@ -21,5 +21,5 @@ struct Jobs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_bidirectional(PARAMS) {
-    run_jobs(Jobs{query_count, key_count, int(gridDim.x)}, q, keys, values, out);
+    run_jobs(Jobs{query_count, key_count, int(gridDim.x)}, q, keys, values, out, shaping);
 }

@@ -38,5 +38,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_causal(PARAMS) {
     if (blockIdx.x >= blocks) return;
     const Jobs jobs = {tiles + skipped, page_lists, work->decoding + work->prompt_tiles - skipped,
                        blocks};
-    run_jobs(jobs, q, keys, values, out);
+    run_jobs(jobs, q, keys, values, out, shaping);
 }

@@ -141,10 +141,12 @@ struct Queries {
 
     // Turns the scores of the positions from `key` on into weights, still in f32.
     template <class Jobs>
-    DEVICE void weigh(const Jobs& jobs, const Job& job, int key) {
-        pin(scores);
+    DEVICE void weigh(const Jobs& jobs, const Job& job, const Head& head, int key) { pin(scores);
+// Converting each position would keep the unit busy that the exponentials need.
+const float first_query = job.first_position + row_of(0), first_key = key + threadIdx.x % 4 * 2;
         UNROLL for (int index = 0; index < KEYS / 2; index++) {
-            scores[index / 4][index % 4] = capped(scores[index / 4][index % 4]);
+            float& score = scores[index / 4][index % 4];
+score = score_of(head, score, first_query + index % 4 / 2 * 8, first_key + (index / 4 * 8 + index % 2));
         }
         if (jobs.hides_some(job, key)) {
             UNROLL for (int index = 0; index < KEYS / 2; index++) {
@@ -189,10 +191,10 @@ struct Queries {
         }
     }
 
-    DEVICE void write(T* out, const Job& job) {
+    DEVICE void write(T* out, const Job& job, const Head& shaper) {
         pin(mixed);
         UNROLL for (int side = 0; side < 2; side++) {
-            const float scale = 1.0f / across_lanes<4>(total[side], Sum());
+            const float scale = 1.0f / with_sink(shaper, across_lanes<4>(total[side], Sum()), largest[side]);
             const i64 row = job.first_row + row_of(side);
             T* const head = out + (row * KV_HEADS * GROUP + job.head) * HEAD_WIDTH;
             UNROLL for (int first = 0; first < HEAD_WIDTH / 8; first += 4) {
@@ -228,12 +230,13 @@ DEVICE void clear_from(int count, Panel& values, int warpgroup) {
 }
 
 template <class Jobs>
-DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup, T* out) {
+DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup, T* out, const Shaping& shaping) {
     Cursor<1> q_at;
     Cursor<STAGES> keys_at, values_at;
     if (warpgroup == 1) pass_turn(warpgroup);
     each_job(jobs, [&](const Job& job) {
         Queries queries;
+const Head head(shaping, job.head);
         rings.q.wait(q_at);
         queries.load(shared);
         rings.keys.wait(keys_at);
@@ -243,7 +246,7 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
         wait_for_products<0>();
         rings.q.release(q_at);
         rings.keys.release(keys_at);
-        queries.weigh(jobs, job, job.first_key);
+        queries.weigh(jobs, job, head, job.first_key);
         queries.round_weights();
 
         int key = job.first_key + KEYS;
@@ -256,7 +259,7 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
             pass_turn(warpgroup);
             wait_for_products<1>();
             rings.keys.release(keys_at);
-            queries.weigh(jobs, job, key);
+            queries.weigh(jobs, job, head, key);
             // This has long ended. It is a loop, which keeps the compiler from waiting for the
             // matmuls ahead of the exponentials.
             rings.values.wait(values_at);
@@ -273,13 +276,13 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
         queries.start_mixing(values, key > job.first_key + KEYS);
         wait_for_products<0>();
         rings.values.release(values_at);
-        queries.write(out, job);
+        queries.write(out, job, head);
     });
 }
 
 template <class Jobs>
 DEVICE void run_jobs(const Jobs& jobs, const TensorMap& q, const TensorMap& keys,
-                     const TensorMap& values, T* out) {
+                     const TensorMap& values, T* out, const Shaping& shaping) {
     let_next_kernel_start();
     extern __shared__ Shared aligned_shared[];
     __shared__ Rings rings;
@@ -297,6 +300,6 @@ DEVICE void run_jobs(const Jobs& jobs, const TensorMap& q, const TensorMap& keys
         if (is_feeder<WARPGROUPS>()) feed(aligned_shared[0], rings, jobs, q, keys, values);
     } else {
         take_registers();
-        attend(aligned_shared[0], rings, jobs, warpgroup, out);
+        attend(aligned_shared[0], rings, jobs, warpgroup, out, shaping);
     }
 }

@@ -1,6 +1,6 @@
 //! FlashAttention-3 on Hopper, with TMA and wgmma: over the paged cache, or dense.
 
-use super::with_softmax;
+use super::shaping::Shaping;
 use crate::core::PAGE_TOKENS;
 use crate::cuda::compile::{
     CLUSTERS, File, HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, TMA, files, params,
@@ -27,6 +27,7 @@ params! {
         work: *const AttentionWork,
         skips_decoding: i32,
         is_beside: i32,
+        shaping: Shaping,
     }
 }
 
@@ -38,13 +39,16 @@ params! {
         out: *mut T,
         query_count: i32,
         key_count: i32,
+        shaping: Shaping,
     }
 }
 
 impl Lowering<'_> {
     pub(super) fn suits_hopper_causal(&self, attend: &Attend) -> bool {
         let shape = attend.keys.shape(self.record);
-        shape.exponents.is_none() && self.suits_hopper(shape.head_width, &[attend.q])
+        shape.exponents.is_none()
+            && shape.value_width == shape.head_width
+            && self.suits_hopper(shape.head_width, &[attend.q])
     }
 
     pub(super) fn suits_hopper_bidirectional(&self, attend: &Attend, keys: DenseKeys) -> bool {
@@ -86,6 +90,7 @@ impl Lowering<'_> {
             work: self.step(at.work),
             skips_decoding: (tokens == Tokens::OfPrompts).into(),
             is_beside: (tokens == Tokens::OfPrompts && self.attends_side_by_side(attend)).into(),
+            shaping: self.shaping(attend),
         };
         self.any_hopper(
             (
@@ -116,6 +121,7 @@ impl Lowering<'_> {
             out: self.address(attend.out),
             query_count: attend.q.rows as i32,
             key_count: k.rows as i32,
+            shaping: self.shaping(attend),
         };
         let tiles = attend.q.rows.div_ceil(TILE_ROWS);
         self.any_hopper(
@@ -154,7 +160,7 @@ impl Lowering<'_> {
             .int("STAGES", STAGES);
         let blocks = (tiles * heads).min(self.target.multiprocessors);
         KernelLaunch::new(
-            with_softmax(source, attend),
+            self.with_softmax(source, attend),
             blocks,
             3 * WARPGROUP_THREADS,
             params,

@@ -1,6 +1,6 @@
 //! MLA in its absorbed form.
 
-use super::{MAX_HEAD_WIDTH, with_softmax};
+use super::MAX_HEAD_WIDTH;
 use crate::core::Result;
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
 use crate::cuda::lower::{Lowering, lanes};
@@ -26,6 +26,7 @@ params! {
         first_pages: *const i32,
         page_lists: *const i32,
         partials: *mut Partial,
+        picks: *const f32,
         scales: CacheScales,
     }
 }
@@ -55,7 +56,10 @@ impl Lowering<'_> {
         &self,
         attend: &Attend,
         LatentKeys {
-            cache, absorbed, ..
+            cache,
+            absorbed,
+            picks,
+            ..
         }: LatentKeys,
     ) -> Result<Vec<KernelLaunch>> {
         let (q, shape) = (attend.q, self.record.caches[cache]);
@@ -74,8 +78,10 @@ impl Lowering<'_> {
         let (keys, stages) = self.first_that_fits(shape, choices, shared_bytes)?;
         let source = |name, files| {
             let source = with_cache(Source::new(name, files).dtype("T", dtype), shape);
-            with_softmax(source, attend)
+            self.with_softmax(source, attend)
                 .int("HEADS", heads)
+                .int("PICKS", picks.map_or(0, |picks| picks.width))
+                .int("PICKS_PITCH", picks.map_or(0, |picks| picks.pitch))
                 .int("KEYS", keys)
                 .int("PADDED_VALUE_WIDTH", width)
                 .int("PARTIAL_BYTES", partial_bytes(width))
@@ -117,6 +123,7 @@ impl Lowering<'_> {
             first_pages,
             page_lists,
             partials,
+            picks: picks.map_or(0, |picks| self.address(picks)),
             scales: cache_scales(shape),
         };
         let blocks = q.rows * heads.div_ceil(BLOCK_HEADS);

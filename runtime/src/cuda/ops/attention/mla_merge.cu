@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla_merge(PARAMS) {
     let_next_kernel_start();
     const int token = blockIdx.x / HEADS, head = blockIdx.x % HEADS, within = head % BLOCK_HEADS;
     if (first_pages[token] < 0) return leave_early();
-    const int count = positions[token] + 1;
+    const int count = count_of(positions[token]);
     const int splits = ceil_div(count, split_length(count, most_splits));
     partials += (token * HEAD_BLOCKS + head / BLOCK_HEADS) * most_splits;
     wait_for_earlier_kernels();

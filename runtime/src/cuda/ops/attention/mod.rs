@@ -5,10 +5,10 @@ mod decode;
 mod flash;
 mod hopper_flash;
 mod mla;
+mod shaping;
 
 use self::hopper_flash::PAGED_KEYS;
 use crate::core::{Error, PAGE_TOKENS, Result};
-use crate::cuda::compile::Source;
 use crate::cuda::lower::{
     Fusion, Launch, Lower, Lowering, Matcher, Resource, STATIC_SHARED_BYTES, Tactic,
     TuningCandidate, WARPGROUP_ROWS, fused,
@@ -218,24 +218,7 @@ impl Lowering<'_> {
             self.sized(attend.q)
         );
         shape.extend(cache.exponents.map(|_| " fp8"));
-        shape.extend(
-            attend
-                .mask
-                .window()
-                .map(|window| format!(", window {window}")),
-        );
+        shape.extend(attend.reach().map(|window| format!(", window {window}")));
         shape
     }
-}
-
-/// The constants of `softmax.cuh`.
-fn with_softmax(source: Source, Attend { mask, softmax, .. }: &Attend) -> Source {
-    source
-        .int(
-            "WINDOW",
-            mask.window()
-                .map_or(0, |window| window.min(i32::MAX as usize)),
-        )
-        .float("SCALE", softmax.scale)
-        .float("SOFT_CAP", softmax.soft_cap.unwrap_or(0.0))
 }

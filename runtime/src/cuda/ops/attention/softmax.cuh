@@ -1,19 +1,37 @@
 // From a query's product with a key to that key's weight.
 //
-// Given: WINDOW, SCALE and SOFT_CAP. A window or a cap of 0 means none.
+// Given: WINDOW, SCALE and SOFT_CAP, where a window or a cap of 0 means none. A window starts at a multiple of WINDOW_CHUNK. A Head, which has a sink if HAS_SINK, and a score function if IS_SCORED.
 
 // Stands for the largest of no scores. Unlike minus infinity, it can be subtracted from itself.
 constexpr float NO_SCORE = -1e30f;
 
-// A score is `capped(q . k)`, and its weight is 2 to the power of `TO_EXPONENT` times that.
-constexpr float TO_EXPONENT = (SOFT_CAP > 0 ? SOFT_CAP : SCALE) * LOG2_E;
+// A score's weight is 2 to the power of `TO_EXPONENT` times it. Without a score function, that factor has the scale or the cap in it.
+constexpr float LAST_FACTOR = SOFT_CAP > 0 ? SOFT_CAP : SCALE;
+constexpr float TO_EXPONENT = (IS_SCORED ? 1.0f : LAST_FACTOR) * LOG2_E;
 constexpr float TO_CAP = SCALE / (SOFT_CAP > 0 ? SOFT_CAP : 1.0f);
 
-DEVICE float capped(float dot) { return SOFT_CAP > 0 ? tanhf(dot * TO_CAP) : dot; }
+// `query` and `key` are positions.
+DEVICE float score_of(const Head& head, float dot, float query, float key) {
+    const float capped = SOFT_CAP > 0 ? tanhf(dot * TO_CAP) : dot;
+    return IS_SCORED ? head.shaped(capped * LAST_FACTOR, query, key) : capped;
+}
+
+// For a token's own key. It starts a running softmax, so it must be finite.
+DEVICE float own_score(const Head& head, float dot, int position) {
+    const float score = score_of(head, dot, position, position);
+    return IS_SCORED ? fmaxf(score, NO_SCORE) : score;
+}
 
 DEVICE float weight_of(float score, float largest) {
     return power_of_two((score - largest) * TO_EXPONENT);
 }
 
+// What the mixed values are divided by.
+DEVICE float with_sink(const Head& head, float total, float largest) {
+    return HAS_SINK ? total + power_of_two(head.sink() * LOG2_E - largest * TO_EXPONENT) : total;
+}
+
 // The earliest position that a token sees.
-DEVICE int first_visible(int position) { return WINDOW > 0 ? max(0, position + 1 - WINDOW) : 0; }
+DEVICE int first_visible(int position) {
+    return WINDOW > 0 ? max(0, position + 1 - WINDOW) / WINDOW_CHUNK * WINDOW_CHUNK : 0;
+}

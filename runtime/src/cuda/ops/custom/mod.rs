@@ -8,13 +8,30 @@ use crate::cuda::lower::{Launch, Lower, Lowering, Resource, Tactic, TuningCandid
 use crate::graph::Record;
 use crate::graph::ops::{Custom, Storage};
 
+use crate::cuda::compile::{Params, params};
+use crate::cuda::lower::{SequenceRows, THREADS};
+use crate::graph::StateId;
+
+params! {
+    struct SequenceParams {
+        sequences: *const SequenceRows,
+        states: *mut f32,
+    }
+}
+
 impl Lower for Custom {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
-        Ok(vec![Launch::Kernel(cx.custom(self)?)])
+        Ok(self
+            .state
+            .map(|state| cx.clear_states(state))
+            .into_iter()
+            .chain([cx.custom(self)?])
+            .map(Launch::Kernel)
+            .collect())
     }
 
     fn candidate(&self, cx: &Lowering) -> Option<TuningCandidate> {
-        Some(candidate(cx.record, self))
+        (!self.is_per_sequence).then(|| candidate(cx.record, self))
     }
 
     fn resource(&self) -> Resource {
@@ -42,13 +59,31 @@ impl Lowering<'_> {
                     .iter()
                     .map(|scalar| ("float", scalar.to_bits().into())),
             );
-        let params = Vec::from_iter(values.enumerate().map(|(index, (c_type, value))| Param {
+        let mut params = Vec::from_iter(values.enumerate().map(|(index, (c_type, value))| Param {
             c_type,
             name: format!("argument_{index}").into(),
             value: value.into(),
         }));
-        let names = Vec::from_iter(params.iter().map(|param| &*param.name)).join(", ");
-        let source = Source::new("custom", files!["custom.cu"])
+        let mut names = Vec::from_iter(params.iter().map(|param| &*param.name)).join(", ");
+        let mut source = Source::new("custom", files!["custom.cu"]);
+        if custom.is_per_sequence {
+            names += ", sequence, states + i64(slot) * STATE";
+            params.extend(self.sequence_params(custom.state).into_list());
+            source = source
+                .declare::<SequenceRows>()
+                .line("struct Sequence { int first_row, rows, first_position; };")
+                .int(
+                    "STATE",
+                    custom.state.map_or(0, |state| self.record.states[state]),
+                )
+                .line("#define PER_SEQUENCE");
+        }
+        let height = if custom.is_per_sequence {
+            self.shape.sequences
+        } else {
+            1
+        };
+        let source = source
             .dtype("T", self.record.dtype(custom.outputs[0]))
             // Our own names stay out of the way of the user's, and errors count from their first line.
             .line(format_args!(
@@ -59,12 +94,26 @@ impl Lowering<'_> {
                 "#define USER_CALL user::{}({names})",
                 tactic.function
             ));
-        Ok(KernelLaunch::new(
+        Ok(KernelLaunch::new(source, tactic.blocks, tactic.threads, params).with_height(height))
+    }
+
+    fn sequence_params(&self, state: Option<StateId>) -> SequenceParams {
+        SequenceParams {
+            sequences: self.step(self.shape.layout().chunks),
+            states: state.map_or(0, |state| self.addresses.states[state]),
+        }
+    }
+
+    fn clear_states(&self, state: StateId) -> KernelLaunch {
+        let source = Source::new("clear_states", files!["clear_states.cu"])
+            .declare::<SequenceRows>()
+            .int("STATE", self.record.states[state]);
+        KernelLaunch::new(
             source,
-            tactic.blocks,
-            tactic.threads,
-            params,
-        ))
+            self.shape.sequences,
+            THREADS,
+            self.sequence_params(Some(state)),
+        )
     }
 }
 

@@ -23,7 +23,7 @@ const MOST_KEPT_VALUES: usize = 96;
 const FEW_ROWS: usize = 32;
 
 /// Any kernel that has a region needs it before its constants.
-const REGION: File = files!["region.cuh"][0];
+pub(crate) const REGION: File = files!["region.cuh"][0];
 pub(crate) const EPILOGUE: File = files!["epilogue.cuh"][0];
 
 params! {
@@ -246,7 +246,7 @@ body = String::from_iter(region.stages.iter().map(call)),
         }
     }
 
-    fn operand(&self, operand: &Operand) -> (u64, Dtype) {
+    pub fn operand(&self, operand: &Operand) -> (u64, Dtype) {
         let (base, dtype) = self.storage(operand.storage);
         (base + (operand.offset * dtype.size()) as u64, dtype)
     }
@@ -258,7 +258,9 @@ body = String::from_iter(region.stages.iter().map(call)),
                 self.addresses.weight_buffers[weight_buffer],
                 self.record.weight_buffers[weight_buffer].dtype,
             ),
-            Storage::Zeros | Storage::Ids | Storage::Positions => (0, Dtype::F32),
+            Storage::Zeros | Storage::Ids | Storage::Positions | Storage::Score(_) => {
+                (0, Dtype::F32)
+            }
         }
     }
 
@@ -299,7 +301,7 @@ fn call(stage: &FusedStage) -> String {
 
 /// The terms that turn a flat index into an offset. The first size does not appear in them, so
 /// that one kernel serves any number of tokens.
-fn terms(index: &str, sizes: &[usize], strides: &[usize]) -> String {
+pub(crate) fn terms(index: &str, sizes: &[usize], strides: &[usize]) -> String {
     let term = |(dimension, stride)| {
         let below: usize = sizes[dimension + 1..].iter().product();
         let wrap = if dimension == 0 {

@@ -235,6 +235,27 @@ struct FusedStage {
     }
 };
 
+// The row of a pointwise kernel that runs on single values, as in a score function.
+template <int INPUTS, int SCALARS, int OUTPUTS>
+struct Pointwise {
+    float inputs[INPUTS + 1], scalars[SCALARS + 1], outputs[OUTPUTS];
+
+    struct Element {
+        Pointwise& row;
+        DEVICE float in(int input) const { return row.inputs[input]; }
+        DEVICE void out(int output, float value) const { row.outputs[output] = value; }
+    };
+
+    template <class Visit>
+    DEVICE void each(Visit visit) { visit(Element{*this}); }
+    DEVICE float scalar(int which) const { return scalars[which]; }
+};
+
+template <int LEN, int STRIDE, class T>
+DEVICE float entry_of(const T* table, float index) {
+    return widen(table[i64(max(0, min(int(index), LEN - 1))) * STRIDE]);
+}
+
 // Writes each output to its buffer.
 template <class Region>
 struct ToMemory {

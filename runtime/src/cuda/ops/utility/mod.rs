@@ -18,6 +18,15 @@ params! {
 }
 
 params! {
+    struct CopyParams {
+        states: *mut f32,
+        slots: i32,
+        from: i32,
+        to: i32,
+    }
+}
+
+params! {
     struct StampParams {
         time: *mut u64,
     }
@@ -46,6 +55,34 @@ pub(crate) fn begin(
     };
     let source = Source::new("begin", files!["begin.cu"]).long("FOLLOWS", FOLLOWS as usize);
     KernelLaunch::new(source, words.div_ceil(THREADS), THREADS, params)
+}
+
+/// The states lie one after another, each with all its slots, and start at multiples of so many elements.
+pub(crate) const STATE_ALIGNMENT: usize = 64;
+
+/// Copies one of the `slots` to another, in each of the states that have these lengths.
+pub(crate) fn copy_states(
+    states: Address,
+    lens: &[usize],
+    slots: usize,
+    [from, to]: [usize; 2],
+) -> KernelLaunch {
+    let source = Source::new("copy_states", files!["copy_states.cu"])
+        .int("ALIGNMENT", STATE_ALIGNMENT)
+        .line(format_args!(
+            "__device__ const i64 LENS[] = {{{}}};",
+            String::from_iter(lens.iter().map(|len| format!("{len}, ")))
+        ));
+    let params = CopyParams {
+        states,
+        slots: slots as i32,
+        from: from as i32,
+        to: to as i32,
+    };
+    let blocks = lens
+        .iter()
+        .fold(1, |most, len| len.div_ceil(16 * THREADS).max(most));
+    KernelLaunch::new(source, blocks, THREADS, params).with_height(lens.len())
 }
 
 /// Writes the time into this one of the `stamps`.
