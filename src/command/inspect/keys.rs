@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde_json::Value;
-use shardwright::ConfigFile;
+use shardwright_runtime::ConfigFile;
 
 use super::names::{declared, identifier, unique};
 
