@@ -78,7 +78,9 @@ impl Model {
             template,
         )?;
 
-        let around_reasoning = reasoning.iter().flat_map(|it| [&it.start, &it.end]);
+        let around_reasoning = reasoning
+            .iter()
+            .flat_map(|it| [&it.start, &it.end].into_iter().chain(it.headers()));
         let texts = Vec::from_iter(
             around_reasoning.chain(tool_calls.iter().flat_map(ToolCallFormat::texts)),
         );

@@ -9,6 +9,7 @@ mod packed;
 mod quantizer;
 mod scans;
 mod serving;
+mod shaping;
 mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,10 +33,15 @@ mod recurrent {
     shardwright::include_model!("../models/recurrent.model");
 }
 
+mod shaped {
+    shardwright::include_model!("../models/shaped.model");
+}
+
 const MODEL: &[&Architecture] = &[
     &kernels::ARCHITECTURE,
     &routed::ARCHITECTURE,
     &recurrent::ARCHITECTURE,
+    &shaped::ARCHITECTURE,
 ];
 /// The relative L2 error allowed against the CPU in f32: a few roundings for each of two layers.
 const TOLERANCES: [(Dtype, f64); 3] = [(Dtype::F32, 2e-5), (Dtype::Bf16, 3e-2), (Dtype::F16, 4e-3)];

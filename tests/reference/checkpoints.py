@@ -22,6 +22,11 @@ DISTRIBUTIONS = [
     (r"dt_bias|dt_proj\.bias", -2.0, 1.0),
     (r"\.D$", 0.8, 0.5),
     (r"x_proj", 0.0, 1.4),
+    (r"sinks", 3.0, 1.0),
+    (r"scale$", 1.0, 0.25),
+    (r"layer_scalar", 1.2, 0.05),
+    (r"\.experts\.down_proj_bias", 0.0, 0.03),
+    (r"\.experts\.\d+\.w2", 0.0, 0.1),
     # Routed experts add little, because bfloat16 always changes a few routing decisions.
     (r"\.experts\.\d+\.down_proj", 0.0, 0.03),
     (r"\.experts\.down_proj", 0.0, 0.1),

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 import transformers
-from cases import CASES, Case
+from cases import Case
 from checkpoints import load, seeded, write_checkpoint, write_json
 from drafter import Drafter, draft_copies
+from family_cases import ALL_CASES
 from safetensors.torch import save_file
 
 BATCH = 2
@@ -41,10 +42,12 @@ class RoutingMargin(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function is torch.topk and (kept := result.values.shape[-1]) < args[0].shape[-1]:
+        is_top = function in (torch.topk, torch.Tensor.topk)
+        if is_top and (kept := result.values.shape[-1]) < args[0].shape[-1]:
             scores = args[0].sort(descending=True).values
             gaps = scores[..., kept - 1] - scores[..., kept]
-            self.smallest = min(self.smallest, gaps.min().item())
+            # An indexer has masked the later keys.
+            self.smallest = min(self.smallest, gaps.nan_to_num(math.inf).min().item())
         return result
 
 
@@ -92,6 +95,8 @@ def weakest_tensor_effect(module: Any, run: Callable[[], torch.Tensor]) -> float
     """The smallest change of the logits when one tensor or expert is flattened to its mean."""
     logits, effects = run(), []
     for name, tensor in module.state_dict().items():
+        if tensor.numel() == 1:
+            continue
         for part in tensor if ".experts." in name else [tensor]:
             original = part.clone()
             part.fill_(original.mean())
@@ -124,7 +129,8 @@ def sizes(model: Any) -> dict[str, int]:
     """What limits the mappings, or 0 where a model has none."""
 
     def first(*keys: str) -> int:
-        return next((getattr(model.config, key) for key in keys if hasattr(model.config, key)), 0)
+        stated = vars(model.config)
+        return next((stated.get(key) or getattr(model.config, key) for key in keys if key in stated or hasattr(model.config, key)), 0)
 
     heads = first("num_attention_heads", "num_heads")
     has_experts = any(".experts." in name for name in model.state_dict())
@@ -132,7 +138,7 @@ def sizes(model: Any) -> dict[str, int]:
         layers=model.config.num_hidden_layers,
         heads=heads,
         kv_heads=first("num_key_value_heads", "n_groups") or heads,
-        experts=first("num_local_experts") if has_experts else 0,
+        experts=first("num_local_experts", "num_experts") if has_experts else 0,
     )
 
 
@@ -170,9 +176,9 @@ def make_case(case: Case, folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out_dir", type=Path)
-    parser.add_argument("names", nargs="*", metavar="case", help="default: " + ", ".join(CASES))
+    parser.add_argument("names", nargs="*", metavar="case", help="default: " + ", ".join(ALL_CASES))
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(CASES):
+    if unknown := set(arguments.names) - set(ALL_CASES):
         parser.error("unknown case: " + ", ".join(sorted(unknown)))
 
     torch.set_num_threads(1)
@@ -182,9 +188,9 @@ def main() -> None:
 
     index_file = arguments.out_dir / "cases.json"
     index = json.loads(index_file.read_text()) if index_file.exists() else {}
-    for name in arguments.names or CASES:
-        entry = make_case(CASES[name], arguments.out_dir / name)
-        if CASES[name].shipped:
+    for name in arguments.names or ALL_CASES:
+        entry = make_case(ALL_CASES[name], arguments.out_dir / name)
+        if ALL_CASES[name].shipped:
             index[name] = entry
             write_json(index_file, index)
         print(name, flush=True)

@@ -16,7 +16,9 @@ from safetensors.torch import load_file
 
 HERE = Path(__file__).parent
 CASES = """llama llama-uneven mistral qwen2 qwen3 gpt-neox deepseek-v3 qwen3-moe qwen3-moe-stacked
-    mamba-uneven mamba2-groups nemotron-h diffusion/flux2 diffusion/wan-t2v""".split()
+    mamba-uneven mamba2-groups nemotron-h diffusion/flux2 diffusion/wan-t2v bloom deepseek-v2
+    deepseek-v32 gemma2 gemma3 gemma4 gemma4-moe glm4-moe gpt-oss llama4 minimax-m2 ministral3 mixtral
+    nemotron-h-moe phi3 qwen3-next qwen3.5 qwen3.5-moe smollm3""".split()
 # Without these, a config is refused or is for other inputs.
 NEEDED = {"model_type", "_class_name", "guidance_embeds"}
 MOST_WEIGHTS = 20_000_000
@@ -50,7 +52,8 @@ def last_values(folder: Path, base: dict[str, Any], edit: Edit) -> list[float] |
         else:
             loader = transformers.AutoModelForCausalLM
             settings = transformers.AutoConfig.from_pretrained(folder)
-            options = dict(dtype=torch.float32, experts_implementation="eager")
+            eager = dict(attn_implementation="eager", experts_implementation="eager")
+            options = dict(eager, dtype=torch.float32)
         with torch.device("meta"):
             assert loader.from_config(settings).num_parameters() < MOST_WEIGHTS
         model, report = loader.from_pretrained(folder, output_loading_info=True, **options)

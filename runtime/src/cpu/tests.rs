@@ -157,7 +157,7 @@ fn attention_matches_across_chunks_pages_and_windows() {
             cache.store(&chunks, k, v, None, Dtype::F32).unwrap();
             let range = start * q_width..end * q_width;
             attend_paged(
-                &op,
+                (&op, &Default::default()),
                 &cache,
                 &chunks,
                 (dense(&q[range.clone()], q_width), None),

@@ -13,7 +13,7 @@ use crate::cuda::lower::{
     Addresses, ChosenTactics, Kind, Launch, Lowering, PeerMemory, Shape, Shapes, Tactic,
 };
 use crate::cuda::ops::schedule_record;
-use crate::cuda::ops::utility::{begin, stamp, sweep};
+use crate::cuda::ops::utility::{begin, copy_states, stamp, sweep};
 use crate::cuda::sys::{Release, Target, nvrtc};
 use crate::cuda::tuning::Excerpt;
 use crate::graph::{Architecture, Bucket, Entry, Program};
@@ -47,8 +47,15 @@ pub fn compile_tactics(
 ) -> Result<BTreeSet<String>> {
     let mut listed = BTreeSet::new();
     compile_each(checkpoint, architectures, options, sm, |lowering| {
-        let mut launches =
-            Vec::from([sweep(0, 0), stamp(0, 0), begin([0; 2], 0, 0..0, 0)].map(Launch::Kernel));
+        let mut launches = Vec::from(
+            [
+                copy_states(0, &[1], 2, [0, 1]),
+                sweep(0, 0),
+                stamp(0, 0),
+                begin([0; 2], 0, 0..0, 0),
+            ]
+            .map(Launch::Kernel),
+        );
         for excerpt in Excerpt::all(&lowering) {
             let candidate = excerpt.first();
             let hint = excerpt

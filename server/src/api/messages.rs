@@ -35,7 +35,7 @@ impl Conversation {
         let messages = fields
             .objects("messages")?
             .into_iter()
-            .map(|it| message(it, template));
+            .map(|it| message(it, template, model));
         let messages = messages.collect::<Result<Vec<_>>>()?;
         if messages.is_empty() {
             return Err(fields.error("messages", "needs at least one message"));
@@ -126,7 +126,7 @@ impl Conversation {
     }
 }
 
-fn message(mut fields: Fields, template: &str) -> Result<Value> {
+fn message(mut fields: Fields, template: &str, model: &Model) -> Result<Value> {
     let role: String = fields.require("role")?;
     let knows = |role: &str| {
         ['"', '\'']
@@ -157,6 +157,16 @@ fn message(mut fields: Fields, template: &str) -> Result<Value> {
     let calls = fields.objects("tool_calls")?;
     if !calls.is_empty() {
         message["tool_calls"] = calls.into_iter().map(tool_call).collect::<Result<_>>()?;
+    }
+    // gpt-oss's template refuses a call that has both content and reasoning.
+    let has_room = message["content"] == "" || message.get("tool_calls").is_none();
+    if let Some(key) = model
+        .reasoning
+        .as_ref()
+        .and_then(|format| format.key.as_ref())
+        && let Some(text) = message.get("reasoning").filter(|_| has_room)
+    {
+        message[key] = text.clone();
     }
     fields.ignore(HARMLESS);
     fields.finish().map(|()| message)

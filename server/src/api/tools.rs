@@ -56,7 +56,7 @@ impl Tools {
         }
         let format = match &model.tool_calls {
             _ if choice == ToolChoice::Auto => own_format(model, &tools)?,
-            Some(format) if format.parameter.is_none() => format.clone(),
+            Some(format) if format.has_json_arguments() => format.clone(),
             _ => ToolCallFormat::plain(),
         };
         Ok(Some(Self {
@@ -110,7 +110,7 @@ fn own_format(model: &Model, tools: &[Tool]) -> Result<ToolCallFormat> {
     let obstacle = match &model.tool_calls {
         _ if !shows_tools => "a chat template that shows tools (--chat-template)",
         None => "the format of this model's calls (--tool-call-parser)",
-        Some(format) if format.parameter.is_some() && tools.iter().any(|tool| tool.is_strict) => {
+        Some(format) if !format.has_json_arguments() && tools.iter().any(|tool| tool.is_strict) => {
             "tools that are not `strict`, since this model's arguments are no JSON"
         }
         Some(format) => return Ok(format.clone()),

@@ -49,7 +49,11 @@ impl Grammar<'_> {
                     Reasoning::Started => (String::new(), ""),
                     _ => (literal(&format.start), "?"),
                 };
-                rules.push(format!(r"start: (reasoning /\n{{1,2}}/?){count} answer"));
+                let after = match &*format.after {
+                    "" => r"/\n{1,2}/?".into(),
+                    text => literal(text),
+                };
+                rules.push(format!("start: (reasoning {after}){count} answer"));
                 rules.push(format!(
                     "reasoning[lazy]: {start} TEXT {}",
                     literal(&format.end)
@@ -57,7 +61,12 @@ impl Grammar<'_> {
             }
         }
         if let Some(content) = &self.content {
-            rules.push(format!("content: {}", content.rule()?));
+            let header = self.reasoning.map_or("", |it| &it.format.before_content);
+            rules.push(format!(
+                "content: {} ({})",
+                literal(header),
+                content.rule()?
+            ));
         }
         if let Some(calls) = &self.calls {
             let may_follow_text =
@@ -103,7 +112,7 @@ impl Calls<'_> {
         let (format, opening) = (self.format, self.format.opening());
         let text = if may_follow_text { "TEXT" } else { "" };
         let mut rules = vec![format!("opening[lazy]: {text} {}", literal(opening))];
-        if format.parameter.is_some() {
+        if !format.has_json_arguments() {
             rules.push("calls: opening TEXT".into());
             return Ok(rules);
         }

@@ -112,6 +112,27 @@ fn reasoning_is_free_up_to_its_marker_but_cannot_end_the_answer() {
 }
 
 #[test]
+fn content_goes_into_the_final_channel() {
+    let format = BUILT_IN
+        .reasoning
+        .iter()
+        .map(|it| &it.format)
+        .find(|it| !it.after.is_empty())
+        .unwrap();
+    let reasoning = ReasoningParser::new(format, "");
+    let guide = &mut guide(&Grammar {
+        reasoning: Some(&reasoning),
+        ..content(Constraint::Choice(vec!["a".into(), "b".into()]))
+    });
+    let (thought, said) = (
+        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant",
+        "<|channel|>final<|message|>b",
+    );
+    assert!(accepts(guide, said) && accepts(guide, &[thought, said].concat()));
+    assert!(!accepts(guide, "b") && !accepts(guide, &[thought, "b"].concat()));
+}
+
+#[test]
 fn whatever_the_grammar_of_a_format_allows_is_parsed_as_calls() {
     let one = json!({"type": "object", "properties": {"a": {"enum": ["}", 1]}}, "required": ["a"], "additionalProperties": false});
     let schemas = Schemas::from_iter(["f", "f_all"].map(|name| (name.into(), one.clone())));
@@ -124,7 +145,7 @@ fn whatever_the_grammar_of_a_format_allows_is_parsed_as_calls() {
         .tool_calls
         .iter()
         .map(|entry| &entry.format)
-        .filter(|it| it.parameter.is_none());
+        .filter(|it| it.has_json_arguments());
     for format in formats.chain([&plain]) {
         let calls = Calls {
             format,

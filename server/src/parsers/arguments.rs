@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use super::formats::ToolCallFormat;
+use super::literal::Literal;
+
 /// The JSON schema of each tool's arguments, by the tool's name.
 pub type Schemas = Map<String, Value>;
 
@@ -21,6 +24,7 @@ pub enum Scan {
 pub enum Arguments {
     Json(Json),
     Tagged(Tagged),
+    Literal(Literal),
 }
 
 #[derive(Clone, Default)]
@@ -34,6 +38,7 @@ pub struct Json {
 #[derive(Clone)]
 pub struct Tagged {
     markers: Arc<[String; 3]>,
+    format: Arc<ToolCallFormat>,
     schemas: Arc<Schemas>,
     /// Which of the markers comes next.
     awaited: usize,
@@ -42,21 +47,29 @@ pub struct Tagged {
 }
 
 impl Arguments {
-    pub fn new(markers: Option<[String; 3]>, schemas: Schemas) -> Self {
-        markers.map_or(Self::Json(Json::default()), |markers| {
-            Self::Tagged(Tagged {
-                markers: markers.into(),
-                schemas: schemas.into(),
-                awaited: 0,
-                key: String::new(),
-                text: String::new(),
+    pub fn new(format: &ToolCallFormat, schemas: Schemas) -> Self {
+        if let Some(literal) = &format.literal {
+            return Self::Literal(Literal::new(literal.clone()));
+        }
+        format
+            .parameter
+            .clone()
+            .map_or(Self::Json(Json::default()), |markers| {
+                Self::Tagged(Tagged {
+                    markers: markers.into(),
+                    format: format.clone().into(),
+                    schemas: schemas.into(),
+                    awaited: 0,
+                    key: String::new(),
+                    text: String::new(),
+                })
             })
-        })
     }
 
     pub fn push(&mut self, letter: char, tool: Option<&str>, json: &mut String) -> Scan {
         match self {
             Self::Json(scanner) => scanner.push(letter, json),
+            Self::Literal(scanner) => scanner.push(letter, json),
             Self::Tagged(scanner) => scanner.push(letter, tool.unwrap_or_default(), json),
         }
     }
@@ -104,9 +117,14 @@ impl Tagged {
             0 => {}
             1 => self.key = text.trim().into(),
             _ => {
-                // The template sets a value on lines of its own.
-                let text = text.strip_prefix('\n').unwrap_or(text);
-                let text = text.strip_suffix('\n').unwrap_or(text);
+                let mut openings = self.format.before_value.iter();
+                let mut text = openings
+                    .find_map(|it| text.trim_start().strip_prefix(it))
+                    .unwrap_or(text);
+                if self.format.value_on_own_lines {
+                    text = text.strip_prefix('\n').unwrap_or(text);
+                    text = text.strip_suffix('\n').unwrap_or(text);
+                }
                 let schema = self
                     .schemas
                     .get(tool)

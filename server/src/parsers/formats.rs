@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use shardwright_runtime::{Error, Result};
 
+use super::literal::LiteralFormat;
 use super::pattern::{Part, parts};
 
 const MAX_FILE_BYTES: u64 = 1 << 16;
@@ -38,6 +39,26 @@ pub struct Entry<F> {
 pub struct ReasoningFormat {
     pub start: String,
     pub end: String,
+    /// For a model that writes channels: what comes between the reasoning and anything else, and before content.
+    #[serde(default)]
+    pub after: String,
+    #[serde(default)]
+    pub before_content: String,
+    /// Further markers that are no part of an answer.
+    #[serde(default)]
+    pub dropped: Vec<String>,
+    /// The key under which the template wants an earlier message's reasoning, if it is an unusual one.
+    pub key: Option<String>,
+}
+
+impl ReasoningFormat {
+    /// What is left out of an answer.
+    pub fn headers(&self) -> impl Iterator<Item = &String> + Clone {
+        [&self.after, &self.before_content]
+            .into_iter()
+            .chain(&self.dropped)
+            .filter(|it| !it.is_empty())
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -52,6 +73,10 @@ pub struct ToolCallFormat {
     pub leads: bool,
     /// For arguments that are no JSON: what comes before a key, between it and its value, and after that.
     pub parameter: Option<[String; 3]>,
+    /// One of these may stand before such a value.
+    pub before_value: Vec<String>,
+    pub value_on_own_lines: bool,
+    pub literal: Option<LiteralFormat>,
     id: Option<String>,
 }
 
@@ -65,9 +90,15 @@ impl Format for ReasoningFormat {
     const KIND: &str = "reasoning parser";
 
     fn check(&self) -> Result<(), &'static str> {
-        match [&self.start, &self.end].into_iter().all(|it| is_marker(it)) {
+        match [&self.start, &self.end]
+            .into_iter()
+            .chain(self.headers())
+            .all(|it| is_marker(it))
+        {
             true => Ok(()),
-            false => Err("`start` and `end` need text, with no white space around it"),
+            false => {
+                Err("`start`, `end` and any other marker need text, with no white space around it")
+            }
         }
     }
 }
@@ -79,7 +110,8 @@ impl Format for ToolCallFormat {
         let count = |text: &str, part| parts(text).into_iter().filter(|it| *it == part).count();
         let ends_words = |call: &String| {
             let parts = parts(call);
-            let is_ended = |at: usize| matches!(parts.get(at + 1), Some(Part::Char(_)));
+            let is_ended =
+                |at: usize| matches!(parts.get(at + 1), Some(Part::Char(_) | Part::Arguments));
             (0..parts.len()).all(|at| !matches!(parts[at], Part::Name | Part::Id) || is_ended(at))
         };
         if self
@@ -103,8 +135,10 @@ impl Format for ToolCallFormat {
             Err("only `calls` and `id` may hold a `$`")
         } else if self.opening().is_empty() {
             Err("`start`, or else the first of `calls`, must begin with a marker")
-        } else if !self.parameter.iter().flatten().all(|it| is_marker(it)) {
-            Err("each part of `parameter` needs text, with no white space around it")
+        } else if !self.argument_markers().all(|it| is_marker(it)) {
+            Err(
+                "each part of `parameter`, `before_value` and `quotes` needs text, with no white space around it",
+            )
         } else {
             Ok(())
         }
@@ -144,7 +178,21 @@ impl ToolCallFormat {
         self.calls
             .iter()
             .chain(around)
-            .chain(self.parameter.iter().flatten())
+            .chain(self.argument_markers())
+    }
+
+    fn argument_markers(&self) -> impl Iterator<Item = &String> {
+        let quotes = self.literal.iter().flat_map(|literal| &literal.quotes);
+        self.parameter
+            .iter()
+            .flatten()
+            .chain(&self.before_value)
+            .chain(quotes)
+    }
+
+    /// Only then can a grammar hold the arguments to a schema.
+    pub fn has_json_arguments(&self) -> bool {
+        self.parameter.is_none() && self.literal.is_none()
     }
 
     /// Some templates take only ids of their own form. `index` counts the calls of the whole conversation.

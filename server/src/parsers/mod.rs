@@ -2,6 +2,7 @@
 
 mod arguments;
 mod formats;
+mod literal;
 mod pattern;
 mod reasoning;
 #[cfg(test)]

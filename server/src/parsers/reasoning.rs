@@ -38,6 +38,17 @@ impl ReasoningParser {
     /// Adds to `reasoning`, and returns what belongs to the answer.
     pub fn push(&mut self, text: &str, is_last: bool, reasoning: &mut String) -> String {
         self.held += text;
+        let mut answer = String::new();
+        loop {
+            let unread = self.held.len();
+            answer += &self.advance(is_last, reasoning);
+            if self.state != Reasoning::Started || self.held.len() == unread {
+                return answer;
+            }
+        }
+    }
+
+    fn advance(&mut self, is_last: bool, reasoning: &mut String) -> String {
         if self.state == Reasoning::MayStart {
             let text = self.held.trim_start();
             match text.strip_prefix(&self.format.start) {
@@ -61,7 +72,39 @@ impl ReasoningParser {
             self.enter(Reasoning::Ended, rest.into());
             self.drop_line_breaks();
         }
-        mem::take(&mut self.held)
+        self.without_headers(is_last)
+    }
+
+    /// Takes what is settled of the answer. In a format with channels, the reasoning may start again.
+    fn without_headers(&mut self, is_last: bool) -> String {
+        if self.format.headers().next().is_none() {
+            return mem::take(&mut self.held);
+        }
+        let (held, format) = (mem::take(&mut self.held), &self.format);
+        let (mut answer, mut rest) = (String::new(), &*held);
+        while let Some(letter) = rest.chars().next() {
+            if let Some(thought) = rest.strip_prefix(&format.start) {
+                self.enter(Reasoning::Started, thought.into());
+                return answer;
+            } else if let Some(after) = format
+                .headers()
+                .find_map(|header| rest.strip_prefix(header))
+            {
+                rest = after;
+            } else if !is_last
+                && format
+                    .headers()
+                    .chain([&format.start])
+                    .any(|marker| marker.starts_with(rest))
+            {
+                break;
+            } else {
+                answer.push(letter);
+                rest = &rest[letter.len_utf8()..];
+            }
+        }
+        self.held = rest.into();
+        answer
     }
 
     fn enter(&mut self, state: Reasoning, rest: String) {

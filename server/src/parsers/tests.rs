@@ -6,7 +6,7 @@ use super::formats::Format;
 use super::*;
 
 /// A piece of each family's template, and how its model says "Sure." and calls `f` and `g`.
-const FAMILIES: [(&str, &str); 11] = [
+const FAMILIES: [(&str, &str); 17] = [
     (
         r#"<tool_call>\n{"name": "#,
         "Sure.\n<tool_call>\n{\"name\": \"f\", \"arguments\": A}\n</tool_call>\n<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>",
@@ -50,6 +50,30 @@ const FAMILIES: [(&str, &str); 11] = [
     (
         r#"<|start_header_id|>"parameters": "#,
         r#"{"name": "f", "parameters": A}; {"type": "function", "name": "g", "parameters": {}}"#,
+    ),
+    (
+        "<tool_call><arg_key>",
+        "Sure.\n<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>[1, {\"é\": null}]</arg_value>\n<arg_key>b</arg_key><arg_value>\"}\\</arg_value>\n</tool_call><tool_call>g</tool_call>",
+    ),
+    (
+        "<minimax:tool_call>",
+        "Sure.\n<minimax:tool_call>\n<invoke name=\"f\">\n<parameter name=\"a\">[1, {\"é\": null}]</parameter>\n<parameter name=\"b\">\"}\\</parameter>\n</invoke>\n<invoke name=\"g\">\n</invoke>\n</minimax:tool_call>",
+    ),
+    (
+        "｜DSML｜function_calls",
+        "Sure.\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"a\" string=\"false\">[1, {\"é\": null}]</｜DSML｜parameter>\n<｜DSML｜parameter name=\"b\" string=\"true\">\"}\\</｜DSML｜parameter>\n</｜DSML｜invoke>\n<｜DSML｜invoke name=\"g\">\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+    ),
+    (
+        "<|tool_call>call:",
+        r#"Sure.<|tool_call>call:f{a:[1,{é:null}],b:<|"|>"}\<|"|>}<tool_call|><|tool_call>call:g{}<tool_call|>"#,
+    ),
+    (
+        "[func_name1(",
+        r#"[f(a=(1, {'\u00e9': None},), b='"}\\'), g()]"#,
+    ),
+    (
+        "<|channel|>commentary to=functions.",
+        "Sure.<|channel|>commentary to=functions.f <|constrain|>json<|message|>A to=functions.g<|channel|>commentary json<|message|>{}",
     ),
 ];
 const ARGUMENTS: &str = r#"{"a": [1, {"é": null}], "b": "\"}\\"}"#;
@@ -140,6 +164,7 @@ fn what_is_no_call_stays_content() {
         ),
         (hermes, "Write <tool_call> first. <tool_call>{\"name\": \"f"),
         (llama, r#"{"name": "Ada", "age": 36}"#),
+        ("[func_name1(", "[see(above)] and [1]"),
         (llama, r#"For example {"name": "f", "parameters": {}}"#),
     ] {
         assert_eq!(
@@ -199,6 +224,42 @@ fn the_prompt_says_whether_reasoning_has_started() {
 }
 
 #[test]
+fn channels_are_told_apart() {
+    let template = "<|channel|>analysis <|channel|>commentary to=functions.";
+    let (thought, next) = (
+        "<|channel|>analysis<|message|>hm",
+        "<|end|><|start|>assistant",
+    );
+    let (said, called) = (
+        "<|channel|>final<|message|>a < b",
+        "<|channel|>commentary to=functions.g<|message|>{}",
+    );
+    for (messages, reasoning, content, calls) in [
+        (vec![thought, said], "hm", "a < b", 0),
+        (vec![said], "", "a < b", 0),
+        (
+            vec![
+                thought,
+                "<|channel|>commentary<|message|>Wait.",
+                thought,
+                called,
+            ],
+            "hmhm",
+            "Wait.",
+            1,
+        ),
+    ] {
+        let output = messages.join(next);
+        let parsed = parse(template, "<|start|>assistant", &output);
+        assert_eq!(
+            (&*parsed.reasoning, &*parsed.content, parsed.calls.len()),
+            (reasoning, content, calls)
+        );
+        check_parsers(&Vec::from_iter(output.split_inclusive(|_| true)));
+    }
+}
+
+#[test]
 fn a_cut_at_any_place_changes_nothing() {
     for (_, output) in outputs() {
         let output = format!("<think>\nhm\n</think>\n\n{output}");
@@ -213,8 +274,8 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(200) })]
 
     #[test]
-    fn scraps_of_calls_and_reasoning_stream_as_they_parse(scraps in prop::collection::vec((0..13usize, 0..200usize, 0..90usize), 0..8)) {
-        let texts = Vec::from_iter(outputs().map(|it| it.1).chain(["<think>\n\n</think>\n".into(), "[THINK][/THINK]".into()]));
+    fn scraps_of_calls_and_reasoning_stream_as_they_parse(scraps in prop::collection::vec((0..20usize, 0..200usize, 0..90usize), 0..8)) {
+        let texts = Vec::from_iter(outputs().map(|it| it.1).chain(["<think>\n\n</think>\n".into(), "[THINK][/THINK]".into(), "<|channel|>analysis<|message|>\n<|end|><|start|>assistant<|channel|>final<|message|>".into()]));
         let cut = |(text, start, length): (usize, usize, usize)| {
             String::from_iter(texts[text].chars().skip(start.saturating_sub(100)).take(length))
         };

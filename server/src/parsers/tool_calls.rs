@@ -27,7 +27,7 @@ pub struct ToolCallParser {
 
 impl ToolCallParser {
     pub fn new(format: &ToolCallFormat, schemas: Schemas, most_calls: usize) -> Self {
-        let scanner = Arguments::new(format.parameter.clone(), schemas);
+        let scanner = Arguments::new(format, schemas);
         let calls_after =
             |text: &String| Vec::from_iter(format.calls.iter().map(|call| text.clone() + call));
         let patterns = [

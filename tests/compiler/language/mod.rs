@@ -6,7 +6,9 @@ mod diffusion;
 mod experts;
 mod externs;
 mod scans;
+mod shaping;
 mod splitting;
+mod stateful;
 
 use shardwright_runtime::{Architecture, Checkpoint, Device, Engine, Mapping, Request, Result};
 

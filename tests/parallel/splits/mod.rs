@@ -232,6 +232,95 @@ fn edited(case: &str, edit: impl FnOnce(&mut Value, &mut Tensors)) -> (TempDir, 
 }
 
 #[test]
+fn a_sequence_that_outgrows_longropes_short_context_is_read_again() {
+    for pp in [1, 3] {
+        let mut engine = Engine::load(
+            &reference("phi3"),
+            shardwright::models::ALL,
+            &degrees(1, pp),
+        )
+        .unwrap();
+        let mut asked = Request::new((3..62).collect(), 12);
+        asked.logprobs = Some(0);
+        let mut tokens = asked.prompt.clone();
+        for event in support::events_of(&mut engine, &[asked]).concat() {
+            let Some((token, found)) = event.token.zip(event.logprobs) else {
+                continue;
+            };
+            let logits = support::logits_of(&mut engine, tokens.clone())
+                .pop()
+                .unwrap();
+            let expected = logits[token as usize] - support::log_sum_exp(&logits);
+            assert!(
+                (found.logprob - expected).abs() < 1e-4,
+                "at {}",
+                tokens.len()
+            );
+            tokens.push(token);
+        }
+        assert_eq!(tokens.len(), 71);
+    }
+}
+
+#[test]
+fn a_multimodal_checkpoint_runs_as_its_text_model() {
+    let requests = [request((3..30).collect())];
+    for (case, model_type, trunk, head) in [
+        (
+            "gemma3",
+            "gemma3",
+            "language_model.model.",
+            "language_model.lm_head",
+        ),
+        ("gemma4", "gemma4", "model.language_model.", "lm_head"),
+        (
+            "llama4",
+            "llama4",
+            "language_model.model.",
+            "language_model.lm_head",
+        ),
+        (
+            "ministral3",
+            "mistral3",
+            "language_model.model.",
+            "language_model.lm_head",
+        ),
+        ("mistral", "mistral3", "model.language_model.", "lm_head"),
+        ("qwen3.5", "qwen3_5", "model.language_model.", "lm_head"),
+        (
+            "qwen3.5-moe",
+            "qwen3_5_moe",
+            "model.language_model.",
+            "lm_head",
+        ),
+    ] {
+        let (_folder, nested) = edited(case, |config, tensors| {
+            *config = json!({"model_type": model_type, "text_config": config.clone(), "vision_config": {"hidden_size": 3}});
+            let rename = |name: String| {
+                name.replacen("model.", trunk, 1)
+                    .replacen("lm_head", head, 1)
+            };
+            *tensors = std::mem::take(tensors)
+                .into_iter()
+                .map(|(name, it)| (rename(name), it))
+                .collect();
+            tensors.insert("vision_tower.weight".into(), (vec![1], vec![f32::NAN]));
+        });
+        assert_same(
+            &run(&nested, &degrees(2, 1), &requests),
+            &run(&reference(case), &degrees(1, 1), &requests),
+        );
+    }
+}
+
+#[test]
+fn a_key_that_nothing_reads_is_named() {
+    let (_folder, checkpoint) = edited("mixtral", |config, _| config["sliding_widow"] = json!(4));
+    let engine = Engine::load(&checkpoint, shardwright::models::ALL, &degrees(1, 1)).unwrap();
+    assert_eq!(engine.summary().unread_keys, ["sliding_widow"]);
+}
+
+#[test]
 fn each_of_eight_heads_reads_its_own_of_four_keys_on_three_ranks() {
     let ((_folder, checkpoint), requests) = (edited("llama", |_, _| {}), [request(vec![5, 0, 9])]);
     let heads = ["num_attention_heads", "num_key_value_heads"];

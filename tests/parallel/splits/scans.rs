@@ -162,3 +162,69 @@ fn rolling_back_leaves_no_trace_in_the_state() {
         assert_eq!(tokens, expected[2..]);
     }
 }
+
+#[test]
+fn a_prefix_is_reused_from_a_snapshot_of_the_state() {
+    let (first, other) = (prompt(300, 0), prompt(300, 1));
+    let forked = |shared: usize, len: usize| [&first[..shared], &other[shared..len]].concat();
+    // A chat's turns; then prompts that share a start, of which the first takes the snapshot.
+    let turns = [
+        (first[..70].to_vec(), 0),
+        (first[..200].to_vec(), 64),
+        (first[..260].to_vec(), 192),
+        (forked(130, 290), 64),
+        (forked(140, 200), 128),
+    ];
+    for (case, tp, pp) in [(HYBRID, 1, 1), (HYBRID, 2, 3), ("mamba-uneven", 2, 1)] {
+        let mut engines = [true, false].map(|caches| {
+            let mut options = degrees(tp, pp);
+            (options.prefix_caching, options.max_length, options.chunk) = (caches, None, 50);
+            Engine::load(&reference(case), models::ALL, &options).unwrap()
+        });
+        // Without pages, nothing tells where two prompts part.
+        for (prompt, reused) in &turns[..if case == HYBRID { 5 } else { 4 }] {
+            let mut request = Request::new(prompt.clone(), 6);
+            request.logprobs = Some(0);
+            let [cached, fresh] = engines
+                .each_mut()
+                .map(|engine| support::events_of(engine, std::slice::from_ref(&request)).concat());
+            assert_eq!(
+                (cached[0].cached_tokens, fresh[0].cached_tokens),
+                (*reused, 0),
+                "{case}"
+            );
+            assert_eq!(support::tokens_of(&cached), support::tokens_of(&fresh));
+            let logprobs = |events: &[shardwright::Event]| {
+                Vec::from_iter(
+                    events
+                        .iter()
+                        .flat_map(|it| Some(it.logprobs.as_ref()?.logprob)),
+                )
+            };
+            assert!(
+                shardwright::testing::relative_error(&logprobs(&cached), &logprobs(&fresh)) < 1e-5
+            );
+        }
+    }
+}
+
+#[test]
+fn sequences_that_crowd_the_snapshots_give_what_they_give_alone() {
+    let requests =
+        Vec::from_iter((0..12).map(|n| Request::new(prompt(60 + n * 37 % 150, n % 3), 5)));
+    let [cached, fresh] = [true, false].map(|caches| {
+        let mut options = degrees(1, 2);
+        (
+            options.prefix_caching,
+            options.max_length,
+            options.max_batch,
+        ) = (caches, None, 2);
+        options.cache_tokens = Some(6 * 64);
+        Vec::from_iter(
+            run(&reference(HYBRID), &options, &requests)
+                .into_iter()
+                .map(|it| it.tokens),
+        )
+    });
+    assert_eq!(cached, fresh);
+}

@@ -47,6 +47,7 @@ config {{ rope: Rope }}
 axis hidden = {hidden}
 axis small = {small}
 axis dim = 2 * {half_dim}
+axis pairs = {half_dim}
 {hint}axis vocab = {vocab}
 @shard(tp) axis inner = {inner}
 @shard(tp) axis kv = {kv}, group = {group}
@@ -55,6 +56,11 @@ block Expert(x: [tokens, hidden]) {{
     layer up: Linear[hidden -> inner]
     layer down: Linear[inner -> hidden](bias: true)
     down(silu(up(x)))
+}}
+
+block Bias(score, query, key) {{
+    weight table: [small, kv, group]
+    score * lookup(table, small, query - key) - 0.1 * position(group) * (query - key)
 }}
 
 block Part(index: int)(x: [tokens, hidden]) {{
@@ -141,7 +147,7 @@ impl Body<'_> {
         let (x, axes, f) = (&value.name, value.axes.clone(), self.choose(&FUNCTIONS));
         let (some, others): (Axes, Axes) = axes.iter().partition(|_| self.rng.bool());
         let over = some.join(", ");
-        let (text, axes) = match self.rng.u8(..16) {
+        let (text, axes) = match self.rng.u8(..19) {
             0..=3 => {
                 let to = self.choose(&SHAPES);
                 (self.product(&value, to), to.into())
@@ -209,6 +215,18 @@ impl Body<'_> {
                 let layer = self.declare("layer", &format!("CausalConv[{}](3)", axes.join(", ")));
                 (format!("{layer}({x})"), axes)
             }
+            15 if self.role != Role::Ending => (self.delta_rule(&value), QUERIES.into()),
+            16 if self.role != Role::Ending => (
+                format!("{x} * (1 + 0.1 * (position(tokens) % 3 == 1))"),
+                axes,
+            ),
+            17 if self.role != Role::Ending => {
+                let rows = self.projected(&value, &["small", "inner"]);
+                (
+                    format!("lookup({rows}, small, position(tokens) % 4)"),
+                    vec!["inner"],
+                )
+            }
             _ => (format!("{f}({x})"), axes),
         };
         self.bind(text, axes);
@@ -218,10 +236,28 @@ impl Body<'_> {
         let [mut q, mut k] = [self.projected(value, QUERIES), self.with_axes(KEYS)];
         let v = self.with_axes(KEYS);
         if self.rng.bool() {
-            [q, k] = [q, k].map(|heads| format!("rotate({heads}, rope)"));
+            let angles = self.choose(&["rope", "pow(100, -position(pairs) / size(pairs))"]);
+            [q, k] = [q, k].map(|heads| format!("rotate({heads}, {angles})"));
         }
         let window = self.choose(&["none", "4"]);
-        format!("causal_attention({q}, {k}, {v}, scale: 0.1, window: {window})")
+        let shaping = match self.rng.u8(..5) {
+            0 => "chunk: 3".into(),
+            1 => format!("sink: {}", self.declare("weight", "[kv, group]")),
+            2 => format!("score: {}", self.declare("layer", "Bias")),
+            _ => String::new(),
+        };
+        format!("causal_attention({q}, {k}, {v}, scale: 0.1, window: {window}, {shaping})")
+    }
+
+    fn delta_rule(&mut self, value: &Value) -> String {
+        let [v, q, k] = [
+            self.projected(value, QUERIES),
+            self.with_axes(KEYS),
+            self.with_axes(KEYS),
+        ];
+        let decayed = self.choose(&[QUERIES, &["kv", "group"]]);
+        let [decay, beta] = [self.with_axes(decayed), self.with_axes(&["kv", "group"])];
+        format!("delta_scan({q}, tanh({k}) / size(dim), {v}, -softplus({decay}), sigmoid({beta}))")
     }
 
     /// A matmul that is taken apart, and one whose input is put together.

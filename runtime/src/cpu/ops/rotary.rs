@@ -35,7 +35,7 @@ impl RopeCache {
         let width = self.frequencies.of_pair.len();
         self.tables.each_ref().map(|values| Rows {
             values,
-            rows: values.len() / width,
+            rows: values.len() / width.max(1),
             width,
             pitch: width,
         })

@@ -99,6 +99,8 @@ fn engine(pages: usize, chunk: usize) -> Engine {
 
 fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
     let summary = Summary {
+        short_context: None,
+        unread_keys: Vec::new(),
         max_length: 0,
         device: Device::Cpu,
         dtype: Dtype::F32,

@@ -9,7 +9,8 @@ pub use self::block::{Block, Call};
 pub use crate::checkpoint::ConfigFile;
 pub use crate::graph::model::{Axis, Embedding, Layer, Linear, Loader, Weight};
 pub use crate::graph::ops::{
-    Attention, Cache, CustomCall, CustomKernel, CustomOperands, CustomTactic, Mask, Softmax,
+    Attention, Cache, CustomCall, CustomKernel, CustomOperands, CustomTactic, Mask, Sequence,
+    Softmax,
 };
 pub use crate::graph::{Recorder, Rope, Tensor};
 

@@ -191,7 +191,7 @@ fn no_page_is_leaked_freed_twice_or_written_while_shared() {
     ];
     for (seed, groups) in (0..12).zip(kinds.iter().cycle()) {
         let mut world = World {
-            manager: BlockManager::new(&CacheGroups(groups.clone()), CAPACITY),
+            manager: BlockManager::new(&CacheGroups(groups.clone()), CAPACITY, false),
             holders: Vec::new(),
             memory: HashMap::new(),
             seed,
@@ -216,7 +216,7 @@ fn no_page_is_leaked_freed_twice_or_written_while_shared() {
 #[test]
 fn the_least_recently_used_page_goes_first_and_an_end_before_its_start() {
     let capacity = CacheCapacity { pages: 5, slots: 1 };
-    let mut manager = BlockManager::new(&CacheGroups(vec![CacheGroup::FULL]), capacity);
+    let mut manager = BlockManager::new(&CacheGroups(vec![CacheGroup::FULL]), capacity, false);
     let hashes = [0, 1, 2].map(|token| {
         PageHashes::new(None, false)
             .up_to(128, &[token; 128])
