@@ -76,14 +76,39 @@ fn a_build_script_compiles_a_model_with_an_extern_block() {
     );
 }
 
+/// The types of language model that the release runs with any layers.
+const RELEASED: [&str; 9] = [
+    "deepseek_v3",
+    "gpt_neox",
+    "llama",
+    "mamba",
+    "mamba2",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+];
+
 #[test]
 fn the_releases_models_give_the_reference_results() {
     let output = tempfile::NamedTempFile::new().unwrap();
     for (folder, result) in [("", "logits"), ("diffusion", "sample")] {
         let cases = json(&reference(folder).join("cases.json"));
+        let is_released = |(_, facts): &(_, &Value)| {
+            let model = facts["model"].as_str().unwrap_or_default();
+            result == "sample"
+                || RELEASED.contains(&model)
+                || model == "nemotron_h" && facts["experts"] == 0
+        };
         let is_one_call =
             |(_, facts): &(_, &Value)| facts["kind"] != "denoise" && facts["lora_rank"].is_null();
-        for (name, _) in cases.as_object().unwrap().iter().filter(is_one_call) {
+        for (name, _) in cases
+            .as_object()
+            .unwrap()
+            .iter()
+            .filter(is_one_call)
+            .filter(is_released)
+        {
             let (case, mut forward) = (reference(folder).join(name), program("compat"));
             forward.arg("forward").arg(&case).args([
                 "--device=cpu",

@@ -1,7 +1,7 @@
 """Times fla-core's gated delta rule in a CUDA graph, and prints microseconds for one layer as JSON.
 
 usage: fla_delta_rule.py CONFIG.json JOB..     A job is `decode:BATCH` or `prefill:TOKENS`.
-As in our op, q and k are normalised and the decay is known beforehand. Each layer has its own state.
+As in our op, q and k are normalised and the decay is known beforehand. Each layer has a state.
 """
 
 import json
@@ -22,13 +22,19 @@ def microseconds(config: dict[str, Any], job: str) -> float:
     rule = fused_recurrent_gated_delta_rule if kind == "decode" else chunk_gated_delta_rule
     key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
     key, value = config["linear_key_head_dim"], config["linear_value_head_dim"]
-    q, k = (torch.nn.functional.normalize(torch.randn(batch, tokens, key_heads, key), dim=-1).bfloat16() for _ in range(2))
+    q, k = (
+        torch.nn.functional.normalize(torch.randn(batch, tokens, key_heads, key), dim=-1).bfloat16()
+        for _ in range(2)
+    )
     v = torch.randn(batch, tokens, heads, value).bfloat16()
     decay, beta = -0.1 * torch.rand(batch, tokens, heads), torch.rand(batch, tokens, heads)
     states = [torch.randn(batch, heads, key, value) for _ in range(LAYERS)]
 
     def run() -> list[Any]:
-        return [rule(q, k, v, g=decay, beta=beta, initial_state=state, output_final_state=True) for state in states]
+        return [
+            rule(q, k, v, g=decay, beta=beta, initial_state=state, output_final_state=True)
+            for state in states
+        ]
 
     run()
     graph = torch.cuda.CUDAGraph()

@@ -252,7 +252,7 @@ fn check_and_emit_read_model_files() {
 #[test]
 fn doctor_and_cuda_agree_on_what_is_missing() {
     let report = stdout(Command::new(env!("CARGO_BIN_EXE_shardwright")).arg("doctor"));
-    for subject in ["models: llama", "driver: ", "NVRTC: ", "cuBLASLt: "] {
+    for subject in ["models: bloom", "driver: ", "NVRTC: ", "cuBLASLt: "] {
         assert!(report.contains(subject), "{report}");
     }
     if let Some(missing) = report

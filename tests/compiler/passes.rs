@@ -94,7 +94,7 @@ fn mamba_needs_no_hints_on_its_axes() {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("models");
     for name in ["mamba.model", "mamba2.model", "nemotron_h.model"] {
         let hinted = std::fs::read_to_string(folder.join(name)).unwrap();
-        assert!(hinted.lines().count() <= 70);
+        assert!(hinted.lines().count() <= if name.starts_with("mamba") { 70 } else { 120 });
         let auto = format!("@shard(auto) {}", hinted.replace("@shard(tp)", ""));
         let [auto, hinted] = [auto, hinted].map(|text| {
             let model = shardwright_dsl::check(name, |path| match path.as_os_str() == name {

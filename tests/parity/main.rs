@@ -255,7 +255,7 @@ fn what_is_not_implemented_is_refused() {
             "llama4",
             "num_experts_per_tok",
             json!(2),
-            "`num_experts_per_tok`",
+            "num_experts_per_tok == 1",
         ),
         (
             "gemma4",

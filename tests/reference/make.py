@@ -130,7 +130,14 @@ def sizes(model: Any) -> dict[str, int]:
 
     def first(*keys: str) -> int:
         stated = vars(model.config)
-        return next((stated.get(key) or getattr(model.config, key) for key in keys if key in stated or hasattr(model.config, key)), 0)
+        return next(
+            (
+                stated.get(key) or getattr(model.config, key)
+                for key in keys
+                if key in stated or hasattr(model.config, key)
+            ),
+            0,
+        )
 
     heads = first("num_attention_heads", "num_heads")
     has_experts = any(".experts." in name for name in model.state_dict())

@@ -17,10 +17,13 @@ from safetensors.torch import load_file
 HERE = Path(__file__).parent
 CASES = """llama llama-uneven mistral qwen2 qwen3 gpt-neox deepseek-v3 qwen3-moe qwen3-moe-stacked
     mamba-uneven mamba2-groups nemotron-h diffusion/flux2 diffusion/wan-t2v bloom deepseek-v2
-    deepseek-v32 gemma2 gemma3 gemma4 gemma4-moe glm4-moe gpt-oss llama4 minimax-m2 ministral3 mixtral
-    nemotron-h-moe phi3 qwen3-next qwen3.5 qwen3.5-moe smollm3""".split()
+    deepseek-v32 gemma2 gemma3 gemma4 gemma4-moe glm4-moe gpt-oss llama4 minimax-m2 ministral3
+    mixtral nemotron-h-moe phi3 qwen3-next qwen3.5 qwen3.5-moe smollm3""".split()
 # Without these, a config is refused or is for other inputs.
 NEEDED = {"model_type", "_class_name", "guidance_embeds"}
+# The same for single cases, where transformers would fill in one published model's RoPE.
+ALSO_NEEDED = dict.fromkeys(["gemma4", "gemma4-moe", "gpt-oss", "ministral3"], {"rope_parameters"})
+ALSO_NEEDED["phi3"] = {"max_position_embeddings", "original_max_position_embeddings"}
 MOST_WEIGHTS = 20_000_000
 KEPT_VALUES = 12
 Edit = dict[str, Any]
@@ -75,7 +78,7 @@ def entries(case: str, folder: Path) -> Iterator[tuple[Edit, list[float]]]:
         yield dict(set=keys), found
     for mode in ["absent", "null"]:
         harmless: list[str] = []
-        for key in sorted(base.keys() - NEEDED):
+        for key in sorted(base.keys() - NEEDED - ALSO_NEEDED.get(case, set())):
             found = last_values(folder, base, {mode: [key]})
             if found and math.dist(found, usual) > 0:
                 yield {mode: [key]}, found

@@ -40,6 +40,7 @@ pub use self::builtins::{Arguments, Function};
 pub use self::experts::ONLY_ROUTED;
 pub use self::item::{Item, Layer, Operand};
 pub use self::layer_calls::EMBED;
+pub use self::scores::LOOKUP;
 use crate::ast::{Definition, Name};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::Fixed;

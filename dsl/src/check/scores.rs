@@ -9,7 +9,6 @@ use crate::fixed::{Fixed, Literal};
 use crate::graph::{Element, Op, Statement, Type, ValueId};
 use crate::model::{Axis, AxisId, Contents, FieldId};
 use crate::primitive::{Operands, Primitive, Reads, Rule, Setting};
-use crate::primitives::LOOKUP;
 
 const PARAMETERS: [&str; 3] = ["score", "query", "key"];
 
@@ -22,6 +21,17 @@ static SCORE_ARGUMENT: Primitive = Primitive {
     effect: None,
     computes: false,
     rule: |shapes| Rule::needing_whole(shapes.of("q").last().copied()),
+};
+
+/// The one primitive that scores may pass through.
+pub static LOOKUP: Primitive = Primitive {
+    name: "lookup",
+    operands: Operands::Named(&["table", "index"]),
+    result: Some("found"),
+    reads: Reads::OwnRow,
+    effect: None,
+    computes: true,
+    rule: |shapes| Rule::needing_whole(shapes.named_axes()),
 };
 
 impl Checker<'_> {

@@ -1,6 +1,6 @@
 //! Taking an element by its index, and making a tensor of a list.
 
-use crate::check::{Arguments, Checker, Function, Item, Outcome};
+use crate::check::{Arguments, Checker, Function, Item, LOOKUP, Outcome};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::Kind;
 use crate::graph::{Element, Type};
@@ -17,16 +17,6 @@ pub(super) const TENSOR: Function = Function {
     required: &["list", "axis"],
     optional: &[],
     check: tensor,
-};
-
-pub static LOOKUP: Primitive = Primitive {
-    name: "lookup",
-    operands: Operands::Named(&["table", "index"]),
-    result: Some("found"),
-    reads: Reads::OwnRow,
-    effect: None,
-    computes: true,
-    rule: |shapes| Rule::needing_whole(shapes.named_axes()),
 };
 
 static LIST: Primitive = Primitive {

@@ -14,7 +14,6 @@ mod shapes;
 mod top_keys;
 
 pub use attention::CACHE;
-pub use lookup::LOOKUP;
 pub use rope::ROTATE;
 
 pub use crate::check::EMBED;

@@ -199,7 +199,9 @@ fn a_model_that_chooses_may_give_content_or_a_call() {
         "f".into(),
         json!({"type": "object", "additionalProperties": false}),
     )]);
-    let format = &BUILT_IN.tool_calls[1].format;
+    let format = &crate::parsers::choose(&BUILT_IN.tool_calls, Some("hermes"), "")
+        .unwrap()
+        .unwrap();
     let calls = || {
         Some(Calls {
             format,

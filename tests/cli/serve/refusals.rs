@@ -280,7 +280,7 @@ fn bad_flags_are_refused_and_those_of_vllm_work_or_name_ours() {
         ),
         ("--max-model-len 0", 2, "number of tokens"),
         ("--gpu-memory-utilization 90", 1, "at most 1"),
-        ("--tool-call-parser pythonic", 1, "hermes"),
+        ("--tool-call-parser granite", 1, "hermes"),
         (
             "--tool-call-parser calls.json",
             1,

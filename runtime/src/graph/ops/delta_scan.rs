@@ -100,10 +100,20 @@ impl Recorder {
             * size_of::<f32>()
             / self.dtype.size();
         let of_head = 3 * key.len.next_multiple_of(16) + 2 * DeltaScan::CHUNK + decays;
+        // The chunked form reads whole vectors, and is worth a copy.
+        let aligned = |x| {
+            self.narrow_matrix(x).map(|x| {
+                if x.is_aligned() || x.width % ROW_ALIGNMENT != 0 {
+                    x
+                } else {
+                    self.arrange(vec![(0, x)], x.width)
+                }
+            })
+        };
         self.push(Op::DeltaScan(DeltaScan {
-            q: self.narrow_matrix(q)?,
-            k: self.narrow_matrix(k)?,
-            v: self.narrow_matrix(v)?,
+            q: aligned(q)?,
+            k: aligned(k)?,
+            v: aligned(v)?,
             decay,
             beta,
             key_width: key.len,

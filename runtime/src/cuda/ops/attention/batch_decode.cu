@@ -220,11 +220,13 @@ DEVICE bool merge(Sums& sums, Partial* partials, u32* counters, int own, int fir
 }
 
 // A lane has single columns, so they pass through shared memory.
-DEVICE void write(const Sums& sums, Token& token, T* out, int heads, float scale, const Shaping& shaping, int first_head) {
+DEVICE void write(const Sums& sums, Token& token, T* out, int heads, float scale,
+                  const Shaping& shaping, int first_head) {
     T* const staged = reinterpret_cast<T*>(&token);
     UNROLL for (int which = 0; which < 2; which++) {
         if (Sums::head(which) >= heads) continue;
-        const float factor = scale / with_sink(Head(shaping, first_head + Sums::head(which)), sums.total[which], sums.largest[which]);
+        const float factor = scale / with_sink(Head(shaping, first_head + Sums::head(which)),
+                                               sums.total[which], sums.largest[which]);
         UNROLL for (int at = 0; at < 2 * DEPTHS; at++) {
             staged[Sums::head(which) * HEAD_WIDTH + Sums::column(at / 2, at % 2)] =
                 narrow<T>(sums.mixed[at / 2][at % 2 * 2 + which] * factor);
@@ -270,7 +272,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) batch_decode(PARAMS) {
                         k + row * K_PITCH + at.kv_head() * HEAD_WIDTH,
                         v + row * V_PITCH + at.kv_head() * HEAD_WIDTH,
                         writes ? keys + offset : nullptr, values + offset, scales);
-        Accumulator accumulator(own.token, IS_FP8 ? divisor * scales.keys : 1.0f, at.step == 0, Head(shaping, at.first_head() + min(int(threadIdx.x % 32 / 4), at.heads() - 1)), position);
+        Accumulator accumulator(
+            own.token, IS_FP8 ? divisor * scales.keys : 1.0f, at.step == 0,
+            Head(shaping, at.first_head() + min(int(threadIdx.x % 32 / 4), at.heads() - 1)),
+            position);
         UNROLL_BY(1) for (int key = at.key(); step < min(end, unit_end); step++, key += KEYS) {
             accumulator.score(stream.next<false>(), key);
             accumulator.mix(stream.next<true>());

@@ -78,9 +78,9 @@ struct Accumulator {
     P q[DEPTHS][2];
     // From the product of `q` and a cached key to that of the real ones.
     float to_dot;
-// That of the quad, and its position.
-Head head;
-int query;
+    // That of the quad, and its position.
+    Head head;
+    int query;
     float largest = NO_SCORE, total = 0.0f, mixed[DEPTHS][4] = {};
     P weights[KEYS / 8];
 
@@ -96,7 +96,9 @@ int query;
         mma(dots, rows, key, deeper);
     }
 
-    DEVICE Accumulator(const Token& token, float to_dot, bool sees_itself, const Head& head, int query) : to_dot(to_dot), head(head), query(query) {
+    DEVICE Accumulator(const Token& token, float to_dot, bool sees_itself, const Head& head,
+                       int query)
+        : to_dot(to_dot), head(head), query(query) {
         const int quad = threadIdx.x % 32 / 4;
         UNROLL for (int at = 0; at < 2 * DEPTHS; at++) {
             q[at / 2][at % 2] = pair_of(token.q[min(quad, HEADS - 1)], at / 2, at % 2);
@@ -118,7 +120,8 @@ int query;
     }
 
     // Weighs the visible positions of a panel that starts at `first`.
-    DEVICE void score(const Panel& keys, int first) { const int lane = threadIdx.x % 32, from = first_visible(query) - first, to = query - first;
+    DEVICE void score(const Panel& keys, int first) {
+        const int lane = threadIdx.x % 32, from = first_visible(query) - first, to = query - first;
         // Two sums for each eight keys, so that no product waits for the last.
         float dots[KEYS / 8][2][4] = {};
         UNROLL for (int chunk = 0; chunk < ROW_CHUNKS; chunk += 4) {
@@ -140,7 +143,9 @@ int query;
         UNROLL for (int at = 0; at < KEYS / 4; at++) {
             const int key = at / 2 * 8 + lane % 4 * 2 + at % 2;
             const float dot = (dots[at / 2][0][at % 2] + dots[at / 2][1][at % 2]) * to_dot;
-            scores[at] = (WINDOW == 0 || key >= from) && key < to ? score_of(head, dot, query, first + key) : -infinity();
+            scores[at] = (WINDOW == 0 || key >= from) && key < to
+                             ? score_of(head, dot, query, first + key)
+                             : -infinity();
             raised = fmaxf(raised, scores[at]);
         }
         if (__any_sync(ALL_LANES, raised > largest)) {

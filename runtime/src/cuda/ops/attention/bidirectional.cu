@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) bidirecti
     start_loading(stages[0], 0);
     Queries queries(q + i64(row) * Q_PITCH + head * HEAD_WIDTH, nullptr, query_count - row);
     const Head shaper(shaping, head);
-for (int key = 0, stage = 0; key < key_count; key += KEYS, stage ^= 1) {
+    for (int key = 0, stage = 0; key < key_count; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
         Keys::publish();
         __syncthreads();
@@ -51,5 +51,6 @@ for (int key = 0, stage = 0; key < key_count; key += KEYS, stage ^= 1) {
         queries.weigh();
         queries.mix(stages[stage].values);
     }
-    queries.write(out + (i64(row) * KV_HEADS * GROUP + head) * VALUE_WIDTH, query_count - row, shaper);
+    queries.write(out + (i64(row) * KV_HEADS * GROUP + head) * VALUE_WIDTH, query_count - row,
+                  shaper);
 }

@@ -37,17 +37,20 @@ struct Run {
     // Positions from `count` on read as zeros, since the cache may hold anything there.
     DEVICE void load(const Cached* first_key, const Cached* first_value, int count) {
         const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
-        const auto chunk_of = [&](const Cached* first, int pitch, int position, int chunk) { const bool present = position < count && chunk * CHUNK < pitch; return present ? load_cached(first + position * pitch + chunk * CHUNK)
-                           : CachedChunk{};
+        const auto chunk_of = [&](const Cached* first, int pitch, int position, int chunk) {
+            const bool present = position < count && chunk * CHUNK < pitch;
+            return present ? load_cached(first + position * pitch + chunk * CHUNK) : CachedChunk{};
         };
         UNROLL for (int half = 0; half < 2; half++) {
             UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
-                keys[half][index] = chunk_of(first_key, KEY_PITCH, 8 * half + quad, 4 * index + member);
+                keys[half][index] =
+                    chunk_of(first_key, KEY_PITCH, 8 * half + quad, 4 * index + member);
             }
         }
         UNROLL for (int which = 0; which < 4; which++) {
             UNROLL for (int index = 0; index < WIDTH_CHUNKS / 8; index++) {
-                values[which][index] = chunk_of(first_value, VALUE_PITCH, position(which), 8 * index + quad);
+                values[which][index] =
+                    chunk_of(first_value, VALUE_PITCH, position(which), 8 * index + quad);
             }
         }
     }
@@ -64,7 +67,8 @@ struct Accumulator {
     float mixed[WIDTH_CHUNKS / 8][CHUNK][2] = {};
 
     // Takes in the positions of a `run` that starts at `first`, from its `from` up to its `to`.
-    DEVICE void add(const Shared& shared, const Run& run, CacheScales scales, const Head& head, int query, int first, int from, int to) {
+    DEVICE void add(const Shared& shared, const Run& run, CacheScales scales, const Head& head,
+                    int query, int first, int from, int to) {
         const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
         float dots[2][4] = {};
         UNROLL for (int index = 0; index < WIDTH_CHUNKS / 4; index++) {
@@ -78,7 +82,9 @@ struct Accumulator {
         float scores[4], raised = largest;
         UNROLL for (int which = 0; which < 4; which++) {
             const bool visible = Run::position(which) >= from && Run::position(which) < to;
-            scores[which] = visible ? score_of(head, dots[which / 2][which % 2], query, first + Run::position(which)) : -infinity();
+            scores[which] = visible ? score_of(head, dots[which / 2][which % 2], query,
+                                               first + Run::position(which))
+                                    : -infinity();
             raised = fmaxf(raised, scores[which]);
         }
         raised = across_lanes<4>(raised, Largest());
@@ -161,7 +167,8 @@ struct Merged {
             mixed[index];
     }
 
-    DEVICE void write(T* out, const Head& head) const { const float scale = 1.0f / with_sink(head, total, largest);
+    DEVICE void write(T* out, const Head& head) const {
+        const float scale = 1.0f / with_sink(head, total, largest);
         UNROLL for (int index = 0; index < PER_LANE; index++) {
             if (column(index) < VALUE_WIDTH) out[column(index)] = narrow<T>(mixed[index] * scale);
         }
@@ -169,7 +176,8 @@ struct Merged {
 };
 
 // Merges the warps' partials for one head, and the new token if this block `has_new`.
-DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new, const Head& shaper, int position) {
+DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new, const Head& shaper,
+                          int position) {
     const int lane = threadIdx.x % 32;
     float dot = 0.0f;
     UNROLL for (int index = 0; index < Merged::PER_LANE; index++) {
@@ -242,14 +250,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     int first = origin + split * length + warp * RUN;
     const auto load_run = [&](Run& run, int start) {
         if (start >= end) return;
-        const i64 row = row_of(start); run.load(keys + row * KEY_PITCH, values + row * VALUE_PITCH, end - start);
+        const i64 row = row_of(start);
+        run.load(keys + row * KEY_PITCH, values + row * VALUE_PITCH, end - start);
     };
     const auto prefetch_run = [&](int start) {
         if (start >= end) return;
-        const i64 row = row_of(start); constexpr int HALF_LINE = 4 * PER_CHUNK<Cached>;
+        const i64 row = row_of(start);
+        constexpr int HALF_LINE = 4 * PER_CHUNK<Cached>;
         for (int at = lane * HALF_LINE; at < RUN * KEY_PITCH; at += 32 * HALF_LINE) {
             prefetch(keys + row * KEY_PITCH + at);
-if (KEY_PITCH <= VALUE_PITCH || at < RUN * VALUE_PITCH) prefetch(values + row * VALUE_PITCH + at);
+            if (KEY_PITCH <= VALUE_PITCH || at < RUN * VALUE_PITCH)
+                prefetch(values + row * VALUE_PITCH + at);
         }
     };
     UNROLL for (int held = 0; held < HELD_RUNS; held++) load_run(runs[held], first + held * STRIDE);
@@ -262,20 +273,25 @@ if (KEY_PITCH <= VALUE_PITCH || at < RUN * VALUE_PITCH) prefetch(values + row * 
                 k + row * K_PITCH + kv_head * HEAD_WIDTH, v + row * V_PITCH + kv_head * VALUE_WIDTH,
                 scales);
     if (split == 0 && in_group == 0) {
-        for (int column = threadIdx.x * 8; column < max(KEY_PITCH, VALUE_PITCH); column += THREADS * 8) {
+        for (int column = threadIdx.x * 8; column < max(KEY_PITCH, VALUE_PITCH);
+             column += THREADS * 8) {
             float elements[8];
             load(shared.k + column, elements);
-            if (column < KEY_PITCH) store_cached(keys + new_row * KEY_PITCH + column, elements, scales.keys);
+            if (column < KEY_PITCH)
+                store_cached(keys + new_row * KEY_PITCH + column, elements, scales.keys);
             load(shared.v + column, elements);
-            if (column < VALUE_PITCH) store_cached(values + new_row * VALUE_PITCH + column, elements, scales.values);
+            if (column < VALUE_PITCH)
+                store_cached(values + new_row * VALUE_PITCH + column, elements, scales.values);
         }
     }
 
     Accumulator accumulator;
-const Head of_quad(shaping, first_head + min(lane / 4, heads - 1)), of_warp(shaping, first_head + min(warp, heads - 1));
+    const Head of_quad(shaping, first_head + min(lane / 4, heads - 1)),
+        of_warp(shaping, first_head + min(warp, heads - 1));
     while (first < end) {
         UNROLL for (Run& run : runs) {
-            accumulator.add(shared, run, scales, of_quad, position, first, visible - first, end - first);
+            accumulator.add(shared, run, scales, of_quad, position, first, visible - first,
+                            end - first);
             first += STRIDE;
             load_run(run, first + (HELD_RUNS - 1) * STRIDE);
             prefetch_run(first + HELD_RUNS * STRIDE);

@@ -35,7 +35,8 @@ struct Stage {
 static_assert(2 * sizeof(Stage) == SHARED_BYTES);
 
 DEVICE void attend(const Tile tile, const T* q, const T* q_tails, const Memory& memory, T* out,
-                   const int* page_lists, CacheScales scales, const Shaping& shaping) { extern __shared__ Stage stages[];
+                   const int* page_lists, CacheScales scales, const Shaping& shaping) {
+    extern __shared__ Stage stages[];
     const int head = blockIdx.x % (KV_HEADS * GROUP), skipped = threadIdx.x / 32 * WARP_ROWS;
     const int end = tile.first_position + tile.rows;
     const int rows = tile.rows - skipped, position = tile.first_position + skipped;
@@ -58,7 +59,7 @@ DEVICE void attend(const Tile tile, const T* q, const T* q_tails, const Memory& 
                     q_tails + row * Q_TAIL_PITCH + head * TAIL_WIDTH, rows);
 
     const Head shaper(shaping, head);
-for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
+    for (int stage = 0; key < end; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
         finish_filling(stages[stage].keys, scales.keys);
         finish_filling(stages[stage].values, scales.values);

@@ -101,10 +101,12 @@ struct Queries {
     }
 
     // `query` and `key` are the positions of the first row and the first column.
-DEVICE void score(const Keys& keys, const Head& head, int query, int key) {
+    DEVICE void score(const Keys& keys, const Head& head, int query, int key) {
         each_score([](float& score, int, int) { score = 0.0f; });
         keys.score(scores, q);
-        each_score([&](float& score, int row, int column) { score = score_of(head, score, query + row, key + column); });
+        each_score([&](float& score, int row, int column) {
+            score = score_of(head, score, query + row, key + column);
+        });
     }
 
     // Turns the scores into weights, and rescales what has been mixed so far to match.
@@ -145,7 +147,9 @@ DEVICE void score(const Keys& keys, const Head& head, int query, int key) {
     DEVICE void write(T* first_row, int rows, const Head& head) {
         UNROLL for (int band = 0; band < BANDS; band++) {
             UNROLL for (int side = 0; side < 2; side++) {
-                const float scale = 1.0f / with_sink(head, across_lanes<4>(total[band][side], Sum()), largest[band][side]);
+                const float scale =
+                    1.0f /
+                    with_sink(head, across_lanes<4>(total[band][side], Sum()), largest[band][side]);
                 const i64 row = row_of(band, side);
                 if (row >= rows) continue;
                 UNROLL for (int fragment = 0; fragment < VALUE_FRAGMENTS; fragment++) {

@@ -141,12 +141,15 @@ struct Queries {
 
     // Turns the scores of the positions from `key` on into weights, still in f32.
     template <class Jobs>
-    DEVICE void weigh(const Jobs& jobs, const Job& job, const Head& head, int key) { pin(scores);
-// Converting each position would keep the unit busy that the exponentials need.
-const float first_query = job.first_position + row_of(0), first_key = key + threadIdx.x % 4 * 2;
+    DEVICE void weigh(const Jobs& jobs, const Job& job, const Head& head, int key) {
+        pin(scores);
+        // Converting each position would keep the unit busy that the exponentials need.
+        const float first_query = job.first_position + row_of(0),
+                    first_key = key + threadIdx.x % 4 * 2;
         UNROLL for (int index = 0; index < KEYS / 2; index++) {
             float& score = scores[index / 4][index % 4];
-score = score_of(head, score, first_query + index % 4 / 2 * 8, first_key + (index / 4 * 8 + index % 2));
+            score = score_of(head, score, first_query + index % 4 / 2 * 8,
+                             first_key + (index / 4 * 8 + index % 2));
         }
         if (jobs.hides_some(job, key)) {
             UNROLL for (int index = 0; index < KEYS / 2; index++) {
@@ -194,7 +197,8 @@ score = score_of(head, score, first_query + index % 4 / 2 * 8, first_key + (inde
     DEVICE void write(T* out, const Job& job, const Head& shaper) {
         pin(mixed);
         UNROLL for (int side = 0; side < 2; side++) {
-            const float scale = 1.0f / with_sink(shaper, across_lanes<4>(total[side], Sum()), largest[side]);
+            const float scale =
+                1.0f / with_sink(shaper, across_lanes<4>(total[side], Sum()), largest[side]);
             const i64 row = job.first_row + row_of(side);
             T* const head = out + (row * KV_HEADS * GROUP + job.head) * HEAD_WIDTH;
             UNROLL for (int first = 0; first < HEAD_WIDTH / 8; first += 4) {
@@ -230,13 +234,14 @@ DEVICE void clear_from(int count, Panel& values, int warpgroup) {
 }
 
 template <class Jobs>
-DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup, T* out, const Shaping& shaping) {
+DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup, T* out,
+                   const Shaping& shaping) {
     Cursor<1> q_at;
     Cursor<STAGES> keys_at, values_at;
     if (warpgroup == 1) pass_turn(warpgroup);
     each_job(jobs, [&](const Job& job) {
         Queries queries;
-const Head head(shaping, job.head);
+        const Head head(shaping, job.head);
         rings.q.wait(q_at);
         queries.load(shared);
         rings.keys.wait(keys_at);

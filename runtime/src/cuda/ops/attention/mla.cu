@@ -34,10 +34,13 @@ DEVICE void each_chunk(Visit visit) {
     }
 }
 
-// Positions from `count` on become zeros, since the cache may hold anything there. `row` is that of the first key, or in sparse attention that of the lane's.
+// Positions from `count` on become zeros, since the cache may hold anything there. `row` is that of
+// the first key, or in sparse attention that of the lane's.
 template <int FIRST, int WIDTH, int PITCH>
-DEVICE void start_loading(Line (&stage)[KEYS], const Cached* cache, i64 row, int count) { each_chunk<WIDTH>([&](int key, int column) {
-const Cached* const first_row = cache + (PICKS > 0 ? __shfl_sync(ALL_LANES, row, key) - key : row) * PITCH;
+DEVICE void start_loading(Line (&stage)[KEYS], const Cached* cache, i64 row, int count) {
+    each_chunk<WIDTH>([&](int key, int column) {
+        const Cached* const first_row =
+            cache + (PICKS > 0 ? __shfl_sync(ALL_LANES, row, key) - key : row) * PITCH;
         start_cached_copy(&stage[key][FIRST + column],
                           first_row + (key * PITCH + (column < PITCH ? column : 0)),
                           key < count && column < PITCH);
@@ -160,21 +163,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) mla(PARAMS) {
     if (first_page < 0 || start >= end) return leave_early();
 
     const auto row_of = [&](int key) -> i64 {
-if (PICKS > 0) key += threadIdx.x % KEYS;
-if (key >= end) return 0;
-if (PICKS > 0) key = max(0, min(int(picks[token * PICKS_PITCH + key]), positions[token]));
-return cache_row(page_lists[first_page + key / PAGE_TOKENS], 0, key);
-};
+        if (PICKS > 0) key += threadIdx.x % KEYS;
+        if (key >= end) return 0;
+        if (PICKS > 0) key = max(0, min(int(picks[token * PICKS_PITCH + key]), positions[token]));
+        return cache_row(page_lists[first_page + key / PAGE_TOKENS], 0, key);
+    };
     const auto start_stage = [&](int stage, i64 row, int key) {
-        start_loading<0, PADDED_VALUE_WIDTH, VALUE_PITCH>(shared.stages[stage],
-                                                          latents, row, end - key);
+        start_loading<0, PADDED_VALUE_WIDTH, VALUE_PITCH>(shared.stages[stage], latents, row,
+                                                          end - key);
         start_loading<PADDED_VALUE_WIDTH, DEPTH - PADDED_VALUE_WIDTH, KEY_PITCH>(
             shared.stages[stage], keys, row, end - key);
         end_copy_group();
     };
     // This step's own positions are not in the cache yet, but the rest can be on their way.
     if (PICKS > 0) wait_for_earlier_kernels();
-i64 row = row_of(start); for (int at = threadIdx.x * 8 * CHUNK; PICKS == 0 && at < KEYS * VALUE_PITCH; at += THREADS * 8 * CHUNK) {
+    i64 row = row_of(start);
+    for (int at = threadIdx.x * 8 * CHUNK; PICKS == 0 && at < KEYS * VALUE_PITCH;
+         at += THREADS * 8 * CHUNK) {
         prefetch(latents + row * VALUE_PITCH + at);
         if (at < KEYS * KEY_PITCH) prefetch(keys + row * KEY_PITCH + at);
     }

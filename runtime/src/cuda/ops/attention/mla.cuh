@@ -1,7 +1,8 @@
 // What the two kernels of absorbed latent attention share. Each head of a token has a query of
 // VALUE_WIDTH that meets the latents, and one of HEAD_WIDTH that meets the rotary keys.
 //
-// Given: HEADS, KEYS at a time, PADDED_VALUE_WIDTH, PARTIAL_BYTES, and the PICKS of sparse attention or 0.
+// Given: HEADS, KEYS at a time, PADDED_VALUE_WIDTH, PARTIAL_BYTES, and the PICKS of sparse
+// attention or 0.
 
 constexpr int BLOCK_HEADS = 16;
 constexpr int HEAD_BLOCKS = ceil_div(HEADS, BLOCK_HEADS);

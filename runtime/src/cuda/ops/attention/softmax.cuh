@@ -1,11 +1,14 @@
 // From a query's product with a key to that key's weight.
 //
-// Given: WINDOW, SCALE and SOFT_CAP, where a window or a cap of 0 means none. A window starts at a multiple of WINDOW_CHUNK. A Head, which has a sink if HAS_SINK, and a score function if IS_SCORED.
+// Given: WINDOW, SCALE and SOFT_CAP, where a window or a cap of 0 means none. A window starts at a
+// multiple of WINDOW_CHUNK. A Head, which has a sink if HAS_SINK, and a score function if
+// IS_SCORED.
 
 // Stands for the largest of no scores. Unlike minus infinity, it can be subtracted from itself.
 constexpr float NO_SCORE = -1e30f;
 
-// A score's weight is 2 to the power of `TO_EXPONENT` times it. Without a score function, that factor has the scale or the cap in it.
+// A score's weight is 2 to the power of `TO_EXPONENT` times it. Without a score function, that
+// factor has the scale or the cap in it.
 constexpr float LAST_FACTOR = SOFT_CAP > 0 ? SOFT_CAP : SCALE;
 constexpr float TO_EXPONENT = (IS_SCORED ? 1.0f : LAST_FACTOR) * LOG2_E;
 constexpr float TO_CAP = SCALE / (SOFT_CAP > 0 ? SOFT_CAP : 1.0f);

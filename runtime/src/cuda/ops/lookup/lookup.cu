@@ -1,6 +1,7 @@
 // A thread for each element of a lookup. An operand without an address is zeros.
 //
-// Given: THREADS, T, the types of an Entry and an Index, the LEN and STRIDE of the entries, and where an element lies `in_table` and `in_indices`.
+// Given: THREADS, T, the types of an Entry and an Index, the LEN and STRIDE of the entries, and
+// where an element lies `in_table` and `in_indices`.
 
 extern "C" __global__ void __launch_bounds__(THREADS) lookup(PARAMS) {
     let_next_kernel_start();

@@ -247,7 +247,9 @@ struct Pointwise {
     };
 
     template <class Visit>
-    DEVICE void each(Visit visit) { visit(Element{*this}); }
+    DEVICE void each(Visit visit) {
+        visit(Element{*this});
+    }
     DEVICE float scalar(int which) const { return scalars[which]; }
 };
 

@@ -1,8 +1,10 @@
 // The keys that a token's indexer picks, a block a token.
 //
-// The block scores a RUN of keys on the tensor cores, sorts them, and merges them into the best RUN so far. So it needs no memory that grows with the context.
+// The block scores a RUN of keys on the tensor cores, sorts them, and merges them into the best RUN
+// so far. So it needs no memory that grows with the context.
 //
-// Given: THREADS, the Weight type, HEADS, the READS of four chunks in a head, PICKS, RUN, Q_PITCH, WEIGHT_PITCH.
+// Given: THREADS, the Weight type, HEADS, the READS of four chunks in a head, PICKS, RUN, Q_PITCH,
+// WEIGHT_PITCH.
 
 constexpr int CHUNK = PER_CHUNK<T>, PADDED_HEADS = round_up(HEADS, 8);
 
@@ -14,13 +16,15 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-// One pass of a bitonic sort, which leaves stretches of `length` in order: the first as `descends` says, and then each the other way.
+// One pass of a bitonic sort, which leaves stretches of `length` in order: the first as `descends`
+// says, and then each the other way.
 DEVICE void merge(u64 (&ranks)[RUN], int length, bool descends) {
     for (int distance = length / 2; distance > 0; distance /= 2) {
         for (int pair = threadIdx.x; pair < RUN / 2; pair += THREADS) {
             const int low = 2 * pair - (pair & (distance - 1));
             const u64 first = ranks[low], second = ranks[low + distance];
-            if ((first < second) == (descends != bool(low & length))) ranks[low] = second, ranks[low + distance] = first;
+            if ((first < second) == (descends != bool(low & length)))
+                ranks[low] = second, ranks[low + distance] = first;
         }
         __syncthreads();
     }
@@ -33,15 +37,18 @@ DEVICE void score(const Shared& shared, const T* first_key, int first, int count
     UNROLL for (int at = 0; at < 2 * READS; at++) {
         const int key = at / READS * 8 + quad, column = (at % READS * 4 + member) * CHUNK;
         const bool present = first + key < count && column < KEY_PITCH;
-        keys[at / READS][at % READS] = present ? load_chunk(first_key + key * KEY_PITCH + column) : Chunk{};
+        keys[at / READS][at % READS] =
+            present ? load_chunk(first_key + key * KEY_PITCH + column) : Chunk{};
     }
     float totals[2] = {};
     UNROLL_BY(2) for (int head = 0; head < PADDED_HEADS; head += 8) {
         float dots[4] = {};
         UNROLL for (int read = 0; read < READS; read++) {
-            mma_chunks<T>(dots, keys[0][read], keys[1][read], load_chunk(&shared.q[head + quad][4 * read + member]));
+            mma_chunks<T>(dots, keys[0][read], keys[1][read],
+                          load_chunk(&shared.q[head + quad][4 * read + member]));
         }
-        UNROLL for (int at = 0; at < 4; at++) totals[at / 2] += shared.weights[head + 2 * member + at % 2] * fmaxf(dots[at], 0.0f);
+        UNROLL for (int at = 0; at < 4; at++) totals[at / 2] +=
+            shared.weights[head + 2 * member + at % 2] * fmaxf(dots[at], 0.0f);
     }
     UNROLL for (int side = 0; side < 2; side++) {
         const int key = 8 * side + quad;
@@ -66,8 +73,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) top_keys(PARAMS) {
     for (int at = threadIdx.x; at < PADDED_HEADS * WIDTH; at += THREADS) {
         const int head = at / WIDTH, column = at % WIDTH;
         const bool present = head < HEADS && column < HEAD_WIDTH;
-        reinterpret_cast<T*>(shared.q[head])[column] = present ? q[token * Q_PITCH + head * HEAD_WIDTH + column] : T{};
-        if (column == 0) shared.weights[head] = present ? widen(weights[token * WEIGHT_PITCH + head]) : 0.0f;
+        reinterpret_cast<T*>(shared.q[head])[column] =
+            present ? q[token * Q_PITCH + head * HEAD_WIDTH + column] : T{};
+        if (column == 0)
+            shared.weights[head] = present ? widen(weights[token * WEIGHT_PITCH + head]) : 0.0f;
     }
     for (int at = threadIdx.x; at < RUN; at += THREADS) shared.best[at] = 0;
     __syncthreads();
@@ -80,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) top_keys(PARAMS) {
         }
         __syncthreads();
         for (int length = 2; length <= RUN; length *= 2) merge(shared.fresh, length, false);
-        for (int at = threadIdx.x; at < RUN; at += THREADS) shared.best[at] = max(shared.best[at], shared.fresh[at]);
+        for (int at = threadIdx.x; at < RUN; at += THREADS)
+            shared.best[at] = max(shared.best[at], shared.fresh[at]);
         __syncthreads();
         merge(shared.best, RUN, true);
     }

@@ -1,4 +1,5 @@
-// Saves or restores a snapshot of a sequence's recurrent state. A row of the grid takes one layer's.
+// Saves or restores a snapshot of a sequence's recurrent state. A row of the grid takes one
+// layer's.
 //
 // Given: THREADS, the LENS of the layers' states, and their ALIGNMENT.
 
@@ -9,7 +10,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_states(PARAMS) {
     const i64 len = LENS[blockIdx.y];
     const float* __restrict__ const source = states + from * len;
     float* __restrict__ const target = states + to * len;
-    UNROLL_BY(8) for (i64 at = blockIdx.x * THREADS + threadIdx.x; at < len; at += gridDim.x * THREADS) {
+    UNROLL_BY(8)
+    for (i64 at = blockIdx.x * THREADS + threadIdx.x; at < len; at += gridDim.x * THREADS) {
         target[at] = source[at];
     }
 }
