@@ -20,7 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "flux",
         "flux2",
         "wan",
-        "gpt_neox",
+        "gemma4", "bloom", "deepseek_v32", "qwen3_next", "gpt_neox",
         "llama",
         "mamba",
         "mamba2",
@@ -33,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         Build::new(format!("../../models/{name}.model")).compile()?;
     }
     for name in [
-        "auto", "canvas", "dense", "maths", "nested", "routed", "stored",
+        "auto", "canvas", "shaped", "dense", "maths", "nested", "routed", "stored",
     ] {
         Build::new(format!("../models/{name}.model")).compile()?;
     }
