@@ -12,7 +12,7 @@ const BIASED: &str = shaped!(
     r#""head_width": 128, "score": "table", "sinks": true, "chunk": 200, "rotary": "per_token""#
 );
 const NARROW_VALUES: &str = shaped!(r#""head_width": 192, "value_width": 128, "sinks": true"#);
-const ATTENTIONS: [&str; 7] = [
+const ATTENTIONS: [&str; 8] = [
     BIASED,
     NARROW_VALUES,
     shaped!(r#""head_width": 64, "group_size": 12, "score": "alibi", "chunk": 7, "window": 70"#),
@@ -20,6 +20,7 @@ const ATTENTIONS: [&str; 7] = [
     shaped!(r#""head_width": 6, "value_width": 71, "score": "alibi", "sinks": true"#),
     shaped!(r#""mixer": "shared", "head_width": 64, "window": 9"#),
     shaped!(r#""mixer": "lookup""#),
+    shaped!(r#""head_width": 128, "score": "alibi", "sinks": true, "window": 300"#),
 ];
 const DELTA: &str = shaped!(r#""mixer": "delta", "head_width": 128"#);
 const BY_COLUMN: &str =
@@ -92,6 +93,7 @@ fn compiles() {
             &["hopper_causal", "batch_decode", "decode", "positions"][..],
         ),
         (NARROW_VALUES, Dtype::F16, 80, &["flash", "decode"]),
+        (ATTENTIONS[7], Dtype::Bf16, 90, &["hopper_causal"]),
         (ATTENTIONS[6], Dtype::F16, 80, &["lookup"]),
         (
             DELTA,

@@ -1,12 +1,15 @@
 //! An attention's score function. It is checked and fused as any maths is, on values that stand for all pairs of a
 //! query and a key. The runtime then hands those kernels to the attention, and never runs them by themselves.
 
+use std::collections::HashMap;
+
 use super::calls::Argument;
 use super::{Checker, Item, Operand, Outcome};
 use crate::ast::Name;
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Literal};
 use crate::graph::{Element, Op, Statement, Type, ValueId};
+use crate::maths::Math;
 use crate::model::{Axis, AxisId, Contents, FieldId};
 use crate::primitive::{Operands, Primitive, Reads, Rule, Setting};
 
@@ -36,7 +39,8 @@ pub static LOOKUP: Primitive = Primitive {
 
 impl Checker<'_> {
     /// `function` is an `fn`, or a layer of a block, which may have weights.
-    pub fn score(&mut self, function: &Operand, q: ValueId) -> Outcome<ValueId> {
+    /// Also says whether it only adds a bias that is linear in the key's position, as ALiBi does.
+    pub fn score(&mut self, function: &Operand, q: ValueId) -> Outcome<(ValueId, bool)> {
         let (span, start) = (function.span, self.draft.statements.len());
         let (mut axes, keys) = (self.ty(q).axes, self.key_axis());
         *axes.last_mut().expect("a row has an axis") = keys;
@@ -44,7 +48,7 @@ impl Checker<'_> {
             element: Element::Wide,
             axes,
         };
-        let mut arguments = Vec::new();
+        let (mut arguments, mut forms) = (Vec::new(), HashMap::new());
         for (index, name) in (0..).zip(PARAMETERS) {
             let settings = [
                 Setting::Axis(keys),
@@ -53,6 +57,10 @@ impl Checker<'_> {
             let value = self.primitive(&SCORE_ARGUMENT, &[q], settings, ty.clone(), span)?;
             self.model.values[value.0].name = Some(name.into());
             arguments.push(Item::Tensor(value).at(span));
+            forms.insert(
+                value,
+                [Form::Biased, Form::Constant, Form::Linear][index as usize],
+            );
         }
         let result = match &function.item {
             Item::Layer(layer)
@@ -103,7 +111,12 @@ impl Checker<'_> {
             return self.fail(error.related(span, "this is the score function"));
         }
         let result = self.floats(&result.at(span))?;
-        self.expect_axes(result, &ty.axes, span).map(|()| result)
+        classify(
+            &self.draft.statements[start + PARAMETERS.len()..],
+            &mut forms,
+        );
+        self.expect_axes(result, &ty.axes, span)
+            .map(|()| (result, forms.get(&result) == Some(&Form::Biased)))
     }
 
     /// Whether it can run inside attention, or else beforehand and for every token alike.
@@ -131,5 +144,50 @@ impl Checker<'_> {
             });
             AxisId(self.model.axes.len() - 1)
         })
+    }
+}
+
+/// How a value depends on the score and on the key's position.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Form {
+    Constant,
+    Linear,
+    /// The score, plus something linear.
+    Biased,
+    Other,
+}
+
+/// Adds the statements' results to `forms`, where a value that is absent is constant.
+fn classify(statements: &[Statement], forms: &mut HashMap<ValueId, Form>) {
+    use Form::*;
+    for statement in statements {
+        statement
+            .bodies
+            .iter()
+            .for_each(|body| classify(&body.statements, forms));
+        let of = |value: &ValueId| forms.get(value).copied().unwrap_or(Constant);
+        let inputs = Vec::from_iter(statement.inputs.iter().map(of));
+        let form = |index: usize| match (&statement.op, &inputs[..]) {
+            (Op::If(_), _) => match [0, 1].map(|arm| of(&statement.bodies[arm].results[index])) {
+                [a, b] if a == b || a.max(b) <= Linear => a.max(b),
+                _ => Other,
+            },
+            (Op::Math(Math::Add), &[a, b]) if a.min(b) <= Linear => a.max(b),
+            (Op::Math(Math::Subtract), &[a, b]) if b <= Linear => a.max(b),
+            (Op::Math(Math::Multiply), [Constant, Linear] | [Linear, Constant])
+            | (Op::Math(Math::Divide), [Linear, Constant])
+            | (Op::Math(Math::Negate), [Linear]) => Linear,
+            (Op::Math(Math::Cast), &[a]) => a,
+            _ if inputs.iter().all(|&form| form == Constant) => Constant,
+            _ => Other,
+        };
+        let outputs = Vec::from_iter(
+            statement
+                .outputs
+                .iter()
+                .enumerate()
+                .map(|(index, &value)| (value, form(index))),
+        );
+        forms.extend(outputs);
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::check::{Arguments, Checker, Function, Item, Outcome, every};
 use crate::diagnostic::Diagnostic;
-use crate::fixed::Kind;
+use crate::fixed::{Kind, Literal};
 use crate::graph::{Element, Type};
 use crate::model::{AxisId, Dimension};
 use crate::presets::Batching;
@@ -108,6 +108,7 @@ fn causal(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
             .map(|function| cx.score(function, q))
             .transpose()?,
     );
+    let (score, is_linear) = score.unzip();
     let cache = Type {
         element: Element::Cache,
         axes: keys,
@@ -121,6 +122,10 @@ fn causal(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
             [("sink", sink), ("score", score)]
                 .map(|(name, value)| Setting::tensor(name, value, &mut operands)),
         );
+        settings.push(Setting::Value(
+            "linear_bias",
+            Some(Literal::Bool(is_linear == Some(true)).into()),
+        ));
     }
     cx.primitive(primitive, &operands, settings, result, given.span)
         .map(Item::Tensor)

@@ -117,3 +117,46 @@ fn a_chunk_holds_only_its_own_pages() {
     let bytes = |chunk| engine(&keys(chunk), true, (1, 1), 64).summary().cache_bytes;
     assert!(50 * bytes("128") < bytes("null"));
 }
+
+#[test]
+fn only_a_bias_that_is_linear_in_the_key_is_marked_so() {
+    for (function, is_linear) in [
+        ("s + position(heads) * (k - q) / 2", true),
+        ("-k * exp(q) + s - 1", true),
+        ("if flag { s } else { s + k }", true),
+        ("2 * s + k", false),
+        ("k - s", false),
+        ("s + s", false),
+        ("s + k * k", false),
+        ("s + 1 / k", false),
+        ("s - abs(q - k)", false),
+        ("if flag { s } else { k }", false),
+        ("k", false),
+    ] {
+        let text = format!(
+            r#"model M: causal_lm for "m"
+            config {{ flag: bool }}
+            axis vocab = 4, heads = 2, dim = 2
+            fn f(s, q, k) {{ {function} }}
+            block M(ids: [tokens]) {{
+                layer embed: Embedding[vocab, (heads, dim)]
+                layer head: Linear[heads, dim -> vocab]
+                let x = embed(ids)
+                head(causal_attention(x, x, x, score: f))
+            }}"#
+        );
+        let rust = shardwright_dsl::check("m.model", |_| Ok(text.clone()))
+            .and_then(|model| {
+                shardwright_codegen::rust(&model, shardwright_codegen::DEFAULT_RUNTIME)
+            })
+            .unwrap_or_else(|errors| panic!("{errors}"));
+        let call = rust
+            .split("shaped_attention")
+            .nth(1)
+            .unwrap()
+            .split(';')
+            .next()
+            .unwrap();
+        assert_eq!(call.contains("true"), is_linear, "{function}");
+    }
+}

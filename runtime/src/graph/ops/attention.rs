@@ -60,6 +60,8 @@ pub(crate) struct Shaping {
     pub sink: Option<Operand>,
     /// Replaces each score, after the scale and the soft cap.
     pub score: Option<Score>,
+    /// Whether that only adds something that is linear in the key's position.
+    pub is_linear_bias: bool,
 }
 
 impl Shaping {
@@ -300,9 +302,11 @@ impl Recorder {
         chunk: Option<i64>,
         sink: Option<Tensor>,
         score: Option<Tensor>,
+        is_linear_bias: bool,
     ) -> Result<Tensor> {
         let axes = self.view(q).axes;
         let shaping = Shaping {
+            is_linear_bias,
             chunk: chunk.map(|chunk| chunk.max(0) as usize),
             heads: head_axes(&axes).iter().map(|axis| axis.len).collect(),
             sink: sink.map(|sink| Operand::new(&self.view(sink), head_axes(&axes), &[])),

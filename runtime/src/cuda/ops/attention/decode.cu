@@ -266,6 +266,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     UNROLL for (int held = 0; held < HELD_RUNS; held++) load_run(runs[held], first + held * STRIDE);
     prefetch_run(first + HELD_RUNS * STRIDE);
     const i64 new_row = row_of(position), row = tile.first_row;
+    if constexpr (!HEAD_IS_READY) wait_for_earlier_kernels();
+    const Head of_quad(shaping, first_head + min(lane / 4, heads - 1)),
+        of_warp(shaping, first_head + min(warp, heads - 1));
     turn.set(position);
     wait_for_earlier_kernels();
 
@@ -286,8 +289,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     }
 
     Accumulator accumulator;
-    const Head of_quad(shaping, first_head + min(lane / 4, heads - 1)),
-        of_warp(shaping, first_head + min(warp, heads - 1));
     while (first < end) {
         UNROLL for (Run& run : runs) {
             accumulator.add(shared, run, scales, of_quad, position, first, visible - first,

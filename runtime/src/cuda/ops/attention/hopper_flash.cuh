@@ -146,10 +146,22 @@ struct Queries {
         // Converting each position would keep the unit busy that the exponentials need.
         const float first_query = job.first_position + row_of(0),
                     first_key = key + threadIdx.x % 4 * 2;
+        // A linear bias costs one instruction for each score, since its `base` joins the largest
+        // score.
+        float base[2] = {}, slope[2] = {};
+        UNROLL for (int side = 0; side < 2 && IS_LINEAR_BIAS; side++) {
+            constexpr float FAR = 1 << 16;
+            const float query = first_query + 8 * side;
+            base[side] = linear_bias(head, query, first_key);
+            slope[side] =
+                (linear_bias(head, query, query + FAR) - linear_bias(head, query, query)) / FAR;
+        }
         UNROLL for (int index = 0; index < KEYS / 2; index++) {
+            const int side = index % 4 / 2, column = index / 4 * 8 + index % 2;
             float& score = scores[index / 4][index % 4];
-            score = score_of(head, score, first_query + index % 4 / 2 * 8,
-                             first_key + (index / 4 * 8 + index % 2));
+            score = IS_LINEAR_BIAS
+                        ? fmaf(slope[side], column, capped(score))
+                        : score_of(head, score, first_query + 8 * side, first_key + column);
         }
         if (jobs.hides_some(job, key)) {
             UNROLL for (int index = 0; index < KEYS / 2; index++) {
@@ -160,10 +172,11 @@ struct Queries {
             }
         }
         UNROLL for (int side = 0; side < 2; side++) {
-            float raised = largest[side];
+            float raised = IS_LINEAR_BIAS ? NO_SCORE : largest[side];
             UNROLL for (int index = 0; index < KEYS / 4; index++) {
                 raised = fmaxf(raised, scores[index / 2][2 * side + index % 2]);
             }
+            if constexpr (IS_LINEAR_BIAS) raised = fmaxf(raised + base[side], largest[side]);
             raised = across_lanes<4>(raised, Largest());
             if ((raised - largest[side]) * TO_EXPONENT <= SLACK) raised = largest[side];
             decay[side] = weight_of(largest[side], raised);
@@ -173,7 +186,8 @@ struct Queries {
         UNROLL for (int index = 0; index < KEYS / 2; index++) {
             const int side = index % 4 / 2;
             float& score = scores[index / 4][index % 4];
-            score = power_of_two(fmaf(score, TO_EXPONENT, -largest[side] * TO_EXPONENT));
+            const float shift = IS_LINEAR_BIAS ? base[side] - largest[side] : -largest[side];
+            score = power_of_two(fmaf(score, TO_EXPONENT, shift * TO_EXPONENT));
             total[side] += score;
         }
         pin(scores);

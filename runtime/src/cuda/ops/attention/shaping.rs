@@ -84,6 +84,11 @@ impl Lowering<'_> {
             .float("SOFT_CAP", softmax.soft_cap.unwrap_or(0.0))
             .flag("HAS_SINK", shaping.sink.is_some())
             .flag("IS_SCORED", shaping.score.is_some())
+            .flag("IS_LINEAR_BIAS", shaping.is_linear_bias)
+            .flag(
+                "HEAD_IS_READY",
+                shaping.operands().all(|it| it.buffer().is_none()),
+            )
             .line(format_args!(
                 "struct Shaping {{ const void* operands[{operands} + 1]; }};
 struct Head {{{fields}

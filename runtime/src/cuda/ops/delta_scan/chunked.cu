@@ -4,14 +4,32 @@
 // own, so warps need nothing of each other, and each result is the next product's left side as it
 // lies.
 //
-// Given: THREADS, and the STAGES of chunks that shared memory holds.
+// That chain is all that the kernel waits for, so further warps do the copying.
+//
+// Given: THREADS, the ROWS of the state in a block, and the STAGES of chunks that shared memory
+// holds.
 
-constexpr int ROWS = THREADS / 32 * 16, HEAD_BLOCKS = ceil_div(VALUE_WIDTH, ROWS);
+constexpr int HEAD_BLOCKS = ceil_div(VALUE_WIDTH, ROWS), MULTIPLIERS = ROWS / 16 * 32,
+              COPIERS = THREADS - MULTIPLIERS;
 constexpr int VECTOR = PER_CHUNK<T>, FACTORS = sizeof(Factors) / sizeof(T);
+
+// The two kinds of warp reach it from different places.
+DEVICE void meet() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+// Visits the token and the column of each vector that a copier has of so many columns.
+template <int COLUMNS, class Visit>
+DEVICE void each_vector(Visit visit) {
+    UNROLL for (int done = 0; done < CHUNK * COLUMNS; done += COPIERS * VECTOR) {
+        const u32 at = done + (threadIdx.x - MULTIPLIERS) * VECTOR;
+        if (CHUNK * COLUMNS % (COPIERS * VECTOR) == 0 || at < CHUNK * COLUMNS)
+            visit(at / COLUMNS, at % COLUMNS);
+    }
+}
 
 // The padding puts consecutive lines into different banks.
 struct alignas(16) Line {
     Factors factors;
+    // The results take their place.
     T v[ROWS], padding[8];
 };
 
@@ -21,19 +39,26 @@ struct Stage {
 
     // Tokens from `rows` on become zeros.
     DEVICE void start_loading(const Prepared* first, const T* v, int values, int rows) {
-        constexpr int LINE_VECTORS = (FACTORS + ROWS) / VECTOR;
-        UNROLL for (int done = 0; done < CHUNK * LINE_VECTORS; done += THREADS) {
-            const int token = (done + threadIdx.x) / LINE_VECTORS,
-                      column = (done + threadIdx.x) % LINE_VECTORS * VECTOR;
-            if (CHUNK * LINE_VECTORS % THREADS != 0 && token >= CHUNK) break;
-            const bool present = token < rows && column < FACTORS + values;
-            const T* const from = column < FACTORS
-                                      ? reinterpret_cast<const T*>(first + token * HEADS) + column
-                                      : v + i64(token) * V_PITCH + (column - FACTORS);
-            start_copy(reinterpret_cast<T*>(&lines[token]) + column, present ? from : v, present);
-        }
-        if (4 * threadIdx.x < PADDED_DECAYS)
-            start_copy(decays + 4 * threadIdx.x, first->decays + 4 * threadIdx.x, true);
+        each_vector<FACTORS>([&](int token, int column) {
+            const T* const from =
+                reinterpret_cast<const T*>(first + (token < rows ? token : 0) * HEADS);
+            start_copy(reinterpret_cast<T*>(&lines[token]) + column, from + column, token < rows);
+        });
+        each_vector<ROWS>([&](int token, int column) {
+            const bool present = token < rows && column < values;
+            start_copy(lines[token].v + column, v + (present ? i64(token) * V_PITCH + column : 0),
+                       present);
+        });
+        const int at = 4 * (threadIdx.x - MULTIPLIERS);
+        if (at < PADDED_DECAYS) start_copy(decays + at, first->decays + at, true);
+    }
+
+    // A copier writes the vectors that it loads, so it needs no barrier between the two.
+    DEVICE void write(T* out, int values, int rows) const {
+        each_vector<ROWS>([&](int token, int column) {
+            if (token < rows && column < values)
+                copy<VECTOR>(out + token * HEADS * VALUE_WIDTH + column, lines[token].v + column);
+        });
     }
 };
 static_assert(STAGES * sizeof(Stage) == SHARED_BYTES);
@@ -69,10 +94,9 @@ constexpr int Q = 0, K = WIDTH, SOLUTION = 3 * WIDTH, SCORES = SOLUTION + CHUNK;
 DEVICE int row_of(int at) { return threadIdx.x / 32 * 16 + at % 4 / 2 * 8 + threadIdx.x % 32 / 4; }
 DEVICE int column_of(int at) { return at / 4 * 8 + threadIdx.x % 4 * 2 + at % 2; }
 
-DEVICE void advance(float (&state)[WIDTH / 8][4], float (&results)[CHUNK / 8][4],
-                    const Stage& stage) {
+DEVICE void advance(float (&state)[WIDTH / 8][4], Stage& stage) {
     const int lane = threadIdx.x % 32;
-    float errors[CHUNK / 8][4] = {}, deltas[CHUNK / 8][4] = {};
+    float errors[CHUNK / 8][4] = {}, deltas[CHUNK / 8][4] = {}, results[CHUNK / 8][4] = {};
     UNROLL for (int depth = 0; depth < WIDTH; depth += 16) {
         const Left left(state[depth / 8], state[depth / 8 + 1]);
         left.times_lines(errors, stage, K + depth);
@@ -99,60 +123,59 @@ DEVICE void advance(float (&state)[WIDTH / 8][4], float (&results)[CHUNK / 8][4]
             mma(state[key / 8 + 1], left.pairs, right[2], right[3]);
         }
     }
+    UNROLL for (int at = 0; at < CHUNK / 2; at++) stage.lines[column_of(at)].v[row_of(at)] =
+        narrow<T>(results[at / 4][at % 4]);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) delta_chunked(PARAMS) {
+// It meets the copiers before each chunk, and after the last.
+DEVICE void multiply(Stage* stages, float* stored, int values, const SequenceRows& sequence) {
+    float state[WIDTH / 8][4] = {};
+    const auto each_pair = [&](auto visit) {
+        UNROLL for (int at = 0; at < WIDTH / 2; at += 2) {
+            if (row_of(at) >= values || column_of(at) >= KEY_WIDTH) continue;
+            visit(*reinterpret_cast<float2*>(stored + row_of(at) * KEY_WIDTH + column_of(at)),
+                  state[at / 4][at % 4], state[at / 4][at % 4 + 1]);
+        }
+    };
+    if (sequence.first_position > 0)
+        each_pair([](float2& pair, float& x, float& y) { x = pair.x, y = pair.y; });
+    UNROLL_BY(1) for (int chunk = 0; chunk * CHUNK < sequence.rows; chunk++) {
+        meet();
+        advance(state, stages[chunk % STAGES]);
+    }
+    meet();
+    each_pair([](float2& pair, float& x, float& y) { pair = {x, y}; });
+}
+
+// The pointers are those of the sequence's first token.
+DEVICE void feed(Stage* stages, const Prepared* prepared, const T* v, T* out, int values,
+                 int rows) {
+    UNROLL_BY(1) for (int chunk = 1 - STAGES; (chunk - 1) * CHUNK < rows; chunk++) {
+        const i64 done = (chunk - 1) * CHUNK, next = done + STAGES * CHUNK;
+        Stage& stage = stages[(chunk + STAGES - 1) % STAGES];
+        if (chunk >= 0) wait_for_copies<STAGES - 2>(), meet();
+        if (chunk > 0) stage.write(out + done * HEADS * VALUE_WIDTH, values, rows - done);
+        if (next < rows)
+            stage.start_loading(prepared + next * HEADS, v + next * V_PITCH, values, rows - next);
+        end_copy_group();
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) delta_chunked(PARAMS) {
     let_next_kernel_start();
     Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared);
     const int head = blockIdx.x / HEAD_BLOCKS, first_value = blockIdx.x % HEAD_BLOCKS * ROWS;
-    const int values = VALUE_WIDTH - first_value;
+    const int values = VALUE_WIDTH - first_value, column = head * VALUE_WIDTH + first_value;
     wait_for_earlier_kernels();
     for (int index = blockIdx.y; index < work->prompt_tiles; index += gridDim.y) {
         const i64 first = tiles[work->decoding + index].first_row;
         const SequenceRows sequence = sequences[token_sequences[first]];
         if (first != sequence.first_row) continue;
-
-        const auto start_loading = [&](int chunk) {
-            const i64 row = first + chunk * CHUNK;
-            if (chunk * CHUNK < sequence.rows) {
-                stages[chunk % STAGES].start_loading(
-                    prepared + row * HEADS + head,
-                    v + row * V_PITCH + head * VALUE_WIDTH + first_value, values,
-                    sequence.rows - chunk * CHUNK);
-            }
-            end_copy_group();
-        };
-        UNROLL_BY(1) for (int chunk = 0; chunk < STAGES - 1; chunk++) start_loading(chunk);
-
-        float state[WIDTH / 8][4] = {};
-        const auto each_stored = [&](auto visit) {
-            UNROLL for (int at = 0; at < WIDTH / 2; at += 2) {
-                if (row_of(at) >= values || column_of(at) >= KEY_WIDTH) continue;
-                float* const stored =
-                    state_of(states, sequence, head, first_value + row_of(at)) + column_of(at);
-                visit(*reinterpret_cast<float2*>(stored), state[at / 4][at % 4],
-                      state[at / 4][at % 4 + 1]);
-            }
-        };
-        if (sequence.first_position > 0)
-            each_stored([](float2& stored, float& x, float& y) { x = stored.x, y = stored.y; });
-
-        UNROLL_BY(1) for (int chunk = 0; chunk * CHUNK < sequence.rows; chunk++) {
-            wait_for_copies<STAGES - 2>();
-            __syncthreads();
-            start_loading(chunk + STAGES - 1);
-            float results[CHUNK / 8][4] = {};
-            advance(state, results, stages[chunk % STAGES]);
-            T* const own =
-                out + ((first + chunk * CHUNK) * HEADS + head) * VALUE_WIDTH + first_value;
-            UNROLL for (int at = 0; at < CHUNK / 2; at++) {
-                if (chunk * CHUNK + column_of(at) >= sequence.rows || row_of(at) >= values)
-                    continue;
-                own[column_of(at) * HEADS * VALUE_WIDTH + row_of(at)] =
-                    narrow<T>(results[at / 4][at % 4]);
-            }
+        if (threadIdx.x < MULTIPLIERS) {
+            multiply(stages, state_of(states, sequence, head, first_value), values, sequence);
+        } else {
+            feed(stages, prepared + first * HEADS + head, v + first * V_PITCH + column,
+                 out + first * HEADS * VALUE_WIDTH + column, values, sequence.rows);
         }
-        each_stored([](float2& stored, float& x, float& y) { stored = {x, y}; });
-        __syncthreads();
     }
 }

@@ -11,7 +11,9 @@ use crate::graph::ops::DeltaScan;
 const THREADS: usize = 128;
 /// The rows of a head's state that a block has, in the recurrent kernel and in the chunked one.
 const RECURRENT_ROWS: usize = THREADS / 8;
-const CHUNKED_ROWS: usize = THREADS / 32 * 16;
+const CHUNKED_ROWS: usize = 64;
+/// A warp multiplies for each 16 of those, and the others copy.
+const CHUNKED_THREADS: usize = CHUNKED_ROWS / 16 * 32 + THREADS;
 /// A shape has room for far more tiles than most steps have, so blocks go on to any further ones.
 const SPARE_TILES: usize = 8;
 
@@ -39,7 +41,7 @@ impl Lower for DeltaScan {
         let blocks = self.heads() * self.value_width().div_ceil(RECURRENT_ROWS);
         let source = Source::new("delta_recurrent", files!["delta_scan.cuh", "recurrent.cu"]);
         let recurrent = cx
-            .delta_launch(self, source, blocks, chunked.is_none())
+            .delta_launch(self, source, [blocks, THREADS], chunked.is_none())
             .with_height(cx.shape.sequences);
         Ok(chunked
             .into_iter()
@@ -79,14 +81,15 @@ impl Lowering<'_> {
         let stage =
             chunk * (3 * width + 2 * chunk + CHUNKED_ROWS + 8) * size + decays * size_of::<f32>();
         let room = self.target.shared_bytes - STATIC_SHARED_BYTES;
-        let stages = (room / stage).min(3);
+        let stages = (room / stage).min(4);
         if !in_vectors || stages < 2 || preparing > room {
             return None;
         }
-        let launch = |name, files: &[File], blocks, tiles: usize| {
+        let launch = |name, files: &[File], blocks: [usize; 2], tiles: usize| {
             let source = Source::new(name, files![TENSOR_CORES, "delta_scan.cuh"])
                 .then(files)
-                .int("STAGES", stages);
+                .int("STAGES", stages)
+                .int("ROWS", CHUNKED_ROWS);
             self.delta_launch(scan, source, blocks, true)
                 .with_height(tiles.min(self.shape.tiles()))
         };
@@ -96,14 +99,14 @@ impl Lowering<'_> {
             launch(
                 "delta_prepare",
                 files!["prepare.cu"],
-                scan.heads() * TILE_ROWS / chunk,
+                [scan.heads() * TILE_ROWS / chunk, THREADS],
                 tiles,
             )
             .with_shared(preparing),
             launch(
                 "delta_chunked",
                 files!["chunked.cu"],
-                blocks,
+                [blocks, CHUNKED_THREADS],
                 self.shape.sequences.min(2 * SPARE_TILES),
             )
             .with_shared(stages * stage),
@@ -114,7 +117,7 @@ impl Lowering<'_> {
         &self,
         scan: &DeltaScan,
         source: Source,
-        blocks: usize,
+        [blocks, threads]: [usize; 2],
         takes_prompts: bool,
     ) -> KernelLaunch {
         let DeltaScan {
@@ -164,6 +167,6 @@ impl Lowering<'_> {
             work: self.step(pages.work),
             takes_prompts: takes_prompts.into(),
         };
-        KernelLaunch::new(source, blocks, THREADS, params)
+        KernelLaunch::new(source, blocks, threads, params)
     }
 }
