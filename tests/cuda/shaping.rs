@@ -41,15 +41,33 @@ const SPARSE: [&str; 2] = [
 
 fn check_all(cases: &[&str]) {
     for keys in cases {
-        check(keys, 333, &[&[600, 1, 129, 17], &[3; 80]]);
+        check(keys, 333, &[&[600, 1, 129, 17], &[3; 80], &[150]]);
         check(keys, 1, &[&[300, 70], &[3; 80]]);
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn attention() {
-    check_all(&ATTENTIONS);
+fn a_table_of_biases_and_narrow_values() {
+    check_all(&ATTENTIONS[..2]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn chunks_windows_and_sinks() {
+    check_all(&ATTENTIONS[2..4]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn wide_values_and_a_shared_cache() {
+    check_all(&ATTENTIONS[4..6]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn lookups_and_a_linear_bias() {
+    check_all(&ATTENTIONS[6..]);
 }
 
 #[test]

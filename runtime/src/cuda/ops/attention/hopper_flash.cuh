@@ -5,8 +5,8 @@
 // busy twice over: a warpgroup weighs one step's scores while its last weights mix the values, and
 // the warpgroups take turns at starting matmuls.
 //
-// Given: a 16-bit T, HEAD_WIDTH, KV_HEADS, GROUP, KEYS in a step, and STAGES. The kernel has the
-// Jobs.
+// Given: a 16-bit T, HEAD_WIDTH, KV_HEADS, GROUP, KEYS in a step, STAGES, and whether it
+// MULTIPLIES_BIAS, which is linear, as one more depth of the scores. The kernel has the Jobs.
 
 constexpr int WARPGROUPS = 2, TILE_ROWS = WARPGROUPS * WARPGROUP_ROWS;
 constexpr int LINE = 8 * PER_CHUNK<T>, STRIPS = HEAD_WIDTH / LINE;
@@ -20,7 +20,20 @@ struct Shared {
     alignas(1024) Line q[STRIPS][TILE_ROWS];
     Panel keys[STAGES], values[STAGES];
 };
-static_assert(sizeof(Shared) == SHARED_BYTES && THREADS == (WARPGROUPS + 1) * WARPGROUP_THREADS);
+static_assert(sizeof(Shared) + MULTIPLIES_BIAS * sizeof(Line[KEYS]) == SHARED_BYTES &&
+              THREADS == (WARPGROUPS + 1) * WARPGROUP_THREADS);
+
+// The keys' side of a linear bias follows. Each key has its number in the step three times over.
+DEVICE Line* key_numbers(Shared& shared) { return reinterpret_cast<Line*>(&shared + 1); }
+
+DEVICE void write_key_numbers(Shared& shared) {
+    for (int key = threadIdx.x; key < KEYS; key += THREADS) {
+        store_chunk(&key_numbers(shared)[key][key % 8],
+                    Chunk{{narrow_two<T>(key, key), narrow_two<T>(key, 0.0f)}});
+        store_chunk(&key_numbers(shared)[key][key % 8 ^ 1], Chunk{});
+    }
+    publish_to_tensor_cores();
+}
 
 struct Rings {
     Ring<1> q;
@@ -100,7 +113,7 @@ DEVICE void transpose_in_quad(u32 (&words)[4]) {
 struct Queries {
     float scores[KEYS / 8][4] = {}, mixed[HEAD_WIDTH / 8][4] = {};
     P weights[KEYS / 16][4];
-    P q[HEAD_WIDTH / 16][4];
+    P q[HEAD_WIDTH / 16][4], slopes[1][4] = {};
     float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, decay[2];
 
     static DEVICE int row_of(int side) {
@@ -116,15 +129,34 @@ struct Queries {
         }
     }
 
-    DEVICE void start_scoring(const Panel& keys) {
+    // Each is the sum of three numbers of T, which together are as exact as f32.
+    DEVICE void set_slopes(const Head& head, const Job& job) {
+        UNROLL for (int side = 0; side < 2; side++) {
+            constexpr float FAR = 1 << 16;
+            const float query = job.first_position + row_of(side);
+            const float slope =
+                (linear_bias(head, query, query + FAR) - linear_bias(head, query, query)) / FAR;
+            const float rest = slope - widen(narrow<T>(slope)),
+                        last = rest - widen(narrow<T>(rest));
+            slopes[0][side] = threadIdx.x % 4 == 0   ? P::of(slope, rest)
+                              : threadIdx.x % 4 == 1 ? P::of(last, 0.0f)
+                                                     : P{};
+        }
+    }
+
+    DEVICE void start_scoring(Shared& shared, int stage) {
+        const Panel& keys = shared.keys[stage];
         pin(scores);
         pin(q);
+        if constexpr (MULTIPLIES_BIAS) pin(slopes);
         begin_products();
         // A descriptor counts in chunks.
         UNROLL for (int depth = 0; depth < HEAD_WIDTH / 16; depth++) {
             const u64 lines = describe_lines(keys[0]) + depth / 4 * KEYS * 8 + depth % 4 * 2;
             start_wgmma<false>(scores, q[depth], lines, depth > 0);
         }
+        if constexpr (MULTIPLIES_BIAS)
+            start_wgmma<false>(scores, slopes[0], describe_lines(key_numbers(shared)), true);
         end_product_group();
     }
 
@@ -146,22 +178,15 @@ struct Queries {
         // Converting each position would keep the unit busy that the exponentials need.
         const float first_query = job.first_position + row_of(0),
                     first_key = key + threadIdx.x % 4 * 2;
-        // A linear bias costs one instruction for each score, since its `base` joins the largest
-        // score.
-        float base[2] = {}, slope[2] = {};
-        UNROLL for (int side = 0; side < 2 && IS_LINEAR_BIAS; side++) {
-            constexpr float FAR = 1 << 16;
-            const float query = first_query + 8 * side;
-            base[side] = linear_bias(head, query, first_key);
-            slope[side] =
-                (linear_bias(head, query, query + FAR) - linear_bias(head, query, query)) / FAR;
-        }
-        UNROLL for (int index = 0; index < KEYS / 2; index++) {
-            const int side = index % 4 / 2, column = index / 4 * 8 + index % 2;
+        // The rest of a bias that the tensor cores have added goes to the largest score, and so to
+        // all.
+        float base[2] = {};
+        UNROLL for (int side = 0; side < 2 && MULTIPLIES_BIAS; side++) base[side] =
+            linear_bias(head, first_query + 8 * side, key);
+        UNROLL for (int index = 0; index < KEYS / 2 && !MULTIPLIES_BIAS; index++) {
             float& score = scores[index / 4][index % 4];
-            score = IS_LINEAR_BIAS
-                        ? fmaf(slope[side], column, capped(score))
-                        : score_of(head, score, first_query + 8 * side, first_key + column);
+            score = score_of(head, score, first_query + index % 4 / 2 * 8,
+                             first_key + (index / 4 * 8 + index % 2));
         }
         if (jobs.hides_some(job, key)) {
             UNROLL for (int index = 0; index < KEYS / 2; index++) {
@@ -172,11 +197,11 @@ struct Queries {
             }
         }
         UNROLL for (int side = 0; side < 2; side++) {
-            float raised = IS_LINEAR_BIAS ? NO_SCORE : largest[side];
+            float raised = MULTIPLIES_BIAS ? NO_SCORE : largest[side];
             UNROLL for (int index = 0; index < KEYS / 4; index++) {
                 raised = fmaxf(raised, scores[index / 2][2 * side + index % 2]);
             }
-            if constexpr (IS_LINEAR_BIAS) raised = fmaxf(raised + base[side], largest[side]);
+            if constexpr (MULTIPLIES_BIAS) raised = fmaxf(raised + base[side], largest[side]);
             raised = across_lanes<4>(raised, Largest());
             if ((raised - largest[side]) * TO_EXPONENT <= SLACK) raised = largest[side];
             decay[side] = weight_of(largest[side], raised);
@@ -186,7 +211,7 @@ struct Queries {
         UNROLL for (int index = 0; index < KEYS / 2; index++) {
             const int side = index % 4 / 2;
             float& score = scores[index / 4][index % 4];
-            const float shift = IS_LINEAR_BIAS ? base[side] - largest[side] : -largest[side];
+            const float shift = MULTIPLIES_BIAS ? base[side] - largest[side] : -largest[side];
             score = power_of_two(fmaf(score, TO_EXPONENT, shift * TO_EXPONENT));
             total[side] += score;
         }
@@ -256,11 +281,12 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
     each_job(jobs, [&](const Job& job) {
         Queries queries;
         const Head head(shaping, job.head);
+        if constexpr (MULTIPLIES_BIAS) queries.set_slopes(head, job);
         rings.q.wait(q_at);
         queries.load(shared);
         rings.keys.wait(keys_at);
         wait_for_turn(warpgroup);
-        queries.start_scoring(shared.keys[keys_at.stage]);
+        queries.start_scoring(shared, keys_at.stage);
         pass_turn(warpgroup);
         wait_for_products<0>();
         rings.q.release(q_at);
@@ -272,7 +298,7 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
         UNROLL_BY(1) for (; key < job.end; key += KEYS) {
             rings.keys.wait(keys_at);
             wait_for_turn(warpgroup);
-            queries.start_scoring(shared.keys[keys_at.stage]);
+            queries.start_scoring(shared, keys_at.stage);
             rings.values.wait(values_at);
             queries.start_mixing(shared.values[values_at.stage], key > job.first_key + KEYS);
             pass_turn(warpgroup);
@@ -307,6 +333,7 @@ DEVICE void run_jobs(const Jobs& jobs, const TensorMap& q, const TensorMap& keys
     __shared__ Rings rings;
     if (threadIdx.x == WARPGROUPS * WARPGROUP_THREADS)
         q.prefetch(), keys.prefetch(), values.prefetch();
+    if constexpr (MULTIPLIES_BIAS) write_key_numbers(aligned_shared[0]);
     rings.q.set_up(4 * WARPGROUPS);
     rings.keys.set_up(4 * WARPGROUPS);
     rings.values.set_up(4 * WARPGROUPS);

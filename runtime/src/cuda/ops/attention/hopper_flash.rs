@@ -1,6 +1,7 @@
 //! FlashAttention-3 on Hopper, with TMA and wgmma: over the paged cache, or dense.
 
 use super::shaping::Shaping;
+use crate::core::Dtype;
 use crate::core::PAGE_TOKENS;
 use crate::cuda::compile::{
     CLUSTERS, File, HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, TMA, files, params,
@@ -153,11 +154,17 @@ impl Lowering<'_> {
             TMA,
             "hopper_flash.cuh"
         ];
+        // f16 has too small a range for every slope.
+        let multiplies_bias = attend.shaping.is_linear_bias
+            && attend.softmax.soft_cap.is_none()
+            && dtype == Dtype::Bf16;
+        let numbers = usize::from(multiplies_bias) * keys * 128;
         let source = with_cache(Source::new(name, files).then(file).dtype("T", dtype), shape)
             .wgmma_for(dtype, keys, shape.head_width)
             .int("GROUP", heads / shape.heads)
             .int("KEYS", keys)
-            .int("STAGES", STAGES);
+            .int("STAGES", STAGES)
+            .flag("MULTIPLIES_BIAS", multiplies_bias);
         let blocks = (tiles * heads).min(self.target.multiprocessors);
         KernelLaunch::new(
             self.with_softmax(source, attend),
@@ -165,6 +172,6 @@ impl Lowering<'_> {
             3 * WARPGROUP_THREADS,
             params,
         )
-        .with_shared((TILE_ROWS + 2 * STAGES * keys) * shape.head_width * dtype.size())
+        .with_shared((TILE_ROWS + 2 * STAGES * keys) * shape.head_width * dtype.size() + numbers)
     }
 }

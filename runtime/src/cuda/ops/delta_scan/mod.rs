@@ -9,11 +9,8 @@ use crate::cuda::lower::{
 use crate::graph::ops::DeltaScan;
 
 const THREADS: usize = 128;
-/// The rows of a head's state that a block has, in the recurrent kernel and in the chunked one.
+/// The rows of a head's state that a block of the recurrent kernel has.
 const RECURRENT_ROWS: usize = THREADS / 8;
-const CHUNKED_ROWS: usize = 64;
-/// A warp multiplies for each 16 of those, and the others copy.
-const CHUNKED_THREADS: usize = CHUNKED_ROWS / 16 * 32 + THREADS;
 /// A shape has room for far more tiles than most steps have, so blocks go on to any further ones.
 const SPARE_TILES: usize = 8;
 
@@ -75,11 +72,15 @@ impl Lowering<'_> {
             scan.key_width.next_multiple_of(16),
         );
         let decays = scan.decays().next_multiple_of(16);
+        // Smaller blocks end sooner, as long as each has an SM to itself.
+        let has_room = self.shape.sequences * scan.v.width <= 32 * self.target.multiprocessors;
+        let rows = if has_room { 32 } else { 64 };
+        // A warp multiplies for each 16 rows, and the others copy.
+        let threads = rows / 16 * 32 + THREADS;
         // The sizes of `Shared` in `prepare.cu` and of `Stage` in `chunked.cu`.
         let preparing =
             chunk * (2 * (width + 8) * size + (2 * (chunk + 4) + decays + 2) * size_of::<f32>());
-        let stage =
-            chunk * (3 * width + 2 * chunk + CHUNKED_ROWS + 8) * size + decays * size_of::<f32>();
+        let stage = chunk * (3 * width + 2 * chunk + rows + 8) * size + decays * size_of::<f32>();
         let room = self.target.shared_bytes - STATIC_SHARED_BYTES;
         let stages = (room / stage).min(4);
         if !in_vectors || stages < 2 || preparing > room {
@@ -89,12 +90,12 @@ impl Lowering<'_> {
             let source = Source::new(name, files![TENSOR_CORES, "delta_scan.cuh"])
                 .then(files)
                 .int("STAGES", stages)
-                .int("ROWS", CHUNKED_ROWS);
+                .int("ROWS", rows);
             self.delta_launch(scan, source, blocks, true)
                 .with_height(tiles.min(self.shape.tiles()))
         };
         let tiles = scan.q.rows.div_ceil(TILE_ROWS) + SPARE_TILES;
-        let blocks = scan.heads() * scan.value_width().div_ceil(CHUNKED_ROWS);
+        let blocks = scan.heads() * scan.value_width().div_ceil(rows);
         Some([
             launch(
                 "delta_prepare",
@@ -106,7 +107,7 @@ impl Lowering<'_> {
             launch(
                 "delta_chunked",
                 files!["chunked.cu"],
-                [blocks, CHUNKED_THREADS],
+                [blocks, threads],
                 self.shape.sequences.min(2 * SPARE_TILES),
             )
             .with_shared(stages * stage),
