@@ -72,7 +72,7 @@ const FAMILIES: [(&str, &str); 17] = [
         r#"[f(a=(1, {'\u00e9': None},), b='"}\\'), g()]"#,
     ),
     (
-        "<|channel|>commentary to=functions.",
+        r#""functions." + name + "<|channel|>commentary "#,
         "Sure.<|channel|>commentary to=functions.f <|constrain|>json<|message|>A to=functions.g<|channel|>commentary json<|message|>{}",
     ),
 ];
