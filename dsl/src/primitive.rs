@@ -1,7 +1,6 @@
 //! How a primitive describes itself. Sharding, printing and emission know nothing else of one.
 
 use crate::fixed::{Fixed, Place};
-use crate::graph::ValueId;
 use crate::ids::AxisId;
 
 /// It has no defaults, so that a new primitive must answer each question.
@@ -122,7 +121,7 @@ pub enum Setting {
 
 impl Setting {
     /// Appends the tensor to the operands, if it is given.
-    pub fn tensor(name: &'static str, value: Option<ValueId>, operands: &mut Vec<ValueId>) -> Self {
+    pub fn tensor<V: Copy>(name: &'static str, value: Option<V>, operands: &mut Vec<V>) -> Self {
         operands.extend(value);
         Self::Tensor(name, value.map(|_| operands.len() - 1))
     }

@@ -95,6 +95,12 @@ fn mamba_needs_no_hints_on_its_axes() {
     for name in ["mamba.model", "mamba2.model", "nemotron_h.model"] {
         let hinted = std::fs::read_to_string(folder.join(name)).unwrap();
         assert!(hinted.lines().count() <= if name.starts_with("mamba") { 70 } else { 120 });
+        // Inference would also split the router and the layers around the experts, which are better whole.
+        let hinted = ["layer gate: Router", "layer fc1_", "layer fc2_"]
+            .into_iter()
+            .fold(hinted, |text, layer| {
+                text.replace(layer, &format!("@replicated {layer}"))
+            });
         let auto = format!("@shard(auto) {}", hinted.replace("@shard(tp)", ""));
         let [auto, hinted] = [auto, hinted].map(|text| {
             let model = shardwright_dsl::check(name, |path| match path.as_os_str() == name {

@@ -276,15 +276,15 @@ impl Recorder {
         window: Option<i64>,
         soft_cap: Option<f64>,
     ) -> Result<Tensor> {
-        self.attend(
+        let settings = self.settings(
             q,
-            cache,
             Attention {
                 scale,
                 window,
                 soft_cap,
             },
-        )
+        )?;
+        self.attend_paged(q, cache, settings, Shaping::default())
     }
 
     #[doc(hidden)]
@@ -325,7 +325,8 @@ impl Recorder {
     }
 
     pub fn attend(&self, q: Tensor, cache: Cache, options: Attention) -> Result<Tensor> {
-        self.attend_paged(q, cache, self.settings(q, options)?, Shaping::default())
+        let (mask, softmax) = self.settings(q, options)?;
+        self.attend_with(q, cache, mask, softmax)
     }
 
     fn settings(&self, q: Tensor, options: Attention) -> Result<(Mask, Softmax)> {
@@ -339,7 +340,8 @@ impl Recorder {
         Ok((mask, softmax))
     }
 
-    /// Attention of each token's queries over its sequence's KV cache.
+    /// Attention of each token's queries over its sequence's KV cache. The result has the queries' axes, but for
+    /// the last where the values have another width.
     pub fn attend_with(
         &self,
         q: Tensor,
@@ -347,7 +349,18 @@ impl Recorder {
         mask: Mask,
         softmax: Softmax,
     ) -> Result<Tensor> {
-        self.attend_paged(q, cache, (mask, softmax), Shaping::default())
+        let Cache(cache, values) = cache;
+        let width = self
+            .view(q)
+            .axes
+            .pop()
+            .filter(|width| width.len == values.len);
+        self.attend_paged(
+            q,
+            Cache(cache, width.unwrap_or(values)),
+            (mask, softmax),
+            Shaping::default(),
+        )
     }
 
     fn attend_paged(
