@@ -32,8 +32,8 @@ pub(crate) use self::files::{
 };
 pub use self::generation::GenerationConfig;
 pub(crate) use self::open::Hooks;
-pub(crate) use self::quantized::QuantizedTensor;
-pub(crate) use self::scheme::{InputScale, Scheme};
+pub(crate) use self::quantized::{Grid, QuantizedTensor};
+pub(crate) use self::scheme::{InputScale, LayerScheme, Scheme};
 pub(crate) use self::tensors::{StoredTensor, TensorRef, Tensors};
 
 /// A model's config and its weights, which are mapped and not yet read.
@@ -250,8 +250,8 @@ impl Checkpoint {
     /// Each tensor's name and shape.
     #[doc(hidden)]
     pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.tensor_names()
-            .filter_map(|name| Some((name, self.tensor(name)?.shape)))
+        let tensors = self.tensor_names().filter_map(|name| self.tensor(name));
+        tensors.map(|tensor| (tensor.name, tensor.shape))
     }
 
     pub(crate) fn tensor_names(&self) -> impl Iterator<Item = &str> {

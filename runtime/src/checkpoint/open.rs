@@ -84,13 +84,17 @@ impl Checkpoint {
         };
         let bare = Self::of_config(ConfigFile::open(&folder.join(CONFIG))?, &folder)?;
         // Which layers are quantised is surest from the tensors' types.
-        let tensors = bare
-            .scheme()
-            .and_then(|_| Tensors::open(&folder, &bare.config).ok());
-        Ok(Self {
-            tensors: tensors.map(Arc::new),
-            ..bare
-        })
+        let whole = bare.scheme().and_then(|_| bare.clone().with_tensors().ok());
+        Ok(whole.unwrap_or(bare))
+    }
+
+    fn with_tensors(mut self) -> Result<Self> {
+        let tensors = Tensors::open(&self.folder, &self.config)?;
+        self.tensors = Some(Arc::new(match self.scheme {
+            Some(_) => tensors.name_codes()?,
+            None => tensors,
+        }));
+        self.refuse_activation_scales().map(|()| self)
     }
 
     /// `adapter` is the folder of the one that has named `source` as its base.
@@ -165,7 +169,6 @@ impl Checkpoint {
         if checkpoint.own_adapter.as_deref() == Some(folder) {
             fetch_adapter()?;
         }
-        checkpoint.tensors = Some(Arc::new(Tensors::open(folder, &checkpoint.config)?));
-        Ok(checkpoint)
+        checkpoint.with_tensors()
     }
 }

@@ -11,11 +11,13 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use super::config::ConfigFile;
 use super::files::{list_folder, open_regular, refuse_lfs_pointer};
 use super::layout::Layout;
+use super::quantized::CODE_ENDINGS;
 use crate::core::{Error, Result};
 
 /// A tensor as it lies in its file.
 #[derive(Clone, Copy)]
 pub(crate) struct StoredTensor<'a> {
+    pub name: &'a str,
     pub dtype: Dtype,
     pub shape: &'a [usize],
     /// Little-endian and row-major, at any alignment.
@@ -94,6 +96,7 @@ impl TensorRef {
         let info = header.info(&self.name).expect("the header has listed it");
         let (start, end) = info.data_offsets;
         StoredTensor {
+            name: &self.name,
             dtype: info.dtype,
             shape: &info.shape,
             bytes: &map[*data_start..][start..end],
@@ -126,6 +129,25 @@ impl Tensors {
             }
         }
         Ok(Self { files, by_name })
+    }
+
+    /// Gives the tensor with a quantised weight's codes the name of that weight.
+    pub(super) fn name_codes(mut self) -> Result<Self> {
+        let weight_of = |name: &str| {
+            let renamed = |(ending, own): (&str, &str)| Some(format!("{}{own}", name.strip_suffix(ending)?));
+            CODE_ENDINGS.into_iter().find_map(renamed)
+        };
+        let holds_codes = |name: &String, tensor: &mut TensorRef| {
+            weight_of(name).is_some() && tensor.get().float_type().is_none()
+        };
+        for (name, tensor) in Vec::from_iter(self.by_name.extract_if(.., holds_codes)) {
+            let weight = weight_of(&name).expect("it has such an ending");
+            if let Some(other) = self.by_name.insert(weight, tensor) {
+                let cause = format!("`{}` and `{name}` hold the same weight", other.name);
+                return Err(Error::file(&other.file.path, cause));
+            }
+        }
+        Ok(self)
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {

@@ -22,6 +22,24 @@ impl Dtype {
         }
     }
 
+    /// The nearest value of this type.
+    pub(crate) fn round(self, value: f32) -> f32 {
+        match self {
+            Self::F32 => value,
+            Self::Bf16 => bf16::from_f32(value).to_f32(),
+            Self::F16 => f16::from_f32(value).to_f32(),
+        }
+    }
+
+    /// The first element.
+    pub(crate) fn decode(self, bytes: &[u8]) -> f32 {
+        match self {
+            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+            Self::Bf16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            Self::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+        }
+    }
+
     /// Elements are little-endian.
     pub(crate) fn decode_all(self, bytes: &[u8]) -> Vec<f32> {
         fn each<const N: usize>(bytes: &[u8], decode: impl Fn([u8; N]) -> f32) -> Vec<f32> {

@@ -78,6 +78,13 @@ impl Minifloat {
     }
 }
 
+/// Rounds a block of a token to NVFP4, whose E4M3 scale is multiplied by `global_scale`.
+pub(crate) fn round_to_nvfp4(block: &mut [f32], global_scale: f32) {
+    let exact = peak(block) / (FP4.largest * global_scale);
+    let scale = FP8.decode(FP8.encode(exact.max(FP8.decode(1)))) * global_scale;
+    block.iter_mut().for_each(|value| *value = FP4.round(*value, scale));
+}
+
 pub(super) fn peak(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |peak, value| peak.max(value.abs()))
 }

@@ -149,7 +149,7 @@ fn top(logits: impl Iterator<Item = f32>) -> f32 {
 }
 
 /// Output `index` of SplitMix64, which needs no state and so suits threads and the GPU.
-fn mix(seed: u64, index: u64) -> u64 {
+pub(crate) fn mix(seed: u64, index: u64) -> u64 {
     let z = seed.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -38,7 +38,7 @@ pub(super) fn matmul(
     let tasks = 4 * rayon::current_num_threads();
     let (height, width) = if batches > 1 {
         (x.rows, columns / batches)
-    } else if x.rows <= FEW_ROWS && weights.packed.is_none() {
+    } else if x.rows <= FEW_ROWS && weights.layout.is_none() {
         let width = columns.div_ceil(tasks).max(MIN_TASK_WEIGHTS / x.width);
         (x.rows, width.next_multiple_of(STREAMS))
     } else {
@@ -84,7 +84,7 @@ pub(super) fn matmul(
             }),
         }
         for (index, row) in (tile.first_row..).zip(tile.rows) {
-            if weights.packed.is_some() {
+            if weights.layout.is_some() {
                 let scale = row_scales.get(index).copied().unwrap_or(1.0);
                 for (column, sum) in (tile.first_column..).zip(&mut *row) {
                     *sum *= scale * weights.row_scale(column);

@@ -7,7 +7,7 @@ use memmap2::MmapMut;
 
 use super::lanes::{vectorized, widen};
 use super::memory::out_of_memory;
-use crate::core::{Dtype, Packed, Result};
+use crate::core::{Dtype, Layout, Result};
 use crate::exec::weights::WeightSource;
 use crate::graph::WeightBuffer;
 
@@ -17,7 +17,7 @@ pub(super) struct Weights {
     dtype: Dtype,
     pub pitch: usize,
     rows: usize,
-    pub packed: Option<Packed>,
+    pub layout: Option<Layout>,
     widened: OnceLock<Vec<f32>>,
 }
 
@@ -25,7 +25,7 @@ pub(super) enum Elements<'a> {
     F32(&'a [f32]),
     Bf16(&'a [bf16]),
     F16(&'a [f16]),
-    Packed(Packed),
+    Packed(Layout),
 }
 
 impl Weights {
@@ -40,7 +40,7 @@ impl Weights {
             dtype: weight_buffer.dtype,
             pitch: weight_buffer.pitch,
             rows: weight_buffer.rows(),
-            packed: weight_buffer.packed(),
+            layout: weight_buffer.layout(),
             widened: OnceLock::new(),
         })
     }
@@ -51,23 +51,31 @@ impl Weights {
 
     /// The static scale of a packed weight buffer's inputs.
     pub fn input_scale(&self) -> Option<f32> {
-        Some(self.packed?.input_scale(&self.memory))
+        Some(self.layout?.input_scale(&self.memory))
     }
 
     /// What [`Self::widen_into`] leaves out.
     pub fn row_scale(&self, row: usize) -> f32 {
-        self.packed.map_or(1.0, |packed| {
-            packed.row_scale(self.matrix_with(packed, row), row % packed.rows)
+        self.layout.map_or(1.0, |layout| {
+            layout.row_scale(self.matrix_with(layout, row), row % layout.rows())
         })
     }
 
-    fn matrix_with(&self, packed: Packed, row: usize) -> &[u8] {
-        &self.memory[row / packed.rows * packed.bytes()..]
+    /// The input that each column of an expert's reordered matrix meets.
+    pub fn order(&self, expert: usize) -> &[i32] {
+        let Some(Layout::Tiled(tiled)) = self.layout else {
+            unreachable!("only 4-bit weights are reordered")
+        };
+        tiled.order(&self.memory[expert * tiled.bytes()..])
+    }
+
+    fn matrix_with(&self, layout: Layout, row: usize) -> &[u8] {
+        &self.memory[row / layout.rows() * layout.bytes()..]
     }
 
     pub fn elements(&self) -> Elements<'_> {
         match self.dtype {
-            _ if let Some(packed) = self.packed => Elements::Packed(packed),
+            _ if let Some(layout) = self.layout => Elements::Packed(layout),
             Dtype::F32 => Elements::F32(bytemuck::cast_slice(&self.memory)),
             Dtype::Bf16 => Elements::Bf16(bytemuck::cast_slice(&self.memory)),
             Dtype::F16 => Elements::F16(bytemuck::cast_slice(&self.memory)),
@@ -81,11 +89,11 @@ impl Weights {
             Elements::F32(elements) => widen(&elements[start..], out),
             Elements::Bf16(elements) => widen(&elements[start..], out),
             Elements::F16(elements) => widen(&elements[start..], out),
-            Elements::Packed(packed) => vectorized(
+            Elements::Packed(layout) => vectorized(
                 #[inline(always)]
                 || {
                     for (row, out) in (row..).zip(out.chunks_mut(self.pitch)) {
-                        packed.widen(self.matrix_with(packed, row), row % packed.rows, out);
+                        layout.widen(self.matrix_with(layout, row), row % layout.rows(), out);
                     }
                 },
             ),

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::weight_buffer::WeightBuffer;
-use crate::core::Packed;
+use crate::core::{Layout, Tiled};
 use crate::graph::quantization::Quantized;
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -83,14 +83,18 @@ pub struct Packing {
 
 impl Packing {
     pub(crate) fn of(weight_buffer: &WeightBuffer) -> Option<Self> {
-        let Quantized { format, packed, .. } = weight_buffer.quantized?;
-        let slower_path = match packed {
+        let Quantized { scheme, layout, .. } = weight_buffer.quantized?;
+        let format = scheme.format;
+        let repeated = |rows, columns| format!("scales repeated for blocks of {rows} x {columns}");
+        let slower_path = match layout {
             None => Some(format!("expanded to {} while loading", weight_buffer.dtype)),
-            Some(Packed { block_rows, .. }) if block_rows < format.block_rows() => Some(format!(
-                "scales repeated for blocks of {block_rows} x {}",
-                format.block_columns()
-            )),
-            Some(_) => None,
+            Some(Layout::Packed(packed)) => (packed.block_rows < format.block_rows()).then(|| repeated(packed.block_rows, format.block_columns())),
+            Some(Layout::Tiled(tiled)) if tiled.width > weight_buffer.width => {
+                Some(format!("groups padded from {} columns to {}", weight_buffer.width, tiled.width))
+            }
+            Some(Layout::Tiled(tiled)) => {
+                (tiled.block_columns < format.block_columns().min(Tiled::COLUMNS)).then(|| repeated(1, tiled.block_columns))
+            }
         };
         Some(Self {
             format: format.to_string(),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Write;
 
-use crate::checkpoint::{Checkpoint, StoredTensor};
+use crate::checkpoint::{Checkpoint, QuantizedTensor, StoredTensor};
 use crate::core::{Error, Result};
 use crate::graph::model::{Axis, Weight};
 
@@ -17,6 +17,12 @@ pub(crate) fn find<'w, 'c>(
 ) -> Option<(&'w str, StoredTensor<'c>)> {
     let mut names = weight.stored_names.iter();
     names.find_map(|name| Some((name.as_str(), checkpoint.tensor(name)?)))
+}
+
+/// The tensor of a weight, if the checkpoint has it quantised.
+pub(crate) fn quantized<'c>(checkpoint: &'c Checkpoint, weight: &Weight) -> Result<Option<QuantizedTensor<'c>>> {
+    let read = |(name, tensor)| checkpoint.quantized(name, tensor, weight.is_transposed());
+    find(checkpoint, weight).map_or(Ok(None), read)
 }
 
 /// The weight of one expert, however the checkpoint stores it. Any other weight stays as it is.
@@ -62,13 +68,17 @@ pub(crate) fn check<'w>(
             continue;
         };
         unexpected.remove(name);
-        let found = checkpoint.unpacked_shape(tensor);
-        if !weight.fits(&found) {
-            misshapen.insert(name, (found, needed));
-        } else if let Some(quantized) = checkpoint.quantized(name, tensor)? {
-            for name in &quantized.scale_names {
+        let mut found = tensor.shape.to_vec();
+        if let Some(quantized) = quantized(checkpoint, weight)? {
+            for name in &quantized.companions {
                 unexpected.remove(name.as_str());
             }
+            found = quantized.shape;
+        } else {
+            tensor.readable_type(tensor.name)?;
+        }
+        if !weight.fits(&found) {
+            misshapen.insert(name, (found, needed));
         }
     }
     let shape = |name| {

@@ -9,7 +9,7 @@ use super::recorder::Recorder;
 use super::weight_buffer::WeightBuffer;
 use crate::checkpoint::{Checkpoint, ConfigFile};
 use crate::core::mapping::{MAX_RANKS, Mapping, Rank};
-use crate::core::{Dtype, Error, Options, Result};
+use crate::core::{Dtype, Error, Options, Result, Tiled};
 use crate::graph::model::{Granularity, Loader, Tokens, no_entry};
 use crate::graph::quantization::Quantization;
 
@@ -166,18 +166,20 @@ impl<'a> Family<'a> {
         options: &Options,
     ) -> Result<Self> {
         let config = checkpoint.config();
+        let dtype = options.dtype.map_or_else(|| checkpoint.dtype(), Ok)?;
         let mut family = Self {
             config,
-            dtype: options.dtype.map_or_else(|| checkpoint.dtype(), Ok)?,
+            dtype,
             architecture: Architecture::serving(config, architectures)?,
-            quantization: Arc::new(Quantization::new(checkpoint, options)?),
+            quantization: Arc::new(Quantization::new(checkpoint, options, dtype)?),
             granularity: Granularity::default(),
             untied: checkpoint.changes().untied.clone(),
         };
-        if let Some(format) = family.quantization.format() {
+        if let Some(scheme) = family.quantization.scheme() {
+            let blocks = scheme.formats().map(|format| format.block_columns().min(Tiled::COLUMNS));
             family.granularity = Granularity {
                 axes: family.quantized_axes()?.into(),
-                block: format.block_columns(),
+                block: blocks.fold(1, usize::max),
             };
         }
         Ok(family)
@@ -189,7 +191,7 @@ impl<'a> Family<'a> {
         let weight_buffers = self.outline(&whole)?.weight_buffers;
         let weights = weight_buffers
             .iter()
-            .filter(|weight_buffer| weight_buffer.packed().is_some())
+            .filter(|weight_buffer| weight_buffer.layout().is_some())
             .flat_map(WeightBuffer::weights);
         let axes = weights.filter_map(|weight| Some(weight.shape.last()?.last()?.name));
         Ok(Vec::from_iter(BTreeSet::from_iter(axes)))

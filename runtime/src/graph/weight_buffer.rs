@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::core::{Dtype, Packed};
+use crate::core::{Dtype, Layout, Packed, Tiled};
 use crate::graph::model::{Axis, Weight};
 use crate::graph::quantization::Quantized;
 
@@ -93,14 +93,30 @@ impl WeightBuffer {
         experts.map_or(0..1, Axis::run)
     }
 
+    pub fn layout(&self) -> Option<Layout> {
+        self.quantized?.layout
+    }
+
+    /// Its layout, if that is FP8's.
     pub fn packed(&self) -> Option<Packed> {
-        self.quantized?.packed
+        match self.layout()? {
+            Layout::Packed(packed) => Some(packed),
+            Layout::Tiled(_) => None,
+        }
+    }
+
+    /// Its layout, if that has 4 bits.
+    pub fn tiled(&self) -> Option<Tiled> {
+        match self.layout()? {
+            Layout::Tiled(tiled) => Some(tiled),
+            Layout::Packed(_) => None,
+        }
     }
 
     /// How many pieces it is read in, and the bytes of each: rows, or an expert's packed matrix.
     pub fn pieces(&self) -> (usize, usize) {
-        match self.packed() {
-            Some(packed) => (self.experts().len(), packed.bytes()),
+        match self.layout() {
+            Some(layout) => (self.experts().len(), layout.bytes()),
             None => (self.rows(), self.pitch * self.dtype.size()),
         }
     }

@@ -12,6 +12,7 @@ mod input;
 pub(crate) mod kv_cache;
 mod lookup;
 mod matmul;
+mod permute;
 mod positions;
 mod quantize;
 pub(crate) mod region;

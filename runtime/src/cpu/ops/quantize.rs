@@ -1,21 +1,28 @@
 //! The inputs of packed matmuls. A buffer of words holds the same bytes as on a GPU.
 
 use super::{Replay, Run};
-use crate::core::Result;
+use crate::core::{Format, Result, round_to_nvfp4};
+use crate::cpu::lanes::round;
 use crate::cpu::buffers::{Buffers, Rows};
-use crate::graph::ops::{Matmul, QuantizeInput};
+use crate::graph::ops::{Matmul, QuantizeInput, QuantizedInput};
 
 impl Run for QuantizeInput {
     fn run(&self, cx: &mut Replay, buffers: &Buffers, outputs: &mut [Vec<f32>]) -> Result<()> {
         let x = buffers.rows(self.x);
         let scale = self.scale.and_then(|id| cx.weights[id].input_scale());
+        let out = &mut outputs[0];
         for row in 0..x.rows {
-            self.out.packed.quantize(
-                x.row(row),
-                scale,
-                row,
-                bytemuck::cast_slice_mut(&mut outputs[0]),
-            );
+            match self.out {
+                QuantizedInput::Fp8(rows) => rows.packed.quantize(x.row(row), scale, row, bytemuck::cast_slice_mut(out)),
+                QuantizedInput::Nvfp4(_) => {
+                    let out = &mut out[row * x.width..][..x.width];
+                    out.copy_from_slice(x.row(row));
+                    for block in out.chunks_mut(Format::NVFP4.block_columns()) {
+                        round_to_nvfp4(block, scale.unwrap_or(1.0));
+                    }
+                    round(out, cx.dtype);
+                }
+            }
         }
         Ok(())
     }

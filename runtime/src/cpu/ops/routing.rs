@@ -10,7 +10,7 @@ use crate::graph::largest;
 use crate::graph::ops::{Combine, Dispatch, GroupedMatmul};
 
 /// In place of an expert that this rank does not run.
-const ELSEWHERE: f32 = -1.0;
+pub(super) const ELSEWHERE: f32 = -1.0;
 
 impl Run for Dispatch {
     fn run(&self, _: &mut Replay, buffers: &Buffers, outputs: &mut [Vec<f32>]) -> Result<()> {

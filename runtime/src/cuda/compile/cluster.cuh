@@ -10,8 +10,9 @@ DEVICE u32 address_in(int block, const void* own) {
 }
 
 template <class Value>
-DEVICE Value read_in(int block, const Value& own) {
-    return *static_cast<const Value*>(__cluster_map_shared_rank(&own, block));
+DEVICE const Value* place_in(int block, const Value* own) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+    return own;
 }
 
 // Threads that have left the kernel are not waited for. Showing what was written takes longer.

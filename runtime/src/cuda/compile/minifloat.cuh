@@ -6,27 +6,29 @@ struct fp8 {
     u8 bits;
 };
 
-// A kernel that is given a format has its ELEMENT, its BLOCK_SCALE for every SCALE_COLUMNS, and
-// HAS_ROW_SCALES; see `core/format.rs`.
-enum ElementType { PLAIN, E4M3, E2M1 };
-enum ScaleType { NO_SCALE, F32_SCALE, E4M3_SCALE };
+// A kernel that is given a format has its ELEMENT, its BLOCK_SCALE and HAS_ROW_SCALES; see `core/format.rs`.
+enum ElementType { PLAIN, E4M3, E2M1, INT4 };
+enum ScaleType { NO_SCALE, FLOAT_SCALE, E4M3_SCALE, E8M0_SCALE };
 
 constexpr float FP8_LARGEST = 448.0f, FP4_LARGEST = 6.0f;
 
-// The bits of the nearest value, the even one on a tie. It saturates.
-template <int BITS, int MANTISSA_BITS, int BIAS>
-DEVICE u32 nearest_code(float value, float largest) {
-    constexpr u32 LEAST = 128 - BIAS;
-    const float magnitude = fminf(fabsf(value), largest);
+// The bits of the nearest E4M3, the even one on a tie. It saturates.
+DEVICE u32 nearest_fp8(float value) {
+    constexpr u32 LEAST = 128 - 7;
+    const float magnitude = fminf(fabsf(value), FP8_LARGEST);
     const u32 exponent = max(__float_as_uint(magnitude) >> 23, LEAST);
     // Adding this pushes out the bits that the format lacks.
-    const u32 large = (exponent + 23 - MANTISSA_BITS) << 23;
+    const u32 large = (exponent + 20) << 23;
     const u32 steps = __float_as_uint(magnitude + __uint_as_float(large)) - large;
-    return (((exponent - LEAST) << MANTISSA_BITS) + steps) |
-           __float_as_uint(value) >> 31 << (BITS - 1);
+    return (((exponent - LEAST) << 3) + steps) | __float_as_uint(value) >> 31 << 7;
 }
 
-DEVICE u32 fp4_bits(float value) { return nearest_code<4, 1, 1>(value, FP4_LARGEST); }
+// The nearest value that `scale` times an E2M1 can be.
+DEVICE float round_to_fp4(float value, float scale) {
+    const float magnitude = fminf(fabsf(value * (1.0f / scale)), FP4_LARGEST);
+    const float large = __uint_as_float((max(__float_as_uint(magnitude) >> 23, 127) + 22) << 23);
+    return copysignf(__fadd_rn(magnitude, large) - large, value) * scale;
+}
 
 DEVICE u32 fp8_bits(float low, float high) {
 #if __CUDA_ARCH__ >= 890
@@ -34,7 +36,7 @@ DEVICE u32 fp8_bits(float low, float high) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(quantized) : "f"(high), "f"(low));
     return quantized;
 #else
-    return nearest_code<8, 3, 7>(low, FP8_LARGEST) | nearest_code<8, 3, 7>(high, FP8_LARGEST) << 8;
+    return nearest_fp8(low) | nearest_fp8(high) << 8;
 #endif
 }
 
@@ -76,15 +78,16 @@ DEVICE void store_fp8(void* to, const float (&values)[LANES], float scale) {
     }
 }
 
-// Multiplies two pairs of a 16-bit type.
+constexpr u32 BOTH_SIGNS = 0x80008000;
+
+// `a * b + c` for pairs of a 16-bit type. Adding negative zeros changes nothing.
 template <class T>
-DEVICE u32 multiply_pairs(u32 a, u32 b) {
-    constexpr u32 NEGATIVE_ZEROS = 0x80008000;
+DEVICE u32 multiply_pairs(u32 a, u32 b, u32 c = BOTH_SIGNS) {
     u32 product;
     if constexpr (SAME<T, f16>) {
-        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(NEGATIVE_ZEROS));
+        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(c));
     } else {
-        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(NEGATIVE_ZEROS));
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(c));
     }
     return product;
 }
@@ -120,25 +123,4 @@ template <class T>
 DEVICE Chunk expand_fp8(const u32* words, int index, float power = 1.0f) {
     return chunk_of_pairs<T>(
         index, [&](int pair) { return expand_fp8_pair<T>(words[pair / 2], pair % 2, power); });
-}
-
-// Expanded FP4 is too small by this, since its scales must stay within 16 bits.
-constexpr float FP4_SHORTFALL = 0x1p8f;
-
-// One of the chunks that 32 FP4 values become. `scales` has the bits of their two scales.
-template <class T>
-DEVICE Chunk expand_fp4(const Chunk& quantized, u32 scales, int index) {
-    constexpr float GAP = SAME<T, f16> ? 0x1p14f : 0x1p126f;
-    const u32 both =
-        multiply_pairs<T>(expand_fp8_pair<T>(scales, 0), twice<T>(GAP / FP4_SHORTFALL));
-    const u32 factors = __byte_perm(both, 0, index * PER_CHUNK<T> < 16 ? 0x1010 : 0x3232);
-    return chunk_of_pairs<T>(index, [&](int pair) {
-        const int skipped = pair % 2 * 4;
-        const u32 two = quantized.words[pair / 4] >> (pair % 4 / 2 * 8) & 0x000f000f << skipped;
-        // One product moves both the sign and the magnitude. In f16 they would collide.
-        const u32 placed =
-            SAME<T, f16> ? two << (12 - skipped) & 0x80008000 | two << (9 - skipped) & 0x0e000e00
-                         : two * (0x1040 >> skipped) & 0x81c081c0;
-        return multiply_pairs<T>(placed, factors);
-    });
 }

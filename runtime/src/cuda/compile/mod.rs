@@ -9,5 +9,5 @@ mod wgmma;
 pub(crate) use self::declare::{CudaStruct, Param, Params, cuda_struct, params};
 pub(crate) use self::kernel::KernelLaunch;
 pub(crate) use self::source::{
-    CLUSTERS, File, HOPPER, Source, TENSOR_CORES, TMA, files, kernels_digest,
+    CLUSTERS, File, HOPPER, RING, Source, TENSOR_CORES, TMA, files, kernels_digest,
 };

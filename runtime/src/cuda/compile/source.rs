@@ -30,6 +30,7 @@ const COMMON: &[File] = files!["common.cuh", "minifloat.cuh"];
 pub(crate) const TENSOR_CORES: File = files!["tensor_cores.cuh"][0];
 pub(crate) const HOPPER: File = files!["hopper.cuh"][0];
 pub(crate) const CLUSTERS: File = files!["cluster.cuh"][0];
+pub(crate) const RING: File = files!["ring.cuh"][0];
 pub(crate) const TMA: File = files!["tma.cuh"][0];
 
 #[derive(Clone, Debug)]
@@ -112,18 +113,14 @@ impl Source {
 
     /// `None` stands for elements of the run's type.
     pub fn format(self, format: Option<Format>) -> Self {
-        let element = format.map_or("PLAIN".into(), |format| format!("{:?}", format.element));
+        let element = format.map_or("PLAIN".into(), |format| format!("{:?}", format.element).to_uppercase());
         let scale = format
             .and_then(Format::block_scale)
-            .map_or("NO".into(), |scale| format!("{scale:?}"));
+            .map_or("NO".into(), |scale| format!("{scale:?}").to_uppercase());
         self.line(format_args!("constexpr ElementType ELEMENT = {element};"))
             .line(format_args!(
                 "constexpr ScaleType BLOCK_SCALE = {scale}_SCALE;"
             ))
-            .int(
-                "SCALE_COLUMNS",
-                format.map_or(Format::MIN_COLUMNS, Format::block_columns),
-            )
             .flag(
                 "HAS_ROW_SCALES",
                 format.is_some_and(|format| format.has_row_scales),

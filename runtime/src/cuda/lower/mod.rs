@@ -25,7 +25,7 @@ pub(crate) use self::peer_memory::{HEAD_BYTES, PeerMemory};
 pub(crate) use self::schedule::{Fork, Schedule};
 pub(crate) use self::shapes::{MAX_GATHERED_PAGES, Shape, Shapes};
 pub(crate) use self::step::{FOLLOWS, PagesLayout, TILE_ROWS};
-pub(crate) use self::tactics::{ChosenTactics, Kind, Tactic, Tiling, TuningCandidate};
+pub(crate) use self::tactics::{ChosenTactics, Kind, MixedTiling, Tactic, Tiling, TuningCandidate};
 
 pub(super) const THREADS: usize = 256;
 /// The threads that start a wgmma together.

@@ -17,10 +17,12 @@ pub(crate) enum Tactic {
     Library(usize),
     /// Copies of weights in flight.
     Stages(usize),
-    /// Rows in a tile, which decides between `grouped_gemv.cu` and `grouped_gemm.cu`.
+    /// Rows in a tile, which decides between the grouped kernels.
     Tiles(usize),
     /// `hopper_gemm.cu`.
     Tiled(Tiling),
+    /// `mixed_gemm.cu`.
+    Mixed(MixedTiling),
     /// The fewest positions in a split of decoding's attention.
     Split(usize),
     /// Positions that attention reads at once.
@@ -121,6 +123,7 @@ impl fmt::Display for Tactic {
             Self::Stages(stages) => write!(f, "{stages} stages"),
             Self::Tiles(rows) => write!(f, "tiles of {rows}"),
             Self::Tiled(tiling) => tiling.fmt(f),
+            Self::Mixed(MixedTiling { tokens, width, splits }) => write!(f, "tiles of {tokens} x {width}, split {splits} ways"),
             Self::Split(positions) => write!(f, "splits of {positions}"),
             Self::Keys(keys) => write!(f, "{keys} keys"),
             Self::WithoutTma => f.write_str("without TMA"),
@@ -133,6 +136,16 @@ impl fmt::Display for Tactic {
             Self::Custom(it) => write!(f, "{} on {} x {}", it.function, it.blocks, it.threads),
         }
     }
+}
+
+/// Of `mixed_gemm.cu`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct MixedTiling {
+    pub tokens: usize,
+    /// In weight rows.
+    pub width: usize,
+    /// Blocks that divide the depth of a tile.
+    pub splits: usize,
 }
 
 /// Of `hopper_gemm.cu`.

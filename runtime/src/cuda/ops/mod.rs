@@ -12,6 +12,7 @@ mod input;
 pub(crate) mod kv_cache;
 mod lookup;
 pub(crate) mod matmul;
+mod permute;
 mod positions;
 pub(crate) mod quantize;
 pub(crate) mod region;
@@ -27,15 +28,17 @@ use crate::graph::Record;
 use crate::graph::ops::{Op, with_op};
 
 /// Where several fusions would match, the first is taken.
-const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 8] = [
+const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 10] = [
     exchange::fuse,
     matmul::fuse,
+    matmul::fuse_experts,
     quantize::fuse,
     rotary::fuse,
     routing::fuse,
     attention::fuse,
     selective_scan::fuse,
     causal_conv::fuse,
+    region::fuse,
 ];
 
 /// Groups a record's operations into launches, and orders those.

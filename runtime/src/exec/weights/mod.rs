@@ -4,6 +4,7 @@ mod adapters;
 mod binding;
 mod lora;
 pub(crate) mod packing;
+mod quantized_values;
 mod slice;
 mod source;
 mod values;

@@ -2,94 +2,118 @@
 
 use rayon::prelude::*;
 
+use super::quantized_values::QuantizedValues;
 use super::slice::{Slice, TASK_BYTES};
-use super::values::{QuantizedValues, Values};
+use super::values::Values;
 use crate::checkpoint::Checkpoint;
-use crate::core::{Element, FP8, Format, Packed, Result, encode_fp8, fp4_word, write_f32};
+use crate::core::{Layout, Packed, Result, Tiled, encode_fp8, write_f32};
+use crate::graph::quantization::columns;
 use crate::graph::{WeightBuffer, matching};
 
 pub(super) fn fill(
     checkpoint: &Checkpoint,
     weight_buffer: &WeightBuffer,
     expert: usize,
-    packed: Packed,
+    layout: Layout,
     out: &mut [u8],
 ) -> Result<()> {
     let slices = weight_buffer
         .weights()
         .map(|weight| Slice::new(checkpoint, weight_buffer, weight, expert));
     let slices = slices.collect::<Result<Vec<_>>>()?;
+    match layout {
+        Layout::Packed(packed) => fill_fp8(&slices, packed, out),
+        Layout::Tiled(tiled) => fill_tiles(&slices, tiled, out),
+    }
+    if expert == weight_buffer.experts().start {
+        write_f32(out, layout.input_scale_at(), input_scale(checkpoint, weight_buffer, &slices)?);
+    }
+    Ok(())
+}
+
+fn quantized<'s, 'a>(slice: &'s Slice<'a>) -> &'s QuantizedValues<'a> {
+    match &slice.values {
+        Values::Quantized(quantized) => quantized,
+        _ => unreachable!("no conversion has blocks"),
+    }
+}
+
+fn fill_fp8(slices: &[Slice], packed: Packed, out: &mut [u8]) {
     let rows = Vec::from_iter(
         slices
             .iter()
             .flat_map(|slice| slice.rows.iter().map(move |&start| (slice, start))),
     );
     out[packed.block_scales_at()..].fill(0);
-
-    let tasks = out[..packed.block_scales_at()]
-        .par_chunks_mut(packed.row_bytes())
-        .zip(&rows);
-    let row_scales: Vec<f32> = (tasks.with_min_len(TASK_BYTES.div_ceil(packed.row_bytes())))
-        .map(|(quantized, &(slice, start))| fill_quantized(slice, start, packed.format, quantized))
+    let tasks = out[..packed.block_scales_at()].par_chunks_mut(packed.width).zip(&rows);
+    let row_scales: Vec<f32> = (tasks.with_min_len(TASK_BYTES.div_ceil(packed.width)))
+        .map(|(out, &(slice, start))| fill_fp8_row(slice, start, out))
         .collect();
-    if packed.format.block.is_some() {
-        let tasks = out[packed.block_scales_at()..packed.row_scales_at()]
-            .par_chunks_mut(packed.scale_pitch());
-        tasks
-            .zip(rows.par_iter().step_by(packed.block_rows))
-            .for_each(|(scales, &(slice, start))| {
-                fill_block_scales(slice, start, packed.format, scales)
-            });
+    let Some(block) = packed.format.block else {
+        return out[packed.row_scales_at()..packed.input_scale_at()].copy_from_slice(bytemuck::cast_slice(&row_scales));
+    };
+    let scales = out[packed.block_scales_at()..packed.row_scales_at()].chunks_mut(packed.scale_pitch());
+    for (scales, &(slice, start)) in scales.zip(rows.iter().step_by(packed.block_rows)) {
+        let firsts = slice.columns.iter().flat_map(|run| run.clone().step_by(block.columns));
+        for (first, at) in firsts.zip((0..).step_by(size_of::<f32>())) {
+            let values = quantized(slice);
+            let (row, column) = values.locate(start + first);
+            write_f32(scales, at, values.block_scale(row, values.group(column)));
+        }
     }
-    if packed.format.has_row_scales {
-        out[packed.row_scales_at()..packed.input_scale_at()]
-            .copy_from_slice(bytemuck::cast_slice(&row_scales));
-    }
-    if expert == weight_buffer.experts().start {
-        write_f32(
-            out,
-            packed.input_scale_at(),
-            input_scale(checkpoint, weight_buffer, &slices)?,
-        );
-    }
-    Ok(())
 }
 
 /// Returns the row's scale.
-fn fill_quantized(slice: &Slice, start: usize, format: Format, out: &mut [u8]) -> f32 {
+fn fill_fp8_row(slice: &Slice, start: usize, mut out: &mut [u8]) -> f32 {
     let Values::Quantized(quantized) = &slice.values else {
         let (values, scale) = slice.row(start);
         let scale = scale.expect("what is packed is quantised, or is converted");
         encode_fp8(&values, scale, out);
         return scale;
     };
-    let mut rest = &mut out[..];
     for run in &slice.columns {
-        let filled = rest.split_off_mut(..run.len() / format.values_per_byte());
+        let filled = out.split_off_mut(..run.len());
         quantized.copy(start + run.start, filled.expect("the runs fit in a row"));
     }
-    rest.fill(0);
-    if format.element == Element::E2M1 {
-        for word in out.as_chunks_mut::<4>().0 {
-            *word = fp4_word(|index| word[index / 2] >> (index % 2 * 4) & 15);
-        }
-    }
-    quantized.row_scale(start)
+    quantized.row_scale(quantized.locate(start).0)
 }
 
-fn fill_block_scales(slice: &Slice, start: usize, format: Format, out: &mut [u8]) {
-    let Values::Quantized(quantized) = &slice.values else {
-        unreachable!("no conversion has blocks")
-    };
-    let firsts = slice
-        .columns
-        .iter()
-        .flat_map(|run| run.clone().step_by(format.block_columns()));
-    for (column, out) in firsts.zip(out.chunks_mut(format.block_scale_bytes())) {
-        match (quantized.block_scale(start + column), out) {
-            (scale, [code]) => *code = FP8.encode(scale),
-            (scale, out) => write_f32(out, 0, scale),
+/// Merged layers have the same columns and groups, so those of the first row serve for all.
+fn fill_tiles<'s, 'a>(slices: &'s [Slice<'a>], tiled: Tiled, out: &mut [u8]) {
+    let first = slices.iter().find(|slice| !slice.rows.is_empty()).expect("a matrix without rows has no bytes");
+    let start = first.rows[0];
+    let held = first.columns.iter().cloned().flatten();
+    let held = Vec::from_iter(held.map(|at| quantized(first).locate(start + at).1));
+    let groups = columns::groups_of(&held, tiled.format, quantized(first).groups());
+    let order = columns::order(tiled, &groups);
+    // A filler meets an input of zero, so any column serves for it.
+    let sources = Vec::from_iter(order.iter().map(|&column| column.max(0) as usize));
+    let block_groups = Vec::from_iter(sources.iter().step_by(tiled.block_columns).map(|&it| groups[it] as usize));
+    let places_in = |slice: &Slice| Vec::from_iter(sources.iter().map(|&it| quantized(slice).place_of(held[it])));
+    let places = Vec::from_iter(slices.iter().map(places_in));
+    let of_slice = |(slice, places): (&'s Slice<'a>, _)| slice.rows.iter().map(move |&start| (quantized(slice), start, places));
+    let rows = Vec::from_iter(slices.iter().zip(&places).flat_map(of_slice));
+
+    let (strips, rest) = out.split_at_mut(tiled.row_scales_at());
+    rest.fill(0);
+    let scales = rest.par_chunks_mut(Tiled::ROWS * size_of::<f32>());
+    let tasks = strips.par_chunks_mut(tiled.strip_bytes()).zip(scales).zip(rows.par_chunks(Tiled::ROWS));
+    tasks.for_each(|((strip, scales), rows)| {
+        strip.fill(0);
+        let mut read = tiled.empty_row();
+        for (index, &(values, start, places)) in rows.iter().enumerate() {
+            let (row, _) = values.locate(start);
+            values.codes(row, places, &mut read.codes);
+            for (block, &group) in block_groups.iter().enumerate() {
+                read.scales[block] = values.block_scale(row, group);
+                read.zero_points[block] = values.zero_point(row, group);
+            }
+            read.row_scale = values.row_scale(row);
+            write_f32(scales, index * size_of::<f32>(), tiled.write_row(index, &mut read, strip));
         }
+    });
+    if tiled.is_reordered {
+        out[tiled.order_at()..][..size_of_val(&order[..])].copy_from_slice(bytemuck::cast_slice(&order));
     }
 }
 
@@ -113,12 +137,8 @@ fn input_scale(
             .filter(|_| matches!(quantized, QuantizedValues::Stored(_)));
         for expert in experts.into_iter().flat_map(|experts| 0..experts.whole) {
             let weight = matching::for_expert(checkpoint, weight, expert);
-            if let Some((name, tensor)) = matching::find(checkpoint, &weight) {
-                let scale = checkpoint
-                    .quantized(name, tensor)?
-                    .and_then(|quantized| quantized.input_scale);
-                largest = largest.max(scale.unwrap_or(0.0));
-            }
+            let scale = matching::quantized(checkpoint, &weight)?.and_then(|it| it.input_scale);
+            largest = largest.max(scale.unwrap_or(0.0));
         }
     }
     Ok(largest)

@@ -45,17 +45,11 @@ impl<'a> Slice<'a> {
             .iter()
             .map(change)
             .collect();
-        let values = match matching::find(checkpoint, &weight) {
-            Some((name, tensor)) => Values::stored(checkpoint, name, tensor)?,
-            // Only a bare config has got this far without the tensor.
-            None => {
-                let format = weight_buffer
-                    .quantized
-                    .filter(|it| !it.is_converted)
-                    .map(|it| it.format);
-                Values::random(&weight.stored_names[0], &weight.stored_shape(), format)
-            }
-        };
+        // Only a bare config has got this far without the tensor.
+        let values = Values::stored(checkpoint, &weight)?.unwrap_or_else(|| {
+            let quantized = weight_buffer.quantized.filter(|it| !it.is_converted);
+            Values::random(&weight, quantized.map(|it| it.scheme))
+        });
         let is_converted = weight_buffer.quantized.is_some_and(|it| it.is_converted);
         let (rows, columns) = weight.stored_runs();
         Ok(Self {

@@ -1,6 +1,7 @@
 //! Checks and reads the weight buffers of a rank.
 
 use indicatif::{ProgressBar, ProgressStyle};
+use rayon::prelude::*;
 
 use super::packing;
 use super::slice::Slice;
@@ -38,11 +39,8 @@ impl<'a> WeightSource<'a> {
                     .flat_map(|weight_buffer| weight_buffer.weights()),
             );
             source.unread = matching::check(checkpoint, weights.iter())?;
-            for weight in &weights {
-                if let Some((name, tensor)) = matching::find(checkpoint, weight) {
-                    Values::stored(checkpoint, name, tensor)?;
-                }
-            }
+            let fault = |weight| Values::stored(checkpoint, weight).err();
+            weights.par_iter().find_map_first(fault).map_or(Ok(()), Err)?;
         }
         if show_progress {
             let template = "loading weights {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
@@ -58,15 +56,12 @@ impl<'a> WeightSource<'a> {
 
     /// Fills `out` with whole pieces of the weight buffer, from piece `first` on.
     pub fn read(&self, weight_buffer: &WeightBuffer, first: usize, out: &mut [u8]) -> Result<()> {
-        match weight_buffer.packed() {
-            Some(packed) => {
-                for (expert, out) in weight_buffer
-                    .experts()
-                    .skip(first)
-                    .zip(out.chunks_mut(packed.bytes()))
-                {
-                    packing::fill(self.checkpoint, weight_buffer, expert, packed, out)?;
-                }
+        match weight_buffer.layout() {
+            Some(layout) => {
+                let experts = weight_buffer.experts().into_par_iter().skip(first);
+                experts.zip(out.par_chunks_mut(layout.bytes().max(1))).try_for_each(|(expert, out)| {
+                    packing::fill(self.checkpoint, weight_buffer, expert, layout, out)
+                })?;
             }
             None => self.read_rows(weight_buffer, first, out)?,
         }

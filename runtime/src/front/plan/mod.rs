@@ -195,8 +195,8 @@ impl<'a> Planner<'a> {
             quantized: self
                 .family
                 .quantization
-                .format()
-                .map(|format| format.to_string()),
+                .scheme()
+                .map(|scheme| scheme.name()),
             mapping: mapping.clone(),
             step: self.step,
             ranks: ranks.collect::<Result<_>>()?,

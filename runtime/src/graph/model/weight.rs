@@ -133,6 +133,19 @@ impl Weight {
         Some((places.collect(), self.stored_shape[dimension]))
     }
 
+    /// Of a linear layer that is not in a stack, over all ranks.
+    pub(crate) fn input_count(&self) -> usize {
+        self.stored_shape[self.stored_shape.len() - 1 - usize::from(self.is_transposed())]
+    }
+
+    /// For such a layer: which of the stored layer's inputs this rank has.
+    pub(crate) fn stored_inputs(&self) -> Option<Vec<usize>> {
+        let (dimension, (rows, columns)) = (1 - self.output_dimension?, self.rows_and_columns());
+        let length = self.stored_shape[1];
+        let places = places(self.offset, &columns, &self.strides[rows.len()..]).into_iter();
+        Some(places.map(|place| [place / length, place % length][dimension]).collect())
+    }
+
     fn elements(&self) -> Elements<'_> {
         (
             &self.stored_names,

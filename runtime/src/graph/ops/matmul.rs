@@ -75,14 +75,10 @@ impl Operation for Matmul {
 }
 
 impl Recorder {
-    /// Several layers of one input, as one matmul unless only some are quantised. Partial sums
+    /// Several layers of one input, as one matmul unless they are quantised differently. Partial sums
     /// where the input is split.
     pub fn linear<const N: usize>(&self, x: Tensor, layers: [&Linear; N]) -> Result<[Tensor; N]> {
-        let is_quantized = |layer: &Linear| self.quantization.covers(&layer.weight, Role::Ordinary);
-        if layers
-            .iter()
-            .all(|layer| is_quantized(layer) == is_quantized(layers[0]))
-        {
+        if self.quantization.can_merge(&layers.map(|layer| &layer.weight)) {
             return self.multiply(x, 0, layers, Role::Ordinary);
         }
         let mut outputs = [x; N];
@@ -123,10 +119,12 @@ impl Recorder {
         weights: [&Weight; N],
         role: Role,
     ) -> WeightId {
-        self.weight_buffer(WeightBuffer {
-            quantized: self.quantization.of(&weights, role),
-            ..WeightBuffer::matrix(weights, self.dtype)
-        })
+        let mut weight_buffer = WeightBuffer::matrix(weights, self.dtype);
+        weight_buffer.quantized = self.quantization.of(&weights, role);
+        if let Some(tiled) = weight_buffer.tiled() {
+            weight_buffer.pitch = weight_buffer.pitch.max(tiled.width);
+        }
+        self.weight_buffer(weight_buffer)
     }
 
     /// The `batch_axes` that follow `tokens` in `x` also start the rows of each weight.

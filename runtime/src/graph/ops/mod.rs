@@ -17,6 +17,7 @@ mod latent_attention;
 mod lookup;
 mod matmul;
 mod moe;
+mod permute;
 mod pipeline;
 mod positions;
 mod quantize;
@@ -47,10 +48,11 @@ pub(crate) use self::lookup::Lookup;
 pub(crate) use self::matmul::Matmul;
 pub use self::moe::Routed;
 pub(crate) use self::moe::Within;
+pub(crate) use self::permute::Permute;
 pub(crate) use self::pipeline::Crossing;
 pub use self::pipeline::Stage;
 pub(crate) use self::positions::{Positions, TokenFact};
-pub(crate) use self::quantize::{QuantizeInput, QuantizedRows};
+pub(crate) use self::quantize::{QuantizeInput, QuantizedInput, QuantizedRows};
 pub(crate) use self::region::{FusedStage, Operand, Region, Storage};
 pub(crate) use self::rotary::{Angles, Frequencies, RopeTables, Rotary};
 pub(crate) use self::routing::{Dispatch, GroupedMatmul, Routing};
@@ -126,6 +128,7 @@ ops! { $
     Embed(Embed),
     Matmul(Matmul),
     Quantize(QuantizeInput),
+    Permute(Permute),
     Dispatch(Dispatch),
     Experts(GroupedMatmul),
     Fused(Region),

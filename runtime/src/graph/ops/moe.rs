@@ -7,10 +7,11 @@ use super::Op;
 use super::combine::Combine;
 use super::exchange::Exchange;
 use super::matmul::Matmul;
+use super::permute::Permute;
 use super::region::Storage;
 use super::routing::{Dispatch, GroupedMatmul, Routing};
 use crate::core::mapping::CommGroup;
-use crate::core::{Dtype, Error, Result};
+use crate::core::{Dtype, Error, Layout, Result};
 use crate::graph::model::{Axis, Experts};
 use crate::graph::partial_sums::PartialSum;
 use crate::graph::recorder::View;
@@ -136,12 +137,18 @@ impl Recorder {
         {
             matmul.x = within.by_token;
         }
-        let (pitch, is_packed) = {
+        let (pitch, layout) = {
             let weight_buffer = &self.record.borrow().weight_buffers[matmul.weight];
-            (weight_buffer.pitch, weight_buffer.packed().is_some())
+            (weight_buffer.pitch, weight_buffer.layout())
         };
+        if matches!(layout, Some(Layout::Tiled(tiled)) if tiled.is_reordered) {
+            let out = self.new_matrix(matmul.out.rows, pitch, self.dtype);
+            let routing = self.within.map(|within| within.routing);
+            self.push(Op::Permute(Permute { x: matmul.x, weight: matmul.weight, routing, out }));
+            matmul.x = out;
+        }
         // Only cuBLASLt and the streaming kernel read rows that start anywhere.
-        if (self.within.is_some() || is_packed) && !matmul.x.is_aligned() {
+        if (self.within.is_some() || layout.is_some()) && !matmul.x.is_aligned() {
             matmul.x = self.arrange(vec![(0, matmul.x)], pitch);
         }
         self.push(match self.within {

@@ -1,14 +1,30 @@
 //! Quantising the input of a matmul. No model asks for it: the pass `quantize_inputs` adds it.
 
 use super::{Effect, Operation};
-use crate::core::Packed;
+use crate::core::{Format, Packed};
 use crate::graph::{BufferId, Call, Cost, Matrix, Record, StepSize, WeightId};
 
-/// Quantised tokens, in a whole buffer of words.
+/// FP8 tokens, in a whole buffer of words.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct QuantizedRows {
     pub buffer: BufferId,
     pub packed: Packed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum QuantizedInput {
+    Fp8(QuantizedRows),
+    /// No kernel here multiplies NVFP4 by NVFP4, so these have its values in the run's type.
+    Nvfp4(Matrix),
+}
+
+impl QuantizedInput {
+    pub fn format(self) -> Format {
+        match self {
+            Self::Fp8(rows) => rows.packed.format,
+            Self::Nvfp4(_) => Format::NVFP4,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +33,7 @@ pub(crate) struct QuantizeInput {
     pub x: Matrix,
     /// The packed weight buffer whose first matrix has the scale, if that is static.
     pub scale: Option<WeightId>,
-    pub out: QuantizedRows,
+    pub out: QuantizedInput,
 }
 
 impl Operation for QuantizeInput {
@@ -26,7 +42,10 @@ impl Operation for QuantizeInput {
     }
 
     fn writes(&self) -> Vec<BufferId> {
-        vec![self.out.buffer]
+        vec![match self.out {
+            QuantizedInput::Fp8(rows) => rows.buffer,
+            QuantizedInput::Nvfp4(rows) => rows.buffer,
+        }]
     }
 
     fn effect(&self) -> Effect {
@@ -39,7 +58,7 @@ impl Operation for QuantizeInput {
 
     fn calls(&self, _: &Record) -> Vec<Call> {
         vec![Call::Quantize {
-            format: self.out.packed.format.to_string(),
+            format: self.out.format().to_string(),
             keeps_input: false,
         }]
     }

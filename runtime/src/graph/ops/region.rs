@@ -105,6 +105,11 @@ impl Region {
         results.filter_map(|(stored, &kind)| stored.and(Some(kind)))
     }
 
+    /// Whether the model has asked that it be fused with nothing else.
+    pub fn stays_apart(&self) -> bool {
+        self.stages.iter().any(|stage| stage.kernel.stays_apart)
+    }
+
     pub fn output_in(&self, buffer: BufferId) -> Option<usize> {
         self.outputs
             .iter()

@@ -11,7 +11,8 @@ const MOST_STAGES: usize = 4;
 /// A block keeps a chained row's inputs in registers, and has room for about this many elements.
 const MOST_ELEMENTS: usize = 40 << 10;
 
-/// Moves each region down into its first reader, where that is a region over the same elements.
+/// Moves each region down into its first reader, where that is a region over the same elements. Where it is a
+/// dispatch, the region is put right before it, so that a back end can make one launch of the two.
 pub(super) fn run(record: &mut Record, _: &Context) {
     let readers = record.readers();
     // For each buffer, the region that wrote it, while none of that region's results has been read.
@@ -30,6 +31,9 @@ pub(super) fn run(record: &mut Record, _: &Context) {
                 && let Some(both) = chain(first, then, &readers)
             {
                 (*earlier, op) = (None, Op::Fused(both));
+            } else if matches!(op, Op::Dispatch(_)) {
+                let gates = earlier.take();
+                ops.push(gates);
             }
         }
         if matches!(op, Op::Fused(_)) {
@@ -43,9 +47,9 @@ pub(super) fn run(record: &mut Record, _: &Context) {
 }
 
 fn chain(first: &Region, then: &Region, readers: &[usize]) -> Option<Region> {
-    let stages = || first.stages.iter().chain(&then.stages);
-    let is_refused = stages().count() > MOST_STAGES
-        || stages().any(|stage| stage.kernel.stays_apart)
+    let is_refused = first.stages.len() + then.stages.len() > MOST_STAGES
+        || first.stays_apart()
+        || then.stays_apart()
         || first.only_combines()
         || then.combine.is_some();
     if is_refused {

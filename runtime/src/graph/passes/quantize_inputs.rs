@@ -3,9 +3,9 @@
 
 use super::Context;
 use crate::checkpoint::InputScale;
-use crate::core::{Dtype, Packed};
+use crate::core::{Dtype, Layout, Packed};
 use crate::graph::Record;
-use crate::graph::ops::{GroupedMatmul, Matmul, Op, QuantizeInput, QuantizedRows, Routing};
+use crate::graph::ops::{GroupedMatmul, Matmul, Op, QuantizeInput, QuantizedInput, QuantizedRows, Routing};
 use crate::graph::quantization::Quantization;
 
 pub(super) fn run(
@@ -16,28 +16,24 @@ pub(super) fn run(
         ..
     }: &Context,
 ) {
-    if *dtype == Dtype::F32 || quantization.format().is_none() {
+    if *dtype == Dtype::F32 || quantization.scheme().is_none() {
         return;
     }
     let mut ops = std::mem::take(&mut record.ops);
     // By the buffer that they read.
     let mut added: Vec<Vec<QuantizeInput>> = vec![Vec::new(); record.buffers.len()];
     for op in &mut ops {
-        let (matmul, has_many_rows) = match op {
-            Op::Matmul(matmul) => {
-                let has_many_rows = matmul.x.rows > Routing::LEAST_TILE;
-                (matmul, has_many_rows)
-            }
-            Op::Experts(GroupedMatmul { matmul, routing }) => (matmul, routing.is_crowded()),
+        let (tokens, matmul) = match op {
+            Op::Matmul(matmul) => (matmul.x.rows, matmul),
+            Op::Experts(GroupedMatmul { matmul, routing }) => (routing.weights.rows, matmul),
             _ => continue,
         };
-        matmul.quantized = input_of(
-            matmul,
-            has_many_rows,
-            quantization,
-            record,
-            &mut added[matmul.x.buffer],
-        );
+        let added = &mut added[matmul.x.buffer];
+        match input_of(matmul, tokens > Routing::LEAST_TILE, quantization, record, added) {
+            Some(QuantizedInput::Fp8(rows)) => matmul.quantized = Some(rows),
+            Some(QuantizedInput::Nvfp4(rows)) => matmul.x = rows,
+            None => {}
+        }
     }
     let mut due = Vec::new();
     for op in ops {
@@ -62,21 +58,24 @@ fn input_of(
     quantization: &Quantization,
     record: &mut Record,
     added: &mut Vec<QuantizeInput>,
-) -> Option<QuantizedRows> {
+) -> Option<QuantizedInput> {
     let (x, quantized) = (matmul.x, record.weight_buffers[matmul.weight].quantized?);
-    let (format, inputs) = (quantized.packed?.format, quantized.inputs?);
+    let (layout, format, inputs) = (quantized.layout?, quantized.scheme.format, quantized.scheme.inputs?);
     if !quantization.quantizes_input(format, has_many_rows) {
         return None;
     }
     let scale = (inputs == InputScale::Static).then_some(matmul.weight);
-    if let Some(same) = added.iter().find(|op| (op.x, op.scale) == (x, scale)) {
+    if let Some(same) = added.iter().find(|op| (op.x, op.scale, op.out.format()) == (x, scale, format)) {
         return Some(same.out);
     }
-    let packed = Packed::of_tokens(format, x.rows, x.width);
-    let buffer = record
-        .allocate(1, packed.bytes() / size_of::<f32>(), Dtype::F32)
-        .buffer;
-    let out = QuantizedRows { buffer, packed };
+    let out = match layout {
+        Layout::Packed(_) => {
+            let packed = Packed::of_tokens(format, x.rows, x.width);
+            let buffer = record.allocate(1, packed.bytes() / size_of::<f32>(), Dtype::F32).buffer;
+            QuantizedInput::Fp8(QuantizedRows { buffer, packed })
+        }
+        Layout::Tiled(tiled) => QuantizedInput::Nvfp4(record.allocate(x.rows, x.width, tiled.dtype)),
+    };
     added.push(QuantizeInput { x, scale, out });
     Some(out)
 }

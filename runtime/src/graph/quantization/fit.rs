@@ -1,4 +1,4 @@
-//! Whether a rank's slices of quantised tensors can stay packed.
+//! Whether a rank's slices of FP8 tensors can stay packed.
 
 use crate::core::{Format, Packed};
 use crate::graph::model::{Axis, Weight};

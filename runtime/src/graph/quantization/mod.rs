@@ -1,26 +1,30 @@
 //! Quantised weights, inputs and caches: which a run has, and in what form. No model knows of them.
 
+pub(crate) mod columns;
 mod fit;
+mod layers;
 
-use crate::checkpoint::{Checkpoint, InputScale, Scheme};
-use crate::core::{Element, Error, Format, Options, Packed, Quantize, QuantizeActivations, Result};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use self::layers::Decision;
+use crate::checkpoint::{Checkpoint, LayerScheme, Scheme};
+use crate::core::{Dtype, Element, Error, Format, Layout, Options, Quantize, QuantizeActivations, Result};
 use crate::graph::matching;
 use crate::graph::model::{Axis, Weight};
 
 /// How a weight buffer of quantised weights is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Quantized {
-    pub format: Format,
+    pub scheme: LayerScheme,
     /// Whether the checkpoint has them unquantised.
     pub is_converted: bool,
     /// Of each expert. Without it, they are expanded to the run's type as they are read.
-    pub packed: Option<Packed>,
-    /// `None` if the format leaves inputs as they are.
-    pub inputs: Option<InputScale>,
+    pub layout: Option<Layout>,
 }
 
 /// What a linear layer is used for.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     Ordinary,
     /// Its result is read in f32, as a router's is.
@@ -29,6 +33,9 @@ pub(crate) enum Role {
     Batched,
 }
 
+/// Weights, the experts that they stand for, and their role.
+type Layers = (Vec<Weight>, Option<Axis>, Role);
+
 /// A run's choices, for one checkpoint.
 #[derive(Clone, Debug)]
 pub(crate) struct Quantization {
@@ -36,17 +43,20 @@ pub(crate) struct Quantization {
     /// The checkpoint's, or that of the conversion.
     scheme: Option<Scheme>,
     converts: bool,
+    dtype: Dtype,
+    /// Deciding reads tensors, and every record asks again.
+    decisions: Arc<Mutex<HashMap<Layers, Decision>>>,
     has_fp8_cache: bool,
     activations: QuantizeActivations,
 }
 
 impl Quantization {
-    pub fn new(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
+    pub fn new(checkpoint: &Checkpoint, options: &Options, dtype: Dtype) -> Result<Self> {
         let scheme = match (checkpoint.scheme(), options.quantize) {
             (Some(own), Some(_)) => {
                 let cause = format!(
                     "the weights are already quantised ({}), so they cannot be converted",
-                    own.format
+                    own.name()
                 );
                 return Err(Error::file(checkpoint.config().path(), cause));
             }
@@ -57,13 +67,15 @@ impl Quantization {
             checkpoint: checkpoint.clone(),
             scheme,
             converts: options.quantize.is_some(),
+            dtype,
+            decisions: Arc::default(),
             has_fp8_cache: options.kv_dtype.is_some(),
             activations: options.quantize_activations,
         })
     }
 
-    pub fn format(&self) -> Option<Format> {
-        self.scheme.as_ref().map(|scheme| scheme.format)
+    pub fn scheme(&self) -> Option<&Scheme> {
+        self.scheme.as_ref()
     }
 
     /// For a GPU on which quantised inputs would gain nothing.
@@ -81,60 +93,28 @@ impl Quantization {
         }
     }
 
-    /// Whether a layer is quantised. A list of experts is if any is.
-    pub fn covers(&self, weight: &Weight, role: Role) -> bool {
-        let Some(scheme) = &self.scheme else {
-            return false;
-        };
-        if self.converts || self.checkpoint.is_bare_config() {
-            // As in published checkpoints, what is quantised is the body of the model.
-            let name = &weight.of_expert(0).stored_names[0];
-            let is_listed = name.split('.').any(|word| word.parse::<usize>().is_ok());
-            let suits = role == Role::Ordinary || role == Role::Batched && !self.converts;
-            return is_listed && suits && !scheme.leaves_out(name);
-        }
-        self.stored(weight).any(|(is_quantized, _)| is_quantized)
+    /// Whether layers of one input can be one matmul, for which they must be quantised alike.
+    pub fn can_merge(&self, weights: &[&Weight]) -> bool {
+        self.decision(weights, Role::Ordinary).are_alike
     }
 
-    /// For layers that are all covered, or all not.
+    /// For layers that can merge.
     pub fn of(&self, weights: &[&Weight], role: Role) -> Option<Quantized> {
-        let scheme = self
-            .scheme
-            .as_ref()
-            .filter(|_| self.covers(weights[0], role))?;
-        let is_intact = |weight: &&Weight| {
-            self.stored(weight)
-                .all(|(is_quantized, is_adapted)| is_quantized && !is_adapted)
-        };
-        let may_pack = role != Role::Batched && (self.converts || weights.iter().all(is_intact));
-        let first = |weight: &&Weight| {
-            matching::for_expert(&self.checkpoint, weight, held_experts(weight).start)
-        };
-        let firsts = Vec::from_iter(weights.iter().map(first));
-        Some(Quantized {
-            format: scheme.format,
-            is_converted: self.converts,
-            packed: fit::packed(scheme.format, &firsts, self.converts).filter(|_| may_pack),
-            inputs: scheme.inputs,
-        })
+        self.decision(weights, role).quantized
     }
 
-    /// For each tensor that the weight reads: whether it is quantised, and whether an adapter changes it.
-    fn stored<'a>(&'a self, weight: &'a Weight) -> impl Iterator<Item = (bool, bool)> {
-        let checkpoint = &self.checkpoint;
-        let experts = if checkpoint.is_bare_config() {
-            0..0
-        } else {
-            held_experts(weight)
+    fn decision(&self, weights: &[&Weight], role: Role) -> Decision {
+        let Some(scheme) = &self.scheme else {
+            return Decision { are_alike: true, quantized: None };
         };
-        experts.filter_map(move |expert| {
-            let weight = matching::for_expert(checkpoint, weight, expert);
-            let (_, tensor) = matching::find(checkpoint, &weight)?;
-            Some((
-                tensor.float_type().is_none(),
-                !checkpoint.updates(&weight.name).is_empty(),
-            ))
-        })
+        let decisions = || self.decisions.lock().expect("nothing panics under this lock");
+        let key = (weights.iter().copied().cloned().collect(), weights[0].experts, role);
+        if let Some(&known) = decisions().get(&key) {
+            return known;
+        }
+        let decision = self.decide(scheme, weights, role);
+        decisions().insert(key, decision);
+        decision
     }
 
     /// If the cache is FP8, the powers of two that scale the keys and the values which come from these
@@ -164,8 +144,4 @@ impl Quantization {
             exponent(values, ".v_scale")?,
         ]))
     }
-}
-
-fn held_experts(weight: &Weight) -> std::ops::Range<usize> {
-    weight.experts.map_or(0..1, Axis::run)
 }

@@ -1,5 +1,6 @@
 //! Paged attention for decoding a large batch, with the positions of all sequences dealt out evenly, as in Stream-K.
 
+use super::decode::has_few_heads;
 use super::shaping::Shaping;
 use crate::core::MAX_LOGIT_ROWS;
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
@@ -72,14 +73,13 @@ impl Lowering<'_> {
         }
     }
 
-    /// Where `decode.cu` has a block for each SM at most, that starts and ends sooner.
     pub(super) fn suits_batch_decode(&self, attend: &Attend) -> bool {
         let shape = attend.keys.shape(self.record);
         self.record.dtype(attend.q).size() == 2
             && HEAD_WIDTHS.contains(&shape.head_width)
             && shape.value_width == shape.head_width
             && (shape.exponents.is_none() || self.target.sm >= FP8_SM)
-            && self.shape.sequences * shape.heads > self.target.multiprocessors
+            && !has_few_heads(self.shape.sequences, shape, self.target)
     }
 
     pub(super) fn batch_decode(&self, write: &KvWrite, attend: &Attend) -> KernelLaunch {

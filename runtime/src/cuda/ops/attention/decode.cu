@@ -5,8 +5,8 @@
 // before the earlier kernels have ended. The new token never goes through the cache: it joins as
 // one more term when the warps' results are merged. The last split to finish merges the splits.
 //
-// Given: THREADS, LANES, GROUP query heads for each key head, HEADS of them in a block, Q_PITCH,
-// K_PITCH, V_PITCH, PADDED_WIDTH, and the positions in the LEAST_SPLIT.
+// Given: THREADS, GROUP query heads for each key head, HEADS of them in a block, PADDED_WIDTH, the
+// positions in the LEAST_SPLIT, and the regions that give a head of the Queries, the Key and the Value.
 
 constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = PER_CHUNK<T>;
@@ -197,28 +197,53 @@ DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new, const He
         });
 }
 
-// Puts the new token's rotated queries and key, and its value, into shared memory.
-DEVICE void stage_token(Shared& shared, const Turn& turn, const T* q, int heads, const T* k,
-                        const T* v, CacheScales scales) {
-    for (int at = threadIdx.x * LANES; at < (HEADS + 2) * PADDED_WIDTH; at += THREADS * LANES) {
-        const int row = at / PADDED_WIDTH, column = at % PADDED_WIDTH;
-        float elements[LANES] = {};
-        if (column < VALUE_WIDTH && row == HEADS + 1) load(v + column, elements);
-        if (column < HEAD_WIDTH && (row < heads || row == HEADS)) {
-            turn.load_rotated(row == HEADS ? k : q + row * HEAD_WIDTH, column, elements);
+struct ToShared {
+    T* head;
+
+    DEVICE void operator()(int, i64, int column, const float (&value)[1]) const { head[column] = narrow<T>(value[0]); }
+};
+
+// A warp's head of the new token, on its way into shared memory.
+template <class Region>
+struct NewHead {
+    static constexpr int TURNS = PADDED_WIDTH / 32;
+
+    Row<Region, 32, ToShared> row;
+    bool is_own;
+
+    // A head that is absent stays zeros.
+    DEVICE NewHead(const Operands<Region>& operands, i64 index, T* head, bool is_own, bool is_present = true)
+        : row(operands, index, threadIdx.x % 32, {head}), is_own(is_own && is_present) {
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            if (is_own) head[row.column(turn)] = T{};
         }
-        if (IS_FP8 && row >= HEADS) {
-            UNROLL for (float& element : elements) element =
-                round_to_fp8(widen(narrow<T>(element)), row == HEADS ? scales.keys : scales.values);
-        }
-        store((row < HEADS    ? shared.q[row]
-               : row == HEADS ? shared.k
-                              : shared.v) +
-                  column,
-              elements);
+        if (this->is_own) row.fetch(WEIGHT);
     }
-    __syncthreads();
-}
+
+    DEVICE void fetch() {
+        if (is_own) row.fetch(ACTIVATION);
+    }
+
+    // With a `scale`, it gets the rounding of an FP8 cache.
+    template <bool IS_ROTATED>
+    DEVICE void stage(const Turn& turn, float scale = 0.0f) {
+        if (!is_own) return;
+        Region::body(row);
+        if (!(IS_ROTATED && ROTATES) && !IS_FP8) return;
+        __syncwarp();
+        T* const head = row.write.head;
+        float elements[TURNS][1];
+        UNROLL for (int at = 0; at < TURNS; at++) {
+            const int column = min(row.column(at), Region::WIDTH - 1);
+            IS_ROTATED ? turn.load_rotated(head, column, elements[at]) : load(head + column, elements[at]);
+            if (IS_FP8 && scale != 0) elements[at][0] = round_to_fp8(widen(narrow<T>(elements[at][0])), scale);
+        }
+        __syncwarp();
+        UNROLL for (int at = 0; at < TURNS; at++) {
+            if (row.column(at) < Region::WIDTH) store(head + row.column(at), elements[at]);
+        }
+    }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     let_next_kernel_start();
@@ -269,12 +294,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     if constexpr (!HEAD_IS_READY) wait_for_earlier_kernels();
     const Head of_quad(shaping, first_head + min(lane / 4, heads - 1)),
         of_warp(shaping, first_head + min(warp, heads - 1));
+    NewHead<Queries> new_q(q, row * KV_HEADS * GROUP + first_head + warp, shared.q[min(warp, HEADS - 1)], warp < HEADS, warp < heads);
+    NewHead<Key> new_k(k, row * KV_HEADS + kv_head, shared.k, warp == WARPS - 1);
+    NewHead<Value> new_v(v, row * KV_HEADS + kv_head, shared.v, warp == WARPS - 2);
     turn.set(position);
     wait_for_earlier_kernels();
 
-    stage_token(shared, turn, q + row * Q_PITCH + first_head * HEAD_WIDTH, heads,
-                k + row * K_PITCH + kv_head * HEAD_WIDTH, v + row * V_PITCH + kv_head * VALUE_WIDTH,
-                scales);
+    new_q.fetch(), new_k.fetch(), new_v.fetch();
+    new_q.stage<true>(turn), new_k.stage<true>(turn, scales.keys), new_v.stage<false>(turn, scales.values);
+    __syncthreads();
     if (split == 0 && in_group == 0) {
         for (int column = threadIdx.x * 8; column < max(KEY_PITCH, VALUE_PITCH);
              column += THREADS * 8) {

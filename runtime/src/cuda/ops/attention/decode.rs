@@ -1,13 +1,17 @@
 //! Paged attention for decoding, split over positions as in Flash-Decoding.
 
+use itertools::Itertools;
+
 use super::MAX_HEAD_WIDTH;
 use super::shaping::Shaping;
 use crate::core::Result;
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
-use crate::cuda::lower::{Lowering, THREADS, Tactic};
+use crate::cuda::lower::{Lowering, Matcher, THREADS, Tactic};
 use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, ROPE, cache_scales};
+use crate::cuda::ops::region::{InputFrom, Operands};
 use crate::cuda::sys::Target;
-use crate::graph::ops::{Attend, KvWrite};
+use crate::graph::Matrix;
+use crate::graph::ops::{Attend, CacheShape, KvWrite, Op, Region};
 
 /// The upper half of a tensor-core fragment.
 const DECODE_HEADS: usize = 8;
@@ -18,9 +22,9 @@ const LEAST_SPLIT: usize = 256;
 
 params! {
     struct DecodeParams {
-        q: *const T,
-        k: *const T,
-        v: *const T,
+        q: Operands<Queries>,
+        k: Operands<Key>,
+        v: Operands<Value>,
         keys: *mut Cached,
         values: *mut Cached,
         out: *mut T,
@@ -36,6 +40,55 @@ params! {
     }
 }
 
+/// The regions that give each head of the queries, the keys and the values, such as their norms.
+#[derive(Clone, Copy)]
+pub(super) struct HeadRegions<'a>([Option<&'a Region>; 3]);
+
+impl<'a> HeadRegions<'a> {
+    /// `None` unless the kernel can run all of `ops`, whose results are then never stored.
+    pub fn of(cx: &Matcher<'a>, ops: &'a [Op], write: &KvWrite, attend: &Attend) -> Option<Self> {
+        let shape = cx.record.caches[write.cache];
+        let inputs = new_tokens(write, attend, shape);
+        let regions = inputs.map(|(rows, width)| {
+            let gives_heads = |region: &&Region| {
+                matches!(&region.outputs[..], [out] if out.buffer() == Some(rows.buffer) && region.is_contiguous(out))
+                    && cx.record.is_whole(rows)
+                    && (region.rows() * width, region.width()) == (rows.elements(), width)
+                    && region.combine.is_none()
+                    && cx.has_one_reader(rows)
+            };
+            ops.iter().find_map(|op| match op {
+                Op::Fused(region) => Some(region).filter(gives_heads),
+                _ => None,
+            })
+        });
+        let are_apart = inputs.iter().zip(regions).filter_map(|((rows, _), it)| it.and(Some(rows.buffer))).all_unique();
+        let can_run = cx.decodes && has_few_heads(attend.q.rows, shape, cx.target) && are_apart;
+        (regions.iter().flatten().count() == ops.len() && (can_run || ops.is_empty())).then_some(Self(regions))
+    }
+}
+
+/// The queries before they are rotated, the keys and the values, each with the width of a head.
+fn new_tokens(write: &KvWrite, attend: &Attend, shape: CacheShape) -> [(Matrix, usize); 3] {
+    let q = write.rotation.as_ref().map_or(attend.q, |rotation| rotation.x);
+    [(q, shape.head_width), (write.k, shape.head_width), (write.v, shape.value_width)]
+}
+
+/// A region that only reads the rows, head by head.
+fn copy_of_heads((rows, width): (Matrix, usize)) -> Region {
+    let mut region = Region::copy_of(rows);
+    (region.outer, region.inner) = (vec![rows.rows, rows.width / width], vec![width]);
+    for operand in region.inputs.iter_mut().chain(&mut region.outputs) {
+        operand.outer_strides.push(width);
+    }
+    region
+}
+
+/// Where `decode.cu` has a block for each SM at most, it starts and ends sooner than `batch_decode.cu`.
+pub(super) fn has_few_heads(sequences: usize, shape: CacheShape, target: Target) -> bool {
+    sequences * shape.heads <= target.multiprocessors
+}
+
 /// Positions are split only while that leaves at most one block for each SM.
 pub(super) fn scratch_bytes(target: Target) -> usize {
     target.multiprocessors * DECODE_HEADS * partial_bytes(MAX_HEAD_WIDTH)
@@ -47,7 +100,7 @@ fn partial_bytes(width: usize) -> usize {
 }
 
 impl Lowering<'_> {
-    pub(super) fn decode(&self, write: &KvWrite, attend: &Attend) -> Result<KernelLaunch> {
+    pub(super) fn decode(&self, write: &KvWrite, attend: &Attend, HeadRegions(regions): HeadRegions) -> Result<KernelLaunch> {
         let (shape, size) = (
             self.record.caches[write.cache],
             self.record.dtype(attend.q).size(),
@@ -64,29 +117,29 @@ impl Lowering<'_> {
             self.first_that_fits(shape, (1..=group.min(DECODE_HEADS)).rev(), shared_bytes)?;
 
         let rotation = write.rotation.as_ref();
-        let inputs = [
-            rotation.map_or(attend.q, |rotation| rotation.x),
-            write.k,
-            write.v,
-        ];
+        let inputs = new_tokens(write, attend, shape);
         let files = files![TENSOR_CORES, KV_CACHE, "softmax.cuh", ROPE, "decode.cu"];
         let least_split = match self.tactic {
             Tactic::Split(positions) => positions,
             _ => LEAST_SPLIT,
         };
-        let source = self
+        let mut source = self
             .with_new_tokens(
                 Source::new("decode", files),
                 shape,
-                inputs.map(Some),
+                inputs.map(|(rows, _)| Some(rows)),
                 rotation,
             )
             .int("GROUP", group)
             .int("HEADS", heads)
             .int("LEAST_SPLIT", least_split)
             .int("PADDED_WIDTH", width);
+        let regions = [0, 1, 2].map(|at| regions[at].cloned().unwrap_or_else(|| copy_of_heads(inputs[at])));
+        for (name, region) in ["Queries", "Key", "Value"].into_iter().zip(&regions) {
+            source = self.with_region(source, name, Some(region), 1, InputFrom::Memory);
+        }
 
-        let [q, k, v] = inputs.map(|matrix| self.address(matrix));
+        let [q, k, v] = regions.each_ref().map(|region| self.operands(Some(region)));
         let [keys, values] = self.addresses.caches[write.cache];
         let units = self.shape.sequences * shape.heads * group.div_ceil(heads);
         let splits = (self.target.multiprocessors / units).clamp(1, MAX_SPLITS);

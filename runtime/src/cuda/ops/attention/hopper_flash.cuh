@@ -12,6 +12,10 @@ constexpr int WARPGROUPS = 2, TILE_ROWS = WARPGROUPS * WARPGROUP_ROWS;
 constexpr int LINE = 8 * PER_CHUNK<T>, STRIPS = HEAD_WIDTH / LINE;
 // The largest score may be out of date by this power of two, which spares most of the rescaling.
 constexpr float SLACK = 8.0f;
+// The results of wider heads leave no registers for the queries, which then stay in shared memory.
+constexpr bool KEEPS_QUERIES = HEAD_WIDTH <= 128;
+// A bias such as ALiBi grows towards the query, so that going forwards would rescale at every step.
+constexpr bool GOES_BACKWARDS = IS_LINEAR_BIAS;
 
 using P = Pair<T>;
 using Panel = Line[STRIPS][KEYS];
@@ -47,6 +51,8 @@ struct Job {
     int first_position, first_page;
 
     DEVICE int steps() const { return ceil_div(end - first_key, KEYS); }
+
+    DEVICE int key_at(int step) const { return first_key + (GOES_BACKWARDS ? steps() - 1 - step : step) * KEYS; }
 };
 
 // Blocks take jobs to and fro, which evens out a list that has the longest first.
@@ -71,7 +77,7 @@ DEVICE void feed(Shared& shared, Rings& rings, const Jobs& jobs, const TensorMap
                                Cursor<STAGES>& at, int step) {
             int rows[KEYS / Jobs::BOX_ROWS];
             UNROLL for (int box = 0; box < KEYS / Jobs::BOX_ROWS; box++) {
-                rows[box] = jobs.row_of(job, job.first_key + step * KEYS + box * Jobs::BOX_ROWS);
+                rows[box] = jobs.row_of(job, job.key_at(step) + box * Jobs::BOX_ROWS);
             }
             Barrier& barrier = ring.claim(at, sizeof(Panel));
             UNROLL for (int index = 0; index < STRIPS * KEYS / Jobs::BOX_ROWS; index++) {
@@ -113,7 +119,7 @@ DEVICE void transpose_in_quad(u32 (&words)[4]) {
 struct Queries {
     float scores[KEYS / 8][4] = {}, mixed[HEAD_WIDTH / 8][4] = {};
     P weights[KEYS / 16][4];
-    P q[HEAD_WIDTH / 16][4], slopes[1][4] = {};
+    P q[KEEPS_QUERIES ? HEAD_WIDTH / 16 : 1][4], slopes[1][4] = {};
     float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, decay[2];
 
     static DEVICE int row_of(int side) {
@@ -122,7 +128,7 @@ struct Queries {
 
     DEVICE void load(const Shared& shared) {
         const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 16;
-        UNROLL for (int depth = 0; depth < HEAD_WIDTH / 16; depth++) {
+        UNROLL for (int depth = 0; depth < KEEPS_QUERIES * HEAD_WIDTH / 16; depth++) {
             const int chunk = (depth % 4 * 2 + lane / 16) ^ row % 8;
             load_fragments<false>(q[depth],
                                   reinterpret_cast<const T*>(&shared.q[depth / 4][row][chunk]));
@@ -147,13 +153,18 @@ struct Queries {
     DEVICE void start_scoring(Shared& shared, int stage) {
         const Panel& keys = shared.keys[stage];
         pin(scores);
-        pin(q);
+        if constexpr (KEEPS_QUERIES) pin(q);
         if constexpr (MULTIPLIES_BIAS) pin(slopes);
         begin_products();
         // A descriptor counts in chunks.
         UNROLL for (int depth = 0; depth < HEAD_WIDTH / 16; depth++) {
             const u64 lines = describe_lines(keys[0]) + depth / 4 * KEYS * 8 + depth % 4 * 2;
-            start_wgmma<false>(scores, q[depth], lines, depth > 0);
+            if constexpr (KEEPS_QUERIES) {
+                start_wgmma<false>(scores, q[depth], lines, depth > 0);
+            } else {
+                const u64 own = describe_lines(shared.q[0] + own_warpgroup() * WARPGROUP_ROWS);
+                start_wgmma(scores, own + depth / 4 * TILE_ROWS * 8 + depth % 4 * 2, lines, depth > 0);
+            }
         }
         if constexpr (MULTIPLIES_BIAS)
             start_wgmma<false>(scores, slopes[0], describe_lines(key_numbers(shared)), true);
@@ -289,22 +300,27 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
         queries.start_scoring(shared, keys_at.stage);
         pass_turn(warpgroup);
         wait_for_products<0>();
-        rings.q.release(q_at);
+        if constexpr (KEEPS_QUERIES) rings.q.release(q_at);
         rings.keys.release(keys_at);
-        queries.weigh(jobs, job, head, job.first_key);
+        queries.weigh(jobs, job, head, job.key_at(0));
         queries.round_weights();
+        const auto clear_end = [&] {
+            rings.values.wait(values_at);
+            const int count = (job.end - job.first_key) % KEYS;
+            if (count > 0) clear_from(count, shared.values[values_at.stage], warpgroup);
+        };
+        if constexpr (GOES_BACKWARDS) clear_end();
 
-        int key = job.first_key + KEYS;
-        UNROLL_BY(1) for (; key < job.end; key += KEYS) {
+        UNROLL_BY(1) for (int step = 1; step < job.steps(); step++) {
             rings.keys.wait(keys_at);
             wait_for_turn(warpgroup);
             queries.start_scoring(shared, keys_at.stage);
             rings.values.wait(values_at);
-            queries.start_mixing(shared.values[values_at.stage], key > job.first_key + KEYS);
+            queries.start_mixing(shared.values[values_at.stage], step > 1);
             pass_turn(warpgroup);
             wait_for_products<1>();
             rings.keys.release(keys_at);
-            queries.weigh(jobs, job, head, key);
+            queries.weigh(jobs, job, head, job.key_at(step));
             // This has long ended. It is a loop, which keeps the compiler from waiting for the
             // matmuls ahead of the exponentials.
             rings.values.wait(values_at);
@@ -315,10 +331,9 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
             queries.rescale();
         }
 
-        rings.values.wait(values_at);
-        Panel& values = shared.values[values_at.stage];
-        if (key > job.end) clear_from(job.end - (key - KEYS), values, warpgroup);
-        queries.start_mixing(values, key > job.first_key + KEYS);
+        if constexpr (!KEEPS_QUERIES) rings.q.release(q_at);
+        GOES_BACKWARDS ? rings.values.wait(values_at) : clear_end();
+        queries.start_mixing(shared.values[values_at.stage], job.steps() > 1);
         wait_for_products<0>();
         rings.values.release(values_at);
         queries.write(out, job, head);

@@ -4,7 +4,7 @@ use super::shaping::Shaping;
 use crate::core::Dtype;
 use crate::core::PAGE_TOKENS;
 use crate::cuda::compile::{
-    CLUSTERS, File, HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, TMA, files, params,
+    CLUSTERS, File, HOPPER, KernelLaunch, Params, RING, Source, TENSOR_CORES, TMA, files, params,
 };
 use crate::cuda::lower::{Lowering, TILE_ROWS, Tactic, WARPGROUP_THREADS};
 use crate::cuda::ops::kv_cache::{KV_CACHE, Tokens, with_cache};
@@ -16,6 +16,8 @@ use crate::graph::{CacheId, Matrix};
 pub(crate) const PAGED_KEYS: usize = 2 * PAGE_TOKENS;
 const MOST_KEYS: usize = 144;
 const STAGES: usize = 2;
+/// Heads this wide have registers and shared memory for only a page at a time.
+const WIDEST: usize = 256;
 
 params! {
     struct CausalParams {
@@ -58,8 +60,16 @@ impl Lowering<'_> {
 
     fn suits_hopper(&self, head_width: usize, inputs: &[Matrix]) -> bool {
         self.target.has_wgmma_for(self.record.dtype(inputs[0]))
-            && [64, 128].contains(&head_width)
+            && [64, 128, WIDEST].contains(&head_width)
             && inputs.iter().all(|rows| rows.is_aligned() && rows.rows > 0)
+    }
+
+    /// For copying a page of one head of the keys, or of the values.
+    pub(super) fn page_maps(&self, cache: CacheId) -> [TensorMap; 2] {
+        let (addresses, widths) = (self.addresses.caches[cache], self.record.caches[cache].pitches());
+        // The step names only pages that exist.
+        let positions = |stride| Dimension { size: i32::MAX as usize, stride, in_box: PAGE_TOKENS };
+        [0, 1].map(|side| TensorMap { address: addresses[side], width: widths[side], dimensions: vec![positions(widths[side])] })
     }
 
     pub(super) fn hopper_causal(
@@ -70,17 +80,7 @@ impl Lowering<'_> {
     ) -> KernelLaunch {
         let (width, tiles) = (self.record.caches[cache].head_width, self.shape.tiles());
         let at = self.pages_of(Some(cache));
-        // The step names only pages that exist.
-        let positions = Dimension {
-            size: i32::MAX as usize,
-            stride: width,
-            in_box: PAGE_TOKENS,
-        };
-        let [keys, values] = self.addresses.caches[cache].map(|address| TensorMap {
-            address,
-            width,
-            dimensions: vec![positions],
-        });
+        let [keys, values] = self.page_maps(cache);
         let params = CausalParams {
             q: self.map(attend.q, TILE_ROWS),
             keys,
@@ -100,7 +100,7 @@ impl Lowering<'_> {
             ),
             attend,
             tiles,
-            PAGED_KEYS,
+            if width == WIDEST { PAGE_TOKENS } else { PAGED_KEYS },
             params,
         )
     }
@@ -108,9 +108,10 @@ impl Lowering<'_> {
     pub(super) fn hopper_bidirectional(
         &self,
         attend: &Attend,
-        DenseKeys { k, v, .. }: DenseKeys,
+        DenseKeys { k, v, head_width }: DenseKeys,
     ) -> KernelLaunch {
         let keys = match self.tactic {
+            _ if head_width == WIDEST => PAGE_TOKENS,
             Tactic::Keys(keys) => keys,
             _ if k.rows.div_ceil(MOST_KEYS) < k.rows.div_ceil(PAGED_KEYS) => MOST_KEYS,
             _ => PAGED_KEYS,
@@ -151,6 +152,7 @@ impl Lowering<'_> {
             "softmax.cuh",
             HOPPER,
             CLUSTERS,
+            RING,
             TMA,
             "hopper_flash.cuh"
         ];

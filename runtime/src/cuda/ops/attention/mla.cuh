@@ -1,4 +1,4 @@
-// What the two kernels of absorbed latent attention share. Each head of a token has a query of
+// What the kernels of absorbed latent attention share. Each head of a token has a query of
 // VALUE_WIDTH that meets the latents, and one of HEAD_WIDTH that meets the rotary keys.
 //
 // Given: HEADS, KEYS at a time, PADDED_VALUE_WIDTH, PARTIAL_BYTES, and the PICKS of sparse

@@ -1,12 +1,12 @@
 //! MLA in its absorbed form.
 
 use super::MAX_HEAD_WIDTH;
-use crate::core::Result;
-use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
-use crate::cuda::lower::{Lowering, lanes};
+use crate::core::{PAGE_TOKENS, Result};
+use crate::cuda::compile::{File, KernelLaunch, Source, TENSOR_CORES, files, params};
+use crate::cuda::lower::{Lowering, WARPGROUP_ROWS, lanes};
 use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, cache_scales, with_cache};
 use crate::cuda::sys::Target;
-use crate::graph::ops::{Attend, LatentKeys};
+use crate::graph::ops::{Attend, CacheShape, LatentKeys};
 
 /// The rows of a tensor-core fragment.
 const BLOCK_HEADS: usize = 16;
@@ -41,9 +41,9 @@ params! {
     }
 }
 
-/// Room for the results of all splits.
+/// Room for the results of all splits, of which Hopper's kernel has the most.
 pub(crate) fn scratch_bytes(target: Target) -> usize {
-    RESIDENT_BLOCKS * target.multiprocessors * partial_bytes(MAX_HEAD_WIDTH)
+    WARPGROUP_ROWS / BLOCK_HEADS * target.multiprocessors * partial_bytes(MAX_HEAD_WIDTH)
 }
 
 /// The size of `Partial` in `mla.cuh`.
@@ -52,21 +52,49 @@ fn partial_bytes(width: usize) -> usize {
 }
 
 impl Lowering<'_> {
-    pub(super) fn mla(
-        &self,
-        attend: &Attend,
-        LatentKeys {
-            cache,
-            absorbed,
-            picks,
-            ..
-        }: LatentKeys,
-    ) -> Result<Vec<KernelLaunch>> {
+    pub(super) fn mla(&self, attend: &Attend, keys: LatentKeys) -> Result<Vec<KernelLaunch>> {
+        let (launch, positions, resident) = match self.suits_hopper_mla(attend, keys) {
+            true => (self.hopper_mla(attend, keys), PAGE_TOKENS, 1),
+            false => {
+                let (launch, positions) = self.any_mla(attend, keys)?;
+                (launch, positions, RESIDENT_BLOCKS)
+            }
+        };
+        let splits = (resident * self.target.multiprocessors / launch.grid.blocks.0).clamp(1, MAX_SPLITS);
+        let merge = (splits > 1).then(|| {
+            let files = files!["softmax.cuh", "mla.cuh", "mla_merge.cu"];
+            let params = MergeParams {
+                partials: self.addresses.partials,
+                most_splits: splits as i32,
+                out: self.address(attend.out),
+                positions: self.step(self.shape.layout().positions),
+                first_pages: self.step(self.pages_of(Some(keys.cache)).first_pages),
+            };
+            let blocks = attend.q.elements() / self.record.caches[keys.cache].head_width;
+            KernelLaunch::new(self.mla_source("mla_merge", files, attend, keys, positions), blocks, MAX_SPLITS, params)
+        });
+        Ok([launch.with_height(splits)].into_iter().chain(merge).collect())
+    }
+
+    /// With the constants of `mla.cuh`, for a kernel that takes so many `positions` at a time.
+    pub(super) fn mla_source(&self, name: &'static str, files: &'static [File], attend: &Attend, keys: LatentKeys, positions: usize) -> Source {
+        let shape = self.record.caches[keys.cache];
+        let source = with_cache(Source::new(name, files).dtype("T", self.record.dtype(attend.q)), shape);
+        self.with_softmax(source, attend)
+            .int("HEADS", attend.q.width / shape.head_width)
+            .int("PICKS", keys.picks.map_or(0, |picks| picks.width))
+            .int("PICKS_PITCH", keys.picks.map_or(0, |picks| picks.pitch))
+            .int("KEYS", positions)
+            .int("PADDED_VALUE_WIDTH", padded(shape))
+            .int("PARTIAL_BYTES", partial_bytes(padded(shape)))
+    }
+
+    /// For any GPU and type. Also returns the positions that it takes at a time.
+    fn any_mla(&self, attend: &Attend, latent: LatentKeys) -> Result<(KernelLaunch, usize)> {
+        let LatentKeys { cache, absorbed, picks, .. } = latent;
         let (q, shape) = (attend.q, self.record.caches[cache]);
         let (heads, dtype) = (q.width / shape.head_width, self.record.dtype(q));
-        // Each of up to four warps mixes whole fragments.
-        let width = shape.value_width.next_multiple_of(64);
-        let depth = width + shape.head_width.next_multiple_of(32);
+        let depth = padded(shape) + shape.head_width.next_multiple_of(32);
         let shared_bytes = |(keys, stages): (usize, usize)| {
             (BLOCK_HEADS + stages * keys) * (depth + 8) * dtype.size()
                 + BLOCK_HEADS * (keys + 8) * size_of::<f32>()
@@ -76,80 +104,34 @@ impl Lowering<'_> {
             .into_iter()
             .flat_map(|stages| self.key_counts(32).map(move |keys| (keys, stages)));
         let (keys, stages) = self.first_that_fits(shape, choices, shared_bytes)?;
-        let source = |name, files| {
-            let source = with_cache(Source::new(name, files).dtype("T", dtype), shape);
-            self.with_softmax(source, attend)
-                .int("HEADS", heads)
-                .int("PICKS", picks.map_or(0, |picks| picks.width))
-                .int("PICKS_PITCH", picks.map_or(0, |picks| picks.pitch))
-                .int("KEYS", keys)
-                .int("PADDED_VALUE_WIDTH", width)
-                .int("PARTIAL_BYTES", partial_bytes(width))
-        };
-
-        let at = self.shape.layout();
-        let [cached_keys, latents] = self.addresses.caches[cache];
-        let (out, partials) = (self.address(attend.out), self.addresses.partials);
-        let [positions, first_pages, page_lists] = [
-            at.positions,
-            self.pages_of(Some(cache)).first_pages,
-            at.page_lists,
-        ]
-        .map(|list| self.step(list));
-        let files = files![
-            TENSOR_CORES,
-            KV_CACHE,
-            "cache_copy.cuh",
-            "softmax.cuh",
-            "mla.cuh",
-            "mla.cu"
-        ];
-        let attending = source("mla", files)
+        let files = files![TENSOR_CORES, KV_CACHE, "cache_copy.cuh", "softmax.cuh", "mla.cuh", "mla.cu"];
+        let source = self
+            .mla_source("mla", files, attend, latent, keys)
             .int("Q_PITCH", q.pitch)
             .int("ABSORBED_PITCH", absorbed.pitch)
             .int("DEPTH", depth)
             .int("STAGES", stages)
-            .int(
-                "LANES",
-                lanes([q.offset, q.pitch, shape.head_width, shape.value_width]),
-            );
+            .int("LANES", lanes([q.offset, q.pitch, shape.head_width, shape.value_width]));
+        let (at, [cached_keys, latents]) = (self.shape.layout(), self.addresses.caches[cache]);
         let params = MlaParams {
             q: self.address(q),
             absorbed: self.address(absorbed),
             keys: cached_keys,
             latents,
-            out,
-            positions,
-            first_pages,
-            page_lists,
-            partials,
+            out: self.address(attend.out),
+            positions: self.step(at.positions),
+            first_pages: self.step(self.pages_of(Some(cache)).first_pages),
+            page_lists: self.step(at.page_lists),
+            partials: self.addresses.partials,
             picks: picks.map_or(0, |picks| self.address(picks)),
             scales: cache_scales(shape),
         };
-        let blocks = q.rows * heads.div_ceil(BLOCK_HEADS);
-        let splits = (RESIDENT_BLOCKS * self.target.multiprocessors / blocks).clamp(1, MAX_SPLITS);
-        let launch =
-            KernelLaunch::new(attending, blocks, keys / 8 * 32, params).with_height(splits);
-
-        let merge = (splits > 1).then(|| {
-            let files = files!["softmax.cuh", "mla.cuh", "mla_merge.cu"];
-            let params = MergeParams {
-                partials,
-                most_splits: splits as i32,
-                out,
-                positions,
-                first_pages,
-            };
-            KernelLaunch::new(
-                source("mla_merge", files),
-                q.rows * heads,
-                MAX_SPLITS,
-                params,
-            )
-        });
-        Ok([launch.with_shared(shared_bytes((keys, stages)))]
-            .into_iter()
-            .chain(merge)
-            .collect())
+        let launch = KernelLaunch::new(source, q.rows * heads.div_ceil(BLOCK_HEADS), keys / 8 * 32, params);
+        Ok((launch.with_shared(shared_bytes((keys, stages))), keys))
     }
+}
+
+/// A latent's width, so that each of up to four warps mixes whole fragments.
+fn padded(shape: CacheShape) -> usize {
+    shape.value_width.next_multiple_of(64)
 }

@@ -4,9 +4,11 @@ mod batch_decode;
 mod decode;
 mod flash;
 mod hopper_flash;
+mod hopper_mla;
 mod mla;
 mod shaping;
 
+use self::decode::HeadRegions;
 use self::hopper_flash::PAGED_KEYS;
 use crate::core::{Error, PAGE_TOKENS, Result};
 use crate::cuda::lower::{
@@ -29,21 +31,23 @@ pub(crate) fn partial_results_bytes(target: Target) -> usize {
 
 /// RoPE, the cache write and attention. Sequences that decode take one kernel for all three, and prompts
 /// the kernels that suit them.
-struct Paged<'a>(&'a KvWrite, &'a Attend);
+struct Paged<'a>(&'a KvWrite, &'a Attend, HeadRegions<'a>);
 
 pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
-    let [Op::KvWrite(write), Op::Attend(attend), ..] = cx.ops else {
+    let before = cx.ops.iter().take(3).take_while(|op| matches!(op, Op::Fused(_))).count();
+    let (regions, [Op::KvWrite(write), Op::Attend(attend), ..]) = cx.ops.split_at(before) else {
         return None;
     };
     let takes_queries =
         (write.rotation.as_ref()).is_none_or(|q| q.out == attend.q && cx.has_one_reader(q.out));
     let reads_it = matches!(attend.keys, Keys::Paged(cache) if cache == write.cache);
-    fused(Paged(write, attend), 2).filter(|_| reads_it && takes_queries)
+    let regions = HeadRegions::of(cx, regions, write, attend)?;
+    fused(Paged(write, attend, regions), before + 2).filter(|_| reads_it && takes_queries)
 }
 
 impl Lower for Paged<'_> {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
-        let Self(write, attend) = *self;
+        let Self(write, attend, regions) = *self;
         let prompts = |tokens| -> Result<_> {
             let kv_write = cx.kv_write(write.rotation.as_ref(), Some(write), tokens);
             Ok(Vec::from(
@@ -52,7 +56,7 @@ impl Lower for Paged<'_> {
         };
         let decode = || match cx.suits_batch_decode(attend) {
             true => Ok(Launch::Kernel(cx.batch_decode(write, attend))),
-            false => cx.decode(write, attend).map(Launch::Kernel),
+            false => cx.decode(write, attend, regions).map(Launch::Kernel),
         };
         if cx.shape.decodes {
             Ok(vec![decode()?])

@@ -14,7 +14,14 @@ constexpr float LAST_FACTOR = SOFT_CAP > 0 ? SOFT_CAP : SCALE;
 constexpr float TO_EXPONENT = (IS_SCORED && !IS_LINEAR_BIAS ? 1.0f : LAST_FACTOR) * LOG2_E;
 constexpr float TO_CAP = SCALE / (SOFT_CAP > 0 ? SOFT_CAP : 1.0f);
 
-DEVICE float capped(float dot) { return SOFT_CAP > 0 ? tanhf(dot * TO_CAP) : dot; }
+// `tanh.approx` is one instruction, and four times as exact as bf16.
+DEVICE float capped(float dot) {
+    if constexpr (SOFT_CAP > 0 && SAME<T, bf16>) {
+        asm("tanh.approx.f32 %0, %1;" : "=f"(dot) : "f"(dot * TO_CAP));
+        return dot;
+    }
+    return SOFT_CAP > 0 ? tanhf(dot * TO_CAP) : dot;
+}
 
 // `query` and `key` are positions.
 DEVICE float linear_bias(const Head& head, float query, float key) {

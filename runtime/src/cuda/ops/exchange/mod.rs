@@ -267,7 +267,7 @@ impl OneShot<'_> {
             first: cx.operands(first),
             operands: cx.operands(Some(region)),
             quantized: quantize
-                .map(|op| cx.packed_rows(op.out))
+                .map(|op| cx.quantizer_output(op))
                 .unwrap_or_default(),
             static_scale: quantize.and_then(|op| cx.static_scale(op)).unwrap_or(0),
             rows: region.rows() as i64,

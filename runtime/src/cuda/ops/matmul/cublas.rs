@@ -1,14 +1,22 @@
 //! Matmuls on cuBLASLt.
 
-use crate::core::{Dtype, Format, Packed};
+use crate::core::{Dtype, Format, Layout, Packed};
 use crate::cuda::lower::{Launch, Lowering, Tactic};
 use crate::cuda::ops::quantize::PackedRows;
 use crate::cuda::sys::{Gemm, Rows, Scales, Target};
 use crate::graph::ops::{Matmul, Region};
 use crate::graph::{Matrix, Record};
 
-/// Whether cuBLASLt can multiply by packed weights.
-pub(crate) fn suits_scaled_gemm(matmul: &Matmul, weights: Packed, target: Target) -> bool {
+/// Whether cuBLASLt can multiply by the matmul's weights.
+pub(super) fn has_library(record: &Record, matmul: &Matmul, target: Target) -> bool {
+    match record.weight_buffers[matmul.weight].layout() {
+        None => true,
+        Some(Layout::Packed(packed)) => suits_scaled_gemm(matmul, packed, target),
+        Some(Layout::Tiled(_)) => false,
+    }
+}
+
+fn suits_scaled_gemm(matmul: &Matmul, weights: Packed, target: Target) -> bool {
     let has_its_scales = match weights.format {
         Format::FP8 => true,
         format @ Format::FP8_BLOCKS => {
@@ -79,7 +87,7 @@ impl Lowering<'_> {
                 ..
             } = self.packed_rows(quantized);
             let at = |offset: usize| self.addresses.weight_buffers[matmul.weight] + offset as u64;
-            (x.address, x.pitch) = (values, quantized.packed.row_bytes());
+            (x.address, x.pitch) = (values, quantized.packed.width);
             scales = Some(match weights.format.block {
                 Some(_) => Scales {
                     of_blocks: true,

@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use crate::core::{Layout, Tiled};
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
 use crate::cuda::lower::{GEMV_TOKENS, Lowering, STATIC_SHARED_BYTES, THREADS, Tactic, lanes};
 use crate::cuda::ops::region::{EPILOGUE, InputFrom, Operands, prologue_output, region_lanes};
@@ -15,7 +16,7 @@ const CHUNK_BYTES: usize = 16;
 const WARPS: usize = THREADS / 32;
 /// Copies in flight for each warp. Fewer leave memory idle, and more gain nothing.
 const STAGES: RangeInclusive<usize> = 3..=6;
-const PACKED_STAGES: RangeInclusive<usize> = 3..=4;
+const MOST_FP8_STAGES: usize = 4;
 /// A matmul with a prologue waits longer than its ring takes to fill, so it fetches more into L2.
 /// A small one would only hold up the kernels that it waits for.
 const STEPS_IN_L2: usize = 3;
@@ -37,7 +38,7 @@ params! {
 
 /// The list from which the streaming kernel reads each slot's expert.
 #[derive(Clone, Copy)]
-pub(crate) struct StreamedPicks {
+pub(super) struct StreamedPicks {
     pub address: Address,
     pub slots: usize,
     pub slots_per_row: usize,
@@ -47,7 +48,7 @@ pub(crate) struct StreamedPicks {
 
 /// How the streaming kernel divides its shared memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Staging {
+pub(super) struct Staging {
     stages: usize,
     /// The tiles whose sums it keeps.
     round_tiles: usize,
@@ -65,7 +66,7 @@ impl Staging {
         }
         // A thread finishes one element of a round.
         let rounds = 2..=THREADS / TILE_ROWS / x.rows.max(1);
-        let depths = weight_buffer.packed().map_or(STAGES, |_| PACKED_STAGES);
+        let depths = weight_buffer.packed().map_or(STAGES, |_| *STAGES.start()..=MOST_FP8_STAGES);
         let choices = depths.rev().flat_map(|stages| {
             (rounds.clone().rev()).map(move |round_tiles| Self {
                 stages,
@@ -86,29 +87,29 @@ impl Staging {
     }
 
     fn bytes(self, x: Matrix, weight_buffer: &WeightBuffer) -> usize {
-        let has_block_scales = weight_buffer
-            .packed()
-            .is_some_and(|packed| packed.scale_pitch() > 0);
-        let row = LINE_BYTES + if has_block_scales { CHUNK_BYTES } else { 0 };
-        let sums = self.round_tiles * WARPS * TILE_ROWS * size_of::<f32>();
-        self.stages * WARPS * TILE_ROWS * row + x.rows * (staged_pitch(x, weight_buffer) + sums)
+        let (warp_bytes, rows) = match weight_buffer.layout() {
+            Some(Layout::Tiled(tiled)) => (2 * tiled.tile_bytes(), 2 * Tiled::ROWS),
+            Some(Layout::Packed(packed)) if packed.scale_pitch() > 0 => (TILE_ROWS * (LINE_BYTES + CHUNK_BYTES), TILE_ROWS),
+            _ => (TILE_ROWS * LINE_BYTES, TILE_ROWS),
+        };
+        let sums = self.round_tiles * WARPS * rows * size_of::<f32>();
+        self.stages * WARPS * warp_bytes + x.rows * (staged_pitch(x, weight_buffer) + sums)
     }
 }
 
 /// Bytes from one token to the next in shared memory: whole steps, and a gap against bank conflicts.
 fn staged_pitch(x: Matrix, weight_buffer: &WeightBuffer) -> usize {
-    let (expansion, gap) = match weight_buffer.packed() {
-        Some(packed) => (
-            packed.format.values_per_byte() * weight_buffer.dtype.size(),
-            CHUNK_BYTES,
-        ),
-        None => (1, LINE_BYTES / 2),
+    let size = weight_buffer.dtype.size();
+    let (step, gap) = match weight_buffer.layout() {
+        Some(Layout::Tiled(_)) => (Tiled::COLUMNS, CHUNK_BYTES),
+        Some(Layout::Packed(_)) => (WARPS * LINE_BYTES, CHUNK_BYTES),
+        None => (WARPS * LINE_BYTES / size, LINE_BYTES / 2),
     };
-    (x.width * weight_buffer.dtype.size()).next_multiple_of(WARPS * LINE_BYTES * expansion) + gap
+    x.width.next_multiple_of(step) * size + gap
 }
 
 impl Lowering<'_> {
-    pub fn gemv(
+    pub(super) fn gemv(
         &self,
         prologue: Option<&Region>,
         matmul: &Matmul,
@@ -130,16 +131,11 @@ impl Lowering<'_> {
         }
         // Even a block with no columns keeps its place, or the next matmul's would land unevenly.
         let blocks = self.target.multiprocessors;
-        let source = Source::new(
-            "gemv",
-            files![
-                TENSOR_CORES,
-                "weights.cuh",
-                "routing.cuh",
-                EPILOGUE,
-                "gemv.cu"
-            ],
-        );
+        let stream: &[_] = match weight_buffer.tiled() {
+            Some(_) => files!["tiles.cuh", "gemv_tiles.cuh"],
+            None => files!["weights.cuh", "gemv_rows.cuh"],
+        };
+        let source = Source::new("gemv", files![TENSOR_CORES]).then(stream).then(files!["routing.cuh", EPILOGUE, "gemv.cu"]);
         let looks_ahead = prologue.is_some() && weight_buffer.bytes() >= LARGE_BYTES;
         let source = self
             .with_epilogue(source, matmul, epilogue, 1)

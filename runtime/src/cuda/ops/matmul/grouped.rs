@@ -1,11 +1,10 @@
 //! Grouped GEMV and GEMM: a tile of rows meets one of many matrices, or a packed one.
 
-use crate::core::{Element, Packed};
+use super::Tiles;
 use crate::cuda::compile::{HOPPER, KernelLaunch, Source, TENSOR_CORES, files, params};
 use crate::cuda::lower::{Lowering, STATIC_SHARED_BYTES, THREADS, Tactic, VECTOR_LANES, lanes};
 use crate::cuda::ops::quantize::PackedRows;
 use crate::cuda::ops::region::{EPILOGUE, Operands, region_lanes};
-use crate::cuda::sys::Address;
 use crate::graph::ops::{Matmul, Region, Routing};
 
 /// The slots in a tile of `grouped_gemv.cu`, which reads an expert's weights again for each, and in one
@@ -45,55 +44,26 @@ params! {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Tiles {
-    pub count: usize,
-    /// What dispatch has written, if there are experts.
-    pub list: Option<Address>,
-    /// Whether they can be read before the earlier kernels have ended.
-    pub are_ready: bool,
-}
-
-impl Tiles {
-    fn count_param(self, matmul: &Matmul) -> i32 {
-        self.list.map_or(matmul.x.rows, |_| self.count) as i32
-    }
-}
-
 /// Whether a batched matmul is quicker on our kernel than on cuBLASLt, and can run there.
 pub(crate) fn has_few_rows(Matmul { x, batches, .. }: &Matmul) -> bool {
     x.rows <= 4 * FEW_ROWS && x.is_aligned() && (x.width / batches).is_multiple_of(VECTOR_LANES)
 }
 
 impl Lowering<'_> {
-    /// The rows in a tile.
-    pub fn tile_rows(&self, are_few: bool) -> usize {
-        match self.tactic {
-            Tactic::Tiles(rows) => rows,
-            _ if are_few => FEW_ROWS,
-            _ => MANY_ROWS,
-        }
-    }
-
     /// Without experts, the tiles follow from the number of rows.
     pub(super) fn unrouted(&self, matmul: &Matmul, epilogue: Option<&Region>) -> KernelLaunch {
-        let rows = matmul.x.rows;
-        let tiles = |count| Tiles {
-            count,
-            list: None,
-            are_ready: true,
+        let rows = match self.tactic {
+            Tactic::Tiles(rows) => rows,
+            _ if has_few_rows(matmul) && matmul.quantized.is_none() => FEW_ROWS,
+            _ => MANY_ROWS,
         };
-        match self.tile_rows(has_few_rows(matmul) && matmul.quantized.is_none()) {
-            FEW_ROWS => self.grouped_gemv(
-                matmul,
-                epilogue,
-                tiles(matmul.batches * rows.div_ceil(FEW_ROWS)),
-            ),
-            _ => self.grouped_gemm(matmul, epilogue, tiles(rows.div_ceil(MANY_ROWS))),
+        match Tiles::of_rows(matmul, rows) {
+            tiles if rows == FEW_ROWS => self.grouped_gemv(matmul, epilogue, tiles),
+            tiles => self.grouped_gemm(matmul, epilogue, tiles),
         }
     }
 
-    pub fn grouped_gemv(
+    pub(super) fn grouped_gemv(
         &self,
         matmul: &Matmul,
         epilogue: Option<&Region>,
@@ -114,12 +84,11 @@ impl Lowering<'_> {
                 tiles,
                 1,
             )
-            .int("X_PITCH", matmul.x.pitch)
-            .flag("TILES_ARE_READY", tiles.are_ready);
+            .int("X_PITCH", matmul.x.pitch);
         let weight_buffer = &self.record.weight_buffers[matmul.weight];
         let bytes = weight_buffer.packed().map_or(
             weight_buffer.pitch * weight_buffer.dtype.size(),
-            Packed::row_bytes,
+            |packed| packed.width,
         );
         // A warp takes at least two cache lines of each row.
         let threads = (32 * bytes.div_ceil(2 * LINE_BYTES)).min(THREADS);
@@ -136,7 +105,7 @@ impl Lowering<'_> {
         KernelLaunch::new(source, blocks, threads, params)
     }
 
-    pub fn grouped_gemm(
+    pub(super) fn grouped_gemm(
         &self,
         matmul: &Matmul,
         epilogue: Option<&Region>,
@@ -147,7 +116,7 @@ impl Lowering<'_> {
             matmul.quantized.map(|quantized| quantized.packed),
         );
         let wgmma = self.target.has_wgmma_for(dtype);
-        let has_fp8 = quantized.is_some_and(|packed| packed.format.element == Element::E4M3);
+        let has_fp8 = quantized.is_some();
         // The width of a tile, and the bytes that a stage has for each row.
         let (width, row_bytes, stage): (usize, usize, &[_]) = match (wgmma, has_fp8) {
             (true, true) => (
@@ -185,13 +154,7 @@ impl Lowering<'_> {
             .flag("X_IS_QUANTIZED", quantized.is_some())
             .int(
                 "X_ROW_BYTES",
-                quantized.map_or(matmul.x.pitch * dtype.size(), Packed::row_bytes),
-            )
-            .int(
-                "X_SCALE_PITCH",
-                quantized
-                    .filter(|packed| !packed.by_block)
-                    .map_or(size_of::<f32>(), Packed::scale_pitch),
+                quantized.map_or(matmul.x.pitch * dtype.size(), |packed| packed.width),
             )
             .int("TILE_ROWS", MANY_ROWS)
             .int("TILE_WIDTH", width)
@@ -223,19 +186,5 @@ impl Lowering<'_> {
         let tiles = (may_change && !is_quantized).then_some(Tactic::Tiles(rows));
         let stages = ((is_quantized || !is_few) && self.target.sm == 90).then_some(FEWER_STAGES);
         tiles.into_iter().chain(stages).collect()
-    }
-
-    fn with_matrices(
-        &self,
-        source: Source,
-        matmul: &Matmul,
-        epilogue: Option<&Region>,
-        tiles: Tiles,
-        lanes: usize,
-    ) -> Source {
-        self.with_epilogue(source, matmul, epilogue, lanes)
-            .int("DEPTH", self.record.weight_buffers[matmul.weight].pitch)
-            .int("SLOTS_PER_ROW", matmul.out.rows / matmul.x.rows)
-            .int("BATCHES", tiles.list.map_or(matmul.batches, |_| 0))
     }
 }

@@ -42,7 +42,7 @@ struct Weights {
     Matrix matrix;
     int rows[2];
     Chunk chunks[ROUND_CHUNKS][2];
-    u32 scales[ROUND_CHUNKS][2];
+    float scales[ROUND_CHUNKS][2];
 
     DEVICE Weights(Matrix matrix, int first_column) : matrix(matrix) {
         UNROLL for (int side = 0; side < 2; side++) {
@@ -60,10 +60,7 @@ struct Weights {
                     chunk < ROW_CHUNKS ? load_streaming(matrix.row(rows[side]) + chunk) : Chunk{};
                 // Lanes multiply by the scale of their whole line, even if their own chunk is past
                 // the end.
-                const bool has_scales =
-                    BLOCK_SCALE == F32_SCALE ? chunk / 8 < LINES : chunk < ROW_CHUNKS;
-                scales[index][side] =
-                    has_scales ? scales_of_chunk(matrix.block_scales(rows[side]), chunk) : 0;
+                scales[index][side] = chunk / 8 < LINES ? scale_of_chunk(matrix.block_scales(rows[side]), chunk) : 0.0f;
             }
         }
     }

@@ -1,4 +1,5 @@
-// `out = x * weight^T + bias` and its epilogue, on Hopper, for a batch or for a prompt.
+// `out = x * weight^T + bias` and its epilogue, on Hopper, for a batch or for a prompt. A batch may
+// have a matrix for each head, or the experts that its tokens chose.
 //
 // One thread feeds a ring of stages by TMA, and each warpgroup multiplies 64 rows of `x` by
 // the tile's weights. A block goes on from tile to tile, so the ring fills during an epilogue. Its
@@ -7,16 +8,20 @@
 // Given: a 16-bit T, the format of both sides, their DEPTH in pairs of bytes, HAS_BIAS, WARPGROUPS,
 // the TILE_ROWS of `x` and the TILE_WIDTH of weight rows in a tile, STAGES of LINES each, and
 // whether it READS_ONCE each weight. The blocks of a cluster either MULTICAST the same weights,
-// each fetching a part for all, or are SPLITS of the depth of one tile.
+// each fetching a part for all, or are SPLITS of the depth of one tile. With several matrices, the
+// feeding warp gathers tokens that lie X_PITCH apart, early if the TILES_ARE_READY.
 
 constexpr bool IS_FP8 = ELEMENT == E4M3;
 constexpr int LINE = 8 * PER_CHUNK<T>;
 constexpr int CLUSTER = MULTICAST * SPLITS;
 constexpr int STEPS = ceil_div(DEPTH, SPLITS * LINES * LINE);
 constexpr int TILE_COLUMNS = TILE_WIDTH / PARTS, COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
-constexpr int BOXES = PARTS > MULTICAST ? PARTS : MULTICAST, BOX_ROWS = TILE_WIDTH / BOXES;
 // The weights' map shuffles each run of rows, so that a thread's sums are 8 neighbouring columns.
 constexpr int RUN = 32, LANES = 8;
+// Scales may lie between two matrices, so then a box is one run, and the map counts in lines of memory.
+constexpr bool GATHERS = BATCHES != 1;
+constexpr int BOXES = GATHERS ? TILE_WIDTH / RUN : PARTS > MULTICAST ? PARTS : MULTICAST;
+constexpr int BOX_ROWS = TILE_WIDTH / BOXES;
 // With one warpgroup the time goes into reading the weights, so no stage is held longer than it
 // must be.
 constexpr bool STREAMS = WARPGROUPS == 1;
@@ -38,21 +43,7 @@ union Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES &&
               TILE_ROWS + TILE_WIDTH >= WARPGROUP_ROWS * WARPGROUPS);
 
-// The tiles that run at one time are a band of rows by a few columns, so they share both in L2.
-template <class Visit>
-DEVICE void each_tile(int rows, Visit visit) {
-    constexpr int BAND = 16 / MULTICAST;
-    const int row_tiles = ceil_div(rows, MULTICAST * TILE_ROWS);
-    for (int tile = blockIdx.x / CLUSTER; tile < row_tiles * COLUMN_TILES;
-         tile += gridDim.x / CLUSTER) {
-        const int above = tile / (BAND * COLUMN_TILES) * BAND, within = tile - above * COLUMN_TILES;
-        const int height = min(BAND, row_tiles - above);
-        visit(((above + within % height) * MULTICAST + blockIdx.x % MULTICAST) * TILE_ROWS,
-              within / height * TILE_COLUMNS);
-    }
-}
-
-DEVICE void start_weights(Line* to, const TensorMap& map, int depth, int row, Barrier& barrier) {
+DEVICE void start_box_of_weights(Line* to, const TensorMap& map, int depth, int run, Barrier& barrier) {
     u64 policy;
     if constexpr (READS_ONCE) {
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -65,7 +56,7 @@ DEVICE void start_weights(Line* to, const TensorMap& map, int depth, int row, Ba
     asm volatile(                                                                               \
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
         ".L2::cache_hint [%0], [%1, {%2, 0, 0, 0, %3}], [%4], " mask "%6;" ::"r"(place),        \
-        "l"(&map), "r"(depth), "r"(row / RUN), "r"(signal), "h"(sharers), "l"(policy)           \
+        "l"(&map), "r"(depth), "r"(run), "r"(signal), "h"(sharers), "l"(policy)           \
         : "memory")
     if constexpr (MULTICAST > 1) {
         COPY(".multicast::cluster", "%5, ");
@@ -75,49 +66,57 @@ DEVICE void start_weights(Line* to, const TensorMap& map, int depth, int row, Ba
 #undef COPY
 }
 
-DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const TensorMap& x, const TensorMap& weight,
-                 int rows) {
+DEVICE int line_of(int step, int line) { return (blockIdx.x % SPLITS * STEPS + step) * LINES + line; }
+
+DEVICE void start_weights(Strip (&stage)[LINES], const TensorMap& map, int matrix, int column_tile, int step, Barrier& barrier) {
+    UNROLL for (int index = 0; index < BOXES / MULTICAST * LINES; index++) {
+        const int first = (index / LINES * MULTICAST + blockIdx.x % MULTICAST) * BOX_ROWS;
+        const int above = first / TILE_COLUMNS * COLUMNS, column = column_tile * TILE_COLUMNS + first % TILE_COLUMNS;
+        const int run = GATHERS ? (matrix * MATRIX_BYTES + i64(above + min(column, COLUMNS - RUN)) * ROW_BYTES) / sizeof(Line)
+                                : (above + column) / RUN;
+        start_box_of_weights(stage[index % LINES].weights + first, map, line_of(step, index % LINES) * LINE, run, barrier);
+    }
+}
+
+// Only a warp that gathers has more lanes here than the one that `is_elected`.
+DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const Work& work, const TensorMap& x, const void* tokens,
+                 const TensorMap& weight, bool is_elected) {
     Cursor<STAGES> at;
-    const auto depth_of = [](int step, int line) {
-        return ((blockIdx.x % SPLITS * STEPS + step) * LINES + line) * LINE;
-    };
-    const auto start_x = [&](int stage, int step, int row) {
-        UNROLL for (int line = 0; line < LINES; line++) {
-            start_box(shared.stages[stage][line].x, x, depth_of(step, line), row,
-                      ring.filled[stage]);
-        }
-    };
     int early_steps = min(STAGES, STEPS);
-    each_tile(rows, [&](int row, int column) {
+    work.each<TILE_ROWS, COLUMN_TILES, CLUSTER, MULTICAST>([&](const ExpertTile& tile, int column_tile) {
+        const Gather<TILE_ROWS, 32, DEPTH / 8, X_PITCH / 8> gather(tokens, work, tile);
+        const auto start_x = [&](int stage, int step) {
+            UNROLL for (int line = 0; line < LINES; line++) {
+                Line* const to = shared.stages[stage][line].x;
+                GATHERS ? gather.start(to, line_of(step, line)) : start_box(to, x, line_of(step, line) * LINE, tile.first, ring.filled[stage]);
+            }
+            if constexpr (GATHERS) ring.filled[stage].arrive_after_copies();
+        };
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
-            Barrier& barrier = ring.claim(at, LINES * sizeof(Strip));
-            UNROLL for (int index = 0; index < BOXES / MULTICAST * LINES; index++) {
-                const int first = (index / LINES * MULTICAST + blockIdx.x % MULTICAST) * BOX_ROWS;
-                start_weights(shared.stages[at.stage][index % LINES].weights + first, weight,
-                              depth_of(step, index % LINES),
-                              first / TILE_COLUMNS * COLUMNS + column + first % TILE_COLUMNS,
-                              barrier);
+            ring.wait_until_free(at);
+            if (is_elected) {
+                ring.filled[at.stage].expect(LINES * (GATHERS ? sizeof(Strip::weights) : sizeof(Strip)));
+                start_weights(shared.stages[at.stage], weight, tile.expert, column_tile, step, ring.filled[at.stage]);
             }
             if (early_steps == 0) {
-                start_x(at.stage, step, row);
+                start_x(at.stage, step);
             } else if (step + 1 == early_steps) {
                 wait_for_earlier_kernels();
-                for (int early = 0; early < early_steps; early++) start_x(early, early, row);
+                for (int early = 0; early < early_steps; early++) start_x(early, early);
                 early_steps = 0;
             }
         }
     });
+    if constexpr (GATHERS) end_copy_group(), wait_for_copies<0>();
 }
 
 // Those of a thread's two rows, and of the tile's weights.
 struct Scales {
     const float* of_x;
     Matrix weights;
-    int rows, upper, first_column;
+    int rows, own_rows[2], first_column;
 
-    DEVICE float x(int side, int block = 0) const {
-        return of_x[i64(block) * rows + min(upper + 8 * side, rows - 1)];
-    }
+    DEVICE float x(int side, int block = 0) const { return of_x[i64(block) * rows + own_rows[side]]; }
 
     DEVICE float of_run(int run, int block) const {
         const int column = min(first_column + run * RUN % TILE_COLUMNS, COLUMNS - 1);
@@ -136,14 +135,14 @@ DEVICE void multiply_in_terms(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cu
     UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
         float x_scales[LINES][2], weight_scales[LINES][RUNS];
         UNROLL for (int line = 0; line < LINES * HAS_BLOCK_SCALES; line++) {
-            const int block = min(int(blockIdx.x % SPLITS * STEPS + step) * LINES + line,
-                                  ceil_div(DEPTH, LINE) - 1);
+            const int block = min(line_of(step, line), ceil_div(DEPTH, LINE) - 1);
             UNROLL for (int side = 0; side < 2; side++) x_scales[line][side] =
                 scales.x(side, block);
             UNROLL for (int run = 0; run < RUNS; run++) weight_scales[line][run] =
                 scales.of_run(run, block);
         }
         ring.wait(at);
+        if constexpr (GATHERS) publish_to_tensor_cores();
         UNROLL for (int first = 0; first < TILE_WIDTH; first += TERM_WIDTH) {
             UNROLL for (int line = 0; line < LINES; line += TERM_LINES) {
                 pin(terms);
@@ -178,6 +177,7 @@ DEVICE void multiply_whole(Sums& sums, Shared& shared, Ring<STAGES>& ring, Curso
     int last = 0;
     UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
         ring.wait(at);
+        if constexpr (GATHERS) publish_to_tensor_cores();
         pin(sums);
         begin_products();
         UNROLL for (int line = 0; line < LINES; line++) {
@@ -225,7 +225,7 @@ DEVICE float4 whole_sums(const Sums& sums, const Shared& shared, int fragment) {
     }
     float4 whole = {};
     UNROLL for (int split = 0; split < SPLITS; split++) {
-        const float4 term = read_in(split, shared.sums[fragment][threadIdx.x]);
+        const float4 term = *place_in(split, &shared.sums[fragment][threadIdx.x]);
         whole = {whole.x + term.x, whole.y + term.y, whole.z + term.z, whole.w + term.w};
     }
     return whole;
@@ -263,33 +263,42 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_gemm(PARAMS) {
     Shared& shared = aligned_shared[0];
     __shared__ Ring<STAGES> ring;
     if (threadIdx.x == WARPGROUPS * WARPGROUP_THREADS) weight.prefetch(), x.prefetch();
-    ring.set_up(4 * WARPGROUPS * MULTICAST);
+    ring.set_up(4 * WARPGROUPS * MULTICAST, GATHERS ? 1 + 32 : 1);
     MULTICAST > 1 ? meet_cluster<false>() : __syncthreads();
+    if constexpr (!TILES_ARE_READY) wait_for_earlier_kernels();
+    const Work work = {tiles, count};
 
     const int warpgroup = own_warpgroup();
     if (warpgroup == WARPGROUPS) {
         if constexpr (!STREAMS) give_up_registers();
-        if (is_feeder<WARPGROUPS>()) feed(shared, ring, x, weight, rows);
+        if constexpr (GATHERS) {
+            feed(shared, ring, work, x, tokens, weight, is_feeder<WARPGROUPS>());
+        } else if (is_feeder<WARPGROUPS>()) {
+            feed(shared, ring, work, x, tokens, weight, true);
+        }
     } else {
         if constexpr (!STREAMS) take_registers();
         wait_for_earlier_kernels();
         Cursor<STAGES> at;
-        each_tile(rows, [&](int first_row, int first_column) {
+        work.each<TILE_ROWS, COLUMN_TILES, CLUSTER, MULTICAST>([&](const ExpertTile& tile, int column_tile) {
             Sums sums = {};
-            const int upper = first_row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-            const Scales scales = {x_scales, packed, rows, upper, first_column};
+            const int upper = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, first_column = column_tile * TILE_COLUMNS;
+            const int own_rows[] = {min(upper, tile.rows - 1), min(upper + 8, tile.rows - 1)};
+            const int out_rows[] = {work.out_row(tile, own_rows[0]), work.out_row(tile, own_rows[1])};
+            const Scales scales = {x_scales, Matrix(packed, tile.expert), x_rows,
+                                   {work.x_row(tile, own_rows[0]), work.x_row(tile, own_rows[1])}, first_column};
             const float of_rows[] = {HAS_ROW_SCALES ? scales.x(0) : 1.0f,
                                      HAS_ROW_SCALES ? scales.x(1) : 1.0f};
             multiply(sums, shared, ring, at, warpgroup, scales);
-            if constexpr (SPLITS > 1) share_sums(sums, shared, upper < rows);
+            if constexpr (SPLITS > 1) share_sums(sums, shared, upper < tile.rows);
             // Splits deal out the runs.
             UNROLL_BY(SPLITS > 1 ? 1 : TILE_COLUMNS)
             for (int run = blockIdx.x % SPLITS; run < TILE_COLUMNS / RUN; run += SPLITS) {
                 const int column = first_column + run * RUN + threadIdx.x % 4 * LANES;
-                if (upper >= rows || column >= COLUMNS) break;
-                const Results results(sums, shared, run, column, bias, scales.weights, of_rows);
-                finish(results.parts[0], upper, column, out, epilogue);
-                if (upper + 8 < rows) finish(results.parts[1], upper + 8, column, out, epilogue);
+                if (upper >= tile.rows || column >= COLUMNS) break;
+                const Results results(sums, shared, run, column, bias + tile.expert * PARTS * COLUMNS, scales.weights, of_rows);
+                finish(results.parts[0], out_rows[0], column, out, epilogue);
+                if (upper + 8 < tile.rows) finish(results.parts[1], out_rows[1], column, out, epilogue);
             }
         });
         // Others may still be reading this block's sums, or arriving at its barriers.

@@ -1,9 +1,11 @@
 //! Our GEMM for Hopper, with TMA, wgmma and any epilogue.
 
+use super::Tiles;
+use super::cublas::has_library;
 use super::gemv::ATTENTION_BYTES;
-use crate::core::{Element, Packed};
+use crate::core::{Layout};
 use crate::cuda::compile::{
-    CLUSTERS, HOPPER, KernelLaunch, Source, TENSOR_CORES, TMA, files, params,
+    CLUSTERS, HOPPER, KernelLaunch, RING, Source, TENSOR_CORES, TMA, files, params,
 };
 use crate::cuda::lower::{
     Launch, Lowering, STATIC_SHARED_BYTES, Tactic, Tiling, VECTOR_LANES, WARPGROUP_ROWS,
@@ -32,11 +34,15 @@ params! {
     struct HopperGemmParams {
         x: TensorMap,
         weight: TensorMap,
+        tokens: *const void,
         packed: *const u8,
         x_scales: *const f32,
         bias: *const T,
         out: *mut Out,
-        rows: i32,
+        tiles: *const ExpertTile,
+        /// Of tiles or, without a list of them, of rows.
+        count: i32,
+        x_rows: i32,
         epilogue: Operands<Epilogue>,
     }
 }
@@ -48,20 +54,19 @@ pub(crate) fn suits_tiles(
     epilogue: Option<&Region>,
     target: Target,
 ) -> bool {
-    let columns = epilogue.map_or(matmul.out.width, Region::width);
-    let is_fp8 = |packed: Packed| {
-        let has_whole_runs = packed.format.block.is_none() || packed.block_rows.is_multiple_of(RUN);
-        packed.format.element == Element::E4M3 && matmul.quantized.is_some() && has_whole_runs
+    let width = matmul.out.width / matmul.batches;
+    let columns = epilogue.map_or(width, Region::width);
+    let is_fp8 = |layout| match layout {
+        Layout::Packed(packed) => matmul.quantized.is_some() && (packed.format.block.is_none() || packed.block_rows.is_multiple_of(RUN)),
+        Layout::Tiled(_) => false,
     };
     target.has_wgmma_for(record.dtype(matmul.x))
-        && record.weight_buffers[matmul.weight]
-            .packed()
-            .is_none_or(is_fp8)
-        && matmul.batches == 1
+        && record.weight_buffers[matmul.weight].layout().is_none_or(is_fp8)
         && matmul.x.is_aligned()
         && matmul.x.width > 0
+        && (matmul.x.width / matmul.batches).is_multiple_of(VECTOR_LANES)
         && columns.is_multiple_of(RUN)
-        && matmul.out.width / columns * RUN <= STREAMED_WIDTH
+        && width / columns * RUN <= STREAMED_WIDTH
         && epilogue.is_none_or(|region| region_lanes(region) == VECTOR_LANES)
 }
 
@@ -77,7 +82,10 @@ impl Lowering<'_> {
             _ => self.usual_tiling(matmul, epilogue),
         };
         match tiling {
-            Some(tiling) => vec![Launch::Kernel(self.on_tiles(matmul, epilogue, tiling))],
+            Some(tiling) => {
+                let tiles = Tiles::of_rows(matmul, tile_rows(matmul));
+                vec![Launch::Kernel(self.on_tiles(matmul, epilogue, tiling, tiles))]
+            }
             None => self.by_library(matmul, epilogue),
         }
     }
@@ -89,7 +97,7 @@ impl Lowering<'_> {
         epilogue: Option<&Region>,
     ) -> Option<Tiling> {
         let tiling = self.tilings(matmul, epilogue)[0];
-        if matmul.x.rows <= WARPGROUP_ROWS {
+        if matmul.x.rows <= WARPGROUP_ROWS || !has_library(self.record, matmul, self.target) {
             return Some(tiling);
         }
         // In a sustained run the library is a little quicker, unless we spare a launch. In FP8 it also leaves
@@ -183,13 +191,24 @@ impl Lowering<'_> {
         all
     }
 
-    fn on_tiles(&self, matmul: &Matmul, epilogue: Option<&Region>, tiling: Tiling) -> KernelLaunch {
+    /// For experts or heads, whose tiles have at most a warpgroup's rows. `expected` of them have any.
+    pub(super) fn gathering_gemm(&self, matmul: &Matmul, epilogue: Option<&Region>, tiles: Tiles, expected: usize) -> KernelLaunch {
+        let whole = matmul.out.width / matmul.batches;
+        let least = whole / epilogue.map_or(whole, Region::width) * RUN;
+        // Narrow tiles end more evenly, and wide ones fetch less of `x` for each weight.
+        let is_enough = |width: &usize| expected * whole.div_ceil(*width) >= 3 * self.target.multiprocessors;
+        let width = Some(STREAMED_WIDTH).filter(is_enough).unwrap_or(least.max(STREAMED_WIDTH / 2));
+        self.on_tiles(matmul, epilogue, Tiling { width, splits: 1, multicast: 1 }, tiles)
+    }
+
+    fn on_tiles(&self, matmul: &Matmul, epilogue: Option<&Region>, tiling: Tiling, tiles: Tiles) -> KernelLaunch {
         let Tiling {
             width,
             splits,
             multicast,
         } = tiling;
-        let (rows, dtype) = (tile_rows(matmul), self.record.dtype(matmul.x));
+        let (rows, dtype) = (tiles.rows, self.record.dtype(matmul.x));
+        let (gathers, whole) = (tiles.list.is_some() || matmul.batches > 1, matmul.out.width / matmul.batches);
         let warpgroups = rows.div_ceil(WARPGROUP_ROWS);
         // Streaming is bound by the bytes in flight, which count for more than letting the next matmul start.
         let (threads, room) = match warpgroups {
@@ -211,9 +230,9 @@ impl Lowering<'_> {
             warpgroups == 1 && room >= LEAST_STAGES * lines * strip_bytes && lines <= depth_lines
         };
         let lines = [4, 2].into_iter().find(suits).unwrap_or(1);
-        let (tiles, cluster) = (tiling.tiles(matmul), multicast * splits);
+        let (items, cluster) = (tiles.count.div_ceil(multicast) * whole.div_ceil(width), multicast * splits);
         let at_once = self.target.multiprocessors / cluster;
-        let steps = tiles.div_ceil(at_once) * depth_lines.div_ceil(lines);
+        let steps = items.div_ceil(at_once) * depth_lines.div_ceil(lines);
         let stages = (room / (lines * strip_bytes))
             .min(MOST_STAGES)
             .min(steps.max(LEAST_STAGES));
@@ -224,27 +243,25 @@ impl Lowering<'_> {
             TENSOR_CORES,
             HOPPER,
             CLUSTERS,
+            RING,
             TMA,
             EPILOGUE,
             "weights.cuh",
+            "routing.cuh",
+            "work.cuh",
             "hopper_gemm.cu"
         ];
         let source = self
-            .with_epilogue(
-                Source::new("hopper_gemm", files),
-                matmul,
-                epilogue,
-                VECTOR_LANES,
-            )
+            .with_tiles(Source::new("hopper_gemm", files), matmul, epilogue, tiles, VECTOR_LANES)
             .int("INSTRUCTION_WIDTH", instruction_width)
             .int("DEPTH", depth_of(matmul))
-            .flag("HAS_BIAS", matmul.bias.is_some())
+            .int("X_PITCH", matmul.quantized.map_or(matmul.x.pitch, |_| depth_of(matmul)))
             .int("WARPGROUPS", warpgroups)
             .int("TILE_ROWS", rows)
             .int("TILE_WIDTH", width)
             .int("STAGES", stages)
             .int("LINES", lines)
-            .flag("READS_ONCE", matmul.x.rows <= rows)
+            .flag("READS_ONCE", gathers || matmul.x.rows <= rows)
             .int("MULTICAST", multicast)
             .int("SPLITS", splits);
         let source = match matmul.quantized {
@@ -262,29 +279,30 @@ impl Lowering<'_> {
                 .block
                 .map_or(at.row_scales, |_| at.block_scales);
         }
-        let parts = matmul.out.width / epilogue.map_or(matmul.out.width, Region::width);
+        let parts = whole / epilogue.map_or(whole, Region::width);
         let params = HopperGemmParams {
+            tokens: x.address,
             x,
             x_scales,
             packed: self.addresses.weight_buffers[matmul.weight],
-            weight: self.shuffled_weights(matmul, width / parts.max(multicast)),
+            weight: self.shuffled_weights(matmul, (!gathers).then(|| width / parts.max(multicast))),
             bias: self.bias(matmul),
             out: self.address(matmul.out),
-            rows: matmul.x.rows as i32,
+            tiles: tiles.list.unwrap_or(0),
+            count: tiles.count_param(matmul),
+            x_rows: matmul.x.rows as i32,
             epilogue: self.operands(epilogue),
         };
-        KernelLaunch::new(source, cluster * tiles.min(at_once), threads, params)
+        KernelLaunch::new(source, cluster * items.min(at_once), threads, params)
             .with_cluster(cluster)
             .with_shared(stages * lines * strip_bytes)
     }
 
     /// Row `8 * lane + 2 * pair + next` of a run arrives as row `8 * pair + 2 * lane + next`.
-    fn shuffled_weights(&self, matmul: &Matmul, box_rows: usize) -> TensorMap {
-        let pitch = matmul
-            .quantized
-            .map_or(self.record.weight_buffers[matmul.weight].pitch, |_| {
-                depth_of(matmul)
-            });
+    /// Without `box_rows`, a box is one run that starts at any line.
+    fn shuffled_weights(&self, matmul: &Matmul, box_rows: Option<usize>) -> TensorMap {
+        let weights = &self.record.weight_buffers[matmul.weight];
+        let pitch = matmul.quantized.map_or(weights.pitch, |_| depth_of(matmul));
         let dimension = |size, rows, in_box| Dimension {
             size,
             stride: rows * pitch,
@@ -297,7 +315,10 @@ impl Lowering<'_> {
                 dimension(2, 1, 2),
                 dimension(4, 8, 4),
                 dimension(4, 2, 4),
-                dimension(matmul.out.width / RUN, RUN, box_rows / RUN),
+                match box_rows {
+                    Some(rows) => dimension(matmul.out.width / RUN, RUN, rows / RUN),
+                    None => Dimension { size: weights.bytes().div_ceil(2 * LINE), stride: LINE, in_box: 1 },
+                },
             ],
         }
     }
@@ -307,7 +328,7 @@ impl Lowering<'_> {
 fn depth_of(matmul: &Matmul) -> usize {
     matmul
         .quantized
-        .map_or(matmul.x.width, |rows| rows.packed.row_bytes() / 2)
+        .map_or(matmul.x.width / matmul.batches, |rows| rows.packed.width / 2)
 }
 
 fn tile_rows(matmul: &Matmul) -> usize {

@@ -1,7 +1,7 @@
 // Brings the tiles of a large matmul into the stages. What is packed is expanded in place, by the
 // thread that copied it, unless the stage multiplies quantised values.
 //
-// Given: a Stage, THREADS, the DEPTH of `x`, X_ROW_BYTES, X_SCALE_PITCH, and X_IS_CODED if it has
+// Given: a Stage, THREADS, the DEPTH of `x`, X_ROW_BYTES, and X_IS_QUANTIZED if it has
 // the weights' format.
 
 constexpr int TILE_COLUMNS = TILE_WIDTH / PARTS;
@@ -22,7 +22,7 @@ struct OwnRow {
     bool exists;
 
     DEVICE const u8* scales_at(int step) const {
-        return scales + step * STEP_DEPTH / (BLOCK_SCALE == E4M3_SCALE ? 64 : 128) * scale_stride;
+        return scales + step * STEP_DEPTH / 128 * scale_stride;
     }
 
     DEVICE Chunk& at(Chunk (*lines)[8], int chunk) const {
@@ -46,7 +46,7 @@ struct OwnRow {
         const u32 word = HAS_BLOCK_SCALES ? at(lines, 7).words[0] : 0;
         UNROLL for (int chunk = 0; chunk < 8; chunk++) {
             const int from = chunk / EXPANSION, part = chunk % EXPANSION;
-            if constexpr (BLOCK_SCALE == F32_SCALE) {
+            if constexpr (HAS_BLOCK_SCALES) {
                 float values[PER_CHUNK<T>];
                 UNROLL for (int lane = 0; lane < PER_CHUNK<T>; lane++) {
                     const int element = part * PER_CHUNK<T> + lane;
@@ -56,10 +56,7 @@ struct OwnRow {
                 }
                 store(reinterpret_cast<T*>(&at(lines, chunk)), values);
             } else {
-                const u32 scales = word >> (step * STEP_CHUNKS + from) % 2 * 16;
-                store_chunk(&at(lines, chunk), ELEMENT == E2M1
-                                                   ? expand_fp4<T>(packed[from], scales, part)
-                                                   : expand_fp8<T>(packed[from].words, part));
+                store_chunk(&at(lines, chunk), expand_fp8<T>(packed[from].words, part));
             }
         }
     }
@@ -87,8 +84,8 @@ struct Loader {
         const int column = threadIdx.x % TILE_WIDTH, row = threadIdx.x % TILE_ROWS;
         own_weights = {matrix.row(weight_row(column)), matrix.block_scales(weight_row(column)), 4,
                        column, threadIdx.x < TILE_WIDTH};
-        own_x = {quantized_of(x_row(row)), tokens.block_scales + x_row(row) * X_SCALE_PITCH,
-                 BLOCK_SCALE == E4M3_SCALE ? 4 : 4 * tokens.rows, row,
+        own_x = {quantized_of(x_row(row)), tokens.block_scales + x_row(row) * sizeof(float),
+                 4 * tokens.rows, row,
                  threadIdx.x >= THREADS - TILE_ROWS && row < rows};
     }
 

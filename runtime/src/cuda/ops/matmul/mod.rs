@@ -1,27 +1,32 @@
 //! Chooses the kernel for a matmul, and the regions that are fused into it.
 
 mod cublas;
+mod experts;
 mod gemv;
 mod grouped;
 mod hopper_gemm;
+mod mixed_gemm;
+mod operands;
 
-use self::cublas::suits_scaled_gemm;
-use self::grouped::has_few_rows;
+use self::cublas::has_library;
+use self::gemv::Staging;
+use self::grouped::{FEW_ROWS, MANY_ROWS, has_few_rows};
 use self::hopper_gemm::suits_tiles;
-use crate::core::{Packed, Result};
-use crate::cuda::compile::{File, Source, files};
+use self::mixed_gemm::suits_strips;
+use self::operands::Tiles;
+use crate::core::Result;
+use crate::cuda::compile::{File, files};
 use crate::cuda::lower::{
-    Fusion, Launch, Lower, Lowering, Matcher, Resource, Tactic, TuningCandidate, fused,
+    Fusion, Launch, Lower, Lowering, Matcher, Resource, Tactic, TuningCandidate, WARPGROUP_ROWS, fused,
 };
-use crate::cuda::ops::region::{InputFrom, PROLOGUE_TOKENS, prologue_output, reads_from};
-use crate::cuda::sys::{Address, MOST_ALGORITHMS};
+use crate::cuda::ops::region::{PROLOGUE_TOKENS, prologue_output, reads_from};
+use crate::cuda::sys::MOST_ALGORITHMS;
 use crate::graph::ops::{Matmul, Op, Region};
 
-pub(crate) use self::gemv::{Staging, StreamedPicks};
-pub(crate) use self::grouped::{FEW_ROWS, MANY_ROWS, Tiles};
+pub(crate) use self::experts::fuse as fuse_experts;
 
 pub(crate) const ROUTING: File = files!["routing.cuh"][0];
-/// Where our own kernel is the default, the library's first suggestions are enough to challenge it.
+/// Where our own kernel is the default, the likeliest few of the others are enough to challenge it.
 const CHALLENGERS: usize = 3;
 
 struct FusedMatmul<'a> {
@@ -36,7 +41,11 @@ enum Choice<'a> {
     Gemv(Option<&'a Region>),
     /// For few tokens and a matrix for each head.
     BatchedGemv,
-    /// For packed weights that suit neither the GEMV nor cuBLASLt.
+    /// For a batch and a matrix for each head, on Hopper.
+    BatchedHopper,
+    /// For 4-bit weights.
+    Mixed,
+    /// For FP8 weights that suit no other kernel.
     Packed,
     /// For a batch or a prompt that `hopper_gemm.cu` can run.
     Hopper,
@@ -66,7 +75,7 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
     };
     let (weights, epilogue) = (
         &cx.record.weight_buffers[matmul.weight],
-        cx.epilogue(matmul.out, next),
+        epilogue_of(cx, matmul, next),
     );
     if matmul.batches == 1 && Staging::of(matmul, weights, cx.target).is_some() {
         let epilogue =
@@ -76,25 +85,33 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
     if prologue.is_some() {
         return None;
     }
-    if matmul.batches > 1 && has_few_rows(matmul) {
-        return choose(Choice::BatchedGemv, None);
+    if weights.tiled().is_some() {
+        return choose(Choice::Mixed, epilogue);
     }
-    let has_library = weights
-        .packed()
-        .is_none_or(|packed| suits_scaled_gemm(matmul, packed, cx.target));
-    let suits = |epilogue| has_library && suits_tiles(cx.record, matmul, epilogue, cx.target);
+    let suits = |epilogue| suits_tiles(cx.record, matmul, epilogue, cx.target);
+    if matmul.batches > 1 {
+        return match matmul.x.rows {
+            rows if rows > FEW_ROWS && rows <= WARPGROUP_ROWS && suits(None) => choose(Choice::BatchedHopper, None),
+            _ => choose(Choice::BatchedGemv, None).filter(|_| has_few_rows(matmul)),
+        };
+    }
     let tiled_epilogue = epilogue.filter(|&region| suits(Some(region)));
     if suits(tiled_epilogue) {
         return choose(Choice::Hopper, tiled_epilogue);
     }
     if weights.packed().is_some() {
-        return choose(Choice::Packed, epilogue).filter(|_| !has_library);
+        return choose(Choice::Packed, epilogue).filter(|_| !has_library(cx.record, matmul, cx.target));
     }
     let [Op::Fused(region), ..] = next else {
         return None;
     };
     cx.record.gelu_of(matmul, region)?;
     choose(Choice::Gelu, Some(region)).filter(|_| cx.has_one_reader(matmul.out))
+}
+
+fn epilogue_of<'a>(cx: &Matcher<'a>, matmul: &Matmul, next: &'a [Op]) -> Option<&'a Region> {
+    let is_tiled = cx.record.weight_buffers[matmul.weight].tiled().is_some();
+    cx.epilogue(matmul.out, next).filter(|region| !is_tiled || suits_strips(matmul, region))
 }
 
 impl Lower for Matmul {
@@ -135,6 +152,11 @@ impl Lower for FusedMatmul<'_> {
             (Choice::BatchedGemv | Choice::Packed, _) => {
                 vec![Launch::Kernel(cx.unrouted(matmul, epilogue))]
             }
+            (Choice::BatchedHopper, _) => {
+                let tiles = Tiles::of_rows(matmul, matmul.x.rows.next_power_of_two());
+                vec![Launch::Kernel(cx.gathering_gemm(matmul, None, tiles, tiles.count))]
+            }
+            (Choice::Mixed, _) => vec![Launch::Kernel(cx.unrouted_mixed_gemm(matmul, epilogue))],
             (Choice::Hopper, _) => cx.tiled_or_library(matmul, epilogue),
         })
     }
@@ -145,19 +167,24 @@ impl Lower for FusedMatmul<'_> {
             kernel,
             epilogue,
         } = *self;
-        let challengers = (0..CHALLENGERS).map(Tactic::Library);
+        let has_library = has_library(cx.record, matmul, cx.target);
+        let challengers = (0..CHALLENGERS).map(Tactic::Library).filter(|_| has_library);
         let others: Vec<Tactic> = match kernel {
             Choice::Gemv(_) => {
                 let weights = &cx.record.weight_buffers[matmul.weight];
                 let fewer = Staging::of(matmul, weights, cx.target)?.fewer_stages();
-                let is_open = matmul.x.rows > PROLOGUE_TOKENS && weights.packed().is_none();
+                let is_open = matmul.x.rows > PROLOGUE_TOKENS;
                 fewer
                     .map(Tactic::Stages)
                     .into_iter()
                     .chain(challengers.filter(|_| is_open))
                     .collect()
             }
-            Choice::BatchedGemv => challengers.collect(),
+            Choice::BatchedGemv | Choice::BatchedHopper => challengers.collect(),
+            Choice::Mixed => {
+                let tilings = cx.mixed_tilings(matmul, None).into_iter();
+                tilings.skip(1).take(CHALLENGERS).map(Tactic::Mixed).collect()
+            }
             Choice::Packed => {
                 let may_be_few = matmul.x.rows <= MANY_ROWS && matmul.x.is_aligned();
                 cx.other_tiles(matmul, has_few_rows(matmul), may_be_few)
@@ -190,66 +217,4 @@ impl Lower for FusedMatmul<'_> {
 /// Where cuBLASLt's first is the default.
 fn other_algorithms() -> impl Iterator<Item = Tactic> {
     (1..MOST_ALGORITHMS).map(Tactic::Library)
-}
-
-impl Lowering<'_> {
-    pub fn matmul_shape(&self, matmul: &Matmul) -> String {
-        let mut shape = format!("{} to {}", self.sized(matmul.x), matmul.out.width);
-        let out = self.record.dtype(matmul.out);
-        let packed = self.record.weight_buffers[matmul.weight].packed();
-        let traits = [
-            (out != self.record.dtype(matmul.x)).then(|| format!("{out} result")),
-            (matmul.batches > 1).then(|| format!("{} batches", matmul.batches)),
-            packed.map(|packed| format!("{} weights", packed.format)),
-            matmul.quantized.map(|_| "quantised input".into()),
-            matmul.bias.map(|_| "bias".into()),
-        ];
-        shape.extend(traits.into_iter().flatten().map(|it| format!(", {it}")));
-        shape
-    }
-
-    fn bias(&self, matmul: &Matmul) -> Address {
-        matmul
-            .bias
-            .map_or(0, |bias| self.addresses.weight_buffers[bias])
-    }
-
-    /// The constants of `weights.cuh` and `epilogue.cuh`.
-    fn with_epilogue(
-        &self,
-        source: Source,
-        matmul: &Matmul,
-        epilogue: Option<&Region>,
-        lanes: usize,
-    ) -> Source {
-        let width = matmul.out.width / matmul.batches;
-        let columns = epilogue.map_or(width, Region::width);
-        let weight_buffer = &self.record.weight_buffers[matmul.weight];
-        let (packed, row_bytes) = (
-            weight_buffer.packed(),
-            weight_buffer.pitch * weight_buffer.dtype.size(),
-        );
-        let source = source
-            .format(packed.map(|packed| packed.format))
-            .int("ROW_BYTES", packed.map_or(row_bytes, Packed::row_bytes))
-            .long(
-                "MATRIX_BYTES",
-                packed.map_or(width * row_bytes, Packed::bytes),
-            )
-            .long("BLOCK_SCALES_AT", packed.map_or(0, Packed::block_scales_at))
-            .long("ROW_SCALES_AT", packed.map_or(0, Packed::row_scales_at))
-            .int("BLOCK_ROWS", packed.map_or(1, |packed| packed.block_rows))
-            .int("SCALE_PITCH", packed.map_or(0, Packed::scale_pitch))
-            .dtype("T", self.record.dtype(matmul.x))
-            .dtype("Out", self.record.dtype(matmul.out))
-            .int("COLUMNS", columns)
-            .int("PARTS", width / columns);
-        self.with_region(
-            source,
-            "Epilogue",
-            epilogue,
-            lanes,
-            InputFrom::Matmul(matmul.out.buffer),
-        )
-    }
 }

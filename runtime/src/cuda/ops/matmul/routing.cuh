@@ -3,8 +3,7 @@
 // In place of an expert, for a slot that this rank has nothing to add to.
 constexpr int ELSEWHERE = -1;
 
-// Some of the slots of one expert. After the tiles lies the list of slots, expert by expert, and
-// then each slot's expert.
+// Some of the slots of one expert. After the tiles lies the list of slots, expert by expert.
 struct alignas(16) ExpertTile {
     int expert;  // among those that the rank holds
     int first;   // in the list of slots

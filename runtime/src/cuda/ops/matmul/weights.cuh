@@ -1,15 +1,13 @@
-// A matmul's weights, plain or packed; see `core/packed.rs`.
+// A matmul's weights, in rows that are plain or FP8; see `core/packed.rs`.
 //
 // Given: T, their format, ROW_BYTES, MATRIX_BYTES from one expert to the next, and for packed ones
 // BLOCK_SCALES_AT, ROW_SCALES_AT, the BLOCK_ROWS that share scales, and their SCALE_PITCH.
 
 // The weights in a chunk, and the chunks of T that they become.
-constexpr int CHUNK_DEPTH = ELEMENT == PLAIN ? PER_CHUNK<T> : ELEMENT == E2M1 ? 32 : 16;
+constexpr int CHUNK_DEPTH = ELEMENT == PLAIN ? PER_CHUNK<T> : 16;
 constexpr int EXPANSION = CHUNK_DEPTH / PER_CHUNK<T>;
 constexpr int ROW_CHUNKS = ROW_BYTES / 16;
 constexpr bool HAS_BLOCK_SCALES = BLOCK_SCALE != NO_SCALE;
-// What row scales are multiplied by.
-constexpr float SHORTFALL = ELEMENT == E2M1 ? FP4_SHORTFALL : 1.0f;
 
 struct Matrix {
     const u8* first;
@@ -31,35 +29,26 @@ struct Matrix {
     // What the sums of a row are to be multiplied by.
     DEVICE float row_scale(int row) const {
         if constexpr (!HAS_ROW_SCALES) return 1.0f;
-        return row_scales()[row] * SHORTFALL;
+        return row_scales()[row];
     }
 };
 
-// The block scales of one chunk of a row: an f32, or two FP8.
-DEVICE u32 scales_of_chunk(const void* of_row, int chunk) {
-    if constexpr (BLOCK_SCALE == F32_SCALE) return static_cast<const u32*>(of_row)[chunk / 8];
-    if constexpr (BLOCK_SCALE == E4M3_SCALE) return static_cast<const u16*>(of_row)[chunk];
-    return 0;
+// The block scale of one chunk of a row.
+DEVICE float scale_of_chunk(const void* of_row, int chunk) {
+    return HAS_BLOCK_SCALES ? static_cast<const float*>(of_row)[chunk / 8] : 1.0f;
 }
 
 // `sums += weights * x`, for a chunk of each of a quad's two rows. `x_at` gives the chunks of `x`.
 template <class XAt>
-DEVICE void multiply_chunks(float (&sums)[4], const Chunk (&weights)[2], const u32 (&scales)[2],
+DEVICE void multiply_chunks(float (&sums)[4], const Chunk (&weights)[2], const float (&scales)[2],
                             XAt x_at) {
     if constexpr (ELEMENT == PLAIN) {
         mma_chunks<T>(sums, weights[0], weights[1], x_at(0));
     } else {
         float terms[4] = {};
         UNROLL for (int index = 0; index < EXPANSION; index++) {
-            const auto expanded = [&](int side) {
-                return ELEMENT == E2M1 ? expand_fp4<T>(weights[side], scales[side], index)
-                                       : expand_fp8<T>(weights[side].words, index);
-            };
-            mma_chunks<T>(terms, expanded(0), expanded(1), x_at(index));
+            mma_chunks<T>(terms, expand_fp8<T>(weights[0].words, index), expand_fp8<T>(weights[1].words, index), x_at(index));
         }
-        UNROLL for (int index = 0; index < 4; index++) {
-            sums[index] += terms[index] *
-                           (BLOCK_SCALE == F32_SCALE ? __uint_as_float(scales[index / 2]) : 1.0f);
-        }
+        UNROLL for (int index = 0; index < 4; index++) sums[index] += terms[index] * scales[index / 2];
     }
 }

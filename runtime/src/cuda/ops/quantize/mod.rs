@@ -1,13 +1,13 @@
 //! Quantising the input of a matmul, as part of the launch that gives it.
 
-use crate::core::{Dtype, Result};
+use crate::core::{Dtype, Format, Result};
 use crate::cuda::compile::{File, KernelLaunch, Source, cuda_struct, files, params};
 use crate::cuda::lower::{
     Fusion, Launch, Lower, Lowering, Matcher, Resource, TuningCandidate, VECTOR_LANES, fused,
 };
 use crate::cuda::ops::region::{Operands, gives_rows, region_lanes};
 use crate::cuda::sys::Address;
-use crate::graph::ops::{Op, QuantizeInput, QuantizedRows, Region};
+use crate::graph::ops::{Op, QuantizeInput, QuantizedInput, QuantizedRows, Region};
 
 pub(crate) const QUANTIZER: File = files!["quantizer.cuh"][0];
 
@@ -90,7 +90,7 @@ impl Lowering<'_> {
         let params = QuantizeParams {
             operands: self.operands(Some(&region)),
             rows: region.rows() as i64,
-            out: self.packed_rows(op.out),
+            out: self.quantizer_output(op),
             static_scale: self.static_scale(op).unwrap_or(0),
         };
         self.region_in(source, &region, VECTOR_LANES, params)
@@ -104,27 +104,28 @@ impl Lowering<'_> {
         op: Option<&QuantizeInput>,
         keeps_plain: bool,
     ) -> Source {
-        let packed = op.map(|op| op.out.packed);
+        let format = op.map(|op| op.out.format());
         let output = op.and_then(|op| region.output_in(op.x.buffer));
         source
             .declare::<PackedRows>()
             .dtype("T", op.map_or(Dtype::Bf16, |op| self.record.dtype(op.x)))
-            .format(packed.map(|packed| packed.format))
+            .format(format)
             .int("QUANTIZED", output.unwrap_or(region.outputs.len()))
             .flag("KEEPS_PLAIN", keeps_plain)
             .flag("IS_STATIC", op.is_some_and(|op| op.scale.is_some()))
-            .int("ROW_BYTES", packed.map_or(0, |packed| packed.row_bytes()))
-            .int(
-                "SCALE_PITCH",
-                packed.map_or(0, |packed| packed.scale_pitch()),
-            )
+            .int("SCALE_COLUMNS", format.map_or(Format::MIN_COLUMNS, Format::block_columns))
     }
 
     pub fn static_scale(&self, op: &QuantizeInput) -> Option<Address> {
-        let at = self.record.weight_buffers[op.scale?]
-            .packed()?
-            .input_scale_at();
+        let at = self.record.weight_buffers[op.scale?].layout()?.input_scale_at();
         Some(self.addresses.weight_buffers[op.scale?] + at as u64)
+    }
+
+    pub fn quantizer_output(&self, op: &QuantizeInput) -> PackedRows {
+        match op.out {
+            QuantizedInput::Fp8(rows) => self.packed_rows(rows),
+            QuantizedInput::Nvfp4(rows) => PackedRows { values: self.address(rows), ..PackedRows::default() },
+        }
     }
 
     pub fn packed_rows(&self, QuantizedRows { buffer, packed }: QuantizedRows) -> PackedRows {

@@ -1,7 +1,7 @@
 // Writes a region's outputs, and quantises one of them from registers; see `core/packed.rs`.
 //
 // Given: Region, T, the format, which output is QUANTIZED, KEEPS_PLAIN if that is also stored as it
-// is, IS_STATIC if its scale is given, ROW_BYTES and SCALE_PITCH. With PLAIN, nothing is quantised.
+// is, IS_STATIC if its scale is given, and SCALE_COLUMNS. With PLAIN, nothing is quantised. NVFP4 is only rounded, and stored as T.
 
 DEVICE float fp8_scale_for(float peak) { return fmaxf(peak, 1e-10f) / FP8_LARGEST; }
 
@@ -56,7 +56,7 @@ struct Quantizer {
             UNROLL for (int turn = 0; turn < TURNS; turn++) peak = fmaxf(peak, peak_of(turn));
             row_scale = fp8_scale_for(row.reduce(peak, Largest()));
         }
-        if (HAS_ROW_SCALES && row.thread == 0) out.row_scales[row.index] = row_scale;
+        if (BLOCK_SCALE == NO_SCALE && row.thread == 0) out.row_scales[row.index] = row_scale;
 
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             const int column = column_of(turn);
@@ -66,10 +66,10 @@ struct Quantizer {
             if (column >= Region::WIDTH) continue;
             float values[8];
             unpack(turn, values);
-            u8* const quantized = out.values + row.index * ROW_BYTES;
+            u8* const quantized = out.values + row.index * Region::WIDTH;
             if constexpr (BLOCK_SCALE == NO_SCALE) {
                 store_fp8(quantized + column, values, row_scale);
-            } else if constexpr (BLOCK_SCALE == F32_SCALE) {
+            } else if constexpr (BLOCK_SCALE == FLOAT_SCALE) {
                 const float scale = fp8_scale_for(peak);
                 store_fp8(quantized + column, values, scale);
                 if (column % SCALE_COLUMNS == 0)
@@ -78,13 +78,8 @@ struct Quantizer {
             } else {
                 const fp8 scale{
                     u8(fp8_bits(fmaxf(peak / (FP4_LARGEST * row_scale), 0x1p-9f), 0.0f))};
-                const float inverse = 1.0f / (widen(scale) * row_scale);
-                u32 word = 0;
-                UNROLL for (int lane = 0; lane < 8; lane++) word |=
-                    fp4_bits(values[lane] * inverse) << (lane / 2 * 4 + lane % 2 * 16);
-                reinterpret_cast<u32*>(quantized)[column / 8] = word;
-                if (column % SCALE_COLUMNS == 0)
-                    out.block_scales[row.index * SCALE_PITCH + column / SCALE_COLUMNS] = scale.bits;
+                UNROLL for (float& value : values) value = round_to_fp4(value, widen(scale) * row_scale);
+                store(reinterpret_cast<T*>(out.values) + row.index * Region::WIDTH + column, values);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Fused regions: in a kernel of their own, or as part of another. `region.cuh` runs what is described here.
 
 mod fit;
+mod horizontal;
 
 use std::fmt::Write;
 
@@ -12,6 +13,7 @@ use crate::graph::BufferId;
 use crate::graph::ops::{Combine, FusedStage, Operand, Region, Storage};
 
 pub(crate) use self::fit::{PROLOGUE_TOKENS, finishes, gives_rows, prologue_output, reads_from};
+pub(crate) use self::horizontal::fuse;
 
 /// A row that a warp covers in this many turns does not get a whole block.
 const WARP_TURNS: usize = 2;
@@ -116,8 +118,8 @@ impl Lowering<'_> {
         let vectors = region.width() / lanes;
         let (row_threads, threads) = if !region.reduces {
             (vectors, THREADS)
-        } else if vectors <= 32 * WARP_TURNS {
-            (vectors.next_power_of_two().min(32), THREADS)
+        } else if let Some(lanes) = threads_within_warp(vectors) {
+            (lanes, THREADS)
         } else {
             // Smaller blocks keep more rows under way, if there are that many and registers hold them.
             let turns = Some(vectors.div_ceil(THREADS))
@@ -274,6 +276,11 @@ body = String::from_iter(region.stages.iter().map(call)),
             place + &terms("i64(column)", &region.inner, &operand.inner_strides)
         }
     }
+}
+
+/// The threads that share a row of so many vectors, if it is short enough for a warp.
+fn threads_within_warp(vectors: usize) -> Option<usize> {
+    (vectors <= 32 * WARP_TURNS).then(|| vectors.next_power_of_two().min(32))
 }
 
 /// A stage's kernel, in a scope where `row` has its operands.

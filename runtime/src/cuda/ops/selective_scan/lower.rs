@@ -9,7 +9,9 @@ use crate::cuda::sys::{Address, Argument};
 use crate::graph::WeightId;
 use crate::graph::ops::{SelectiveScan, Storage};
 
-/// The channels that a block of `scan.cu` takes, and the fewest for `scan_update.cu`.
+/// The channels that a block of `scan.cu` takes.
+const WARP_CHANNELS: usize = 8;
+/// The fewest for `scan_update.cu`.
 const BLOCK_CHANNELS: usize = 32;
 /// The tokens that a block of `chunked_scan.cu` takes at a time.
 const CHUNK: usize = 64;
@@ -107,8 +109,12 @@ impl Lowering<'_> {
                     .with_shared(bytes)
             }
             None => {
-                let source = source("scan", files!["scan.cuh", "scan.cu"]);
-                KernelLaunch::new(source, x.width.div_ceil(BLOCK_CHANNELS), THREADS, params)
+                let channels = x.width / scan.groups;
+                let dt_lanes = if scan.dim() == 1 { lanes([dt.offset, dt.pitch, channels]) } else { 1 };
+                let source = source("scan", files!["scan.cuh", "scan.cu"])
+                    .int("X_LANES", lanes([x.offset, x.pitch, channels]))
+                    .int("DT_LANES", dt_lanes);
+                KernelLaunch::new(source, scan.groups * channels.div_ceil(WARP_CHANNELS), 32, params)
             }
         };
         launch.with_height(self.shape.sequences)

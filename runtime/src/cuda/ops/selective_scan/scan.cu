@@ -1,90 +1,120 @@
-// A selective scan that is parallel over time, for any rates. A block takes 32 channels of one
-// sequence, and each of its warps a run of tokens.
+// A selective scan for any rates. A block is one warp, which takes 8 channels of one sequence through all its tokens.
+// The time goes into the exponentials, so each is taken once.
 //
-// A warp first scans its run from a state of zero. From those results it works out the state that
-// its run really starts with, and then scans it again.
+// The warp goes a tile of tokens at a time. A lane first reads one token's inputs for all, then scans four elements
+// of one channel's state, and at last adds up and writes that token's results.
 //
-// Given: THREADS, the pitches of the inputs, and the STATE_LANES of `b` and `c` that are read at
-// once.
+// Given: the pitches of the inputs, and the X_LANES, DT_LANES and STATE_LANES that are read at once.
 
-constexpr int WARPS = THREADS / 32, RUN = 16;
-// The elements of the state that are scanned together.
-constexpr int SLICE = 8;
+constexpr int TOKENS = 32, WARP_CHANNELS = 8, SHARERS = 4, OWN = 4;
+// The elements of a state that are scanned together.
+constexpr int SLICE = SHARERS * OWN, SLICES = ceil_div(STATE, SLICE);
 
-DEVICE void load_slice(const T* row, int first, float (&values)[SLICE]) {
-    if constexpr (STATE_LANES == SLICE) {
-        load(row + first, values);
+// The padding puts neighbouring tokens into different banks.
+struct Shared {
+    // The step of each channel, and the step times its input.
+    alignas(16) float steps[TOKENS][2 * WARP_CHANNELS + 4];
+    float b[TOKENS][SLICE + 4], c[TOKENS][SLICE + 4], results[TOKENS][32 + 4];
+    float states[SLICES][32][OWN], rates[SLICES][32][OWN];
+};
+
+// Reads 8 elements from `first` on, of which those from `end` on are zeros. Every `SHARED` have one value.
+template <int LANES, int SHARED = 1, class Element>
+DEVICE void load_eight(const Element* row, int first, int end, float (&values)[8]) {
+    fill(0.0f, values);
+    if constexpr (LANES == 8) {
+        if (first < end) load(row + first, values);
     } else {
-        UNROLL for (int n = 0; n < SLICE; n++) values[n] =
-            first + n < STATE ? widen(row[first + n]) : 0.0f;
+        UNROLL for (int at = 0; at < 8; at++) {
+            if (first + at < end) values[at] = widen(row[(first + at) / SHARED]);
+        }
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) scan(PARAMS) {
+extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
     let_next_kernel_start();
     const SequenceRows sequence = sequences[blockIdx.y];
     if (sequence.rows == 0) return leave_early();
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const bool has_channel = blockIdx.x * 32 + lane < CHANNELS;
-    const int channel = min(int(blockIdx.x) * 32 + lane, CHANNELS - 1), head = channel / DIM;
-    b += head / GROUP_HEADS * STATE, c += head / GROUP_HEADS * STATE;
+    __shared__ Shared shared;
+    constexpr int GROUP_CHANNELS = CHANNELS / GROUPS, GROUP_BLOCKS = ceil_div(GROUP_CHANNELS, WARP_CHANNELS);
+    const int lane = threadIdx.x, group = blockIdx.x / GROUP_BLOCKS, end = (group + 1) * GROUP_CHANNELS;
+    const int first = group * GROUP_CHANNELS + blockIdx.x % GROUP_BLOCKS * WARP_CHANNELS;
+    const int channel = min(first + lane / SHARERS, end - 1), own = lane % SHARERS * OWN;
     float* const state = state_of(states, sequence, channel);
-    __shared__ float ends[WARPS][SLICE][32], durations[WARPS][32];
+    const auto each_element = [&](auto visit) {
+        UNROLL_BY(4) for (int at = 0; at < SLICES * OWN; at++) visit(at / OWN, at % OWN, at / OWN * SLICE + own + at % OWN);
+    };
     wait_for_earlier_kernels();
-    const float skip = widen(d[head]);
+    each_element([&](int slice, int index, int element) {
+        shared.rates[slice][lane][index] = rate_of(a_log, channel / DIM, min(element, STATE - 1)) * LOG2_E;
+        shared.states[slice][lane][index] = sequence.first_position > 0 && element < STATE ? state[element] : 0.0f;
+    });
+    float skips[8];
+    load_eight<1, DIM>(d, first, end, skips);
 
-    for (int done = 0; done < sequence.rows; done += WARPS * RUN) {
-        const i64 first_row = sequence.first_row + done + warp * RUN;
-        const int rows = sequence.rows - done - warp * RUN;
-        float steps[RUN] = {}, inputs[RUN] = {}, results[RUN] = {}, duration = 0;
-        UNROLL for (int t = 0; t < RUN; t++) {
-            if (t >= rows) continue;
-            const float input = widen(x[(first_row + t) * X_PITCH + channel]);
-            steps[t] = widen(dt[(first_row + t) * DT_PITCH + head]);
-            inputs[t] = steps[t] * input, results[t] = skip * input, duration += steps[t];
+    for (int done = 0; done < sequence.rows; done += TOKENS) {
+        const int count = min(TOKENS, sequence.rows - done);
+        const i64 row = sequence.first_row + done + min(lane, count - 1);
+        const T *const own_x = x + row * X_PITCH, *const own_b = b + row * B_PITCH + group * STATE, *const own_c = c + row * C_PITCH + group * STATE;
+        const Step* const own_dt = dt + row * DT_PITCH;
+        if (done + TOKENS + lane < sequence.rows) {
+            prefetch(own_x + TOKENS * X_PITCH + first), prefetch(own_dt + TOKENS * DT_PITCH + first / DIM);
+            prefetch(own_b + TOKENS * B_PITCH), prefetch(own_c + TOKENS * C_PITCH);
         }
-        durations[warp][lane] = duration;
+        float sums[8], steps[8];
+        load_eight<X_LANES>(own_x, first, end, sums);
+        load_eight<DT_LANES, DIM>(own_dt, first, end, steps);
 
-        UNROLL_BY(1) for (int first = 0; first < STATE; first += SLICE) {
-            float rates[SLICE], h[SLICE] = {}, shared[SLICE];
-            UNROLL for (int n = 0; n < SLICE; n++) rates[n] =
-                rate_of(a_log, head, min(first + n, STATE - 1));
-            const auto advance = [&](int t) {
-                load_slice(b + (first_row + t) * B_PITCH, first, shared);
-                UNROLL for (int n = 0; n < SLICE; n++) {
-                    h[n] = __expf(rates[n] * steps[t]) * h[n] + inputs[t] * shared[n];
+        UNROLL_BY(1) for (int slice = 0; slice < SLICES; slice++) {
+            float halves[4][8];
+            UNROLL for (int at = 0; at < 4; at++) load_eight<STATE_LANES>(at < 2 ? own_b : own_c, slice * SLICE + at % 2 * 8, STATE, halves[at]);
+            UNROLL for (int at = 0; at < 4; at++) store((at < 2 ? shared.b : shared.c)[lane] + at % 2 * 8, halves[at]);
+            if (slice == 0) {
+                float pairs[2 * WARP_CHANNELS];
+                UNROLL for (int at = 0; at < WARP_CHANNELS; at++) {
+                    // A step of 0 leaves the state as it is.
+                    pairs[2 * at] = lane < count ? steps[at] : 0.0f;
+                    pairs[2 * at + 1] = pairs[2 * at] * sums[at];
+                    sums[at] *= skips[at];
                 }
-            };
-            UNROLL for (int t = 0; t < RUN; t++) {
-                if (t < rows) advance(t);
+                store(shared.steps[lane], pairs);
             }
-            UNROLL for (int n = 0; n < SLICE; n++) {
-                ends[warp][n][lane] = h[n];
-                h[n] = sequence.first_position + done > 0 && first + n < STATE ? state[first + n]
-                                                                               : 0.0f;
-            }
-            __syncthreads();
+            __syncwarp();
 
-            for (int earlier = 0; earlier < warp; earlier++) {
-                UNROLL for (int n = 0; n < SLICE; n++) {
-                    h[n] =
-                        __expf(rates[n] * durations[earlier][lane]) * h[n] + ends[earlier][n][lane];
+            float h[OWN], rates[OWN];
+            load(shared.states[slice][lane], h), load(shared.rates[slice][lane], rates);
+            constexpr int AT_ONCE = 16;
+            UNROLL_BY(1) for (int run = 0; run < count; run += AT_ONCE) {
+                float results[AT_ONCE] = {};
+                UNROLL for (int at = 0; at < AT_ONCE; at++) {
+                    const float2 step = reinterpret_cast<const float2*>(shared.steps[run + at])[lane / SHARERS];
+                    float in[OWN], from[OWN];
+                    load(shared.b[run + at] + own, in), load(shared.c[run + at] + own, from);
+                    UNROLL for (int n = 0; n < OWN; n++) {
+                        h[n] = power_of_two(rates[n] * step.x) * h[n] + step.y * in[n];
+                        results[at] += h[n] * from[n];
+                    }
                 }
+                UNROLL for (int at = 0; at < AT_ONCE; at++) shared.results[run + at][lane] = results[at];
             }
-            UNROLL for (int t = 0; t < RUN; t++) {
-                if (t >= rows) continue;
-                advance(t);
-                load_slice(c + (first_row + t) * C_PITCH, first, shared);
-                UNROLL for (int n = 0; n < SLICE; n++) results[t] += h[n] * shared[n];
+            store(shared.states[slice][lane], h);
+            __syncwarp();
+            UNROLL for (int at = 0; at < WARP_CHANNELS; at++) {
+                float terms[SHARERS];
+                load(shared.results[lane] + at * SHARERS, terms);
+                sums[at] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
             }
-            UNROLL for (int n = 0; n < SLICE; n++) {
-                if (warp == WARPS - 1 && has_channel && first + n < STATE) state[first + n] = h[n];
-            }
-            __syncthreads();
         }
-        UNROLL for (int t = 0; t < RUN; t++) {
-            if (t < rows && has_channel)
-                out[(first_row + t) * CHANNELS + channel] = narrow<T>(results[t]);
+        if (lane >= count) continue;
+        if constexpr (X_LANES == 8) {
+            store(out + row * CHANNELS + first, sums);
+        } else {
+            UNROLL for (int at = 0; at < WARP_CHANNELS; at++) {
+                if (first + at < end) out[row * CHANNELS + first + at] = narrow<T>(sums[at]);
+            }
         }
     }
+    each_element([&](int slice, int index, int element) {
+        if (first + lane / SHARERS < end && element < STATE) state[element] = shared.states[slice][lane][index];
+    });
 }

@@ -1,0 +1,115 @@
+// Warp specialisation: the barriers by which some warps feed those that multiply.
+
+constexpr int WARPGROUP_THREADS = 128, WARPGROUP_ROWS = 64;
+
+// A cache line of a row, swizzled as TMA writes it and as the tensor cores read it.
+using Line = Chunk[8];
+
+struct Barrier {
+    u64 word;
+
+    DEVICE void set_up(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                     "r"(arrivals));
+    }
+
+    // Arrives, and holds the barrier until copies have brought this much.
+    DEVICE void expect(int bytes) {
+        asm volatile(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+            "r"(bytes)
+            : "memory");
+    }
+
+    // Arrives once for the warp, in each of the cluster's first `BLOCKS`.
+    template <int BLOCKS = 1>
+    DEVICE void arrive() {
+        const int lane = threadIdx.x % 32;
+        if (lane >= BLOCKS) return;
+        if constexpr (BLOCKS == 1) {
+            asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this))
+                         : "memory");
+        } else {
+            asm volatile(
+                "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(lane, this))
+                : "memory");
+        }
+    }
+
+    // Arrives for this thread, once the copies that it has started with `start_copy` have ended.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    // Waits for the end of an even or odd lap. Lap -1 has ended from the start.
+    DEVICE void wait(int lap) {
+        asm volatile(
+            "{ .reg .pred ended;\n"
+#if __CUDA_ARCH__ >= 900
+            "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+#else
+            "again: mbarrier.test_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+#endif
+            "@!ended bra again; }" ::"r"(shared_address(this)),
+            "r"(lap & 1)
+            : "memory");
+    }
+};
+
+// A place in a ring of stages.
+template <int STAGES>
+struct Cursor {
+    int stage = 0, lap = 0;
+
+    DEVICE void advance() {
+        if (++stage == STAGES) stage = 0, lap++;
+    }
+};
+
+// The barriers of a ring, which some threads fill and some warps empty.
+template <int STAGES>
+struct Ring {
+    Barrier filled[STAGES], emptied[STAGES];
+
+    DEVICE void set_up(int warps, int fillers = 1) {
+        for (int stage = threadIdx.x; stage < STAGES; stage += blockDim.x) {
+            filled[stage].set_up(fillers);
+            emptied[stage].set_up(warps);
+        }
+#if __CUDA_ARCH__ >= 900
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+    }
+
+    DEVICE void wait_until_free(Cursor<STAGES> at) { emptied[at.stage].wait(at.lap - 1); }
+
+    // Waits until the stage is free, and gives the barrier for its copies.
+    DEVICE Barrier& claim(Cursor<STAGES> at, int bytes) {
+        wait_until_free(at);
+        filled[at.stage].expect(bytes);
+        return filled[at.stage];
+    }
+
+    DEVICE void wait(Cursor<STAGES> at) { filled[at.stage].wait(at.lap); }
+
+    DEVICE void release(Cursor<STAGES>& at) {
+        emptied[at.stage].arrive();
+        at.advance();
+    }
+};
+
+// The warpgroups that multiply take the registers that the one that copies gives up, down to `LEFT`.
+template <int LEFT = 40>
+DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - LEFT) / 2)); }
+
+template <int LEFT = 40>
+DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT)); }
+
+// The compiler then knows that it is the same for the whole warp.
+DEVICE int own_warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_THREADS, 0); }
+
+// Barrier 0 is that of `__syncthreads`.
+template <int THREADS>
+DEVICE void meet_at(int barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
