@@ -24,6 +24,19 @@ const REAL: &str = routed!(
     r#""latent_width": 512, "key_width": 128, "rotary_width": 64, "value_width": 128"#,
     r#""num_attention_heads": 16, "num_hidden_layers": 1"#
 );
+/// On Hopper its experts, its matmuls by head and its attention all take wgmma.
+const MANY_HEADS: &str = routed!(
+    r#""hidden_size": 352, "intermediate_size": 160, "expert_count": 20, "picks": 3, "bias": true"#,
+    r#""latent_width": 512, "key_width": 96, "rotary_width": 64, "value_width": 32"#,
+    r#""num_attention_heads": 72, "num_hidden_layers": 1"#
+);
+
+#[test]
+#[ignore = "needs a GPU"]
+fn batches_of_tokens_with_many_heads() {
+    check(MANY_HEADS, 1, &[&[200, 70], &[3; 12], &[2; 80]]);
+    check(MANY_HEADS, 20, &[&[150, 3]]);
+}
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -102,16 +115,11 @@ fn compiles() {
         (REAL, Dtype::Bf16, 80, 1),
         // As `verify` runs it, in 99 KB of shared memory.
         (REAL, Dtype::F32, 89, 1),
-        (REAL, Dtype::Bf16, 90, 2),
+        (MANY_HEADS, Dtype::Bf16, 90, 2),
     ] {
         let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, tp), sm).unwrap();
-        for name in [
-            "dispatch",
-            "grouped_gemv",
-            "grouped_gemm",
-            "mla",
-            "mla_merge",
-        ] {
+        let attention = if keys == MANY_HEADS { "hopper_mla" } else { "mla" };
+        for name in ["dispatch", "grouped_gemv", "grouped_gemm", attention, "mla_merge"] {
             assert!(names.contains(&name), "{name} with {keys}");
         }
     }

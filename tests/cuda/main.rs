@@ -4,6 +4,7 @@
 
 mod diffusion;
 mod experts;
+mod four_bit;
 mod logit_rows;
 mod packed;
 mod quantizer;
@@ -57,7 +58,7 @@ const WIDE: &str = r#""hidden_size": 1544, "inner_size": 4400, "vocab_size": 409
 const VERY_WIDE: &str = r#""hidden_size": 12296, "inner_size": 8"#;
 /// On Hopper, few tokens split the depth of some matmuls, and 256 fill the GPU with shared tiles.
 const TILED: &str = r#""hidden_size": 2080, "inner_size": 8416, "vocab_size": 160, "bias": true"#;
-const HEADS: [&str; 14] = [
+const HEADS: [&str; 15] = [
     ODD,
     r#""head_width": 7, "rotary": "none", "group_size": 1"#,
     r#""head_width": 64, "group_size": 4, "interleaved": true"#,
@@ -72,6 +73,7 @@ const HEADS: [&str; 14] = [
     r#""head_width": 64, "turned": 16"#,
     r#""head_width": 15, "turned": 6, "interleaved": true"#,
     r#""head_width": 64, "window": 5, "cap": 2.0"#,
+    r#""head_width": 256, "group_size": 7, "window": 200"#,
 ];
 
 /// The keys may name another `model_type`.

@@ -19,7 +19,7 @@ mod expert_matmul {
     shardwright::include_model!("../models/expert_matmul.model");
 }
 
-const MATMULS: &[&Architecture] = &[&matmul::ARCHITECTURE, &expert_matmul::ARCHITECTURE];
+pub const MATMULS: &[&Architecture] = &[&matmul::ARCHITECTURE, &expert_matmul::ARCHITECTURE];
 
 pub const STATIC_FP8: &str = r#""quantization_config": {"quant_algo": "FP8"}"#;
 pub const DYNAMIC_FP8: &str = r#""quantization_config": {"quant_method": "fp8"}"#;
@@ -29,16 +29,16 @@ pub const NVFP4: &str = r#""quantization_config": {"quant_algo": "NVFP4"}"#;
 pub const FORMATS: [&str; 4] = [STATIC_FP8, DYNAMIC_FP8, FP8_BLOCKS, NVFP4];
 
 /// No width is a whole number of blocks or of cache lines.
-const DENSE: &str = r#""hidden_size": 1168, "inner_size": 208, "bias": true"#;
-const ROUTED: &str =
+pub const DENSE: &str = r#""hidden_size": 1168, "inner_size": 208, "bias": true"#;
+pub const ROUTED: &str =
     r#""model_type": "test", "hidden_size": 272, "intermediate_size": 144, "bias": true"#;
 
 /// The depth and the width of each matmul.
-const LLAMA_8B: [[usize; 2]; 4] = [[4096, 6144], [4096, 4096], [4096, 28672], [14336, 4096]];
+pub const LLAMA_8B: [[usize; 2]; 4] = [[4096, 6144], [4096, 4096], [4096, 28672], [14336, 4096]];
 const FLUX: [[usize; 2]; 4] = [[3072, 9216], [3072, 3072], [3072, 12288], [12288, 3072]];
 
 /// Each element is within one step of bf16, at its own size or else at the usual one.
-fn assert_within_rounding(found: &[f32], expected: &[f32], case: &str) {
+pub fn assert_within_rounding(found: &[f32], expected: &[f32], case: &str) {
     let squares: f64 = expected.iter().map(|&value| f64::from(value).powi(2)).sum();
     let usual = (squares / expected.len() as f64).sqrt() as f32;
     let steps = |(a, b): (&f32, &f32)| (a - b).abs() / a.abs().max(b.abs()).max(usual) * 128.0;
@@ -58,7 +58,7 @@ fn assert_within_rounding(found: &[f32], expected: &[f32], case: &str) {
     );
 }
 
-fn check_matmul(
+pub fn check_matmul(
     keys: &str,
     [depth, width]: [usize; 2],
     tokens: &[usize],
@@ -91,14 +91,6 @@ fn each_matmul_of_llama_8b_in_fp8() {
 fn each_matmul_of_llama_8b_in_fp8_blocks() {
     for shape in LLAMA_8B {
         check_matmul(FP8_BLOCKS, shape, &[1, 32, 2048], |_| ());
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn each_matmul_of_llama_8b_in_nvfp4() {
-    for shape in LLAMA_8B {
-        check_matmul(NVFP4, shape, &[1, 32, 2048], |_| ());
     }
 }
 
@@ -145,7 +137,7 @@ fn each_matmul_of_an_expert_of_deepseek_v3() {
             let [found, expected] = [Device::Cuda, Device::Cpu].map(|device| {
                 let options = options_on(device, Dtype::Bf16, WHOLE, 1);
                 let mut engine = Engine::load(&checkpoint(&keys), MATMULS, &options).unwrap();
-                logits(&mut engine, &[&[1], &[8], &[1024]]).concat()
+                logits(&mut engine, &[&[1], &[8], &[40], &[150], &[1024]]).concat()
             });
             assert_within_rounding(&found, &expected, &keys);
         }
@@ -270,7 +262,7 @@ fn compiles() {
             sm,
         )
         .unwrap();
-        assert!(names.contains(&"grouped_gemm"));
+        assert!(names.contains(&if format == NVFP4 { "mixed_gemm" } else { "grouped_gemm" }));
         assert_eq!(names.contains(&"quantize"), when == Always || sm == 90);
     }
 }

@@ -16,7 +16,7 @@ const APART: &str = recurrent!(
     r#""group_count": 1, "group_size": 77, "head_width": 1, "decays_apart": true, "normed": false"#
 );
 const HYBRID: &str = recurrent!(r#""attends": true"#);
-const SMALL: [&str; 7] = [
+const SMALL: [&str; 8] = [
     ODD,
     APART,
     HYBRID,
@@ -24,6 +24,7 @@ const SMALL: [&str; 7] = [
     recurrent!(r#""group_count": 1, "group_size": 43, "head_width": 24, "state_size": 128"#),
     recurrent!(r#""head_width": 3, "state_size": 1, "taps": 1"#),
     recurrent!(r#""state_size": 40, "decays_apart": true"#),
+    recurrent!(r#""group_size": 24, "head_width": 1, "state_size": 16, "decays_apart": true"#),
 ];
 /// One layer of `scripts/shapes/mamba2-2.7b.json`.
 const REAL: &str = recurrent!(

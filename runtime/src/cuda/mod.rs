@@ -97,7 +97,8 @@ impl Cuda {
         let card = cards::card(&job.options, program.rank.index(), local)?;
         let gpu = Gpu::open(card)?;
         let blas = Blas::new(&gpu)?;
-        gpu.card.target.adapt(&mut program);
+        let card = gpu.card.target.as_simulated();
+        card.adapt(&mut program);
         let cudnn = program.tokens.and_then(|_| {
             let absent = |cause: &Error| tracing::info!(%cause, "attention runs on our own kernel");
             Cudnn::open(&gpu).inspect_err(absent).ok()
@@ -121,8 +122,8 @@ impl Cuda {
             has_nccl: comm.as_ref().is_some_and(Communicator::has_nccl),
             // Ranks that wait for each other on one GPU need all of its few queues.
             overlaps: job.options.overlap && job.options.all_reduce != AllReduce::Streams,
-            has_scaled_gemm: gpu.card.target.sm == 90 && blas::version()? >= blas::SCALED_VERSION,
-            ..gpu.card.target
+            has_scaled_gemm: card.sm == 90 && blas::version()? >= blas::SCALED_VERSION,
+            ..card
         };
 
         let platform = tuning::platform(&gpu, cudnn.is_some(), comm.as_ref())?;

@@ -137,6 +137,9 @@ DEVICE void copy(T* to, const T* from) {
     }
 }
 
+// The compiler then knows that it is the same for the whole warp.
+DEVICE int own_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
 // Combines a value over each aligned run of `WIDTH` lanes.
 template <int WIDTH = 32, class Value, class Combine>
 DEVICE Value across_lanes(Value value, Combine combine) {

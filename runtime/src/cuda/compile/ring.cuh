@@ -105,7 +105,6 @@ DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;
 template <int LEFT = 40>
 DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT)); }
 
-// The compiler then knows that it is the same for the whole warp.
 DEVICE int own_warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_THREADS, 0); }
 
 // Barrier 0 is that of `__syncthreads`.

@@ -20,7 +20,7 @@ DEVICE void start_box(Line* to, const TensorMap& map, int column, int row, Barri
 // `elect` picks only one, and so starts copies without a loop over the lanes.
 template <int WARPGROUPS>
 DEVICE bool is_feeder() {
-    if (__shfl_sync(ALL_LANES, threadIdx.x / 32, 0) != 4 * WARPGROUPS) return false;
+    if (own_warp() != 4 * WARPGROUPS) return false;
     u32 is_elected;
     asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
                  : "=r"(is_elected));

@@ -55,9 +55,9 @@ DEVICE Value across_row(const Value& own, Combine combine) {
     if constexpr (BLOCKS == 1) {
         return own;
     } else {
-        Value value = read_in(0, own);
+        Value value = *place_in(0, &own);
         UNROLL for (int block = 1; block < BLOCKS; block++) {
-            value = combine(value, read_in(block, own));
+            value = combine(value, *place_in(block, &own));
         }
         return value;
     }

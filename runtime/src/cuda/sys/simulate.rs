@@ -11,6 +11,8 @@ pub(crate) enum Simulated {
     /// One peer's signals never arrive.
     SilentPeer,
     SmallSharedMemory,
+    /// Kernels are chosen as for sm_80.
+    Ampere,
 }
 
 impl Simulated {
@@ -20,6 +22,7 @@ impl Simulated {
             Self::CorruptPeer => "corrupt-peer",
             Self::SilentPeer => "silent-peer",
             Self::SmallSharedMemory => "small-shared-memory",
+            Self::Ampere => "ampere",
         };
         env::var("SHARDWRIGHT_SIMULATE").is_ok_and(|names| names.split(',').any(|it| it == name))
     }

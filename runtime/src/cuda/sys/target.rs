@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::simulate::Simulated;
 use crate::core::Dtype;
 use crate::graph::Program;
 
@@ -23,6 +24,12 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    /// The card that launches are chosen for. They are still compiled for this one.
+    pub fn as_simulated(self) -> Self {
+        let sm = if Simulated::Ampere.is_on() { 80 } else { self.sm };
+        Self { sm, ..self }
+    }
+
     /// Only on Hopper are FP8 tensor cores used.
     pub fn adapt(self, program: &mut Program) {
         if self.sm != 90 {

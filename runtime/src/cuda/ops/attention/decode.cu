@@ -1,6 +1,6 @@
 // Attention for one new token of each sequence, with its rotation and its cache write.
 //
-// A block serves up to eight query heads of one key head, over one split of the cached positions.
+// A block serves a query head of one key head for each of its warps, over one split of the cached positions.
 // Each warp reads 16 positions at a time straight into tensor-core fragments, and the first of them
 // before the earlier kernels have ended. The new token never goes through the cache: it joins as
 // one more term when the warps' results are merged. The last split to finish merges the splits.
@@ -245,11 +245,12 @@ struct NewHead {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
+// Either way, a block leaves the registers that a GEMV needs beside it.
+extern "C" __global__ void __maxnreg__(WARPS == 8 ? 176 : 255) decode(PARAMS) {
     let_next_kernel_start();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
     __shared__ Turn turn;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int warp = own_warp(), lane = threadIdx.x % 32;
     // A unit is the heads that a block serves, of one sequence.
     const int unit = blockIdx.x % int(units), split = blockIdx.x / int(units);
     const int sequence = unit / (KV_HEADS * BLOCKS_PER_GROUP), sequences = work->decoding;
@@ -266,13 +267,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     // on some SMs, because attention leaves no registers for one on others.
     if (sequence >= sequences || split >= splits) return wait_for_earlier_kernels();
     const int end = min(position, origin + (split + 1) * length);
-    const auto row_of = [&](int at) {
-        return cache_row(page_lists[tile.first_page + at / PAGE_TOKENS], kv_head, at);
-    };
-
     Run runs[HELD_RUNS];
     constexpr int STRIDE = WARPS * RUN;
     int first = origin + split * length + warp * RUN;
+    // A lane keeps one of the split's first pages, so that reading a run need not wait for that.
+    const int* const pages = page_lists + tile.first_page;
+    const int first_page = first / PAGE_TOKENS, own_page = pages[min(first_page + lane, position / PAGE_TOKENS)];
+    const int new_page = pages[position / PAGE_TOKENS];
+    const auto row_of = [&](int at) {
+        const int nth = at / PAGE_TOKENS - first_page;
+        return cache_row(nth < 32 ? __shfl_sync(ALL_LANES, own_page, nth) : pages[first_page + nth], kv_head, at);
+    };
     const auto load_run = [&](Run& run, int start) {
         if (start >= end) return;
         const i64 row = row_of(start);
@@ -290,7 +295,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(PARAMS) {
     };
     UNROLL for (int held = 0; held < HELD_RUNS; held++) load_run(runs[held], first + held * STRIDE);
     prefetch_run(first + HELD_RUNS * STRIDE);
-    const i64 new_row = row_of(position), row = tile.first_row;
+    const i64 new_row = cache_row(new_page, kv_head, position), row = tile.first_row;
     if constexpr (!HEAD_IS_READY) wait_for_earlier_kernels();
     const Head of_quad(shaping, first_head + min(lane / 4, heads - 1)),
         of_warp(shaping, first_head + min(warp, heads - 1));

@@ -17,8 +17,10 @@ use crate::graph::ops::{Attend, CacheShape, KvWrite, Op, Region};
 const DECODE_HEADS: usize = 8;
 /// One for each lane of the warp that merges them.
 const MAX_SPLITS: usize = 32;
-/// A shorter split usually spends more on merging than it saves.
-const LEAST_SPLIT: usize = 256;
+/// For each warp. A shorter split usually spends more on merging than it saves.
+const LEAST_POSITIONS: usize = 32;
+/// A warp needs most of the registers that it can have for a wider head, so a block has half as many.
+const NARROW_BYTES: usize = 256;
 
 params! {
     struct DecodeParams {
@@ -111,17 +113,17 @@ impl Lowering<'_> {
             .head_width
             .max(shape.value_width)
             .next_multiple_of(8 * 16 / size);
-        let shared_bytes =
-            |heads: usize| (heads + 2) * width * size + THREADS / 32 * heads * partial_bytes(width);
-        let heads =
-            self.first_that_fits(shape, (1..=group.min(DECODE_HEADS)).rev(), shared_bytes)?;
+        let warps = THREADS / 32 / if width * size > NARROW_BYTES { 2 } else { 1 };
+        let shared_bytes = |heads: usize| (heads + 2) * width * size + warps * heads * partial_bytes(width);
+        // In the end, a warp has one head.
+        let heads = self.first_that_fits(shape, (1..=group.min(warps)).rev(), shared_bytes)?;
 
         let rotation = write.rotation.as_ref();
         let inputs = new_tokens(write, attend, shape);
         let files = files![TENSOR_CORES, KV_CACHE, "softmax.cuh", ROPE, "decode.cu"];
         let least_split = match self.tactic {
             Tactic::Split(positions) => positions,
-            _ => LEAST_SPLIT,
+            _ => warps * LEAST_POSITIONS,
         };
         let mut source = self
             .with_new_tokens(
@@ -162,7 +164,7 @@ impl Lowering<'_> {
             shaping: self.shaping(attend),
         };
         let blocks = units.max(self.target.multiprocessors);
-        let launch = KernelLaunch::new(self.with_softmax(source, attend), blocks, THREADS, params);
+        let launch = KernelLaunch::new(self.with_softmax(source, attend), blocks, 32 * warps, params);
         Ok(launch.with_shared(shared_bytes(heads)))
     }
 }

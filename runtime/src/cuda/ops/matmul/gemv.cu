@@ -120,8 +120,8 @@ DEVICE void share_sums(const Sums& sums, float (&of_warp)[TOKENS][TILE_ROWS]) {
     }
 }
 
-// These bounds allow 96 registers, which leaves attention the 160 that it needs to start beside it.
-extern "C" __global__ void __launch_bounds__(THREADS * 5 / 4, 2) gemv(PARAMS) {
+// These bounds allow 80 registers, which leaves attention the 176 that it needs to start beside it.
+extern "C" __global__ void __launch_bounds__(THREADS * 3 / 2, 2) gemv(PARAMS) {
     if constexpr (SLOTS > 0 && !PICKS_ARE_READY) wait_for_earlier_kernels();
     let_next_kernel_start();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);

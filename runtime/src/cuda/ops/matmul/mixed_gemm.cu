@@ -5,7 +5,7 @@
 // epilogue, and with the first weights before the earlier kernels have ended.
 //
 // Given: T, TOKENS in a tile, STRIPS for each warp, STAGES, X_PITCH, HAS_BIAS, the LANES that a thread finishes at
-// once and the tokens of a PIECE of them, whether it USES_WGMMA, NARROWS tiles and READS_ONCE each weight, and TILES_ARE_READY if
+// once and the tokens of a PIECE of them, the RUN of them that is skipped if a tile has none of it, whether it USES_WGMMA and READS_ONCE each weight, and TILES_ARE_READY if
 // they can be read early. The depth is dealt out to SLICES of the warps, and to the SPLITS of a cluster.
 
 constexpr int WARPS = 8, MULTIPLIERS = 32 * WARPS, FEEDERS = THREADS - MULTIPLIERS;
@@ -76,13 +76,11 @@ DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const Work& work, const T* 
     wait_for_copies<0>();
 }
 
-// A warp's part of a tile, of whose tokens it multiplies the first WIDTH.
-template <int WIDTH>
+// A warp's part of a tile.
 struct Multiplier {
-    // The compiler then knows that it is the same for the whole warp.
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const int warp = own_warp(), lane = threadIdx.x % 32;
     const int slice = warp / STRIP_WARPS;
-    float sums[STRIPS][WIDTH / 8][4] = {};
+    float sums[STRIPS][TOKENS / 8][4] = {};
     float scales[STRIPS][2], biases[STRIPS][2] = {};
 
     DEVICE int own_strip(int strip) const { return strip * STRIP_WARPS + warp % STRIP_WARPS; }
@@ -101,8 +99,9 @@ struct Multiplier {
 
 #if USES_WGMMA
     // Half of a tile is expanded while the tensor cores have the half before it.
-    DEVICE void multiply(const Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at) {
+    DEVICE void multiply(const Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at, int rows) {
         P weights[2][4 * STRIPS][4] = {};
+        UNROLL for (int strip = 0; strip < STRIPS; strip++) pin(sums[strip]);
         int last = 0;
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
             ring.wait(at);
@@ -118,10 +117,15 @@ struct Multiplier {
                     tiles[index % STRIPS].expand(4 * half + index / STRIPS, weights[half][index]);
                 }
                 pin(weights[half]);
-                begin_products();
-                // A descriptor counts in chunks, and two make the depth of an instruction.
-                UNROLL for (int index = 0; index < 4 * STRIPS; index++) {
-                    start_wgmma<false>(sums[index % STRIPS], weights[half][index], describe_lines(stage.x[slice][half]) + index / STRIPS * 2, true);
+                UNROLL for (int first = 0; first < TOKENS; first += RUN) {
+                    if (first > 0 && first >= rows) break;
+                    begin_products();
+                    // A descriptor counts in chunks, and two make the depth of an instruction.
+                    const u64 tokens = describe_lines(stage.x[slice][half]) + 8 * first;
+                    UNROLL for (int index = 0; index < 4 * STRIPS; index++) {
+                        auto& run = reinterpret_cast<float(&)[RUN / 8][4]>(sums[index % STRIPS][first / 8]);
+                        start_wgmma<false>(run, weights[half][index], tokens + index / STRIPS * 2, true);
+                    }
                 }
                 end_product_group();
             }
@@ -132,7 +136,7 @@ struct Multiplier {
         ring.emptied[last].arrive();
     }
 #else
-    DEVICE void multiply(const Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at) {
+    DEVICE void multiply(const Shared& shared, Ring<STAGES>& ring, Cursor<STAGES>& at, int rows) {
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++) {
             ring.wait(at);
             const Stage& stage = shared.stages[at.stage];
@@ -142,7 +146,8 @@ struct Multiplier {
                 P weights[2 * STRIPS][4];
                 UNROLL for (int index = 0; index < 2 * STRIPS; index++) tiles[index % STRIPS].expand(depth + index / STRIPS, weights[index]);
                 const int chunk = (16 * depth % LINE + lane / 8 * 8) / PER_CHUNK<T>;
-                UNROLL for (int tokens = 0; tokens < WIDTH / 8; tokens++) {
+                UNROLL for (int tokens = 0; tokens < TOKENS / 8; tokens++) {
+                    if (tokens > 0 && 8 * tokens % RUN == 0 && 8 * tokens >= rows) break;
                     const Line& line = stage.x[slice][16 * depth / LINE][8 * tokens + lane % 8];
                     P inputs[4];
                     load_fragments<false>(inputs, reinterpret_cast<const T*>(&line[sizeof(T) == 2 ? chunk ^ lane % 8 : chunk]));
@@ -159,7 +164,7 @@ struct Multiplier {
 
     // Turns the sums of the tokens from `first` on around, so that each token's lie in a row.
     DEVICE void share(Piece& piece, int first) const {
-        UNROLL for (int tokens = 0; tokens < WIDTH / 8; tokens++) {
+        UNROLL for (int tokens = 0; tokens < TOKENS / 8; tokens++) {
             if (8 * tokens / PIECE * PIECE != first) continue;
             UNROLL for (int at = 0; at < 4 * STRIPS; at++) {
                 const int strip = at / 4, side = at % 4 / 2, token = 8 * tokens % PIECE + lane % 4 * 2 + at % 2;
@@ -198,12 +203,6 @@ DEVICE void finish_piece(const Piece& piece, const Work& work, const ExpertTile&
     }
 }
 
-// A part of a tile's tokens. Most of the experts' tiles are far from full.
-template <int DIVISOR>
-struct Width {
-    static constexpr int VALUE = NARROWS ? TOKENS / DIVISOR : TOKENS;
-};
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) mixed_gemm(PARAMS) {
     let_next_kernel_start();
     extern __shared__ Shared aligned_shared[];
@@ -221,27 +220,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) mixed_gem
         if constexpr (NEEDS_REGISTERS) take_registers<FEEDER_REGISTERS>();
         Cursor<STAGES> at;
         work.each<TOKENS, COLUMN_TILES, SPLITS>([&](const ExpertTile& tile, int column_tile) {
-            const auto run = [&](auto width) {
-                Multiplier<decltype(width)::VALUE> multiplier(weight, bias, tile.expert, column_tile);
-                wait_for_earlier_kernels();
-                multiplier.multiply(shared, ring, at);
-                UNROLL_BY(1) for (int first = 0; first < tile.rows; first += PIECE) {
+            Multiplier multiplier(weight, bias, tile.expert, column_tile);
+            wait_for_earlier_kernels();
+            multiplier.multiply(shared, ring, at, __shfl_sync(ALL_LANES, tile.rows, 0));
+            UNROLL_BY(1) for (int first = 0; first < tile.rows; first += PIECE) {
+                meet_at<MULTIPLIERS>(1);
+                multiplier.share(shared.sums(), first);
+                if constexpr (SPLITS > 1) {
+                    meet_cluster<true>();
+                } else {
                     meet_at<MULTIPLIERS>(1);
-                    multiplier.share(shared.sums(), first);
-                    if constexpr (SPLITS > 1) {
-                        meet_cluster<true>();
-                    } else {
-                        meet_at<MULTIPLIERS>(1);
-                    }
-                    finish_piece(shared.sums(), work, tile, first, column_tile, out, epilogue);
                 }
-            };
-            if (NARROWS && tile.rows <= TOKENS / 4) {
-                run(Width<4>{});
-            } else if (NARROWS && tile.rows <= TOKENS / 2) {
-                run(Width<2>{});
-            } else {
-                run(Width<1>{});
+                finish_piece(shared.sums(), work, tile, first, column_tile, out, epilogue);
             }
         });
         wait_for_earlier_kernels();

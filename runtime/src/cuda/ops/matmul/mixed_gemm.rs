@@ -133,11 +133,11 @@ impl Lowering<'_> {
         let fits = |&stages: &usize| tiling.shared_bytes(weights, stages) <= room;
         let stages = (LEAST_STAGES..=MOST_STAGES).rfind(fits).unwrap_or(LEAST_STAGES);
 
-        let (wgmma, narrows) = (self.uses_wgmma(weights), tiles.list.is_some() && tokens >= 32);
-        let mut source = Source::new("mixed_gemm", files![TENSOR_CORES, CLUSTERS, RING]);
+        // Many of the experts' tiles are less than half full.
+        let run = if tiles.list.is_some() && tokens >= 64 { tokens / 2 } else { tokens };
+        let (mut source, wgmma) = (Source::new("mixed_gemm", files![TENSOR_CORES, CLUSTERS, RING]), self.uses_wgmma(weights));
         if wgmma {
-            let widths = [tokens, tokens / 2, tokens / 4].into_iter().take(if narrows { 3 } else { 1 });
-            source = widths.fold(source.then(files![HOPPER]), |source, it| source.wgmma(weights.dtype, it));
+            source = source.then(files![HOPPER]).wgmma(weights.dtype, run);
         }
         let lanes = epilogue.map_or(lanes([matmul.out.width]), region_lanes);
         let source = source.then(files!["tiles.cuh", "routing.cuh", "work.cuh", EPILOGUE, "mixed_gemm.cu"]);
@@ -153,7 +153,7 @@ impl Lowering<'_> {
             .int("PIECE", tiling.piece())
             .int("LANES", lanes)
             .int("RESIDENT_BLOCKS", 1 + usize::from(shares))
-            .flag("NARROWS", narrows)
+            .int("RUN", run)
             .flag("READS_ONCE", tiles.list.map_or(tiles.count == 1, |_| tokens < self.most_mixed_tokens(weights)));
         let params = MixedGemmParams {
             x: self.address(matmul.x),

@@ -91,7 +91,7 @@ DEVICE void each_slot(const int* experts, int slots, Visit visit) {
 
 // Each group of ranks has `group_tokens` rows, of which `live` lists how many hold a token.
 extern "C" __global__ void __launch_bounds__(THREADS) dispatch(PARAMS) {
-    const int token = blockIdx.x * WARPS + threadIdx.x / 32;
+    const int token = blockIdx.x * WARPS + own_warp();
     const bool is_live = token < tokens && token % group_tokens < live[token / group_tokens];
     __shared__ int counts[HELD];
     for (int expert = threadIdx.x; expert < HELD; expert += THREADS) counts[expert] = 0;
