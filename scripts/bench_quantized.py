@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times Llama-3.1-8B and Flux.1-dev in FP8 and NVFP4 beside our own bf16, on one H100.
+"""Times quantised models beside our own bf16, and our int4 GEMM beside Humming's.
 
 First each matmul that is timed is compared with the CPU's, at its real shape. Exits 0 if that
 passes and every target is met.
@@ -7,97 +7,93 @@ passes and every target is met.
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from bench_diffusion import STEP
-from measure import BATCH_DECODE, DECODE, PREFILL, SCRIPTS, Job, bench, query_gpu
+from measure import SCRIPTS, bench, bench_steps, matmuls_match, output_of, query_gpu, row, shape
 
-
-@dataclass(frozen=True)
-class Format:
-    # Without one, the weights are converted while they load.
-    quantization_config: dict[str, Any] | None
-    # The least speed-up of each job, or 0.
-    speedups: dict[Job, float]
-    # The most that quantised layers may take of their memory in bf16.
-    memory: float = 0.52
-
-
-FP8_SPEEDUPS = {DECODE: 1.6, BATCH_DECODE: 0, PREFILL: 1.35}
-SHAPES = {
-    "llama-3.1-8b": {
-        "fp8, static": Format({"quant_algo": "FP8"}, FP8_SPEEDUPS),
-        "fp8, converted": Format(None, FP8_SPEEDUPS),
-        "fp8 blocks": Format(
-            {"quant_method": "fp8", "weight_block_size": [128, 128]}, FP8_SPEEDUPS
-        ),
-        "nvfp4": Format({"quant_algo": "NVFP4"}, {DECODE: 2.2, BATCH_DECODE: 0, PREFILL: 0}, 0.3),
-    },
-    "flux.1-dev": {"fp8, converted": Format(None, {STEP: 1.3})},
+LLAMA = "llama-3.1-8b"
+STEPS = ["decode:1x192", "decode:16x192", "decode:64x192", "prefill:1x2048"]
+INT4 = dict(quant_method="gptq", bits=4, group_size=128, sym=True)
+FP8_BLOCKS = dict(quant_method="fp8", weight_block_size=[128, 128])
+# The least speed-up of each step, and the most that layers may take of their memory in bf16.
+FP8_TARGETS, FOUR_BIT_TARGETS = ([1.6, 0, 0, 1.35], 0.52), ([2.2, 1.8, 1.2, 0.85], 0.3)
+FORMATS = {
+    "FP8, static scales": (dict(quant_algo="FP8"), FP8_TARGETS),
+    "FP8 blocks": (FP8_BLOCKS, FP8_TARGETS),
+    "int4": (INT4, FOUR_BIT_TARGETS),
+    "NVFP4": (dict(quant_algo="NVFP4"), FOUR_BIT_TARGETS),
 }
+# The depth and the width of each matmul, by a word of its launch.
+MATMULS = dict(q_proj="4096x6144", o_proj="4096x4096", up_proj="4096x28672", down_proj="14336x4096")
+TOKENS = [1, 16, 64, 256]
+LEAST_FLUX_SPEED_UP = 1.3
 
 
-def matmuls_match(tests: Path | None) -> bool:
-    cargo = ["cargo", "test", "--release", "--test=cuda", "--"]
-    command = [*([str(tests)] if tests else cargo), "--ignored", "each_matmul_of_llama"]
-    return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
+def llama(binary: Path) -> bool:
+    print(f"| Weights | {' | '.join(STEPS)} | Memory |\n" + "| --- " * 6 + "|")
+    plain, passed = bench_steps(binary, shape(LLAMA), STEPS), True
+    row("bf16", *(f"{it['ms']:.3f}" for it in plain), "", is_met=True)
+    keys = json.loads(shape(LLAMA).read_text())
+    # The embedding and the head stay in bf16.
+    tables = 2 * 2 * keys["vocab_size"] * keys["hidden_size"]
+    for name, (config, (targets, most_memory)) in FORMATS.items():
+        ours = bench_steps(binary, shape(LLAMA, quantization_config=config), STEPS)
+        ratios = [base["ms"] / it["ms"] for base, it in zip(plain, ours, strict=True)]
+        memory = (ours[0]["weight_bytes"] - tables) / (plain[0]["weight_bytes"] - tables)
+        cells = [f"{it['ms']:.3f} ({ratio:.2f}x)" for it, ratio in zip(ours, ratios, strict=True)]
+        is_quick = all(ratio >= least for ratio, least in zip(ratios, targets, strict=True))
+        passed &= row(name, *cells, f"{memory:.1%}", is_met=is_quick and memory <= most_memory)
+    return passed
 
 
-def bench_in(form: Format, binary: Path, config: Path, job: Job) -> dict[str, Any]:
-    if form.quantization_config is None:
-        return bench(binary, config, job, "--quantize", "fp8")
-    keys = json.loads(config.read_text()) | {"quantization_config": form.quantization_config}
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        json.dump(keys, file)
-        file.flush()
-        return bench(binary, Path(file.name), job)
+def humming(binary: Path) -> bool:
+    """Ours are timed in their places in a step, with the norm or activation that is fused in."""
+    print(f"| Tokens | {' | '.join(MATMULS.values())} | Ratio of the sums |\n" + "| --- " * 6 + "|")
+    peer = [SCRIPTS / "peers/humming_int4.py", ",".join(map(str, TOKENS)), *MATMULS.values()]
+    times = json.loads(output_of(sys.executable, *peer).splitlines()[-1])
+    config = shape(LLAMA, quantization_config=INT4, num_hidden_layers=8)
+    steps = bench_steps(binary, config, [f"decode:{count}x48" for count in TOKENS], "--profile")
+    passed = True
+    for count, step in zip(TOKENS, steps, strict=True):
+        launches = sorted(step["profile"], key=lambda it: -it["launches"])
+        ours = [
+            next(it["microseconds"] for it in launches if word in it["kernel"]) for word in MATMULS
+        ]
+        theirs = [times[size][str(count)] for size in MATMULS.values()]
+        cells = [f"{own:.1f}; {other:.1f}" for own, other in zip(ours, theirs, strict=True)]
+        ratio = sum(theirs) / sum(ours)
+        passed &= row(count, *cells, f"{ratio:.2f}x", is_met=ratio >= 1)
+    return passed
 
 
-def table_bytes(config: Path) -> int:
-    """Of a language model's embedding and head, which stay in bf16."""
-    keys = json.loads(config.read_text())
-    return int(2 * 2 * keys.get("vocab_size", 0) * keys.get("hidden_size", 0))
+def flux(binary: Path) -> bool:
+    print("| Flux.1-dev in bf16, ms | In FP8, ms | Ratio |\n" + "| --- " * 3 + "|")
+    plain, ours = (
+        bench(binary, shape("flux.1-dev"), STEP, *flags)["ms"]
+        for flags in ([], ["--quantize", "fp8"])
+    )
+    cells = [f"{plain:.1f}", f"{ours:.1f}", f"{plain / ours:.2f}x"]
+    return row(*cells, is_met=plain >= LEAST_FLUX_SPEED_UP * ours)
 
 
 def main() -> None:
+    parts = {it.__name__: it for it in (llama, humming, flux)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("binary", type=Path, help="a release build of shardwright")
-    parser.add_argument("--tests", type=Path, help="a build of tests/cuda.rs, in place of cargo")
+    parser.add_argument("--tests", type=Path, help="a build of tests/cuda, in place of cargo")
+    parser.add_argument("--unchecked", action="store_true", help="leave out the comparison")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
 
-    passed = matmuls_match(arguments.tests)
-    print(f"{query_gpu('name')}; the matmuls {'match' if passed else 'DO NOT MATCH'}\n")
-    print("| Shape | Weights | Job | bf16, ms | ms | Speed-up | Target | Memory |")
-    print("| --- " * 8 + "|")
-    for shape, formats in SHAPES.items():
-        config = SCRIPTS / "shapes" / f"{shape}.json"
-        jobs = next(iter(formats.values())).speedups
-        plain = {job: bench(arguments.binary, config, job) for job in jobs}
-        tables = table_bytes(config)
-        for name, form in formats.items():
-            for job, target in form.speedups.items():
-                base, ours = plain[job], bench_in(form, arguments.binary, config, job)
-                speedup = base["ms"] / ours["ms"]
-                memory = (ours["weight_bytes"] - tables) / (base["weight_bytes"] - tables)
-                passed &= speedup >= target and memory <= form.memory
-                cells = [
-                    shape,
-                    name,
-                    str(job),
-                    f"{base['ms']:.3f}",
-                    f"{ours['ms']:.3f}",
-                    f"{speedup:.2f}x",
-                    f"{target or ''}" + ("" if speedup >= target else ", MISSED"),
-                    f"{memory:.1%}" + ("" if memory <= form.memory else ", MISSED"),
-                ]
-                print(f"| {' | '.join(cells)} |", flush=True)
+    passed = arguments.unchecked or matmuls_match(arguments.tests)
+    print(query_gpu("name") + ("" if passed else "; the matmuls DO NOT MATCH"))
+    for name in arguments.parts:
+        print(flush=True)
+        passed &= parts[name](arguments.binary)
     sys.exit(not passed)
 
 

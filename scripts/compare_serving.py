@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from measure import ON_GPU, SCRIPTS, output_of, query_gpu
+from measure import ON_GPU, SCRIPTS, bench_steps, output_of, query_gpu, row
 
 CONFIG = SCRIPTS / "shapes/llama-3.1-8b.json"
 FP8 = ["--quantize", "fp8", "--kv-dtype", "fp8"]
@@ -49,12 +49,7 @@ def bench(binary: Path, job: str, *flags: object) -> list[dict[str, Any]]:
 
 
 def step_times(binary: Path, steps: Iterable[str], *flags: object) -> list[float]:
-    return [it["ms"] for it in bench(binary, "mixed", *(f"--step={it}" for it in steps), *flags)]
-
-
-def row(*cells: object, is_met: bool) -> bool:
-    print("|", " | ".join(map(str, cells)), "|" if is_met else "| missed", flush=True)
-    return is_met
+    return [it["ms"] for it in bench_steps(binary, CONFIG, steps, *flags)]
 
 
 def conforms(binary: Path) -> bool:

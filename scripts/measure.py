@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -34,6 +35,24 @@ DECODE, BATCH_DECODE, PREFILL = (
 )
 
 
+@cache
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def shape(name: str, **changes: object) -> Path:
+    """A copy of a config in `shapes/` with some keys changed. `None` removes one."""
+    keys = json.loads((SCRIPTS / "shapes" / f"{name}.json").read_text()) | changes
+    path = Path(tempfile.mkdtemp(dir=scratch().name)) / f"{name}.json"
+    path.write_text(json.dumps({key: value for key, value in keys.items() if value is not None}))
+    return path
+
+
+def row(*cells: object, is_met: bool) -> bool:
+    print("|", " | ".join(map(str, cells)), "|" if is_met else "| missed", flush=True)
+    return is_met
+
+
 def output_of(*command: object) -> str:
     return subprocess.run(
         [str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True
@@ -57,6 +76,21 @@ def conforms(binary: Path, config: Path, dtypes: list[str], *case_flags: object)
         output_of(sys.executable, SCRIPTS / "peers/full_size_case.py", config, cases, *case_flags)
         mappings = ["--mappings=", "--mappings=--chunk 1 --max-batch 1"]
         return passes_cases(binary, cases, "--dtype", *dtypes, *mappings)
+
+
+def matmuls_match(tests: Path | None) -> bool:
+    """Compares quantised matmuls with the CPU's at real shapes. `tests` is a build of tests/cuda."""
+    cargo = ["cargo", "test", "--release", "--test=cuda", "--"]
+    command = [*([str(tests)] if tests else cargo), "--ignored", "each_matmul_of"]
+    return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
+
+
+def bench_steps(
+    binary: Path, config: Path, steps: Iterable[str], *more: object
+) -> list[dict[str, Any]]:
+    flags = ["--job", "mixed", *(f"--step={step}" for step in steps), *more]
+    lines = output_of(binary, "bench", config, *ON_GPU, "--json", *flags).splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def bench(binary: Path, config: Path, job: Job, *more: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ pub struct Rate {
 
 impl Rate {
     /// The rate of running `positions` of each of `batch` sequences, and sampling a token for each.
-    /// It counts every multiplied weight and every cached position once, each state twice, and as
+    /// It counts every multiplied weight and every cached position in sight once, each state twice, and as
     /// many experts as tokens that picked evenly would reach.
     /// The summary's ranks serve `own` of the sequences, and their experts serve all.
     pub fn new(
@@ -32,7 +32,7 @@ impl Rate {
         let reached = 1.0 - (1.0 - picked).powf(batch * tokens);
         let bytes = work.weight_bytes
             + reached * work.expert_bytes
-            + own * (end * summary.position_bytes as f64 + 2.0 * summary.state_bytes as f64);
+            + own * (work.cache_bytes(positions.end) + 2.0 * summary.state_bytes as f64);
         let pairs = tokens * (start + end + 1.0) / 2.0;
         let dense = tokens * work.body_flops + work.head_flops + pairs * work.position_flops;
         let seconds = time.as_secs_f64();

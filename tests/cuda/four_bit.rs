@@ -1,9 +1,9 @@
 //! Matmuls by 4-bit weights.
 
-use shardwright_runtime::{Device, Dtype, Engine, compile_kernels};
+use shardwright_runtime::{Dtype, compile_kernels};
 
-use crate::packed::{DENSE, LLAMA_8B, MATMULS, NVFP4, ROUTED, assert_within_rounding, check_matmul};
-use crate::{DEVICE, MODEL, WHOLE, check, checkpoint, logits, options, options_on};
+use crate::packed::{DENSE, LLAMA_8B, NVFP4, ROUTED, check_expert_matmuls, check_matmul};
+use crate::{MODEL, WHOLE, check, checkpoint, options};
 
 const SYMMETRIC: &str = r#""quantization_config": {"quant_method": "gptq", "bits": 4}"#;
 const AWQ: &str = r#""quantization_config": {"quant_method": "awq", "group_size": 32}"#;
@@ -45,16 +45,7 @@ fn matmuls_of_odd_shapes() {
 #[test]
 #[ignore = "needs a GPU"]
 fn each_matmul_of_an_expert_of_gpt_oss() {
-    let _shared = DEVICE.read();
-    for width in [5760, 2880] {
-        let keys = format!(r#""model_type": "expert_matmul", "depth": 2880, "width": {width}, "expert_count": 8, {MXFP4}"#);
-        let [found, expected] = [Device::Cuda, Device::Cpu].map(|device| {
-            let options = options_on(device, Dtype::Bf16, WHOLE, 1);
-            let mut engine = Engine::load(&checkpoint(&keys), MATMULS, &options).unwrap();
-            logits(&mut engine, &[&[1], &[8], &[32], &[100], &[1024]]).concat()
-        });
-        assert_within_rounding(&found, &expected, &keys);
-    }
+    check_expert_matmuls(MXFP4, &[[2880, 5760], [2880, 2880]]);
 }
 
 #[test]

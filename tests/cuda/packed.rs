@@ -19,7 +19,7 @@ mod expert_matmul {
     shardwright::include_model!("../models/expert_matmul.model");
 }
 
-pub const MATMULS: &[&Architecture] = &[&matmul::ARCHITECTURE, &expert_matmul::ARCHITECTURE];
+const MATMULS: &[&Architecture] = &[&matmul::ARCHITECTURE, &expert_matmul::ARCHITECTURE];
 
 pub const STATIC_FP8: &str = r#""quantization_config": {"quant_algo": "FP8"}"#;
 pub const DYNAMIC_FP8: &str = r#""quantization_config": {"quant_method": "fp8"}"#;
@@ -38,7 +38,7 @@ pub const LLAMA_8B: [[usize; 2]; 4] = [[4096, 6144], [4096, 4096], [4096, 28672]
 const FLUX: [[usize; 2]; 4] = [[3072, 9216], [3072, 3072], [3072, 12288], [12288, 3072]];
 
 /// Each element is within one step of bf16, at its own size or else at the usual one.
-pub fn assert_within_rounding(found: &[f32], expected: &[f32], case: &str) {
+fn assert_within_rounding(found: &[f32], expected: &[f32], case: &str) {
     let squares: f64 = expected.iter().map(|&value| f64::from(value).powi(2)).sum();
     let usual = (squares / expected.len() as f64).sqrt() as f32;
     let steps = |(a, b): (&f32, &f32)| (a - b).abs() / a.abs().max(b.abs()).max(usual) * 128.0;
@@ -125,23 +125,33 @@ fn matmuls_of_odd_shapes() {
     }
 }
 
+pub fn check_expert_matmuls(format: &str, shapes: &[[usize; 2]]) {
+    let _shared = DEVICE.read();
+    for [depth, width] in shapes {
+        let keys = format!(
+            r#""model_type": "expert_matmul", "depth": {depth}, "width": {width}, "expert_count": 4, {format}"#
+        );
+        let [found, expected] = [Device::Cuda, Device::Cpu].map(|device| {
+            let options = options_on(device, Dtype::Bf16, WHOLE, 1);
+            let mut engine = Engine::load(&checkpoint(&keys), MATMULS, &options).unwrap();
+            logits(&mut engine, &[&[1], &[8], &[40], &[150], &[1024]]).concat()
+        });
+        assert_within_rounding(&found, &expected, &keys);
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn each_matmul_of_an_expert_of_deepseek_v3() {
-    let _shared = DEVICE.read();
     for format in [STATIC_FP8, FP8_BLOCKS, NVFP4] {
-        for [depth, width] in [[7168, 4096], [2048, 7168]] {
-            let keys = format!(
-                r#""model_type": "expert_matmul", "depth": {depth}, "width": {width}, "expert_count": 4, {format}"#
-            );
-            let [found, expected] = [Device::Cuda, Device::Cpu].map(|device| {
-                let options = options_on(device, Dtype::Bf16, WHOLE, 1);
-                let mut engine = Engine::load(&checkpoint(&keys), MATMULS, &options).unwrap();
-                logits(&mut engine, &[&[1], &[8], &[40], &[150], &[1024]]).concat()
-            });
-            assert_within_rounding(&found, &expected, &keys);
-        }
+        check_expert_matmuls(format, &[[7168, 4096], [2048, 7168]]);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_matmul_of_an_expert_of_qwen3_30b() {
+    check_expert_matmuls(FP8_BLOCKS, &[[2048, 1536], [768, 2048]]);
 }
 
 #[test]

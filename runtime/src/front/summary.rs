@@ -52,6 +52,16 @@ pub struct Workload {
     pub expert_bytes: f64,
     /// Of all attentions, for each position that a token sees.
     pub position_flops: f64,
+    /// Each KV cache's window, and its bytes for one position.
+    caches: Vec<(usize, usize)>,
+}
+
+impl Workload {
+    /// What a token reads of the KV caches, after so many positions.
+    pub fn cache_bytes(&self, positions: usize) -> f64 {
+        let read = |&(window, bytes): &(usize, usize)| (positions.min(window) * bytes) as f64;
+        self.caches.iter().map(read).sum()
+    }
 }
 
 impl Summary {
@@ -117,7 +127,9 @@ impl Summary {
 
     fn add_path(&mut self, outline: &Record) {
         for cache in &outline.caches {
-            self.position_bytes += cache.elements() * cache.element_bytes(self.dtype);
+            let bytes = cache.elements() * cache.element_bytes(self.dtype);
+            self.position_bytes += bytes;
+            self.work.caches.push((cache.window, bytes));
         }
         self.state_bytes += outline.state_bytes();
         let mut head = outline.logits.is_some();

@@ -217,7 +217,8 @@ impl Bench {
                 true => serde_json::json!({
                     "job": "mixed", "step": mix.to_string(), "device": device, "dtype": dtype, "ms": ms,
                     "rank": self.rank, "leaves_out_communication": self.rank.is_some(),
-                    "samples": samples, "profile": profile, "ceilings": self.profile.ceilings,
+                    "weight_bytes": summary.weight_bytes, "samples": samples,
+                    "profile": profile, "ceilings": self.profile.ceilings,
                 })
                 .to_string(),
                 false => format!("{mix}, {device} {dtype}: {ms:.3} ms{}", self.alone()),

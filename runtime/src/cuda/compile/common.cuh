@@ -249,6 +249,18 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
+// What is read once should not push anything else out of L2.
+template <bool READS_ONCE>
+DEVICE u64 cache_policy() {
+    u64 policy;
+    if constexpr (READS_ONCE) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    } else {
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    }
+    return policy;
+}
+
 extern __shared__ __align__(128) Chunk dynamic_shared[];
 
 template <int LANES>

@@ -107,6 +107,14 @@ DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 
 
 DEVICE int own_warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_THREADS, 0); }
 
+// The same lane of a whole warp each time. The compiler knows that `elect` picks only one, and so starts TMA's
+// copies without a loop over the lanes.
+DEVICE bool is_elected() {
+    u32 is_one;
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(is_one));
+    return is_one;
+}
+
 // Barrier 0 is that of `__syncthreads`.
 template <int THREADS>
 DEVICE void meet_at(int barrier) {

@@ -142,8 +142,7 @@ DEVICE void start_copy(void* to, const void* from, bool present) {
 // NVRTC 13.0 makes an illegal instruction of this if it finds a part of `to` to be the same for the
 // whole warp.
 DEVICE void start_streaming_copy(void* to, const void* from, bool present) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    const u64 policy = cache_policy<true>();
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
                      shared_address(to)),
                  "l"(from), "r"(present ? 16 : 0), "l"(policy)

@@ -7,6 +7,8 @@ struct alignas(64) TensorMap {
     DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 };
 
+using OptionalMap = TensorMap;
+
 // Starts to copy the box whose corner is at `column` and `row`. What lies outside becomes zeros.
 DEVICE void start_box(Line* to, const TensorMap& map, int column, int row, Barrier& barrier) {
     asm volatile(
@@ -16,13 +18,15 @@ DEVICE void start_box(Line* to, const TensorMap& map, int column, int row, Barri
         : "memory");
 }
 
-// Whether this is the thread that feeds the first `WARPGROUPS`. The compiler knows that
-// `elect` picks only one, and so starts copies without a loop over the lanes.
-template <int WARPGROUPS>
-DEVICE bool is_feeder() {
-    if (own_warp() != 4 * WARPGROUPS) return false;
-    u32 is_elected;
-    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
-                 : "=r"(is_elected));
-    return is_elected;
+// The same for a run of bytes.
+template <bool READS_ONCE>
+DEVICE void start_run(void* to, const void* from, int bytes, Barrier& barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(cache_policy<READS_ONCE>())
+        : "memory");
 }
+
+// Whether this is the thread that feeds the first `WARPGROUPS`.
+template <int WARPGROUPS>
+DEVICE bool is_feeder() { return own_warp() == 4 * WARPGROUPS && is_elected(); }

@@ -123,7 +123,7 @@ impl fmt::Display for Tactic {
             Self::Stages(stages) => write!(f, "{stages} stages"),
             Self::Tiles(rows) => write!(f, "tiles of {rows}"),
             Self::Tiled(tiling) => tiling.fmt(f),
-            Self::Mixed(MixedTiling { tokens, width, splits }) => write!(f, "tiles of {tokens} x {width}, split {splits} ways"),
+            Self::Mixed(MixedTiling { tokens, width, splits, .. }) => write!(f, "tiles of {tokens} x {width}, split {splits} ways"),
             Self::Split(positions) => write!(f, "splits of {positions}"),
             Self::Keys(keys) => write!(f, "{keys} keys"),
             Self::WithoutTma => f.write_str("without TMA"),
@@ -146,6 +146,8 @@ pub(crate) struct MixedTiling {
     pub width: usize,
     /// Blocks that divide the depth of a tile.
     pub splits: usize,
+    /// Those that multiply.
+    pub warps: usize,
 }
 
 /// Of `hopper_gemm.cu`.

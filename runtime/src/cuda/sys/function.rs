@@ -9,7 +9,7 @@ use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUfunction_attribute as Setting};
 
 use super::driver::{Address, Gpu, Stream};
-use super::tensor_map::TensorMap;
+use super::tensor_map::{OptionalMap, TensorMap};
 use crate::core::Result;
 
 #[derive(Clone, Copy)]
@@ -62,6 +62,13 @@ impl From<f32> for Argument {
 impl From<TensorMap> for Argument {
     fn from(value: TensorMap) -> Self {
         Self::TensorMap(value)
+    }
+}
+
+impl From<OptionalMap> for Argument {
+    fn from(OptionalMap(map): OptionalMap) -> Self {
+        let words = size_of::<sys::CUtensorMap>() / size_of::<u64>();
+        map.map_or(Self::Struct(vec![0; words]), Self::TensorMap)
     }
 }
 

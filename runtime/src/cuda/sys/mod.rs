@@ -25,4 +25,4 @@ pub(crate) use self::nccl::Nccl;
 pub(crate) use self::releases::Release;
 pub(crate) use self::simulate::Simulated;
 pub(crate) use self::target::{MOST_PEERS, Target, one_shot_bytes};
-pub(crate) use self::tensor_map::{Dimension, LINE, TensorMap};
+pub(crate) use self::tensor_map::{Dimension, LINE, OptionalMap, TensorMap};

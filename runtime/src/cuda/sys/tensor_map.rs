@@ -19,6 +19,9 @@ pub(crate) struct TensorMap {
     pub dimensions: Vec<Dimension>,
 }
 
+/// For a kernel that also runs on cards that have no TMA, and cannot describe a tensor to it.
+pub(crate) struct OptionalMap(pub Option<TensorMap>);
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dimension {
     pub size: usize,

@@ -78,9 +78,15 @@ impl<'a> WeightSource<'a> {
     ) -> Result<()> {
         let (_, row_bytes) = weight_buffer.pieces();
         let of_expert = |expert| weight_buffer.parts.iter().map(move |part| (expert, part));
+        // One expert's part is too small to keep every core busy.
+        let mut tasks = Vec::new();
         for (expert, part) in weight_buffer.experts().flat_map(of_expert) {
             let rows = part.rows().saturating_sub(first);
             let (filled, rest) = out.split_at_mut(out.len().min(rows * row_bytes));
+            tasks.push((expert, part, first, filled));
+            (first, out) = (first.saturating_sub(part.rows()), rest);
+        }
+        tasks.into_par_iter().try_for_each(|(expert, part, first, filled)| {
             match part {
                 _ if filled.is_empty() => {}
                 Part::Stored(weight) => Slice::new(self.checkpoint, weight_buffer, weight, expert)?
@@ -90,9 +96,8 @@ impl<'a> WeightSource<'a> {
                     filled.copy_from_slice(&bytemuck::cast_slice(&bits[first..])[..filled.len()])
                 }
             }
-            (first, out) = (first.saturating_sub(part.rows()), rest);
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }
 

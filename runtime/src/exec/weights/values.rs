@@ -33,14 +33,15 @@ impl<'a> Values<'a> {
         }))
     }
 
-    /// Matrices keep the size of their inputs, and vectors vary around 1. A bias that belongs to no
-    /// layer is small, or a router's would send every token to the same experts.
+    /// Matrices keep the size of their inputs, and vectors vary around 1. Biases are small, or
+    /// they would drown what tells tokens apart, and routers would send all to the same experts.
     pub fn random(weight: &Weight, scheme: Option<LayerScheme>) -> Self {
         let (name, mut hasher) = (&weight.stored_names[0], DefaultHasher::new());
         name.as_str().hash(&mut hasher);
         let (mean, spread) = match weight.stored_shape()[..] {
             [_, .., fan_in] => (0.0, (12.0 / fan_in as f32).sqrt()),
             _ if name.ends_with("_bias") => (0.0, 0.1),
+            [len] if name.ends_with(".bias") => (0.0, (4.0 / (len as f32).sqrt()).min(0.5)),
             _ => (1.0, 1.0),
         };
         let seed = hasher.finish();

@@ -79,7 +79,7 @@ impl Lowering<'_> {
             && HEAD_WIDTHS.contains(&shape.head_width)
             && shape.value_width == shape.head_width
             && (shape.exponents.is_none() || self.target.sm >= FP8_SM)
-            && !has_few_heads(self.shape.sequences, shape, self.target)
+            && !has_few_heads(self.record, attend, self.shape.sequences, self.target)
     }
 
     pub(super) fn batch_decode(&self, write: &KvWrite, attend: &Attend) -> KernelLaunch {

@@ -4,21 +4,21 @@ use itertools::Itertools;
 
 use super::MAX_HEAD_WIDTH;
 use super::shaping::Shaping;
-use crate::core::Result;
+use crate::core::{Dtype, Result};
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
-use crate::cuda::lower::{Lowering, Matcher, THREADS, Tactic};
+use crate::cuda::lower::{Lowering, Matcher, Tactic};
 use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, ROPE, cache_scales};
 use crate::cuda::ops::region::{InputFrom, Operands};
 use crate::cuda::sys::Target;
-use crate::graph::Matrix;
+use crate::graph::{Matrix, Record};
 use crate::graph::ops::{Attend, CacheShape, KvWrite, Op, Region};
 
-/// The upper half of a tensor-core fragment.
-const DECODE_HEADS: usize = 8;
+/// Each has a head, and those fill the upper half of a tensor-core fragment.
+const MOST_WARPS: usize = 8;
 /// One for each lane of the warp that merges them.
 const MAX_SPLITS: usize = 32;
 /// For each warp. A shorter split usually spends more on merging than it saves.
-const LEAST_POSITIONS: usize = 32;
+const LEAST_POSITIONS: usize = 16;
 /// A warp needs most of the registers that it can have for a wider head, so a block has half as many.
 const NARROW_BYTES: usize = 256;
 
@@ -65,7 +65,7 @@ impl<'a> HeadRegions<'a> {
             })
         });
         let are_apart = inputs.iter().zip(regions).filter_map(|((rows, _), it)| it.and(Some(rows.buffer))).all_unique();
-        let can_run = cx.decodes && has_few_heads(attend.q.rows, shape, cx.target) && are_apart;
+        let can_run = cx.decodes && has_few_heads(cx.record, attend, attend.q.rows, cx.target) && are_apart;
         (regions.iter().flatten().count() == ops.len() && (can_run || ops.is_empty())).then_some(Self(regions))
     }
 }
@@ -87,13 +87,24 @@ fn copy_of_heads((rows, width): (Matrix, usize)) -> Region {
 }
 
 /// Where `decode.cu` has a block for each SM at most, it starts and ends sooner than `batch_decode.cu`.
-pub(super) fn has_few_heads(sequences: usize, shape: CacheShape, target: Target) -> bool {
-    sequences * shape.heads <= target.multiprocessors
+pub(super) fn has_few_heads(record: &Record, attend: &Attend, sequences: usize, target: Target) -> bool {
+    let shape = attend.keys.shape(record);
+    let (_, warps) = width_and_warps(shape, record.dtype(attend.q));
+    // A block with half the warps reads half as fast.
+    let blocks = (attend.q.width / (shape.heads * shape.head_width)).div_ceil(warps) * (MOST_WARPS / warps);
+    sequences * shape.heads * blocks <= target.multiprocessors
+}
+
+/// Of a head, as a block holds it.
+fn width_and_warps(shape: CacheShape, dtype: Dtype) -> (usize, usize) {
+    // Eight lanes read a chunk each of a value.
+    let width = shape.head_width.max(shape.value_width).next_multiple_of(8 * 16 / dtype.size());
+    (width, if width * dtype.size() > NARROW_BYTES { MOST_WARPS / 2 } else { MOST_WARPS })
 }
 
 /// Positions are split only while that leaves at most one block for each SM.
 pub(super) fn scratch_bytes(target: Target) -> usize {
-    target.multiprocessors * DECODE_HEADS * partial_bytes(MAX_HEAD_WIDTH)
+    target.multiprocessors * MOST_WARPS * partial_bytes(MAX_HEAD_WIDTH)
 }
 
 /// The size of `Partial` in `decode.cu`.
@@ -108,12 +119,7 @@ impl Lowering<'_> {
             self.record.dtype(attend.q).size(),
         );
         let group = attend.q.width / (shape.heads * shape.head_width);
-        // Eight lanes read a chunk each of a value.
-        let width = shape
-            .head_width
-            .max(shape.value_width)
-            .next_multiple_of(8 * 16 / size);
-        let warps = THREADS / 32 / if width * size > NARROW_BYTES { 2 } else { 1 };
+        let (width, warps) = width_and_warps(shape, self.record.dtype(attend.q));
         let shared_bytes = |heads: usize| (heads + 2) * width * size + warps * heads * partial_bytes(width);
         // In the end, a warp has one head.
         let heads = self.first_that_fits(shape, (1..=group.min(warps)).rev(), shared_bytes)?;

@@ -103,6 +103,8 @@ impl Lowering<'_> {
 
     /// Writes what the operation would write to its `out` at `to`.
     fn arrange(&self, Arrange { pieces, out }: &Arrange, to: Address) -> Vec<KernelLaunch> {
+        let mut pieces = Vec::from_iter(pieces.iter().copied().filter(|(_, x)| x.width > 0));
+        pieces.sort_by_key(|&(column, _)| column);
         let counts = pieces
             .iter()
             .flat_map(|&(column, x)| [column, x.offset, x.width, x.pitch]);

@@ -58,6 +58,8 @@ struct Stream {
 
     // What lies past the end of a row becomes zeros. Rows past the block's columns are never used.
     DEVICE void copy_next(Stage& stage) {
+        // A small matrix is all in the ring from the start, and then each instruction counts.
+        if (tile >= end) return end_copy_group();
         UNROLL for (int first = 0; first < TILE_ROWS; first += ROWS_AT_ONCE) {
             if (own_row % TILE_COLUMNS + first % TILE_COLUMNS >= end - tile) continue;
             const Chunk* const from = quantized + i64(distance_of(first)) * ROW_CHUNKS;

@@ -27,8 +27,7 @@ DEVICE int chunk_of(int round, int index) {
 
 // For data that is read once, and so should not push anything else out of the caches.
 DEVICE Chunk load_streaming(const Chunk* from) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    const u64 policy = cache_policy<true>();
     Chunk chunk;
     asm volatile(
         "ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"

@@ -44,12 +44,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES &&
               TILE_ROWS + TILE_WIDTH >= WARPGROUP_ROWS * WARPGROUPS);
 
 DEVICE void start_box_of_weights(Line* to, const TensorMap& map, int depth, int run, Barrier& barrier) {
-    u64 policy;
-    if constexpr (READS_ONCE) {
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    } else {
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    }
+    const u64 policy = cache_policy<READS_ONCE>();
     const u32 place = shared_address(to), signal = shared_address(&barrier);
     const u16 sharers = (1 << MULTICAST) - 1;
 #define COPY(multicast, mask)                                                                   \
@@ -132,14 +127,18 @@ DEVICE void multiply_in_terms(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cu
     constexpr int TERM_WIDTH = INSTRUCTION_WIDTH, TERM_LINES = HAS_BLOCK_SCALES ? 1 : LINES,
                   RUNS = TILE_WIDTH / RUN;
     float terms[TERM_WIDTH / 8][4] = {};
+    const auto block_of = [](int step, int line) { return min(line_of(step, line), ceil_div(DEPTH, LINE) - 1); };
+    // Each step's lie in other cache lines, so they are fetched a step ahead.
+    float coming[LINES][2];
+    UNROLL for (int index = 0; index < 2 * LINES * HAS_BLOCK_SCALES; index++) coming[index / 2][index % 2] = scales.x(index % 2, block_of(0, index / 2));
     UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
         float x_scales[LINES][2], weight_scales[LINES][RUNS];
         UNROLL for (int line = 0; line < LINES * HAS_BLOCK_SCALES; line++) {
-            const int block = min(line_of(step, line), ceil_div(DEPTH, LINE) - 1);
-            UNROLL for (int side = 0; side < 2; side++) x_scales[line][side] =
-                scales.x(side, block);
-            UNROLL for (int run = 0; run < RUNS; run++) weight_scales[line][run] =
-                scales.of_run(run, block);
+            UNROLL for (int side = 0; side < 2; side++) {
+                x_scales[line][side] = coming[line][side];
+                coming[line][side] = scales.x(side, block_of(step + 1, line));
+            }
+            UNROLL for (int run = 0; run < RUNS; run++) weight_scales[line][run] = scales.of_run(run, block_of(step, line));
         }
         ring.wait(at);
         if constexpr (GATHERS) publish_to_tensor_cores();

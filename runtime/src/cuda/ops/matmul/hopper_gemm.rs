@@ -196,8 +196,8 @@ impl Lowering<'_> {
         let whole = matmul.out.width / matmul.batches;
         let least = whole / epilogue.map_or(whole, Region::width) * RUN;
         // Narrow tiles end more evenly, and wide ones fetch less of `x` for each weight.
-        let is_enough = |width: &usize| expected * whole.div_ceil(*width) >= 3 * self.target.multiprocessors;
-        let width = Some(STREAMED_WIDTH).filter(is_enough).unwrap_or(least.max(STREAMED_WIDTH / 2));
+        let time = |width: &usize| (expected * whole.div_ceil(*width)).div_ceil(self.target.multiprocessors) * (width + RUN);
+        let width = [STREAMED_WIDTH, least.max(STREAMED_WIDTH / 2)].into_iter().min_by_key(time).unwrap_or(least);
         self.on_tiles(matmul, epilogue, Tiling { width, splits: 1, multicast: 1 }, tiles)
     }
 

@@ -8,7 +8,7 @@
 // once and the tokens of a PIECE of them, the RUN of them that is skipped if a tile has none of it, whether it USES_WGMMA and READS_ONCE each weight, and TILES_ARE_READY if
 // they can be read early. The depth is dealt out to SLICES of the warps, and to the SPLITS of a cluster.
 
-constexpr int WARPS = 8, MULTIPLIERS = 32 * WARPS, FEEDERS = THREADS - MULTIPLIERS;
+constexpr int FEEDERS = WARPGROUP_THREADS, MULTIPLIERS = THREADS - FEEDERS, WARPS = MULTIPLIERS / 32;
 constexpr int STRIP_WARPS = WARPS / SLICES, TILE_STRIPS = STRIP_WARPS * STRIPS;
 constexpr int TILE_WIDTH = TILE_STRIPS * STRIP_ROWS, TILE_COLUMNS = TILE_WIDTH / PARTS;
 constexpr int COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS), STEPS = ceil_div(STRIP_TILES, SPLITS * SLICES);
@@ -41,27 +41,49 @@ DEVICE int strip_of(int column_tile, int strip) {
     return strip / PART_STRIPS * ALL + min(column_tile * PART_STRIPS + strip % PART_STRIPS, ALL - 1);
 }
 
-DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const Work& work, const T* x, const u8* weight) {
-    constexpr int FEEDING_WARPS = FEEDERS / 32, TURNS = SLICES * TILE_STRIPS / FEEDING_WARPS;
-    const int warp = threadIdx.x % FEEDERS / 32, first_tile = blockIdx.x % SPLITS * STEPS * SLICES;
+// Beside wgmma, TMA brings the weights, and the tokens of a lone matrix, which lie together.
+constexpr bool GATHERS = !USES_WGMMA || BATCHES != 1;
+constexpr int FEEDING_WARPS = FEEDERS / 32;
+constexpr int FILLERS = (USES_WGMMA ? FEEDING_WARPS : 0) + (GATHERS ? FEEDERS : 1);
+
+DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const Work& work, const T* x, const TensorMap& x_map, const u8* weight) {
+    const int warp = own_warp() % FEEDING_WARPS, first_tile = blockIdx.x % SPLITS * STEPS * SLICES;
     Cursor<STAGES> at;
     int early_steps = min(STAGES, STEPS);
     work.each<TOKENS, COLUMN_TILES, SPLITS>([&](const ExpertTile& tile, int column_tile) {
         const Matrix matrix(weight, tile.expert);
         const Gather<TOKENS, FEEDERS, DEPTH / PER_CHUNK<T>, X_PITCH / PER_CHUNK<T>> gather(x, work, tile);
         const auto start_x = [&](int stage, int step) {
-            UNROLL for (int line = 0; line < SLICES * TILE_LINES; line++) {
-                gather.start(shared.stages[stage].x[line / TILE_LINES][line % TILE_LINES], (first_tile + step * SLICES) * TILE_LINES + line);
+            const auto each_line = [&](auto start) {
+                UNROLL for (int line = 0; line < SLICES * TILE_LINES; line++) {
+                    start(shared.stages[stage].x[line / TILE_LINES][line % TILE_LINES], (first_tile + step * SLICES) * TILE_LINES + line);
+                }
+            };
+            Barrier& filled = ring.filled[stage];
+            if constexpr (GATHERS) {
+                each_line([&](Line* to, int line) { gather.start(to, line); });
+                filled.arrive_after_copies();
+            } else if (warp == stage % FEEDING_WARPS && is_elected()) {
+                filled.expect(sizeof(Stage::x));
+                each_line([&](Line* to, int line) { start_box(to, x_map, line * LINE, tile.first, filled); });
             }
-            ring.filled[stage].arrive_after_copies();
         };
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
             ring.wait_until_free(at);
-            UNROLL for (int turn = 0; turn < TURNS; turn++) {
-                const int index = turn * FEEDING_WARPS + warp, slice = index / TILE_STRIPS, strip = index % TILE_STRIPS;
-                // A tile past the end meets zeros, so any will do.
-                const int depth = min(first_tile + step * SLICES + slice, STRIP_TILES - 1);
-                start_tile<READS_ONCE>(shared.stages[at.stage].weights[slice][strip], matrix.strip(strip_of(column_tile, strip))[depth]);
+            if (!USES_WGMMA || is_elected()) {
+                if constexpr (USES_WGMMA) ring.filled[at.stage].expect(sizeof(Stage::weights) / FEEDING_WARPS);
+                UNROLL for (int first = 0; first < SLICES * TILE_STRIPS; first += FEEDING_WARPS) {
+                    const int slice = (first + warp) / TILE_STRIPS, strip = (first + warp) % TILE_STRIPS;
+                    // A tile past the end meets zeros, so any will do.
+                    const int depth = min(first_tile + step * SLICES + slice, STRIP_TILES - 1);
+                    Tile& to = shared.stages[at.stage].weights[slice][strip];
+                    const Tile& from = matrix.strip(strip_of(column_tile, strip))[depth];
+                    if constexpr (USES_WGMMA) {
+                        start_run<READS_ONCE>(to, from, sizeof(Tile), ring.filled[at.stage]);
+                    } else {
+                        start_tile<READS_ONCE>(to, from);
+                    }
+                }
             }
             if (early_steps == 0) {
                 start_x(at.stage, step);
@@ -105,7 +127,7 @@ struct Multiplier {
         int last = 0;
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
             ring.wait(at);
-            publish_to_tensor_cores();
+            if constexpr (GATHERS) publish_to_tensor_cores();
             const Stage& stage = shared.stages[at.stage];
             TileFragments tiles[STRIPS];
             load(stage, tiles);
@@ -203,19 +225,20 @@ DEVICE void finish_piece(const Piece& piece, const Work& work, const ExpertTile&
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) mixed_gemm(PARAMS) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) mixed_gemm(PARAMS) {
     let_next_kernel_start();
     extern __shared__ Shared aligned_shared[];
     Shared& shared = aligned_shared[0];
     __shared__ Ring<STAGES> ring;
-    ring.set_up(WARPS, FEEDERS);
+    ring.set_up(WARPS, FILLERS);
+    if (!GATHERS && threadIdx.x == MULTIPLIERS) x_map.prefetch();
     __syncthreads();
     if constexpr (!TILES_ARE_READY) wait_for_earlier_kernels();
     const Work work = {tiles, count};
 
     if (own_warpgroup() == MULTIPLIERS / WARPGROUP_THREADS) {
         if constexpr (NEEDS_REGISTERS) give_up_registers<FEEDER_REGISTERS>();
-        feed(shared, ring, work, x, weight);
+        feed(shared, ring, work, x, x_map, weight);
     } else {
         if constexpr (NEEDS_REGISTERS) take_registers<FEEDER_REGISTERS>();
         Cursor<STAGES> at;
@@ -224,12 +247,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) mixed_gem
             wait_for_earlier_kernels();
             multiplier.multiply(shared, ring, at, __shfl_sync(ALL_LANES, tile.rows, 0));
             UNROLL_BY(1) for (int first = 0; first < tile.rows; first += PIECE) {
-                meet_at<MULTIPLIERS>(1);
+                meet_at<MULTIPLIERS>(3);
                 multiplier.share(shared.sums(), first);
                 if constexpr (SPLITS > 1) {
                     meet_cluster<true>();
                 } else {
-                    meet_at<MULTIPLIERS>(1);
+                    meet_at<MULTIPLIERS>(3);
                 }
                 finish_piece(shared.sums(), work, tile, first, column_tile, out, epilogue);
             }

@@ -4,23 +4,25 @@ use itertools::iproduct;
 
 use super::Tiles;
 use crate::core::Tiled;
-use crate::cuda::compile::{CLUSTERS, HOPPER, KernelLaunch, RING, Source, TENSOR_CORES, files, params};
-use crate::cuda::lower::{Lowering, MixedTiling, STATIC_SHARED_BYTES, THREADS, Tactic, WARPGROUP_THREADS, lanes};
+use crate::cuda::compile::{CLUSTERS, HOPPER, KernelLaunch, RING, Source, TENSOR_CORES, TMA, files, params};
+use crate::cuda::lower::{Lowering, MixedTiling, STATIC_SHARED_BYTES, Tactic, WARPGROUP_THREADS, lanes};
 use crate::cuda::ops::region::{EPILOGUE, Operands, region_lanes};
+use crate::cuda::sys::OptionalMap;
 use crate::graph::ops::{Matmul, Region};
 
-/// The weight rows that the warps have with one strip each.
-const WARP_ROWS: usize = THREADS / 32 * Tiled::ROWS;
+/// Expanding a tile takes as long as multiplying it by so many tokens.
+const EXPANSION_TOKENS: usize = 40;
+/// The least time of a step in clock cycles, since each warp's MMAs wait for each other.
+const STEP_LATENCY: usize = 800;
 /// The sums that go through shared memory at a time, unless the depth is split.
 const PIECE_SUMS: usize = 4096;
 const LEAST_STAGES: usize = 2;
 const MOST_STAGES: usize = 16;
-/// Up to this many sums for each thread, two blocks have the registers to share an SM.
-const SHARING_SUMS: usize = 16;
 
 params! {
     struct MixedGemmParams {
         x: *const T,
+        x_map: OptionalMap,
         weight: *const u8,
         bias: *const T,
         out: *mut Out,
@@ -40,11 +42,11 @@ pub(crate) fn suits_strips(matmul: &Matmul, epilogue: &Region) -> bool {
 impl MixedTiling {
     /// Sets of warps that divide the depth, in a tile that has fewer strips than there are warps.
     fn slices(self) -> usize {
-        WARP_ROWS.div_ceil(self.width)
+        (self.warps * Tiled::ROWS).div_ceil(self.width)
     }
 
     fn strips(self) -> usize {
-        self.width.div_ceil(WARP_ROWS)
+        self.width.div_ceil(self.warps * Tiled::ROWS)
     }
 
     fn steps(self, weights: Tiled) -> usize {
@@ -59,7 +61,7 @@ impl MixedTiling {
     /// In tokens.
     fn piece(self) -> usize {
         match self.splits {
-            1 => self.tokens.min(PIECE_SUMS / (self.slices() * self.width)),
+            1 => self.tokens.min(PIECE_SUMS / (self.slices() * self.width).next_power_of_two()),
             _ => self.tokens,
         }
     }
@@ -101,16 +103,22 @@ impl Lowering<'_> {
             let can_split = self.target.sm == 90 && listed.is_none() && tiles(it) * it.splits <= reach;
             it.tokens >= 8
                 && (it.splits == 1 || can_split && it.steps(weights) >= LEAST_STAGES)
-                && (it.width >= 64 || !self.uses_wgmma(weights))
                 && it.shared_bytes(weights, LEAST_STAGES) + STATIC_SHARED_BYTES <= self.target.shared_bytes
         };
-        // In clock cycles. A step is bound by the tensor cores, by expanding, or by what L2 gives one SM.
+        // In clock cycles. A step is bound by its instructions, by their latency, or by what L2 gives one SM.
         let time = |&it: &MixedTiling| {
-            let step = (it.strips() * 8 * it.tokens.max(40)).max(it.stage_bytes(weights) / 40);
-            let end = 500 + it.slices() * it.width * it.tokens / 10 + if it.splits > 1 { 1500 } else { 0 };
+            let step = (it.warps * it.strips() * (it.tokens + EXPANSION_TOKENS)).max(STEP_LATENCY).max(it.stage_bytes(weights) / 32);
+            let end = 500 + it.splits * it.slices() * it.width * it.tokens / 10 + if it.splits > 1 { 1500 } else { 0 };
             (tiles(it) * it.splits).div_ceil(sms) * (it.steps(weights) * step + end)
         };
-        let all = iproduct!(counts, [256, 128, 64, 32], [1, 2, 4]).map(|(tokens, width, splits)| MixedTiling { tokens, width, splits });
+        // A scheduler is busiest with four strips, which a narrow tile has only if more warps divide its depth.
+        let warps = |tokens, width| match (tokens, width) {
+            (_, 192) => 12,
+            (..=32, ..=128) if self.uses_wgmma(weights) => 16,
+            _ => 8,
+        };
+        let widths = if self.uses_wgmma(weights) { &[256, 192, 128, 64][..] } else { &[256, 128, 64, 32] };
+        let all = iproduct!(counts, widths, [1, 2, 4]).map(|(tokens, &width, splits)| MixedTiling { tokens, width, splits, warps: warps(tokens, width) });
         let mut all = Vec::from_iter(all.filter(can_run));
         all.sort_by_key(time);
         all
@@ -125,11 +133,8 @@ impl Lowering<'_> {
     }
 
     pub(super) fn mixed_gemm(&self, matmul: &Matmul, epilogue: Option<&Region>, tiling: MixedTiling, tiles: Tiles) -> KernelLaunch {
-        let MixedTiling { tokens, width, splits } = tiling;
-        let (weights, all) = (self.tiled(matmul), self.target.shared_bytes - STATIC_SHARED_BYTES);
-        // With few tokens a matmul is over soon, so it leaves room for the next to fetch its first weights.
-        let shares = tiles.list.is_none() && tiling.strips() * tokens / 2 <= SHARING_SUMS;
-        let room = if shares { all / 2 } else { all };
+        let MixedTiling { tokens, width, splits, warps } = tiling;
+        let (weights, room) = (self.tiled(matmul), self.target.shared_bytes - STATIC_SHARED_BYTES);
         let fits = |&stages: &usize| tiling.shared_bytes(weights, stages) <= room;
         let stages = (LEAST_STAGES..=MOST_STAGES).rfind(fits).unwrap_or(LEAST_STAGES);
 
@@ -140,7 +145,7 @@ impl Lowering<'_> {
             source = source.then(files![HOPPER]).wgmma(weights.dtype, run);
         }
         let lanes = epilogue.map_or(lanes([matmul.out.width]), region_lanes);
-        let source = source.then(files!["tiles.cuh", "routing.cuh", "work.cuh", EPILOGUE, "mixed_gemm.cu"]);
+        let source = source.then(files![TMA, "tiles.cuh", "routing.cuh", "work.cuh", EPILOGUE, "mixed_gemm.cu"]);
         let source = self
             .with_matrices(source, matmul, epilogue, tiles, lanes)
             .line(format_args!("#define USES_WGMMA {wgmma}"))
@@ -152,11 +157,11 @@ impl Lowering<'_> {
             .int("STAGES", stages)
             .int("PIECE", tiling.piece())
             .int("LANES", lanes)
-            .int("RESIDENT_BLOCKS", 1 + usize::from(shares))
             .int("RUN", run)
             .flag("READS_ONCE", tiles.list.map_or(tiles.count == 1, |_| tokens < self.most_mixed_tokens(weights)));
         let params = MixedGemmParams {
             x: self.address(matmul.x),
+            x_map: OptionalMap((wgmma && tiles.list.is_none()).then(|| self.map(matmul.x, tokens))),
             weight: self.addresses.weight_buffers[matmul.weight],
             bias: self.bias(matmul),
             out: self.address(matmul.out),
@@ -165,7 +170,7 @@ impl Lowering<'_> {
             epilogue: self.operands(epilogue),
         };
         let clusters = (tiles.count * matmul.out.width.div_ceil(width)).min(self.target.multiprocessors / splits);
-        KernelLaunch::new(source, clusters * splits, THREADS + WARPGROUP_THREADS, params)
+        KernelLaunch::new(source, clusters * splits, 32 * warps + WARPGROUP_THREADS, params)
             .with_cluster(splits)
             .with_shared(tiling.shared_bytes(weights, stages))
     }

@@ -11,7 +11,9 @@ use crate::graph::ops::{SelectiveScan, Storage};
 
 /// The channels that a block of `scan.cu` takes.
 const WARP_CHANNELS: usize = 8;
-/// The fewest for `scan_update.cu`.
+/// One of its warps for each scheduler of an SM.
+const LEAST_RESIDENT: usize = 4;
+/// The fewest channels in a block of `scan_update.cu`.
 const BLOCK_CHANNELS: usize = 32;
 /// The tokens that a block of `chunked_scan.cu` takes at a time.
 const CHUNK: usize = 64;
@@ -69,6 +71,11 @@ impl From<Feed> for Argument {
     }
 }
 
+/// The size of `Shared` in `scan.cu`.
+fn scan_bytes(scan: &SelectiveScan) -> usize {
+    32 * (96 + 8 * scan.state_width().div_ceil(16)) * size_of::<f32>()
+}
+
 impl Lowering<'_> {
     pub(super) fn scan(&self, scan: &SelectiveScan) -> KernelLaunch {
         let SelectiveScan { x, dt, b, c, .. } = *scan;
@@ -114,7 +121,11 @@ impl Lowering<'_> {
                 let source = source("scan", files!["scan.cuh", "scan.cu"])
                     .int("X_LANES", lanes([x.offset, x.pitch, channels]))
                     .int("DT_LANES", dt_lanes);
-                KernelLaunch::new(source, scan.groups * channels.div_ceil(WARP_CHANNELS), 32, params)
+                // A kernel that starts early fills the first SMs that are free, unless it asks for more of each.
+                let blocks = scan.groups * channels.div_ceil(WARP_CHANNELS);
+                let resident = blocks.div_ceil(self.target.multiprocessors).max(LEAST_RESIDENT);
+                let bytes = (self.target.shared_bytes / resident).saturating_sub(1024).max(scan_bytes(scan));
+                KernelLaunch::new(source, blocks, 32, params).with_shared(bytes)
             }
         };
         launch.with_height(self.shape.sequences)

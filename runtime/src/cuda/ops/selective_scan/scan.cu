@@ -17,25 +17,39 @@ struct Shared {
     float b[TOKENS][SLICE + 4], c[TOKENS][SLICE + 4], results[TOKENS][32 + 4];
     float states[SLICES][32][OWN], rates[SLICES][32][OWN];
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Reads 8 elements from `first` on, of which those from `end` on are zeros. Every `SHARED` have one value.
-template <int LANES, int SHARED = 1, class Element>
-DEVICE void load_eight(const Element* row, int first, int end, float (&values)[8]) {
-    fill(0.0f, values);
-    if constexpr (LANES == 8) {
-        if (first < end) load(row + first, values);
-    } else {
-        UNROLL for (int at = 0; at < 8; at++) {
-            if (first + at < end) values[at] = widen(row[(first + at) / SHARED]);
+// 8 elements as they lie in memory, so that nothing waits for them until they are widened.
+template <class Element>
+struct Eight {
+    Chunk chunks[sizeof(Element) / 2];
+
+    // Those from `end` on are zeros. Every `SHARED` have one value.
+    template <int LANES, int SHARED = 1>
+    DEVICE void fetch(const Element* row, int first, int end) {
+        if constexpr (LANES == 8) {
+            UNROLL for (int at = 0; at < sizeof(Element) / 2; at++) {
+                chunks[at] = first < end ? load_chunk(row + first + at * PER_CHUNK<Element>) : Chunk{};
+            }
+        } else {
+            Element own[8];
+            UNROLL for (int at = 0; at < 8; at++) own[at] = first + at < end ? row[(first + at) / SHARED] : Element{};
+            memcpy(chunks, own, sizeof(own));
         }
     }
-}
+
+    DEVICE void widen_to(float (&values)[8]) const {
+        Element own[8];
+        memcpy(own, chunks, sizeof(own));
+        UNROLL for (int at = 0; at < 8; at++) values[at] = widen(own[at]);
+    }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
     let_next_kernel_start();
     const SequenceRows sequence = sequences[blockIdx.y];
     if (sequence.rows == 0) return leave_early();
-    __shared__ Shared shared;
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
     constexpr int GROUP_CHANNELS = CHANNELS / GROUPS, GROUP_BLOCKS = ceil_div(GROUP_CHANNELS, WARP_CHANNELS);
     const int lane = threadIdx.x, group = blockIdx.x / GROUP_BLOCKS, end = (group + 1) * GROUP_CHANNELS;
     const int first = group * GROUP_CHANNELS + blockIdx.x % GROUP_BLOCKS * WARP_CHANNELS;
@@ -50,25 +64,35 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
         shared.states[slice][lane][index] = sequence.first_position > 0 && element < STATE ? state[element] : 0.0f;
     });
     float skips[8];
-    load_eight<1, DIM>(d, first, end, skips);
+    UNROLL for (int at = 0; at < 8; at++) skips[at] = widen(d[min(first + at, end - 1) / DIM]);
+
+    // The inputs of one slice of a tile are fetched while the one before is scanned.
+    Eight<T> next_x, next_halves[4];
+    Eight<Step> next_dt;
+    const auto fetch = [&](int done, int slice) {
+        const i64 row = sequence.first_row + min(done + lane, sequence.rows - 1);
+        UNROLL for (int at = 0; at < 4; at++) {
+            const T* const own = at < 2 ? b + row * B_PITCH : c + row * C_PITCH;
+            next_halves[at].fetch<STATE_LANES>(own + group * STATE, slice * SLICE + at % 2 * 8, STATE);
+        }
+        if (slice > 0) return;
+        next_x.fetch<X_LANES>(x + row * X_PITCH, first, end);
+        next_dt.fetch<DT_LANES, DIM>(dt + row * DT_PITCH, first, end);
+    };
+    fetch(0, 0);
 
     for (int done = 0; done < sequence.rows; done += TOKENS) {
         const int count = min(TOKENS, sequence.rows - done);
-        const i64 row = sequence.first_row + done + min(lane, count - 1);
-        const T *const own_x = x + row * X_PITCH, *const own_b = b + row * B_PITCH + group * STATE, *const own_c = c + row * C_PITCH + group * STATE;
-        const Step* const own_dt = dt + row * DT_PITCH;
-        if (done + TOKENS + lane < sequence.rows) {
-            prefetch(own_x + TOKENS * X_PITCH + first), prefetch(own_dt + TOKENS * DT_PITCH + first / DIM);
-            prefetch(own_b + TOKENS * B_PITCH), prefetch(own_c + TOKENS * C_PITCH);
-        }
+        const i64 row = sequence.first_row + done + lane;
         float sums[8], steps[8];
-        load_eight<X_LANES>(own_x, first, end, sums);
-        load_eight<DT_LANES, DIM>(own_dt, first, end, steps);
+        next_x.widen_to(sums), next_dt.widen_to(steps);
 
         UNROLL_BY(1) for (int slice = 0; slice < SLICES; slice++) {
-            float halves[4][8];
-            UNROLL for (int at = 0; at < 4; at++) load_eight<STATE_LANES>(at < 2 ? own_b : own_c, slice * SLICE + at % 2 * 8, STATE, halves[at]);
-            UNROLL for (int at = 0; at < 4; at++) store((at < 2 ? shared.b : shared.c)[lane] + at % 2 * 8, halves[at]);
+            UNROLL for (int at = 0; at < 4; at++) {
+                float half[8];
+                next_halves[at].widen_to(half);
+                store((at < 2 ? shared.b : shared.c)[lane] + at % 2 * 8, half);
+            }
             if (slice == 0) {
                 float pairs[2 * WARP_CHANNELS];
                 UNROLL for (int at = 0; at < WARP_CHANNELS; at++) {
@@ -79,6 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
                 }
                 store(shared.steps[lane], pairs);
             }
+            fetch(done + (slice + 1) / SLICES * TOKENS, (slice + 1) % SLICES);
             __syncwarp();
 
             float h[OWN], rates[OWN];
