@@ -118,8 +118,18 @@ fn compiles() {
         (MANY_HEADS, Dtype::Bf16, 90, 2),
     ] {
         let names = compile_kernels(&checkpoint(keys), MODEL, &options(dtype, tp), sm).unwrap();
-        let attention = if keys == MANY_HEADS { "hopper_mla" } else { "mla" };
-        for name in ["dispatch", "grouped_gemv", "grouped_gemm", attention, "mla_merge"] {
+        let attention = if keys == MANY_HEADS {
+            "hopper_mla"
+        } else {
+            "mla"
+        };
+        for name in [
+            "dispatch",
+            "grouped_gemv",
+            "grouped_gemm",
+            attention,
+            "mla_merge",
+        ] {
             assert!(names.contains(&name), "{name} with {keys}");
         }
     }

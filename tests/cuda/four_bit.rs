@@ -7,8 +7,7 @@ use crate::{MODEL, WHOLE, check, checkpoint, options};
 
 const SYMMETRIC: &str = r#""quantization_config": {"quant_method": "gptq", "bits": 4}"#;
 const AWQ: &str = r#""quantization_config": {"quant_method": "awq", "group_size": 32}"#;
-const ACT_ORDER: &str =
-    r#""quantization_config": {"quant_method": "gptq", "group_size": 64, "sym": false, "desc_act": true}"#;
+const ACT_ORDER: &str = r#""quantization_config": {"quant_method": "gptq", "group_size": 64, "sym": false, "desc_act": true}"#;
 /// Only experts have it.
 const MXFP4: &str = r#""quantization_config": {"quant_method": "mxfp4"}"#;
 /// Its activation can be the epilogue of no 4-bit matmul.
@@ -37,7 +36,12 @@ fn each_matmul_of_llama_8b_in_nvfp4() {
 fn matmuls_of_odd_shapes() {
     for format in [SYMMETRIC, AWQ, ACT_ORDER] {
         for shape in [[1168, 203], [2883, 400]] {
-            check_matmul(&format!(r#""bias": true, {format}"#), shape, &[1, 7, 20, 131], |_| ());
+            check_matmul(
+                &format!(r#""bias": true, {format}"#),
+                shape,
+                &[1, 7, 20, 131],
+                |_| (),
+            );
         }
     }
 }
@@ -52,7 +56,11 @@ fn each_matmul_of_an_expert_of_gpt_oss() {
 #[ignore = "needs a GPU"]
 fn dense_layers_keep_their_prologues_and_epilogues() {
     for (keys, format) in [(DENSE, SYMMETRIC), (DENSE, ACT_ORDER), (ODD, AWQ)] {
-        check(&format!("{keys}, {format}"), WHOLE, &[&[1], &[5], &[20], &[150]]);
+        check(
+            &format!("{keys}, {format}"),
+            WHOLE,
+            &[&[1], &[5], &[20], &[150]],
+        );
     }
 }
 
@@ -60,7 +68,11 @@ fn dense_layers_keep_their_prologues_and_epilogues() {
 #[ignore = "needs a GPU"]
 fn experts_keep_their_epilogues() {
     for format in [MXFP4, ACT_ORDER] {
-        check(&format!("{ROUTED}, {format}"), WHOLE, &[&[1], &[20], &[300]]);
+        check(
+            &format!("{ROUTED}, {format}"),
+            WHOLE,
+            &[&[1], &[20], &[300]],
+        );
     }
 }
 

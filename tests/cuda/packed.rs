@@ -272,7 +272,11 @@ fn compiles() {
             sm,
         )
         .unwrap();
-        assert!(names.contains(&if format == NVFP4 { "mixed_gemm" } else { "grouped_gemm" }));
+        assert!(names.contains(&if format == NVFP4 {
+            "mixed_gemm"
+        } else {
+            "grouped_gemm"
+        }));
         assert_eq!(names.contains(&"quantize"), when == Always || sm == 90);
     }
 }

@@ -134,7 +134,8 @@ impl Tensors {
     /// Gives the tensor with a quantised weight's codes the name of that weight.
     pub(super) fn name_codes(mut self) -> Result<Self> {
         let weight_of = |name: &str| {
-            let renamed = |(ending, own): (&str, &str)| Some(format!("{}{own}", name.strip_suffix(ending)?));
+            let renamed =
+                |(ending, own): (&str, &str)| Some(format!("{}{own}", name.strip_suffix(ending)?));
             CODE_ENDINGS.into_iter().find_map(renamed)
         };
         let holds_codes = |name: &String, tensor: &mut TensorRef| {

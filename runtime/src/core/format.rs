@@ -49,7 +49,8 @@ impl Format {
         has_row_scales: true,
         has_zero_points: false,
     };
-    pub const FP8_BLOCKS: Self = Self::in_blocks("fp8 blocks", Element::E4M3, [128, 128], Scale::Float);
+    pub const FP8_BLOCKS: Self =
+        Self::in_blocks("fp8 blocks", Element::E4M3, [128, 128], Scale::Float);
     pub const NVFP4: Self = Self {
         has_row_scales: true,
         ..Self::in_blocks("nvfp4", Element::E2M1, [1, 16], Scale::E4M3)
@@ -61,11 +62,20 @@ impl Format {
     /// A group size that is longer than any row.
     pub const WHOLE_ROW: usize = 1 << 30;
 
-    const fn in_blocks(name: &'static str, element: Element, [rows, columns]: [usize; 2], scale: Scale) -> Self {
+    const fn in_blocks(
+        name: &'static str,
+        element: Element,
+        [rows, columns]: [usize; 2],
+        scale: Scale,
+    ) -> Self {
         Self {
             name,
             element,
-            block: Some(Block { rows, columns, scale }),
+            block: Some(Block {
+                rows,
+                columns,
+                scale,
+            }),
             has_row_scales: false,
             has_zero_points: false,
         }

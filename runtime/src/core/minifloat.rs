@@ -82,7 +82,9 @@ impl Minifloat {
 pub(crate) fn round_to_nvfp4(block: &mut [f32], global_scale: f32) {
     let exact = peak(block) / (FP4.largest * global_scale);
     let scale = FP8.decode(FP8.encode(exact.max(FP8.decode(1)))) * global_scale;
-    block.iter_mut().for_each(|value| *value = FP4.round(*value, scale));
+    block
+        .iter_mut()
+        .for_each(|value| *value = FP4.round(*value, scale));
 }
 
 pub(super) fn peak(values: &[f32]) -> f32 {

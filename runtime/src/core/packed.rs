@@ -100,7 +100,11 @@ impl Packed {
                 None => self.row_scales_at() + row * size_of::<f32>(),
             };
             write_f32(bytes, scale_at, scale);
-            encode_fp8(values, scale, &mut bytes[row * self.width + block * columns..]);
+            encode_fp8(
+                values,
+                scale,
+                &mut bytes[row * self.width + block * columns..],
+            );
         }
     }
 }

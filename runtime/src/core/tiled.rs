@@ -135,7 +135,10 @@ impl Tiled {
         for (index, (tile, codes)) in tiles.zip(from.codes.chunks_mut(Self::COLUMNS)).enumerate() {
             for (block, codes) in codes.chunks_mut(self.block_columns).enumerate() {
                 let at = index * self.blocks() + block;
-                let (scale, out) = (from.scales[at] / unit, &mut tile[self.scale_at(row, block)..]);
+                let (scale, out) = (
+                    from.scales[at] / unit,
+                    &mut tile[self.scale_at(row, block)..],
+                );
                 match self.format.element {
                     Element::E2M1 => out[0] = encode_fp4_scale(scale, codes),
                     _ => self.dtype.encode_all(&[scale], out),
@@ -148,7 +151,9 @@ impl Tiled {
             for (step, codes) in codes.as_chunks::<STEP>().0.iter().enumerate() {
                 for member in 0..4 {
                     let pair = |half: usize| {
-                        let placed = |at: usize| pairs[half][usize::from(codes[8 * half + 2 * member + at] & 15)];
+                        let placed = |at: usize| {
+                            pairs[half][usize::from(codes[8 * half + 2 * member + at] & 15)]
+                        };
                         placed(0) | placed(1) << 16
                     };
                     let word = &mut tile[word_at(row, step, member)..][..size_of::<u32>()];
@@ -186,14 +191,19 @@ impl Tiled {
 
     /// A row's quantised values times their block scales.
     pub fn widen(self, bytes: &[u8], row: usize, out: &mut [f32]) {
-        let (strip, row) = (&bytes[row / Self::ROWS * self.strip_bytes()..], row % Self::ROWS);
+        let (strip, row) = (
+            &bytes[row / Self::ROWS * self.strip_bytes()..],
+            row % Self::ROWS,
+        );
         let tiles = strip.chunks(self.tile_bytes());
         for (tile, out) in tiles.zip(out[..self.width].chunks_mut(Self::COLUMNS)) {
             for (block, out) in out.chunks_mut(self.block_columns).enumerate() {
                 let values = self.values_of_block(tile, row, block);
                 for (step, out) in (block * self.block_columns / STEP..).zip(out.chunks_mut(STEP)) {
                     let words: [u32; 4] = std::array::from_fn(|member| {
-                        bytemuck::pod_read_unaligned(&tile[word_at(row, step, member)..][..size_of::<u32>()])
+                        bytemuck::pod_read_unaligned(
+                            &tile[word_at(row, step, member)..][..size_of::<u32>()],
+                        )
                     });
                     for (column, out) in out.iter_mut().enumerate() {
                         let half = words[column % 8 / 2] >> (column % 2 * 16);
@@ -208,19 +218,30 @@ impl Tiled {
     fn values_of_block(self, tile: &[u8], row: usize, block: usize) -> [f32; 16] {
         let at = self.scale_at(row, block);
         let scale = match self.format.element {
-            Element::E2M1 => f16::from_bits(u16::from(tile[at]) << FP4_SCALE_SHIFT).to_f32() / FP4_SCALE_GAIN,
+            Element::E2M1 => {
+                f16::from_bits(u16::from(tile[at]) << FP4_SCALE_SHIFT).to_f32() / FP4_SCALE_GAIN
+            }
             _ => self.dtype.decode(&tile[at..]),
         };
         let zero_point = match self.format.has_zero_points {
-            true => tile[self.zero_points_at() + row % QUADS * self.blocks() + block] >> (row / QUADS * 4) & 15,
+            true => {
+                tile[self.zero_points_at() + row % QUADS * self.blocks() + block]
+                    >> (row / QUADS * 4)
+                    & 15
+            }
             false => self.format.middle(),
         };
-        std::array::from_fn(|code| self.dtype.round(self.format.decode(code as u8, zero_point) * scale))
+        std::array::from_fn(|code| {
+            self.dtype
+                .round(self.format.decode(code as u8, zero_point) * scale)
+        })
     }
 }
 
 fn word_at(row: usize, step: usize, member: usize) -> usize {
-    step / 4 * CODE_BYTES / 2 + (row % QUADS * 4 + member) * CHUNK_BYTES + step % 4 * size_of::<u32>()
+    step / 4 * CODE_BYTES / 2
+        + (row % QUADS * 4 + member) * CHUNK_BYTES
+        + step % 4 * size_of::<u32>()
 }
 
 /// The byte has no sign and no zero, so those go into the codes. It is exact down to 2^-30 of a row's largest.
@@ -247,11 +268,29 @@ mod tests {
             (Format::integers(4, 32, true), 32),
             (Format::integers(4, 128, false), 128),
         ] {
-            let tiled = Tiled { format, dtype: Dtype::F32, rows: 16, width: 200, block_columns, is_reordered: false };
-            let kinds = if format.element == Element::E2M1 { 4 } else { 6 };
-            let code = |row: usize, column: usize| ((row * 7 + column * 3 + column / 16) % 16) as u8;
+            let tiled = Tiled {
+                format,
+                dtype: Dtype::F32,
+                rows: 16,
+                width: 200,
+                block_columns,
+                is_reordered: false,
+            };
+            let kinds = if format.element == Element::E2M1 {
+                4
+            } else {
+                6
+            };
+            let code =
+                |row: usize, column: usize| ((row * 7 + column * 3 + column / 16) % 16) as u8;
             let scale = |row: usize, block: usize| scales[(row + block) % kinds];
-            let zero_point = |row: usize, block: usize| if format.has_zero_points { code(block, row) } else { 8 };
+            let zero_point = |row: usize, block: usize| {
+                if format.has_zero_points {
+                    code(block, row)
+                } else {
+                    8
+                }
+            };
             let mut bytes = vec![0; tiled.bytes()];
             let units = Vec::from_iter((0..16).map(|row| {
                 let blocks = 0..256 / block_columns;
@@ -270,7 +309,11 @@ mod tests {
                     let block = column / block_columns;
                     format.decode(code(row, column), zero_point(row, block)) * scale(row, block)
                 });
-                assert_eq!(found.map(|value| value * unit), expected, "{format}, row {row}");
+                assert_eq!(
+                    found.map(|value| value * unit),
+                    expected,
+                    "{format}, row {row}"
+                );
             }
         }
     }

@@ -88,13 +88,15 @@ impl Packing {
         let repeated = |rows, columns| format!("scales repeated for blocks of {rows} x {columns}");
         let slower_path = match layout {
             None => Some(format!("expanded to {} while loading", weight_buffer.dtype)),
-            Some(Layout::Packed(packed)) => (packed.block_rows < format.block_rows()).then(|| repeated(packed.block_rows, format.block_columns())),
-            Some(Layout::Tiled(tiled)) if tiled.width > weight_buffer.width => {
-                Some(format!("groups padded from {} columns to {}", weight_buffer.width, tiled.width))
-            }
-            Some(Layout::Tiled(tiled)) => {
-                (tiled.block_columns < format.block_columns().min(Tiled::COLUMNS)).then(|| repeated(1, tiled.block_columns))
-            }
+            Some(Layout::Packed(packed)) => (packed.block_rows < format.block_rows())
+                .then(|| repeated(packed.block_rows, format.block_columns())),
+            Some(Layout::Tiled(tiled)) if tiled.width > weight_buffer.width => Some(format!(
+                "groups padded from {} columns to {}",
+                weight_buffer.width, tiled.width
+            )),
+            Some(Layout::Tiled(tiled)) => (tiled.block_columns
+                < format.block_columns().min(Tiled::COLUMNS))
+            .then(|| repeated(1, tiled.block_columns)),
         };
         Some(Self {
             format: format.to_string(),

@@ -20,7 +20,10 @@ pub(crate) fn find<'w, 'c>(
 }
 
 /// The tensor of a weight, if the checkpoint has it quantised.
-pub(crate) fn quantized<'c>(checkpoint: &'c Checkpoint, weight: &Weight) -> Result<Option<QuantizedTensor<'c>>> {
+pub(crate) fn quantized<'c>(
+    checkpoint: &'c Checkpoint,
+    weight: &Weight,
+) -> Result<Option<QuantizedTensor<'c>>> {
     let read = |(name, tensor)| checkpoint.quantized(name, tensor, weight.is_transposed());
     find(checkpoint, weight).map_or(Ok(None), read)
 }

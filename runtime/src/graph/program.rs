@@ -176,7 +176,9 @@ impl<'a> Family<'a> {
             untied: checkpoint.changes().untied.clone(),
         };
         if let Some(scheme) = family.quantization.scheme() {
-            let blocks = scheme.formats().map(|format| format.block_columns().min(Tiled::COLUMNS));
+            let blocks = scheme
+                .formats()
+                .map(|format| format.block_columns().min(Tiled::COLUMNS));
             family.granularity = Granularity {
                 axes: family.quantized_axes()?.into(),
                 block: blocks.fold(1, usize::max),

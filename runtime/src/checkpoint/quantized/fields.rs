@@ -5,7 +5,10 @@
 pub(super) enum Step {
     By(usize),
     /// Neighbours share an I32, and such words are `stride` fields apart.
-    InWords { per_word: usize, stride: usize },
+    InWords {
+        per_word: usize,
+        stride: usize,
+    },
     /// A word holds the four even ones and then the four odd ones, as in AWQ.
     EvenFirst,
 }

@@ -13,8 +13,11 @@ use super::tensors::StoredTensor;
 use crate::core::{Error, FP8, Result};
 
 /// The endings of the tensors that hold a weight's codes, and what its own name has in their place.
-pub(super) const CODE_ENDINGS: [(&str, &str); 3] =
-    [(".qweight", ".weight"), (".weight_packed", ".weight"), ("_blocks", "")];
+pub(super) const CODE_ENDINGS: [(&str, &str); 3] = [
+    (".qweight", ".weight"),
+    (".weight_packed", ".weight"),
+    ("_blocks", ""),
+];
 
 /// Rows are counted through all its matrices, and its blocks run along its columns.
 #[derive(Clone)]
@@ -49,7 +52,10 @@ impl Grid {
     pub fn locate(self, element: usize) -> (usize, usize) {
         let Self { height, length, .. } = self;
         match self.is_swapped {
-            true => (element / (height * length) * height + element % height, element / height % length),
+            true => (
+                element / (height * length) * height + element % height,
+                element / height % length,
+            ),
             false => (element / length, element % length),
         }
     }
@@ -83,7 +89,10 @@ impl Checkpoint {
         tensor: StoredTensor<'a>,
         transposed: bool,
     ) -> Result<Option<QuantizedTensor<'a>>> {
-        let schemes = self.scheme().into_iter().flat_map(|scheme| scheme.candidates(name));
+        let schemes = self
+            .scheme()
+            .into_iter()
+            .flat_map(|scheme| scheme.candidates(name));
         let mut attempts = schemes
             .filter(|&scheme| containers::holds(scheme, tensor))
             .map(|scheme| containers::read(self, scheme, (name, tensor), transposed));
@@ -96,16 +105,24 @@ impl Checkpoint {
     /// AWQ divides the activations of some architectures by scales of their own, which no model here does.
     pub(super) fn refuse_activation_scales(&self) -> Result<()> {
         let is_awq = |layer: LayerScheme| layer.container == Container::Awq;
-        if !self.scheme().is_some_and(|scheme| scheme.candidates("").any(is_awq)) {
+        if !self
+            .scheme()
+            .is_some_and(|scheme| scheme.candidates("").any(is_awq))
+        {
             return Ok(());
         }
-        let layers = self.tensor_names().filter_map(|name| name.strip_suffix(".scales"));
+        let layers = self
+            .tensor_names()
+            .filter_map(|name| name.strip_suffix(".scales"));
         let weightless = layers.filter(|layer| self.tensor(&format!("{layer}.weight")).is_none());
         let mut scales = weightless.filter_map(|layer| self.tensor(&format!("{layer}.scales")));
-        match scales.find(|scales| scales.shape.len() == 1 && scales.values().iter().any(|&it| it != 1.0)) {
-            Some(StoredTensor { file, name, .. }) => {
-                Err(Error::file(file, format!("`{name}` is AWQ's scaling of an activation, which is not implemented")))
-            }
+        match scales
+            .find(|scales| scales.shape.len() == 1 && scales.values().iter().any(|&it| it != 1.0))
+        {
+            Some(StoredTensor { file, name, .. }) => Err(Error::file(
+                file,
+                format!("`{name}` is AWQ's scaling of an activation, which is not implemented"),
+            )),
             None => Ok(()),
         }
     }
@@ -135,7 +152,8 @@ impl QuantizedTensor<'_> {
             1 => row,
             _ => row / height * height.div_ceil(rows) + row % height / rows,
         };
-        let scale = |scales: BlockScales| scales.at(row * scales.strides[0] + group * scales.strides[1]);
+        let scale =
+            |scales: BlockScales| scales.at(row * scales.strides[0] + group * scales.strides[1]);
         self.block_scales.map_or(1.0, scale)
     }
 
@@ -157,7 +175,10 @@ impl QuantizedTensor<'_> {
         if let Some(scales @ BlockScales { tensor, .. }) = self.block_scales {
             let mut values = (0..tensor.shape.iter().product()).map(|index| scales.at(index));
             if let Some(value) = values.find(|value| !value.is_finite()) {
-                return Err(Error::file(tensor.file, format!("the scale `{}` holds {value}", tensor.name)));
+                return Err(Error::file(
+                    tensor.file,
+                    format!("the scale `{}` holds {value}", tensor.name),
+                ));
             }
         }
         let format = self.scheme.format;
@@ -165,7 +186,8 @@ impl QuantizedTensor<'_> {
             return Ok(());
         };
         let groups = self.grid.length.div_ceil(format.block_columns());
-        let mut found = itertools::iproduct!(0..groups, 0..self.grid.height).map(|(group, row)| self.zero_point(row, group));
+        let mut found = itertools::iproduct!(0..groups, 0..self.grid.height)
+            .map(|(group, row)| self.zero_point(row, group));
         match found.find(|&zero_point| zero_point != format.middle()) {
             Some(found) => {
                 let cause = format!(

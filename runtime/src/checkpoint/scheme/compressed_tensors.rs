@@ -7,7 +7,13 @@ use crate::checkpoint::ConfigFile;
 use crate::core::{Format, Result};
 
 const PACKED: &str = "pack-quantized";
-const LAYOUTS: [&str; 5] = ["float-quantized", "naive-quantized", "dense", "mixed-precision", PACKED];
+const LAYOUTS: [&str; 5] = [
+    "float-quantized",
+    "naive-quantized",
+    "dense",
+    "mixed-precision",
+    PACKED,
+];
 
 pub(super) fn read(section: &ConfigFile) -> Result<Scheme> {
     let layout = layout_of(section)?;
@@ -24,7 +30,9 @@ pub(super) fn read(section: &ConfigFile) -> Result<Scheme> {
         let Some(group) = groups.object(key)? else {
             continue;
         };
-        let weights = group.section("weights")?.ok_or_else(|| group.missing("weights", &[]))?;
+        let weights = group
+            .section("weights")?
+            .ok_or_else(|| group.missing("weights", &[]))?;
         let layer = match layout_of(&group)?.or_else(|| layout.clone()).as_deref() {
             Some(PACKED) => of_integers(&group, &weights),
             _ => of_fp8(&group, &weights),
@@ -39,15 +47,22 @@ pub(super) fn read(section: &ConfigFile) -> Result<Scheme> {
 
 fn layout_of(section: &ConfigFile) -> Result<Option<String>> {
     match section.get::<String>("format")? {
-        Some(layout) if !LAYOUTS.contains(&&*layout) => {
-            Err(refusal(section, "format", &format!("compressed-tensors, {layout}")))
-        }
+        Some(layout) if !LAYOUTS.contains(&&*layout) => Err(refusal(
+            section,
+            "format",
+            &format!("compressed-tensors, {layout}"),
+        )),
         layout => Ok(layout),
     }
 }
 
 /// A target is a pattern, a class such as `Linear`, or a layer's name.
-fn add_targets(scheme: &mut Scheme, section: &ConfigFile, key: &str, layer: Option<LayerScheme>) -> Result<()> {
+fn add_targets(
+    scheme: &mut Scheme,
+    section: &ConfigFile,
+    key: &str,
+    layer: Option<LayerScheme>,
+) -> Result<()> {
     for target in section.get::<Vec<String>>(key)?.unwrap_or_default() {
         if let Some(pattern) = target.strip_prefix("re:") {
             scheme.add_pattern((section, key), &format!("^(?:{pattern})"), layer)?;
@@ -61,7 +76,11 @@ fn add_targets(scheme: &mut Scheme, section: &ConfigFile, key: &str, layer: Opti
 }
 
 fn expect_strategy(numbers: &ConfigFile, strategies: &[&str]) -> Result<()> {
-    expect(numbers, "strategy", &Vec::from_iter(strategies.iter().copied().map(Value::from)))
+    expect(
+        numbers,
+        "strategy",
+        &Vec::from_iter(strategies.iter().copied().map(Value::from)),
+    )
 }
 
 fn of_integers(group: &ConfigFile, weights: &ConfigFile) -> Result<LayerScheme> {
@@ -72,7 +91,9 @@ fn of_integers(group: &ConfigFile, weights: &ConfigFile) -> Result<LayerScheme> 
     let format = integers(weights, "num_bits", -1, !is_symmetric)?;
     let scattering = [json!("group"), json!("dynamic"), json!(true)];
     Ok(LayerScheme {
-        has_act_order: weights.json("actorder").is_some_and(|order| scattering.contains(order)),
+        has_act_order: weights
+            .json("actorder")
+            .is_some_and(|order| scattering.contains(order)),
         ..LayerScheme::weights_only(format, Container::PackQuantized)
     })
 }

@@ -34,7 +34,11 @@ pub(super) fn fp8(section: &ConfigFile) -> Result<Scheme> {
         true => InputScale::Static,
         false => InputScale::Dynamic,
     };
-    Scheme::uniform(LayerScheme::of_floats(format, Some(inputs))).without(section, &[NOT_CONVERTED, "ignored_layers"], words)
+    Scheme::uniform(LayerScheme::of_floats(format, Some(inputs))).without(
+        section,
+        &[NOT_CONVERTED, "ignored_layers"],
+        words,
+    )
 }
 
 pub(super) fn model_opt(section: &ConfigFile) -> Result<Scheme> {
@@ -44,12 +48,16 @@ pub(super) fn model_opt(section: &ConfigFile) -> Result<Scheme> {
         let layers = layers.ok_or_else(|| section.missing("quantized_layers", &[]))?;
         for name in layers.keys() {
             let layer = layers.object(name)?.map(|it| model_opt_layer(&it));
-            scheme.named.insert(name.into(), layer.transpose()?.flatten());
+            scheme
+                .named
+                .insert(name.into(), layer.transpose()?.flatten());
         }
     } else {
         scheme.usual = model_opt_layer(section)?;
     }
-    scheme.without(section, &["exclude_modules", "ignore"], |name| format!("^{}$", glob(name)))
+    scheme.without(section, &["exclude_modules", "ignore"], |name| {
+        format!("^{}$", glob(name))
+    })
 }
 
 fn model_opt_layer(section: &ConfigFile) -> Result<Option<LayerScheme>> {
@@ -63,7 +71,10 @@ fn model_opt_layer(section: &ConfigFile) -> Result<Option<LayerScheme>> {
     if format == Format::NVFP4 {
         expect(section, "group_size", &[json!(format.block_columns())])?;
     }
-    Ok(Some(LayerScheme::of_floats(format, Some(InputScale::Static))))
+    Ok(Some(LayerScheme::of_floats(
+        format,
+        Some(InputScale::Static),
+    )))
 }
 
 /// transformers quantises only experts.
@@ -84,7 +95,11 @@ pub(super) fn awq(section: &ConfigFile) -> Result<Scheme> {
         return Err(refusal(section, "backend", "llm-awq"));
     }
     let format = integers(section, "bits", USUAL_GROUP, true)?;
-    Scheme::uniform(LayerScheme::weights_only(format, Container::Awq)).without(section, &[NOT_CONVERTED], words)
+    Scheme::uniform(LayerScheme::weights_only(format, Container::Awq)).without(
+        section,
+        &[NOT_CONVERTED],
+        words,
+    )
 }
 
 /// GPTQModel's `dynamic` has patterns that leave layers out, after `-:`, or that change their settings.
@@ -97,8 +112,13 @@ pub(super) fn gptq(section: &ConfigFile) -> Result<Scheme> {
         let (pattern, layer) = match (key.strip_prefix("-:"), dynamic.object(key)) {
             (Some(pattern), _) => (pattern, None),
             (None, changes) => {
-                let settings = changes?.into_iter().fold(section.clone(), ConfigFile::updated);
-                (key.strip_prefix("+:").unwrap_or(key), Some(gptq_layer(&settings)?))
+                let settings = changes?
+                    .into_iter()
+                    .fold(section.clone(), ConfigFile::updated);
+                (
+                    key.strip_prefix("+:").unwrap_or(key),
+                    Some(gptq_layer(&settings)?),
+                )
             }
         };
         scheme.add_pattern((section, "dynamic"), &format!("^(?:{pattern})"), layer)?;

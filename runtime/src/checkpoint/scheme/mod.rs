@@ -14,7 +14,8 @@ use super::config::ConfigFile;
 use super::files::QUANTIZATION_CONFIG;
 use crate::core::{Error, Format, Result};
 
-const IMPLEMENTED: &str = "FP8, ModelOpt's NVFP4, MXFP4, AWQ, GPTQ and compressed-tensors' packed integers are";
+const IMPLEMENTED: &str =
+    "FP8, ModelOpt's NVFP4, MXFP4, AWQ, GPTQ and compressed-tensors' packed integers are";
 
 /// A layer's own name decides first, and then the first pattern that matches it. `None` leaves it unquantised.
 #[derive(Clone, Debug, Default)]
@@ -54,7 +55,9 @@ pub(crate) enum Container {
     Blocks,
     Awq,
     /// The first version stores each zero point less one.
-    Gptq { is_v1: bool },
+    Gptq {
+        is_v1: bool,
+    },
     /// compressed-tensors'.
     PackQuantized,
 }
@@ -63,31 +66,50 @@ impl LayerScheme {
     /// The group of each column, for random weights in act-order.
     pub fn scattered_groups(self, columns: usize) -> Option<Vec<u32>> {
         let groups = columns.div_ceil(self.format.block_columns());
-        self.has_act_order.then(|| (0..columns).map(|column| (column % groups) as u32).collect())
+        self.has_act_order.then(|| {
+            (0..columns)
+                .map(|column| (column % groups) as u32)
+                .collect()
+        })
     }
 
     fn of_floats(format: Format, inputs: Option<InputScale>) -> Self {
-        Self { format, inputs, container: Container::Weight, has_act_order: false }
+        Self {
+            format,
+            inputs,
+            container: Container::Weight,
+            has_act_order: false,
+        }
     }
 
     fn weights_only(format: Format, container: Container) -> Self {
-        Self { container, ..Self::of_floats(format, None) }
+        Self {
+            container,
+            ..Self::of_floats(format, None)
+        }
     }
 }
 
 impl Scheme {
     pub fn of_conversion() -> Self {
         let usual = LayerScheme::of_floats(Format::FP8, Some(InputScale::Dynamic));
-        Self { all: vec![usual], ..Self::uniform(usual) }
+        Self {
+            all: vec![usual],
+            ..Self::uniform(usual)
+        }
     }
 
     fn uniform(usual: LayerScheme) -> Self {
-        Self { usual: Some(usual), ..Self::default() }
+        Self {
+            usual: Some(usual),
+            ..Self::default()
+        }
     }
 
     /// ModelOpt may describe a `folder` in a file of its own.
     pub(super) fn read(config: &ConfigFile, folder: Option<&Path>) -> Result<Option<Self>> {
-        let own = folder.map(|folder| ConfigFile::open_if_present(&folder.join(QUANTIZATION_CONFIG)));
+        let own =
+            folder.map(|folder| ConfigFile::open_if_present(&folder.join(QUANTIZATION_CONFIG)));
         let mut scheme = if let Some(own) = own.transpose()?.flatten() {
             makers::model_opt(&own.section("quantization")?.unwrap_or(own))?
         } else if let Some(section) = Self::section_of(config)? {
@@ -106,7 +128,10 @@ impl Scheme {
             return Ok(None);
         };
         let patterns = scheme.patterns.iter().map(|(_, layer)| layer);
-        let all = [&scheme.usual].into_iter().chain(patterns).chain(scheme.named.values());
+        let all = [&scheme.usual]
+            .into_iter()
+            .chain(patterns)
+            .chain(scheme.named.values());
         scheme.all = all.flatten().copied().unique().collect();
         Ok(Some(scheme).filter(|scheme| !scheme.all.is_empty()))
     }
@@ -125,7 +150,10 @@ impl Scheme {
 
     /// As in `fp8 and int4`.
     pub fn name(&self) -> String {
-        self.formats().map(|format| format.to_string()).unique().join(" and ")
+        self.formats()
+            .map(|format| format.to_string())
+            .unique()
+            .join(" and ")
     }
 
     /// That of the layer with this weight, going by names alone.
@@ -143,18 +171,32 @@ impl Scheme {
     /// What a stored tensor may be in, the likeliest first. Makers match names in different ways, and against
     /// those of modules, so the tensors have the last word.
     pub(super) fn candidates(&self, tensor: &str) -> impl Iterator<Item = LayerScheme> {
-        let named = (self.all.len() > 1).then(|| self.of_weight(tensor)).flatten();
+        let named = (self.all.len() > 1)
+            .then(|| self.of_weight(tensor))
+            .flatten();
         named.into_iter().chain(self.all.iter().copied())
     }
 
-    fn add_pattern(&mut self, (section, key): (&ConfigFile, &str), regex: &str, layer: Option<LayerScheme>) -> Result<()> {
-        let pattern = Regex::new(regex).map_err(|cause| section.error_at(key, &format!("has the pattern {regex:?}: {cause}")))?;
+    fn add_pattern(
+        &mut self,
+        (section, key): (&ConfigFile, &str),
+        regex: &str,
+        layer: Option<LayerScheme>,
+    ) -> Result<()> {
+        let pattern = Regex::new(regex).map_err(|cause| {
+            section.error_at(key, &format!("has the pattern {regex:?}: {cause}"))
+        })?;
         self.patterns.push((pattern, layer));
         Ok(())
     }
 
     /// Leaves out the layers that the first of these keys lists.
-    fn without(mut self, section: &ConfigFile, keys: &[&str], regex: impl Fn(&str) -> String) -> Result<Self> {
+    fn without(
+        mut self,
+        section: &ConfigFile,
+        keys: &[&str],
+        regex: impl Fn(&str) -> String,
+    ) -> Result<Self> {
         let (key, names) = section.first::<Vec<String>>(keys)?.unwrap_or_default();
         for name in names {
             self.add_pattern((section, key), &regex(&name), None)?;
@@ -164,7 +206,8 @@ impl Scheme {
 }
 
 fn refusal(section: &ConfigFile, key: &str, name: &str) -> Error {
-    let cause = format!("says the weights are quantised ({name}), which is not implemented; {IMPLEMENTED}");
+    let cause =
+        format!("says the weights are quantised ({name}), which is not implemented; {IMPLEMENTED}");
     section.error_at(key, &cause)
 }
 
@@ -180,7 +223,12 @@ fn expect(section: &ConfigFile, key: &str, allowed: &[Value]) -> Result<()> {
 }
 
 /// The format of integers whose width is under `bits_key`. A group size of -1 stands for a whole row.
-fn integers(section: &ConfigFile, bits_key: &str, usual_group: i64, has_zero_points: bool) -> Result<Format> {
+fn integers(
+    section: &ConfigFile,
+    bits_key: &str,
+    usual_group: i64,
+    has_zero_points: bool,
+) -> Result<Format> {
     expect(section, bits_key, &[4.into(), 8.into()])?;
     let group_size = match section.get("group_size")?.unwrap_or(usual_group) {
         -1 => Format::WHOLE_ROW,

@@ -2,8 +2,8 @@
 
 use super::{Replay, Run};
 use crate::core::{Format, Result, round_to_nvfp4};
-use crate::cpu::lanes::round;
 use crate::cpu::buffers::{Buffers, Rows};
+use crate::cpu::lanes::round;
 use crate::graph::ops::{Matmul, QuantizeInput, QuantizedInput};
 
 impl Run for QuantizeInput {
@@ -13,7 +13,10 @@ impl Run for QuantizeInput {
         let out = &mut outputs[0];
         for row in 0..x.rows {
             match self.out {
-                QuantizedInput::Fp8(rows) => rows.packed.quantize(x.row(row), scale, row, bytemuck::cast_slice_mut(out)),
+                QuantizedInput::Fp8(rows) => {
+                    rows.packed
+                        .quantize(x.row(row), scale, row, bytemuck::cast_slice_mut(out))
+                }
                 QuantizedInput::Nvfp4(_) => {
                     let out = &mut out[row * x.width..][..x.width];
                     out.copy_from_slice(x.row(row));

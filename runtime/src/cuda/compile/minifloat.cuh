@@ -6,7 +6,8 @@ struct fp8 {
     u8 bits;
 };
 
-// A kernel that is given a format has its ELEMENT, its BLOCK_SCALE and HAS_ROW_SCALES; see `core/format.rs`.
+// A kernel that is given a format has its ELEMENT, its BLOCK_SCALE and HAS_ROW_SCALES; see
+// `core/format.rs`.
 enum ElementType { PLAIN, E4M3, E2M1, INT4 };
 enum ScaleType { NO_SCALE, FLOAT_SCALE, E4M3_SCALE, E8M0_SCALE };
 

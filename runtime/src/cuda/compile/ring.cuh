@@ -38,7 +38,9 @@ struct Barrier {
 
     // Arrives for this thread, once the copies that it has started with `start_copy` have ended.
     DEVICE void arrive_after_copies() {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+        asm volatile(
+            "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+            : "memory");
     }
 
     // Waits for the end of an even or odd lap. Lap -1 has ended from the start.
@@ -98,20 +100,26 @@ struct Ring {
     }
 };
 
-// The warpgroups that multiply take the registers that the one that copies gives up, down to `LEFT`.
+// The warpgroups that multiply take the registers that the one that copies gives up, down to
+// `LEFT`.
 template <int LEFT = 40>
-DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - LEFT) / 2)); }
+DEVICE void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - LEFT) / 2));
+}
 
 template <int LEFT = 40>
-DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT)); }
+DEVICE void give_up_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LEFT));
+}
 
 DEVICE int own_warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_THREADS, 0); }
 
-// The same lane of a whole warp each time. The compiler knows that `elect` picks only one, and so starts TMA's
-// copies without a loop over the lanes.
+// The same lane of a whole warp each time. The compiler knows that `elect` picks only one, and so
+// starts TMA's copies without a loop over the lanes.
 DEVICE bool is_elected() {
     u32 is_one;
-    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(is_one));
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+                 : "=r"(is_one));
     return is_one;
 }
 

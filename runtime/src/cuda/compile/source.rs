@@ -113,7 +113,9 @@ impl Source {
 
     /// `None` stands for elements of the run's type.
     pub fn format(self, format: Option<Format>) -> Self {
-        let element = format.map_or("PLAIN".into(), |format| format!("{:?}", format.element).to_uppercase());
+        let element = format.map_or("PLAIN".into(), |format| {
+            format!("{:?}", format.element).to_uppercase()
+        });
         let scale = format
             .and_then(Format::block_scale)
             .map_or("NO".into(), |scale| format!("{scale:?}").to_uppercase());

@@ -22,11 +22,14 @@ DEVICE void start_box(Line* to, const TensorMap& map, int column, int row, Barri
 template <bool READS_ONCE>
 DEVICE void start_run(void* to, const void* from, int bytes, Barrier& barrier) {
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+        "[%1], %2, [%3], %4;" ::"r"(shared_address(to)),
         "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(cache_policy<READS_ONCE>())
         : "memory");
 }
 
 // Whether this is the thread that feeds the first `WARPGROUPS`.
 template <int WARPGROUPS>
-DEVICE bool is_feeder() { return own_warp() == 4 * WARPGROUPS && is_elected(); }
+DEVICE bool is_feeder() {
+    return own_warp() == 4 * WARPGROUPS && is_elected();
+}

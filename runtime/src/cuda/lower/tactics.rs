@@ -123,7 +123,12 @@ impl fmt::Display for Tactic {
             Self::Stages(stages) => write!(f, "{stages} stages"),
             Self::Tiles(rows) => write!(f, "tiles of {rows}"),
             Self::Tiled(tiling) => tiling.fmt(f),
-            Self::Mixed(MixedTiling { tokens, width, splits, .. }) => write!(f, "tiles of {tokens} x {width}, split {splits} ways"),
+            Self::Mixed(MixedTiling {
+                tokens,
+                width,
+                splits,
+                ..
+            }) => write!(f, "tiles of {tokens} x {width}, split {splits} ways"),
             Self::Split(positions) => write!(f, "splits of {positions}"),
             Self::Keys(keys) => write!(f, "{keys} keys"),
             Self::WithoutTma => f.write_str("without TMA"),

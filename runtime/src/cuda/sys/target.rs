@@ -26,7 +26,11 @@ pub(crate) struct Target {
 impl Target {
     /// The card that launches are chosen for. They are still compiled for this one.
     pub fn as_simulated(self) -> Self {
-        let sm = if Simulated::Ampere.is_on() { 80 } else { self.sm };
+        let sm = if Simulated::Ampere.is_on() {
+            80
+        } else {
+            self.sm
+        };
         Self { sm, ..self }
     }
 

@@ -26,7 +26,11 @@ pub(super) fn fill(
         Layout::Tiled(tiled) => fill_tiles(&slices, tiled, out),
     }
     if expert == weight_buffer.experts().start {
-        write_f32(out, layout.input_scale_at(), input_scale(checkpoint, weight_buffer, &slices)?);
+        write_f32(
+            out,
+            layout.input_scale_at(),
+            input_scale(checkpoint, weight_buffer, &slices)?,
+        );
     }
     Ok(())
 }
@@ -45,16 +49,23 @@ fn fill_fp8(slices: &[Slice], packed: Packed, out: &mut [u8]) {
             .flat_map(|slice| slice.rows.iter().map(move |&start| (slice, start))),
     );
     out[packed.block_scales_at()..].fill(0);
-    let tasks = out[..packed.block_scales_at()].par_chunks_mut(packed.width).zip(&rows);
+    let tasks = out[..packed.block_scales_at()]
+        .par_chunks_mut(packed.width)
+        .zip(&rows);
     let row_scales: Vec<f32> = (tasks.with_min_len(TASK_BYTES.div_ceil(packed.width)))
         .map(|(out, &(slice, start))| fill_fp8_row(slice, start, out))
         .collect();
     let Some(block) = packed.format.block else {
-        return out[packed.row_scales_at()..packed.input_scale_at()].copy_from_slice(bytemuck::cast_slice(&row_scales));
+        return out[packed.row_scales_at()..packed.input_scale_at()]
+            .copy_from_slice(bytemuck::cast_slice(&row_scales));
     };
-    let scales = out[packed.block_scales_at()..packed.row_scales_at()].chunks_mut(packed.scale_pitch());
+    let scales =
+        out[packed.block_scales_at()..packed.row_scales_at()].chunks_mut(packed.scale_pitch());
     for (scales, &(slice, start)) in scales.zip(rows.iter().step_by(packed.block_rows)) {
-        let firsts = slice.columns.iter().flat_map(|run| run.clone().step_by(block.columns));
+        let firsts = slice
+            .columns
+            .iter()
+            .flat_map(|run| run.clone().step_by(block.columns));
         for (first, at) in firsts.zip((0..).step_by(size_of::<f32>())) {
             let values = quantized(slice);
             let (row, column) = values.locate(start + first);
@@ -80,7 +91,10 @@ fn fill_fp8_row(slice: &Slice, start: usize, mut out: &mut [u8]) -> f32 {
 
 /// Merged layers have the same columns and groups, so those of the first row serve for all.
 fn fill_tiles<'s, 'a>(slices: &'s [Slice<'a>], tiled: Tiled, out: &mut [u8]) {
-    let first = slices.iter().find(|slice| !slice.rows.is_empty()).expect("a matrix without rows has no bytes");
+    let first = slices
+        .iter()
+        .find(|slice| !slice.rows.is_empty())
+        .expect("a matrix without rows has no bytes");
     let start = first.rows[0];
     let held = first.columns.iter().cloned().flatten();
     let held = Vec::from_iter(held.map(|at| quantized(first).locate(start + at).1));
@@ -88,16 +102,35 @@ fn fill_tiles<'s, 'a>(slices: &'s [Slice<'a>], tiled: Tiled, out: &mut [u8]) {
     let order = columns::order(tiled, &groups);
     // A filler meets an input of zero, so any column serves for it.
     let sources = Vec::from_iter(order.iter().map(|&column| column.max(0) as usize));
-    let block_groups = Vec::from_iter(sources.iter().step_by(tiled.block_columns).map(|&it| groups[it] as usize));
-    let places_in = |slice: &Slice| Vec::from_iter(sources.iter().map(|&it| quantized(slice).place_of(held[it])));
+    let block_groups = Vec::from_iter(
+        sources
+            .iter()
+            .step_by(tiled.block_columns)
+            .map(|&it| groups[it] as usize),
+    );
+    let places_in = |slice: &Slice| {
+        Vec::from_iter(
+            sources
+                .iter()
+                .map(|&it| quantized(slice).place_of(held[it])),
+        )
+    };
     let places = Vec::from_iter(slices.iter().map(places_in));
-    let of_slice = |(slice, places): (&'s Slice<'a>, _)| slice.rows.iter().map(move |&start| (quantized(slice), start, places));
+    let of_slice = |(slice, places): (&'s Slice<'a>, _)| {
+        slice
+            .rows
+            .iter()
+            .map(move |&start| (quantized(slice), start, places))
+    };
     let rows = Vec::from_iter(slices.iter().zip(&places).flat_map(of_slice));
 
     let (strips, rest) = out.split_at_mut(tiled.row_scales_at());
     rest.fill(0);
     let scales = rest.par_chunks_mut(Tiled::ROWS * size_of::<f32>());
-    let tasks = strips.par_chunks_mut(tiled.strip_bytes()).zip(scales).zip(rows.par_chunks(Tiled::ROWS));
+    let tasks = strips
+        .par_chunks_mut(tiled.strip_bytes())
+        .zip(scales)
+        .zip(rows.par_chunks(Tiled::ROWS));
     tasks.for_each(|((strip, scales), rows)| {
         strip.fill(0);
         let mut read = tiled.empty_row();
@@ -109,11 +142,16 @@ fn fill_tiles<'s, 'a>(slices: &'s [Slice<'a>], tiled: Tiled, out: &mut [u8]) {
                 read.zero_points[block] = values.zero_point(row, group);
             }
             read.row_scale = values.row_scale(row);
-            write_f32(scales, index * size_of::<f32>(), tiled.write_row(index, &mut read, strip));
+            write_f32(
+                scales,
+                index * size_of::<f32>(),
+                tiled.write_row(index, &mut read, strip),
+            );
         }
     });
     if tiled.is_reordered {
-        out[tiled.order_at()..][..size_of_val(&order[..])].copy_from_slice(bytemuck::cast_slice(&order));
+        out[tiled.order_at()..][..size_of_val(&order[..])]
+            .copy_from_slice(bytemuck::cast_slice(&order));
     }
 }
 

@@ -46,14 +46,19 @@ impl QuantizedValues<'_> {
     }
 
     pub fn group(&self, column: usize) -> usize {
-        self.groups().map_or(column / self.format().block_columns(), |all| all[column] as usize)
+        self.groups()
+            .map_or(column / self.format().block_columns(), |all| {
+                all[column] as usize
+            })
     }
 
     /// The FP8 values from this element on.
     pub fn copy(&self, element: usize, out: &mut [u8]) {
         match self {
             Self::Stored(tensor) => out.copy_from_slice(&tensor.bytes_from(element)[..out.len()]),
-            Self::Random(random) => (element..).zip(out).for_each(|(index, out)| *out = random.code(index)),
+            Self::Random(random) => (element..)
+                .zip(out)
+                .for_each(|(index, out)| *out = random.code(index)),
         }
     }
 
@@ -70,7 +75,9 @@ impl QuantizedValues<'_> {
             Self::Stored(tensor) => tensor.codes(row, places, out),
             Self::Random(random) => {
                 let first = row * random.grid.length;
-                out.iter_mut().zip(places).for_each(|(out, place)| *out = random.code(first + place));
+                out.iter_mut()
+                    .zip(places)
+                    .for_each(|(out, place)| *out = random.code(first + place));
             }
         }
     }
@@ -107,7 +114,9 @@ impl QuantizedValues<'_> {
         let ((row, column), mut code) = (self.locate(element), [0]);
         self.codes(row, &[self.place_of(column)], &mut code);
         let group = self.group(column);
-        self.format().decode(code[0], self.zero_point(row, group)) * self.block_scale(row, group) * self.row_scale(row)
+        self.format().decode(code[0], self.zero_point(row, group))
+            * self.block_scale(row, group)
+            * self.row_scale(row)
     }
 }
 
@@ -115,10 +124,24 @@ impl RandomCodes {
     pub fn new(weight: &Weight, scheme: LayerScheme, seed: u64, spread: f32) -> Self {
         let (format, shape) = (scheme.format, weight.stored_shape());
         let is_swapped = weight.is_transposed() && format.element != Element::E4M3;
-        let length = if is_swapped { shape[0] } else { shape[shape.len() - 1] };
+        let length = if is_swapped {
+            shape[0]
+        } else {
+            shape[shape.len() - 1]
+        };
         let height = shape.iter().product::<usize>() / length;
-        let grid = Grid { height, length, is_swapped };
-        Self { format, grid, groups: scheme.scattered_groups(length), seed, spread }
+        let grid = Grid {
+            height,
+            length,
+            is_swapped,
+        };
+        Self {
+            format,
+            grid,
+            groups: scheme.scattered_groups(length),
+            seed,
+            spread,
+        }
     }
 
     #[inline(always)]
@@ -126,27 +149,44 @@ impl RandomCodes {
         let bits = || mix(self.seed, index as u64) >> 32;
         let codes = 1 << self.format.bits();
         match self.format.element {
-            Element::E4M3 => FP8.encode(2.0 * FP8.largest * (uniform(self.seed, index as u64) - 0.5)),
+            Element::E4M3 => {
+                FP8.encode(2.0 * FP8.largest * (uniform(self.seed, index as u64) - 0.5))
+            }
             // The least code has no opposite, and would give the weights a mean.
-            Element::Int4 | Element::Int8 if !self.format.has_zero_points => (1 + ((bits() * (codes - 1)) >> 32)) as u8,
+            Element::Int4 | Element::Int8 if !self.format.has_zero_points => {
+                (1 + ((bits() * (codes - 1)) >> 32)) as u8
+            }
             _ => ((bits() * codes) >> 32) as u8,
         }
     }
 
     fn block_scale(&self, row: usize, group: usize) -> f32 {
         let Self { format, spread, .. } = *self;
-        let gain = 0.5 + uniform(!self.seed, (row / format.block_rows() * self.grid.length + group) as u64);
+        let gain = 0.5
+            + uniform(
+                !self.seed,
+                (row / format.block_rows() * self.grid.length + group) as u64,
+            );
         match format.block_scale() {
             None => 1.0,
             Some(Scale::Float) => gain * spread / (2.0 * format.largest()),
             Some(Scale::E4M3) => FP8.round(gain * FP8.largest / 2.0, 1.0),
-            Some(Scale::E8M0) => (gain * spread / (2.0 * format.largest())).log2().round().exp2(),
+            Some(Scale::E8M0) => (gain * spread / (2.0 * format.largest()))
+                .log2()
+                .round()
+                .exp2(),
         }
     }
 
     fn zero_point(&self, row: usize, group: usize) -> u8 {
         let shift = match self.format.has_zero_points {
-            true => mix(self.seed.rotate_left(16), (row * self.grid.length + group) as u64) as u8 % 4,
+            true => {
+                mix(
+                    self.seed.rotate_left(16),
+                    (row * self.grid.length + group) as u64,
+                ) as u8
+                    % 4
+            }
             false => 2,
         };
         self.format.middle() - 2 + shift

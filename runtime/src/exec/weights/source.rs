@@ -40,7 +40,10 @@ impl<'a> WeightSource<'a> {
             );
             source.unread = matching::check(checkpoint, weights.iter())?;
             let fault = |weight| Values::stored(checkpoint, weight).err();
-            weights.par_iter().find_map_first(fault).map_or(Ok(()), Err)?;
+            weights
+                .par_iter()
+                .find_map_first(fault)
+                .map_or(Ok(()), Err)?;
         }
         if show_progress {
             let template = "loading weights {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}";
@@ -59,9 +62,11 @@ impl<'a> WeightSource<'a> {
         match weight_buffer.layout() {
             Some(layout) => {
                 let experts = weight_buffer.experts().into_par_iter().skip(first);
-                experts.zip(out.par_chunks_mut(layout.bytes().max(1))).try_for_each(|(expert, out)| {
-                    packing::fill(self.checkpoint, weight_buffer, expert, layout, out)
-                })?;
+                experts
+                    .zip(out.par_chunks_mut(layout.bytes().max(1)))
+                    .try_for_each(|(expert, out)| {
+                        packing::fill(self.checkpoint, weight_buffer, expert, layout, out)
+                    })?;
             }
             None => self.read_rows(weight_buffer, first, out)?,
         }
@@ -86,18 +91,24 @@ impl<'a> WeightSource<'a> {
             tasks.push((expert, part, first, filled));
             (first, out) = (first.saturating_sub(part.rows()), rest);
         }
-        tasks.into_par_iter().try_for_each(|(expert, part, first, filled)| {
-            match part {
-                _ if filled.is_empty() => {}
-                Part::Stored(weight) => Slice::new(self.checkpoint, weight_buffer, weight, expert)?
+        tasks
+            .into_par_iter()
+            .try_for_each(|(expert, part, first, filled)| {
+                match part {
+                    _ if filled.is_empty() => {}
+                    Part::Stored(weight) => Slice::new(
+                        self.checkpoint,
+                        weight_buffer,
+                        weight,
+                        expert,
+                    )?
                     .fill(first, weight_buffer.dtype, row_bytes, filled),
-                Part::Zeros(_) => filled.fill(0),
-                Part::Constant(bits) => {
-                    filled.copy_from_slice(&bytemuck::cast_slice(&bits[first..])[..filled.len()])
+                    Part::Zeros(_) => filled.fill(0),
+                    Part::Constant(bits) => filled
+                        .copy_from_slice(&bytemuck::cast_slice(&bits[first..])[..filled.len()]),
                 }
-            }
-            Ok(())
-        })
+                Ok(())
+            })
     }
 }
 

@@ -46,7 +46,9 @@ impl<'a> Values<'a> {
         };
         let seed = hasher.finish();
         match scheme {
-            Some(scheme) => Self::Quantized(QuantizedValues::Random(RandomCodes::new(weight, scheme, seed, spread))),
+            Some(scheme) => Self::Quantized(QuantizedValues::Random(RandomCodes::new(
+                weight, scheme, seed, spread,
+            ))),
             None => Self::Random { seed, mean, spread },
         }
     }

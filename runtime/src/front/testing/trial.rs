@@ -38,7 +38,8 @@ impl<'a> Trial<'a> {
                 model: model.into(),
                 rank,
                 dtype: Dtype::F32,
-                quantization: Quantization::new(checkpoint, &Options::default(), Dtype::F32)?.into(),
+                quantization: Quantization::new(checkpoint, &Options::default(), Dtype::F32)?
+                    .into(),
                 drafts: false,
                 last_pass: None,
             };

@@ -143,7 +143,11 @@ impl Weight {
         let (dimension, (rows, columns)) = (1 - self.output_dimension?, self.rows_and_columns());
         let length = self.stored_shape[1];
         let places = places(self.offset, &columns, &self.strides[rows.len()..]).into_iter();
-        Some(places.map(|place| [place / length, place % length][dimension]).collect())
+        Some(
+            places
+                .map(|place| [place / length, place % length][dimension])
+                .collect(),
+        )
     }
 
     fn elements(&self) -> Elements<'_> {

@@ -78,7 +78,10 @@ impl Recorder {
     /// Several layers of one input, as one matmul unless they are quantised differently. Partial sums
     /// where the input is split.
     pub fn linear<const N: usize>(&self, x: Tensor, layers: [&Linear; N]) -> Result<[Tensor; N]> {
-        if self.quantization.can_merge(&layers.map(|layer| &layer.weight)) {
+        if self
+            .quantization
+            .can_merge(&layers.map(|layer| &layer.weight))
+        {
             return self.multiply(x, 0, layers, Role::Ordinary);
         }
         let mut outputs = [x; N];

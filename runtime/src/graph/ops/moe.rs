@@ -144,7 +144,12 @@ impl Recorder {
         if matches!(layout, Some(Layout::Tiled(tiled)) if tiled.is_reordered) {
             let out = self.new_matrix(matmul.out.rows, pitch, self.dtype);
             let routing = self.within.map(|within| within.routing);
-            self.push(Op::Permute(Permute { x: matmul.x, weight: matmul.weight, routing, out }));
+            self.push(Op::Permute(Permute {
+                x: matmul.x,
+                weight: matmul.weight,
+                routing,
+                out,
+            }));
             matmul.x = out;
         }
         // Only cuBLASLt and the streaming kernel read rows that start anywhere.

@@ -5,7 +5,9 @@ use super::Context;
 use crate::checkpoint::InputScale;
 use crate::core::{Dtype, Layout, Packed};
 use crate::graph::Record;
-use crate::graph::ops::{GroupedMatmul, Matmul, Op, QuantizeInput, QuantizedInput, QuantizedRows, Routing};
+use crate::graph::ops::{
+    GroupedMatmul, Matmul, Op, QuantizeInput, QuantizedInput, QuantizedRows, Routing,
+};
 use crate::graph::quantization::Quantization;
 
 pub(super) fn run(
@@ -29,7 +31,13 @@ pub(super) fn run(
             _ => continue,
         };
         let added = &mut added[matmul.x.buffer];
-        match input_of(matmul, tokens > Routing::LEAST_TILE, quantization, record, added) {
+        match input_of(
+            matmul,
+            tokens > Routing::LEAST_TILE,
+            quantization,
+            record,
+            added,
+        ) {
             Some(QuantizedInput::Fp8(rows)) => matmul.quantized = Some(rows),
             Some(QuantizedInput::Nvfp4(rows)) => matmul.x = rows,
             None => {}
@@ -60,21 +68,32 @@ fn input_of(
     added: &mut Vec<QuantizeInput>,
 ) -> Option<QuantizedInput> {
     let (x, quantized) = (matmul.x, record.weight_buffers[matmul.weight].quantized?);
-    let (layout, format, inputs) = (quantized.layout?, quantized.scheme.format, quantized.scheme.inputs?);
+    let (layout, format, inputs) = (
+        quantized.layout?,
+        quantized.scheme.format,
+        quantized.scheme.inputs?,
+    );
     if !quantization.quantizes_input(format, has_many_rows) {
         return None;
     }
     let scale = (inputs == InputScale::Static).then_some(matmul.weight);
-    if let Some(same) = added.iter().find(|op| (op.x, op.scale, op.out.format()) == (x, scale, format)) {
+    if let Some(same) = added
+        .iter()
+        .find(|op| (op.x, op.scale, op.out.format()) == (x, scale, format))
+    {
         return Some(same.out);
     }
     let out = match layout {
         Layout::Packed(_) => {
             let packed = Packed::of_tokens(format, x.rows, x.width);
-            let buffer = record.allocate(1, packed.bytes() / size_of::<f32>(), Dtype::F32).buffer;
+            let buffer = record
+                .allocate(1, packed.bytes() / size_of::<f32>(), Dtype::F32)
+                .buffer;
             QuantizedInput::Fp8(QuantizedRows { buffer, packed })
         }
-        Layout::Tiled(tiled) => QuantizedInput::Nvfp4(record.allocate(x.rows, x.width, tiled.dtype)),
+        Layout::Tiled(tiled) => {
+            QuantizedInput::Nvfp4(record.allocate(x.rows, x.width, tiled.dtype))
+        }
     };
     added.push(QuantizeInput { x, scale, out });
     Some(out)

@@ -10,23 +10,46 @@ pub(crate) const FILLER: i32 = -1;
 
 /// The group of each of these columns. Without `indices`, groups are runs of neighbours.
 pub(crate) fn groups_of(columns: &[usize], format: Format, indices: Option<&[u32]>) -> Vec<u32> {
-    let group = |&column: &usize| indices.map_or((column / format.block_columns()) as u32, |all| all[column]);
+    let group = |&column: &usize| {
+        indices.map_or((column / format.block_columns()) as u32, |all| all[column])
+    };
     columns.iter().map(group).collect()
 }
 
 /// The smallest layout that serves each expert's `groups`. It keeps the columns in their order if it can.
 pub(super) fn tiled(format: Format, dtype: Dtype, rows: usize, groups: &[Vec<u32>]) -> Tiled {
-    let in_order = |block_columns| Tiled { format, dtype, rows, width: groups[0].len(), block_columns, is_reordered: false };
-    let is_whole = |&block: &usize| groups.iter().flat_map(|it| it.chunks(block)).all(|it| it.iter().all_equal());
+    let in_order = |block_columns| Tiled {
+        format,
+        dtype,
+        rows,
+        width: groups[0].len(),
+        block_columns,
+        is_reordered: false,
+    };
+    let is_whole = |&block: &usize| {
+        groups
+            .iter()
+            .flat_map(|it| it.chunks(block))
+            .all(|it| it.iter().all_equal())
+    };
     if let Some(block) = BLOCKS.into_iter().find(is_whole) {
         return in_order(block);
     }
     let sizes = Vec::from_iter(groups.iter().map(|it| it.iter().counts()));
     let reordered = |block: usize| {
-        let widths = sizes.iter().map(|it| it.values().map(|size| size.next_multiple_of(block)).sum());
-        Tiled { width: widths.fold(0, usize::max), is_reordered: true, ..in_order(block) }
+        let widths = sizes
+            .iter()
+            .map(|it| it.values().map(|size| size.next_multiple_of(block)).sum());
+        Tiled {
+            width: widths.fold(0, usize::max),
+            is_reordered: true,
+            ..in_order(block)
+        }
     };
-    let smallest = BLOCKS.into_iter().map(reordered).min_by_key(|it| it.bytes());
+    let smallest = BLOCKS
+        .into_iter()
+        .map(reordered)
+        .min_by_key(|it| it.bytes());
     smallest.expect("there are blocks")
 }
 
@@ -63,9 +86,14 @@ mod tests {
         ] {
             let groups = groups_of(&Vec::from_iter(run), format, indices);
             let tiled = tiled(format, Dtype::Bf16, 4096, std::slice::from_ref(&groups));
-            assert_eq!((tiled.is_reordered, tiled.block_columns, tiled.width), expected);
+            assert_eq!(
+                (tiled.is_reordered, tiled.block_columns, tiled.width),
+                expected
+            );
             let order = order(tiled, &groups);
-            let real = |places: &[i32]| Vec::from_iter(places.iter().filter_map(|&it| usize::try_from(it).ok()));
+            let real = |places: &[i32]| {
+                Vec::from_iter(places.iter().filter_map(|&it| usize::try_from(it).ok()))
+            };
             assert!(real(&order).into_iter().sorted().eq(0..groups.len()));
             for block in order.chunks(tiled.block_columns) {
                 assert!(real(block).iter().map(|&column| groups[column]).all_equal());

@@ -36,27 +36,40 @@ impl Quantization {
             };
             Vec::from_iter(weights.iter().map(of_weight))
         };
-        let asked = held.clone().take(if goes_by_names { 1 } else { held.len() });
+        let asked = held
+            .clone()
+            .take(if goes_by_names { 1 } else { held.len() });
         let experts = Vec::from_iter(asked.map(of_expert));
         let are_alike = experts.iter().all(|layers| layers.iter().all_equal());
         let quantized = experts.iter().flatten().flatten().next().map(|first| {
             let is_like_first = |found: &&Found| {
-                (found.scheme.format, found.scheme.inputs) == (first.scheme.format, first.scheme.inputs)
+                (found.scheme.format, found.scheme.inputs)
+                    == (first.scheme.format, first.scheme.inputs)
             };
             let is_adapted = |(expert, weight): (usize, &&Weight)| {
-                !checkpoint.updates(&weight.of_expert(expert).name).is_empty()
+                !checkpoint
+                    .updates(&weight.of_expert(expert).name)
+                    .is_empty()
             };
             let may_pack = role != Role::Batched
                 && are_alike
                 && (self.converts || !held.clone().cartesian_product(weights).any(is_adapted));
-            let firsts: Option<Vec<&Found>> = experts.iter().map(|layers| layers[0].as_ref().filter(is_like_first)).collect();
+            let firsts: Option<Vec<&Found>> = experts
+                .iter()
+                .map(|layers| layers[0].as_ref().filter(is_like_first))
+                .collect();
             Quantized {
                 scheme: first.scheme,
                 is_converted: self.converts,
-                layout: firsts.filter(|_| may_pack).and_then(|it| self.layout(weights, held.start, &it)),
+                layout: firsts
+                    .filter(|_| may_pack)
+                    .and_then(|it| self.layout(weights, held.start, &it)),
             }
         });
-        Decision { are_alike, quantized }
+        Decision {
+            are_alike,
+            quantized,
+        }
     }
 
     /// As in published checkpoints, what is quantised is the body of the model.
@@ -65,7 +78,11 @@ impl Quantization {
         let is_listed = name.split('.').any(|word| word.parse::<usize>().is_ok());
         let suits = role == Role::Ordinary || role == Role::Batched && !self.converts;
         let scheme = scheme.of_weight(name).filter(|_| is_listed && suits)?;
-        Some(Found { scheme, groups: scheme.scattered_groups(weight.input_count()), runs_along_inputs: true })
+        Some(Found {
+            scheme,
+            groups: scheme.scattered_groups(weight.input_count()),
+            runs_along_inputs: true,
+        })
     }
 
     /// A faulty tensor is refused when the weights are checked.
@@ -74,24 +91,45 @@ impl Quantization {
         let tensor = matching::quantized(&self.checkpoint, &of_expert).ok()??;
         Some(Found {
             scheme: tensor.scheme,
-            runs_along_inputs: tensor.grid.is_swapped == weight.is_transposed() && tensor.grid.length == weight.input_count(),
+            runs_along_inputs: tensor.grid.is_swapped == weight.is_transposed()
+                && tensor.grid.length == weight.input_count(),
             groups: tensor.groups,
         })
     }
 
-    fn layout(&self, weights: &[&Weight], first_expert: usize, experts: &[&Found]) -> Option<Layout> {
+    fn layout(
+        &self,
+        weights: &[&Weight],
+        first_expert: usize,
+        experts: &[&Found],
+    ) -> Option<Layout> {
         let format = experts[0].scheme.format;
         match format.element {
             Element::E4M3 => {
-                let first = |weight: &&Weight| matching::for_expert(&self.checkpoint, weight, first_expert);
-                fit::packed(format, &Vec::from_iter(weights.iter().map(first)), self.converts).map(Layout::Packed)
+                let first =
+                    |weight: &&Weight| matching::for_expert(&self.checkpoint, weight, first_expert);
+                fit::packed(
+                    format,
+                    &Vec::from_iter(weights.iter().map(first)),
+                    self.converts,
+                )
+                .map(Layout::Packed)
             }
             Element::E2M1 | Element::Int4 if experts.iter().all(|it| it.runs_along_inputs) => {
-                let inputs = weights.iter().map(|it| it.stored_inputs()).all_equal_value().ok()??;
+                let inputs = weights
+                    .iter()
+                    .map(|it| it.stored_inputs())
+                    .all_equal_value()
+                    .ok()??;
                 let orders = experts.iter().map(|it| it.groups.as_deref()).dedup();
-                let groups = Vec::from_iter(orders.map(|it| columns::groups_of(&inputs, format, it)));
-                let rows = weights.iter().map(|it| Axis::held(&it.rows_and_columns().0)).sum();
-                (!inputs.is_empty()).then(|| Layout::Tiled(columns::tiled(format, self.dtype, rows, &groups)))
+                let groups =
+                    Vec::from_iter(orders.map(|it| columns::groups_of(&inputs, format, it)));
+                let rows = weights
+                    .iter()
+                    .map(|it| Axis::held(&it.rows_and_columns().0))
+                    .sum();
+                (!inputs.is_empty())
+                    .then(|| Layout::Tiled(columns::tiled(format, self.dtype, rows, &groups)))
             }
             Element::E2M1 | Element::Int4 | Element::Int8 => None,
         }

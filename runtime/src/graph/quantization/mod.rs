@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex};
 
 use self::layers::Decision;
 use crate::checkpoint::{Checkpoint, LayerScheme, Scheme};
-use crate::core::{Dtype, Element, Error, Format, Layout, Options, Quantize, QuantizeActivations, Result};
+use crate::core::{
+    Dtype, Element, Error, Format, Layout, Options, Quantize, QuantizeActivations, Result,
+};
 use crate::graph::matching;
 use crate::graph::model::{Axis, Weight};
 
@@ -105,10 +107,21 @@ impl Quantization {
 
     fn decision(&self, weights: &[&Weight], role: Role) -> Decision {
         let Some(scheme) = &self.scheme else {
-            return Decision { are_alike: true, quantized: None };
+            return Decision {
+                are_alike: true,
+                quantized: None,
+            };
         };
-        let decisions = || self.decisions.lock().expect("nothing panics under this lock");
-        let key = (weights.iter().copied().cloned().collect(), weights[0].experts, role);
+        let decisions = || {
+            self.decisions
+                .lock()
+                .expect("nothing panics under this lock")
+        };
+        let key = (
+            weights.iter().copied().cloned().collect(),
+            weights[0].experts,
+            role,
+        );
         if let Some(&known) = decisions().get(&key) {
             return known;
         }

@@ -1,12 +1,14 @@
 // Attention for one new token of each sequence, with its rotation and its cache write.
 //
-// A block serves a query head of one key head for each of its warps, over one split of the cached positions.
-// Each warp reads 16 positions at a time straight into tensor-core fragments, and the first of them
-// before the earlier kernels have ended. The new token never goes through the cache: it joins as
-// one more term when the warps' results are merged. The last split to finish merges the splits.
+// A block serves a query head of one key head for each of its warps, over one split of the cached
+// positions. Each warp reads 16 positions at a time straight into tensor-core fragments, and the
+// first of them before the earlier kernels have ended. The new token never goes through the cache:
+// it joins as one more term when the warps' results are merged. The last split to finish merges the
+// splits.
 //
 // Given: THREADS, GROUP query heads for each key head, HEADS of them in a block, PADDED_WIDTH, the
-// positions in the LEAST_SPLIT, and the regions that give a head of the Queries, the Key and the Value.
+// positions in the LEAST_SPLIT, and the regions that give a head of the Queries, the Key and the
+// Value.
 
 constexpr int WARPS = THREADS / 32;
 constexpr int CHUNK = PER_CHUNK<T>;
@@ -200,7 +202,9 @@ DEVICE Merged merge_warps(const Shared& shared, int head, bool has_new, const He
 struct ToShared {
     T* head;
 
-    DEVICE void operator()(int, i64, int column, const float (&value)[1]) const { head[column] = narrow<T>(value[0]); }
+    DEVICE void operator()(int, i64, int column, const float (&value)[1]) const {
+        head[column] = narrow<T>(value[0]);
+    }
 };
 
 // A warp's head of the new token, on its way into shared memory.
@@ -212,7 +216,8 @@ struct NewHead {
     bool is_own;
 
     // A head that is absent stays zeros.
-    DEVICE NewHead(const Operands<Region>& operands, i64 index, T* head, bool is_own, bool is_present = true)
+    DEVICE NewHead(const Operands<Region>& operands, i64 index, T* head, bool is_own,
+                   bool is_present = true)
         : row(operands, index, threadIdx.x % 32, {head}), is_own(is_own && is_present) {
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             if (is_own) head[row.column(turn)] = T{};
@@ -235,8 +240,10 @@ struct NewHead {
         float elements[TURNS][1];
         UNROLL for (int at = 0; at < TURNS; at++) {
             const int column = min(row.column(at), Region::WIDTH - 1);
-            IS_ROTATED ? turn.load_rotated(head, column, elements[at]) : load(head + column, elements[at]);
-            if (IS_FP8 && scale != 0) elements[at][0] = round_to_fp8(widen(narrow<T>(elements[at][0])), scale);
+            IS_ROTATED ? turn.load_rotated(head, column, elements[at])
+                       : load(head + column, elements[at]);
+            if (IS_FP8 && scale != 0)
+                elements[at][0] = round_to_fp8(widen(narrow<T>(elements[at][0])), scale);
         }
         __syncwarp();
         UNROLL for (int at = 0; at < TURNS; at++) {
@@ -272,11 +279,13 @@ extern "C" __global__ void __maxnreg__(WARPS == 8 ? 176 : 255) decode(PARAMS) {
     int first = origin + split * length + warp * RUN;
     // A lane keeps one of the split's first pages, so that reading a run need not wait for that.
     const int* const pages = page_lists + tile.first_page;
-    const int first_page = first / PAGE_TOKENS, own_page = pages[min(first_page + lane, position / PAGE_TOKENS)];
+    const int first_page = first / PAGE_TOKENS,
+              own_page = pages[min(first_page + lane, position / PAGE_TOKENS)];
     const int new_page = pages[position / PAGE_TOKENS];
     const auto row_of = [&](int at) {
         const int nth = at / PAGE_TOKENS - first_page;
-        return cache_row(nth < 32 ? __shfl_sync(ALL_LANES, own_page, nth) : pages[first_page + nth], kv_head, at);
+        return cache_row(nth < 32 ? __shfl_sync(ALL_LANES, own_page, nth) : pages[first_page + nth],
+                         kv_head, at);
     };
     const auto load_run = [&](Run& run, int start) {
         if (start >= end) return;
@@ -299,14 +308,16 @@ extern "C" __global__ void __maxnreg__(WARPS == 8 ? 176 : 255) decode(PARAMS) {
     if constexpr (!HEAD_IS_READY) wait_for_earlier_kernels();
     const Head of_quad(shaping, first_head + min(lane / 4, heads - 1)),
         of_warp(shaping, first_head + min(warp, heads - 1));
-    NewHead<Queries> new_q(q, row * KV_HEADS * GROUP + first_head + warp, shared.q[min(warp, HEADS - 1)], warp < HEADS, warp < heads);
+    NewHead<Queries> new_q(q, row * KV_HEADS * GROUP + first_head + warp,
+                           shared.q[min(warp, HEADS - 1)], warp < HEADS, warp < heads);
     NewHead<Key> new_k(k, row * KV_HEADS + kv_head, shared.k, warp == WARPS - 1);
     NewHead<Value> new_v(v, row * KV_HEADS + kv_head, shared.v, warp == WARPS - 2);
     turn.set(position);
     wait_for_earlier_kernels();
 
     new_q.fetch(), new_k.fetch(), new_v.fetch();
-    new_q.stage<true>(turn), new_k.stage<true>(turn, scales.keys), new_v.stage<false>(turn, scales.values);
+    new_q.stage<true>(turn), new_k.stage<true>(turn, scales.keys),
+        new_v.stage<false>(turn, scales.values);
     __syncthreads();
     if (split == 0 && in_group == 0) {
         for (int column = threadIdx.x * 8; column < max(KEY_PITCH, VALUE_PITCH);

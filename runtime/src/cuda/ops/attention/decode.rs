@@ -10,8 +10,8 @@ use crate::cuda::lower::{Lowering, Matcher, Tactic};
 use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, ROPE, cache_scales};
 use crate::cuda::ops::region::{InputFrom, Operands};
 use crate::cuda::sys::Target;
-use crate::graph::{Matrix, Record};
 use crate::graph::ops::{Attend, CacheShape, KvWrite, Op, Region};
+use crate::graph::{Matrix, Record};
 
 /// Each has a head, and those fill the upper half of a tensor-core fragment.
 const MOST_WARPS: usize = 8;
@@ -64,16 +64,29 @@ impl<'a> HeadRegions<'a> {
                 _ => None,
             })
         });
-        let are_apart = inputs.iter().zip(regions).filter_map(|((rows, _), it)| it.and(Some(rows.buffer))).all_unique();
-        let can_run = cx.decodes && has_few_heads(cx.record, attend, attend.q.rows, cx.target) && are_apart;
-        (regions.iter().flatten().count() == ops.len() && (can_run || ops.is_empty())).then_some(Self(regions))
+        let are_apart = inputs
+            .iter()
+            .zip(regions)
+            .filter_map(|((rows, _), it)| it.and(Some(rows.buffer)))
+            .all_unique();
+        let can_run =
+            cx.decodes && has_few_heads(cx.record, attend, attend.q.rows, cx.target) && are_apart;
+        (regions.iter().flatten().count() == ops.len() && (can_run || ops.is_empty()))
+            .then_some(Self(regions))
     }
 }
 
 /// The queries before they are rotated, the keys and the values, each with the width of a head.
 fn new_tokens(write: &KvWrite, attend: &Attend, shape: CacheShape) -> [(Matrix, usize); 3] {
-    let q = write.rotation.as_ref().map_or(attend.q, |rotation| rotation.x);
-    [(q, shape.head_width), (write.k, shape.head_width), (write.v, shape.value_width)]
+    let q = write
+        .rotation
+        .as_ref()
+        .map_or(attend.q, |rotation| rotation.x);
+    [
+        (q, shape.head_width),
+        (write.k, shape.head_width),
+        (write.v, shape.value_width),
+    ]
 }
 
 /// A region that only reads the rows, head by head.
@@ -87,19 +100,35 @@ fn copy_of_heads((rows, width): (Matrix, usize)) -> Region {
 }
 
 /// Where `decode.cu` has a block for each SM at most, it starts and ends sooner than `batch_decode.cu`.
-pub(super) fn has_few_heads(record: &Record, attend: &Attend, sequences: usize, target: Target) -> bool {
+pub(super) fn has_few_heads(
+    record: &Record,
+    attend: &Attend,
+    sequences: usize,
+    target: Target,
+) -> bool {
     let shape = attend.keys.shape(record);
     let (_, warps) = width_and_warps(shape, record.dtype(attend.q));
     // A block with half the warps reads half as fast.
-    let blocks = (attend.q.width / (shape.heads * shape.head_width)).div_ceil(warps) * (MOST_WARPS / warps);
+    let blocks =
+        (attend.q.width / (shape.heads * shape.head_width)).div_ceil(warps) * (MOST_WARPS / warps);
     sequences * shape.heads * blocks <= target.multiprocessors
 }
 
 /// Of a head, as a block holds it.
 fn width_and_warps(shape: CacheShape, dtype: Dtype) -> (usize, usize) {
     // Eight lanes read a chunk each of a value.
-    let width = shape.head_width.max(shape.value_width).next_multiple_of(8 * 16 / dtype.size());
-    (width, if width * dtype.size() > NARROW_BYTES { MOST_WARPS / 2 } else { MOST_WARPS })
+    let width = shape
+        .head_width
+        .max(shape.value_width)
+        .next_multiple_of(8 * 16 / dtype.size());
+    (
+        width,
+        if width * dtype.size() > NARROW_BYTES {
+            MOST_WARPS / 2
+        } else {
+            MOST_WARPS
+        },
+    )
 }
 
 /// Positions are split only while that leaves at most one block for each SM.
@@ -113,14 +142,20 @@ fn partial_bytes(width: usize) -> usize {
 }
 
 impl Lowering<'_> {
-    pub(super) fn decode(&self, write: &KvWrite, attend: &Attend, HeadRegions(regions): HeadRegions) -> Result<KernelLaunch> {
+    pub(super) fn decode(
+        &self,
+        write: &KvWrite,
+        attend: &Attend,
+        HeadRegions(regions): HeadRegions,
+    ) -> Result<KernelLaunch> {
         let (shape, size) = (
             self.record.caches[write.cache],
             self.record.dtype(attend.q).size(),
         );
         let group = attend.q.width / (shape.heads * shape.head_width);
         let (width, warps) = width_and_warps(shape, self.record.dtype(attend.q));
-        let shared_bytes = |heads: usize| (heads + 2) * width * size + warps * heads * partial_bytes(width);
+        let shared_bytes =
+            |heads: usize| (heads + 2) * width * size + warps * heads * partial_bytes(width);
         // In the end, a warp has one head.
         let heads = self.first_that_fits(shape, (1..=group.min(warps)).rev(), shared_bytes)?;
 
@@ -142,7 +177,11 @@ impl Lowering<'_> {
             .int("HEADS", heads)
             .int("LEAST_SPLIT", least_split)
             .int("PADDED_WIDTH", width);
-        let regions = [0, 1, 2].map(|at| regions[at].cloned().unwrap_or_else(|| copy_of_heads(inputs[at])));
+        let regions = [0, 1, 2].map(|at| {
+            regions[at]
+                .cloned()
+                .unwrap_or_else(|| copy_of_heads(inputs[at]))
+        });
         for (name, region) in ["Queries", "Key", "Value"].into_iter().zip(&regions) {
             source = self.with_region(source, name, Some(region), 1, InputFrom::Memory);
         }
@@ -170,7 +209,12 @@ impl Lowering<'_> {
             shaping: self.shaping(attend),
         };
         let blocks = units.max(self.target.multiprocessors);
-        let launch = KernelLaunch::new(self.with_softmax(source, attend), blocks, 32 * warps, params);
+        let launch = KernelLaunch::new(
+            self.with_softmax(source, attend),
+            blocks,
+            32 * warps,
+            params,
+        );
         Ok(launch.with_shared(shared_bytes(heads)))
     }
 }

@@ -52,7 +52,9 @@ struct Job {
 
     DEVICE int steps() const { return ceil_div(end - first_key, KEYS); }
 
-    DEVICE int key_at(int step) const { return first_key + (GOES_BACKWARDS ? steps() - 1 - step : step) * KEYS; }
+    DEVICE int key_at(int step) const {
+        return first_key + (GOES_BACKWARDS ? steps() - 1 - step : step) * KEYS;
+    }
 };
 
 // Blocks take jobs to and fro, which evens out a list that has the longest first.
@@ -163,7 +165,8 @@ struct Queries {
                 start_wgmma<false>(scores, q[depth], lines, depth > 0);
             } else {
                 const u64 own = describe_lines(shared.q[0] + own_warpgroup() * WARPGROUP_ROWS);
-                start_wgmma(scores, own + depth / 4 * TILE_ROWS * 8 + depth % 4 * 2, lines, depth > 0);
+                start_wgmma(scores, own + depth / 4 * TILE_ROWS * 8 + depth % 4 * 2, lines,
+                            depth > 0);
             }
         }
         if constexpr (MULTIPLIES_BIAS)

@@ -66,10 +66,21 @@ impl Lowering<'_> {
 
     /// For copying a page of one head of the keys, or of the values.
     pub(super) fn page_maps(&self, cache: CacheId) -> [TensorMap; 2] {
-        let (addresses, widths) = (self.addresses.caches[cache], self.record.caches[cache].pitches());
+        let (addresses, widths) = (
+            self.addresses.caches[cache],
+            self.record.caches[cache].pitches(),
+        );
         // The step names only pages that exist.
-        let positions = |stride| Dimension { size: i32::MAX as usize, stride, in_box: PAGE_TOKENS };
-        [0, 1].map(|side| TensorMap { address: addresses[side], width: widths[side], dimensions: vec![positions(widths[side])] })
+        let positions = |stride| Dimension {
+            size: i32::MAX as usize,
+            stride,
+            in_box: PAGE_TOKENS,
+        };
+        [0, 1].map(|side| TensorMap {
+            address: addresses[side],
+            width: widths[side],
+            dimensions: vec![positions(widths[side])],
+        })
     }
 
     pub(super) fn hopper_causal(
@@ -100,7 +111,11 @@ impl Lowering<'_> {
             ),
             attend,
             tiles,
-            if width == WIDEST { PAGE_TOKENS } else { PAGED_KEYS },
+            if width == WIDEST {
+                PAGE_TOKENS
+            } else {
+                PAGED_KEYS
+            },
             params,
         )
     }

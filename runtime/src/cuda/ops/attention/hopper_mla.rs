@@ -2,7 +2,9 @@
 
 use super::MAX_HEAD_WIDTH;
 use crate::core::PAGE_TOKENS;
-use crate::cuda::compile::{CLUSTERS, HOPPER, KernelLaunch, RING, TENSOR_CORES, TMA, files, params};
+use crate::cuda::compile::{
+    CLUSTERS, HOPPER, KernelLaunch, RING, TENSOR_CORES, TMA, files, params,
+};
 use crate::cuda::lower::{Lowering, Tactic, WARPGROUP_ROWS, WARPGROUP_THREADS};
 use crate::cuda::ops::kv_cache::KV_CACHE;
 use crate::cuda::sys::{LINE, TensorMap};
@@ -46,7 +48,17 @@ impl Lowering<'_> {
     pub(super) fn hopper_mla(&self, attend: &Attend, keys: LatentKeys) -> KernelLaunch {
         let (q, shape) = (attend.q, self.record.caches[keys.cache]);
         let (heads, dtype) = (q.width / shape.head_width, self.record.dtype(q));
-        let files = files![TENSOR_CORES, KV_CACHE, "softmax.cuh", HOPPER, CLUSTERS, RING, TMA, "mla.cuh", "hopper_mla.cu"];
+        let files = files![
+            TENSOR_CORES,
+            KV_CACHE,
+            "softmax.cuh",
+            HOPPER,
+            CLUSTERS,
+            RING,
+            TMA,
+            "mla.cuh",
+            "hopper_mla.cu"
+        ];
         let source = self
             .mla_source("hopper_mla", files, attend, keys, PAGE_TOKENS)
             .wgmma_for(dtype, PAGE_TOKENS, shape.value_width / 2)
@@ -54,7 +66,15 @@ impl Lowering<'_> {
             .flag("DECODES", self.shape.decodes);
         let by_head = |rows: Matrix| {
             let width = rows.width / heads;
-            self.map(Matrix { rows: rows.rows * heads, width, pitch: width, ..rows }, WARPGROUP_ROWS)
+            self.map(
+                Matrix {
+                    rows: rows.rows * heads,
+                    width,
+                    pitch: width,
+                    ..rows
+                },
+                WARPGROUP_ROWS,
+            )
         };
         let [cached_keys, latents] = self.page_maps(keys.cache);
         let at = self.shape.layout();
@@ -69,7 +89,12 @@ impl Lowering<'_> {
             page_lists: self.step(at.page_lists),
             partials: self.addresses.partials,
         };
-        KernelLaunch::new(source, q.rows * heads.div_ceil(WARPGROUP_ROWS), 3 * WARPGROUP_THREADS, params)
-            .with_shared((1 + STAGES) * PAGE_TOKENS * (shape.value_width + LINE) * dtype.size())
+        KernelLaunch::new(
+            source,
+            q.rows * heads.div_ceil(WARPGROUP_ROWS),
+            3 * WARPGROUP_THREADS,
+            params,
+        )
+        .with_shared((1 + STAGES) * PAGE_TOKENS * (shape.value_width + LINE) * dtype.size())
     }
 }

@@ -60,7 +60,8 @@ impl Lowering<'_> {
                 (launch, positions, RESIDENT_BLOCKS)
             }
         };
-        let splits = (resident * self.target.multiprocessors / launch.grid.blocks.0).clamp(1, MAX_SPLITS);
+        let splits =
+            (resident * self.target.multiprocessors / launch.grid.blocks.0).clamp(1, MAX_SPLITS);
         let merge = (splits > 1).then(|| {
             let files = files!["softmax.cuh", "mla.cuh", "mla_merge.cu"];
             let params = MergeParams {
@@ -71,15 +72,33 @@ impl Lowering<'_> {
                 first_pages: self.step(self.pages_of(Some(keys.cache)).first_pages),
             };
             let blocks = attend.q.elements() / self.record.caches[keys.cache].head_width;
-            KernelLaunch::new(self.mla_source("mla_merge", files, attend, keys, positions), blocks, MAX_SPLITS, params)
+            KernelLaunch::new(
+                self.mla_source("mla_merge", files, attend, keys, positions),
+                blocks,
+                MAX_SPLITS,
+                params,
+            )
         });
-        Ok([launch.with_height(splits)].into_iter().chain(merge).collect())
+        Ok([launch.with_height(splits)]
+            .into_iter()
+            .chain(merge)
+            .collect())
     }
 
     /// With the constants of `mla.cuh`, for a kernel that takes so many `positions` at a time.
-    pub(super) fn mla_source(&self, name: &'static str, files: &'static [File], attend: &Attend, keys: LatentKeys, positions: usize) -> Source {
+    pub(super) fn mla_source(
+        &self,
+        name: &'static str,
+        files: &'static [File],
+        attend: &Attend,
+        keys: LatentKeys,
+        positions: usize,
+    ) -> Source {
         let shape = self.record.caches[keys.cache];
-        let source = with_cache(Source::new(name, files).dtype("T", self.record.dtype(attend.q)), shape);
+        let source = with_cache(
+            Source::new(name, files).dtype("T", self.record.dtype(attend.q)),
+            shape,
+        );
         self.with_softmax(source, attend)
             .int("HEADS", attend.q.width / shape.head_width)
             .int("PICKS", keys.picks.map_or(0, |picks| picks.width))
@@ -91,7 +110,12 @@ impl Lowering<'_> {
 
     /// For any GPU and type. Also returns the positions that it takes at a time.
     fn any_mla(&self, attend: &Attend, latent: LatentKeys) -> Result<(KernelLaunch, usize)> {
-        let LatentKeys { cache, absorbed, picks, .. } = latent;
+        let LatentKeys {
+            cache,
+            absorbed,
+            picks,
+            ..
+        } = latent;
         let (q, shape) = (attend.q, self.record.caches[cache]);
         let (heads, dtype) = (q.width / shape.head_width, self.record.dtype(q));
         let depth = padded(shape) + shape.head_width.next_multiple_of(32);
@@ -104,14 +128,24 @@ impl Lowering<'_> {
             .into_iter()
             .flat_map(|stages| self.key_counts(32).map(move |keys| (keys, stages)));
         let (keys, stages) = self.first_that_fits(shape, choices, shared_bytes)?;
-        let files = files![TENSOR_CORES, KV_CACHE, "cache_copy.cuh", "softmax.cuh", "mla.cuh", "mla.cu"];
+        let files = files![
+            TENSOR_CORES,
+            KV_CACHE,
+            "cache_copy.cuh",
+            "softmax.cuh",
+            "mla.cuh",
+            "mla.cu"
+        ];
         let source = self
             .mla_source("mla", files, attend, latent, keys)
             .int("Q_PITCH", q.pitch)
             .int("ABSORBED_PITCH", absorbed.pitch)
             .int("DEPTH", depth)
             .int("STAGES", stages)
-            .int("LANES", lanes([q.offset, q.pitch, shape.head_width, shape.value_width]));
+            .int(
+                "LANES",
+                lanes([q.offset, q.pitch, shape.head_width, shape.value_width]),
+            );
         let (at, [cached_keys, latents]) = (self.shape.layout(), self.addresses.caches[cache]);
         let params = MlaParams {
             q: self.address(q),
@@ -126,7 +160,12 @@ impl Lowering<'_> {
             picks: picks.map_or(0, |picks| self.address(picks)),
             scales: cache_scales(shape),
         };
-        let launch = KernelLaunch::new(source, q.rows * heads.div_ceil(BLOCK_HEADS), keys / 8 * 32, params);
+        let launch = KernelLaunch::new(
+            source,
+            q.rows * heads.div_ceil(BLOCK_HEADS),
+            keys / 8 * 32,
+            params,
+        );
         Ok((launch.with_shared(shared_bytes((keys, stages))), keys))
     }
 }

@@ -34,7 +34,12 @@ pub(crate) fn partial_results_bytes(target: Target) -> usize {
 struct Paged<'a>(&'a KvWrite, &'a Attend, HeadRegions<'a>);
 
 pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
-    let before = cx.ops.iter().take(3).take_while(|op| matches!(op, Op::Fused(_))).count();
+    let before = cx
+        .ops
+        .iter()
+        .take(3)
+        .take_while(|op| matches!(op, Op::Fused(_)))
+        .count();
     let (regions, [Op::KvWrite(write), Op::Attend(attend), ..]) = cx.ops.split_at(before) else {
         return None;
     };

@@ -16,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) arrange(PARAMS) {
     // The last piece that starts at this column or before it.
     int index = 0;
     UNROLL for (int step = 32; step > 0; step /= 2) {
-        if (step < PIECES && index + step < PIECES && pieces.all[index + step].column <= column) index += step;
+        if (step < PIECES && index + step < PIECES && pieces.all[index + step].column <= column)
+            index += step;
     }
     const Piece piece = pieces.all[index];
     const i64 within = column - piece.column;

@@ -6,10 +6,10 @@
 //
 // The warps meet only after a round of tiles, to add up their sums.
 //
-// Given: a Stream and its Fragments, T, BLOCKS, THREADS, STAGES of the ring, STEPS_IN_L2 after those, ROUND_TILES, TOKENS,
-// DEPTH, X_PITCH, X_LANES, STAGED_PITCH, and a Prologue whose output FEED is `x`. With experts,
-// there are SLOTS of one token each, SLOTS_PER_ROW of `x`, and PICKS_ARE_READY if they can be read
-// early.
+// Given: a Stream and its Fragments, T, BLOCKS, THREADS, STAGES of the ring, STEPS_IN_L2 after
+// those, ROUND_TILES, TOKENS, DEPTH, X_PITCH, X_LANES, STAGED_PITCH, and a Prologue whose output
+// FEED is `x`. With experts, there are SLOTS of one token each, SLOTS_PER_ROW of `x`, and
+// PICKS_ARE_READY if they can be read early.
 
 struct Shared {
     Stage rings[WARPS][STAGES];
@@ -76,7 +76,8 @@ DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands
     __syncthreads();
 }
 
-// A thread's element of a round's results. It fetches all that it needs while the round is multiplied.
+// A thread's element of a round's results. It fetches all that it needs while the round is
+// multiplied.
 struct Result {
     int within = threadIdx.x % TILE_COLUMNS, token = threadIdx.x / TILE_COLUMNS % TOKENS;
     int tile = threadIdx.x / TILE_COLUMNS / TOKENS;
@@ -84,7 +85,8 @@ struct Result {
     float scales[PARTS], biases[PARTS];
     Finisher<Epilogue, 1> finisher;
 
-    DEVICE Result(const Share& share, int first, Matrix matrix, const T* bias, const Operands<Epilogue>& operands) {
+    DEVICE Result(const Share& share, int first, Matrix matrix, const T* bias,
+                  const Operands<Epilogue>& operands) {
         const int column = first + tile * TILE_COLUMNS + within;
         exists = tile < ROUND_TILES && column < share.end;
         finisher.index = share.slot + token, finisher.column = exists ? column : 0;
@@ -115,8 +117,11 @@ struct Result {
 DEVICE void share_sums(const Sums& sums, float (&of_warp)[TOKENS][TILE_ROWS]) {
     UNROLL for (int at = 0; at < TILE_ROWS / 4; at++) {
         const int strip = at / 4, index = at % 4;
-        const int token = threadIdx.x % 4 * 2 + index % 2, row = 16 * strip + threadIdx.x % 32 / 4 + index / 2 * 8;
-        if (token < TOKENS) of_warp[token][row] = TILE_ROWS == 16 ? sums[0][index] + sums[1][index] : sums[strip][index];
+        const int token = threadIdx.x % 4 * 2 + index % 2,
+                  row = 16 * strip + threadIdx.x % 32 / 4 + index / 2 * 8;
+        if (token < TOKENS)
+            of_warp[token][row] =
+                TILE_ROWS == 16 ? sums[0][index] + sums[1][index] : sums[strip][index];
     }
 }
 
@@ -141,7 +146,8 @@ extern "C" __global__ void __launch_bounds__(THREADS * 3 / 2, 2) gemv(PARAMS) {
     while (true) {
         result.finisher.fetch(ACTIVATION, epilogue);
         UNROLL_BY(1)
-        for (int tile = 0; tile < ROUND_TILES && column < share.end; tile++, column += TILE_COLUMNS) {
+        for (int tile = 0; tile < ROUND_TILES && column < share.end;
+             tile++, column += TILE_COLUMNS) {
             Sums sums = {};
             UNROLL_BY(1) for (int step = 0; step < STEPS; step++) {
                 wait_for_copies<STAGES - 1>();

@@ -66,7 +66,9 @@ impl Staging {
         }
         // A thread finishes one element of a round.
         let rounds = 2..=THREADS / TILE_ROWS / x.rows.max(1);
-        let depths = weight_buffer.packed().map_or(STAGES, |_| *STAGES.start()..=MOST_FP8_STAGES);
+        let depths = weight_buffer
+            .packed()
+            .map_or(STAGES, |_| *STAGES.start()..=MOST_FP8_STAGES);
         let choices = depths.rev().flat_map(|stages| {
             (rounds.clone().rev()).map(move |round_tiles| Self {
                 stages,
@@ -89,7 +91,9 @@ impl Staging {
     fn bytes(self, x: Matrix, weight_buffer: &WeightBuffer) -> usize {
         let (warp_bytes, rows) = match weight_buffer.layout() {
             Some(Layout::Tiled(tiled)) => (2 * tiled.tile_bytes(), 2 * Tiled::ROWS),
-            Some(Layout::Packed(packed)) if packed.scale_pitch() > 0 => (TILE_ROWS * (LINE_BYTES + CHUNK_BYTES), TILE_ROWS),
+            Some(Layout::Packed(packed)) if packed.scale_pitch() > 0 => {
+                (TILE_ROWS * (LINE_BYTES + CHUNK_BYTES), TILE_ROWS)
+            }
             _ => (TILE_ROWS * LINE_BYTES, TILE_ROWS),
         };
         let sums = self.round_tiles * WARPS * rows * size_of::<f32>();
@@ -135,7 +139,9 @@ impl Lowering<'_> {
             Some(_) => files!["tiles.cuh", "gemv_tiles.cuh"],
             None => files!["weights.cuh", "gemv_rows.cuh"],
         };
-        let source = Source::new("gemv", files![TENSOR_CORES]).then(stream).then(files!["routing.cuh", EPILOGUE, "gemv.cu"]);
+        let source = Source::new("gemv", files![TENSOR_CORES])
+            .then(stream)
+            .then(files!["routing.cuh", EPILOGUE, "gemv.cu"]);
         let looks_ahead = prologue.is_some() && weight_buffer.bytes() >= LARGE_BYTES;
         let source = self
             .with_epilogue(source, matmul, epilogue, 1)

@@ -1,5 +1,5 @@
-// How `gemv.cu` streams weights that lie in rows. A tile is 16 rows, with some of each part, and in a step each
-// warp takes one cache line of them.
+// How `gemv.cu` streams weights that lie in rows. A tile is 16 rows, with some of each part, and in
+// a step each warp takes one cache line of them.
 
 constexpr int WARPS = THREADS / 32, CHUNK = PER_CHUNK<T>, LINE_CHUNKS = 8;
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = TILE_ROWS / PARTS;
@@ -40,9 +40,7 @@ struct Stream {
     const Chunk* quantized;
     const u8* scales;
 
-    DEVICE Stream(Matrix matrix, int first, int end) : end(end), matrix(matrix) {
-        enter(first);
-    }
+    DEVICE Stream(Matrix matrix, int first, int end) : end(end), matrix(matrix) { enter(first); }
 
     DEVICE void enter(int column) {
         tile = column;
@@ -67,7 +65,8 @@ struct Stream {
                                  is_present(chunk) ? from : matrix.row(0), is_present(chunk));
         }
         if (HAS_BLOCK_SCALES && lane < TILE_ROWS && lane % TILE_COLUMNS < end - tile) {
-            start_small_copy<4>(scales_in(stage, lane), is_present(0) ? scales : matrix.first, is_present(0));
+            start_small_copy<4>(scales_in(stage, lane), is_present(0) ? scales : matrix.first,
+                                is_present(0));
         }
         end_copy_group();
         advance();
@@ -107,7 +106,8 @@ struct Fragments {
 
     // A quad without a token repeats the last, which spares it a branch.
     DEVICE void multiply(Sums& sums, const T (&tokens)[TOKENS][STAGED_PITCH], int step) const {
-        const T* const x = &tokens[min(int(threadIdx.x % 32 / 4), TOKENS - 1)][(step * WARPS + threadIdx.x / 32) * LINE_CHUNKS * CHUNK_DEPTH];
+        const T* const x = &tokens[min(int(threadIdx.x % 32 / 4), TOKENS - 1)]
+                                  [(step * WARPS + threadIdx.x / 32) * LINE_CHUNKS * CHUNK_DEPTH];
         UNROLL for (int half = 0; half < 2; half++) {
             multiply_chunks(sums[half], weights[half], scales[half], [&](int index) {
                 return load_chunk(x + chunk_in(half) * CHUNK_DEPTH + index * CHUNK);

@@ -1,5 +1,5 @@
-// How `gemv.cu` streams 4-bit weights. Its tile is a strip of each part. In a step each warp takes two of their
-// tiles: one of each part, or else two of the only one.
+// How `gemv.cu` streams 4-bit weights. Its tile is a strip of each part. In a step each warp takes
+// two of their tiles: one of each part, or else two of the only one.
 
 static_assert(PARTS <= 2);
 constexpr int WARPS = THREADS / 32;
@@ -13,7 +13,9 @@ using Sums = float[2][4];
 using Stage = Tile[2];
 
 // Which of a strip's tiles the warp has.
-DEVICE int tile_of(int step, int which) { return step * STEP_TILES + which / PARTS * WARPS + threadIdx.x / 32; }
+DEVICE int tile_of(int step, int which) {
+    return step * STEP_TILES + which / PARTS * WARPS + threadIdx.x / 32;
+}
 
 DEVICE bool is_present(int tile) { return STRIP_TILES % STEP_TILES == 0 || tile < STRIP_TILES; }
 
@@ -29,7 +31,8 @@ struct Stream {
         UNROLL for (int which = 0; which < 2; which++) {
             const int tile = tile_of(step, which);
             if (column >= end || !is_present(tile)) continue;
-            visit(which, matrix.strip(u32(column) / STRIP_ROWS + which % PARTS * (COLUMNS / STRIP_ROWS))[tile]);
+            visit(which, matrix.strip(u32(column) / STRIP_ROWS +
+                                      which % PARTS * (COLUMNS / STRIP_ROWS))[tile]);
         }
         if (++step == STEPS) step = 0, column += TILE_COLUMNS;
     }
@@ -68,7 +71,8 @@ struct Fragments {
                     const int deeper = at / PARTS, part = at % PARTS;
                     Pair<T> weights[4];
                     tiles[first + part].expand(depth + deeper, weights);
-                    mma(sums[PARTS == 1 ? deeper : part], weights, inputs[2 * deeper], inputs[2 * deeper + 1]);
+                    mma(sums[PARTS == 1 ? deeper : part], weights, inputs[2 * deeper],
+                        inputs[2 * deeper + 1]);
                 }
             }
         }

@@ -86,10 +86,11 @@ impl Lowering<'_> {
             )
             .int("X_PITCH", matmul.x.pitch);
         let weight_buffer = &self.record.weight_buffers[matmul.weight];
-        let bytes = weight_buffer.packed().map_or(
-            weight_buffer.pitch * weight_buffer.dtype.size(),
-            |packed| packed.width,
-        );
+        let bytes = weight_buffer
+            .packed()
+            .map_or(weight_buffer.pitch * weight_buffer.dtype.size(), |packed| {
+                packed.width
+            });
         // A warp takes at least two cache lines of each row.
         let threads = (32 * bytes.div_ceil(2 * LINE_BYTES)).min(THREADS);
         let blocks = tiles.count * (matmul.out.width / matmul.batches).div_ceil(WEIGHT_ROWS);

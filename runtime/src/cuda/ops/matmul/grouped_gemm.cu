@@ -72,9 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(PARAMS) {
         const int column = loader.first_column + within;
         if (column >= COLUMNS) continue;
         const int slot = slot_of(row);
-        const float x_scale = X_IS_QUANTIZED && HAS_ROW_SCALES
-                                  ? x.row_scales[slot / SLOTS_PER_ROW]
-                                  : 1.0f;
+        const float x_scale =
+            X_IS_QUANTIZED && HAS_ROW_SCALES ? x.row_scales[slot / SLOTS_PER_ROW] : 1.0f;
         float parts[PARTS][LANES];
         UNROLL for (int part = 0; part < PARTS; part++) {
             float biases[LANES] = {};

@@ -59,7 +59,9 @@ struct Weights {
                     chunk < ROW_CHUNKS ? load_streaming(matrix.row(rows[side]) + chunk) : Chunk{};
                 // Lanes multiply by the scale of their whole line, even if their own chunk is past
                 // the end.
-                scales[index][side] = chunk / 8 < LINES ? scale_of_chunk(matrix.block_scales(rows[side]), chunk) : 0.0f;
+                scales[index][side] = chunk / 8 < LINES
+                                          ? scale_of_chunk(matrix.block_scales(rows[side]), chunk)
+                                          : 0.0f;
             }
         }
     }

@@ -18,7 +18,8 @@ constexpr int STEPS = ceil_div(DEPTH, SPLITS * LINES * LINE);
 constexpr int TILE_COLUMNS = TILE_WIDTH / PARTS, COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
 // The weights' map shuffles each run of rows, so that a thread's sums are 8 neighbouring columns.
 constexpr int RUN = 32, LANES = 8;
-// Scales may lie between two matrices, so then a box is one run, and the map counts in lines of memory.
+// Scales may lie between two matrices, so then a box is one run, and the map counts in lines of
+// memory.
 constexpr bool GATHERS = BATCHES != 1;
 constexpr int BOXES = GATHERS ? TILE_WIDTH / RUN : PARTS > MULTICAST ? PARTS : MULTICAST;
 constexpr int BOX_ROWS = TILE_WIDTH / BOXES;
@@ -43,7 +44,8 @@ union Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES &&
               TILE_ROWS + TILE_WIDTH >= WARPGROUP_ROWS * WARPGROUPS);
 
-DEVICE void start_box_of_weights(Line* to, const TensorMap& map, int depth, int run, Barrier& barrier) {
+DEVICE void start_box_of_weights(Line* to, const TensorMap& map, int depth, int run,
+                                 Barrier& barrier) {
     const u64 policy = cache_policy<READS_ONCE>();
     const u32 place = shared_address(to), signal = shared_address(&barrier);
     const u16 sharers = (1 << MULTICAST) - 1;
@@ -51,7 +53,7 @@ DEVICE void start_box_of_weights(Line* to, const TensorMap& map, int depth, int 
     asm volatile(                                                                               \
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
         ".L2::cache_hint [%0], [%1, {%2, 0, 0, 0, %3}], [%4], " mask "%6;" ::"r"(place),        \
-        "l"(&map), "r"(depth), "r"(run), "r"(signal), "h"(sharers), "l"(policy)           \
+        "l"(&map), "r"(depth), "r"(run), "r"(signal), "h"(sharers), "l"(policy)                 \
         : "memory")
     if constexpr (MULTICAST > 1) {
         COPY(".multicast::cluster", "%5, ");
@@ -61,37 +63,50 @@ DEVICE void start_box_of_weights(Line* to, const TensorMap& map, int depth, int 
 #undef COPY
 }
 
-DEVICE int line_of(int step, int line) { return (blockIdx.x % SPLITS * STEPS + step) * LINES + line; }
+DEVICE int line_of(int step, int line) {
+    return (blockIdx.x % SPLITS * STEPS + step) * LINES + line;
+}
 
-DEVICE void start_weights(Strip (&stage)[LINES], const TensorMap& map, int matrix, int column_tile, int step, Barrier& barrier) {
+DEVICE void start_weights(Strip (&stage)[LINES], const TensorMap& map, int matrix, int column_tile,
+                          int step, Barrier& barrier) {
     UNROLL for (int index = 0; index < BOXES / MULTICAST * LINES; index++) {
         const int first = (index / LINES * MULTICAST + blockIdx.x % MULTICAST) * BOX_ROWS;
-        const int above = first / TILE_COLUMNS * COLUMNS, column = column_tile * TILE_COLUMNS + first % TILE_COLUMNS;
-        const int run = GATHERS ? (matrix * MATRIX_BYTES + i64(above + min(column, COLUMNS - RUN)) * ROW_BYTES) / sizeof(Line)
-                                : (above + column) / RUN;
-        start_box_of_weights(stage[index % LINES].weights + first, map, line_of(step, index % LINES) * LINE, run, barrier);
+        const int above = first / TILE_COLUMNS * COLUMNS,
+                  column = column_tile * TILE_COLUMNS + first % TILE_COLUMNS;
+        const int run =
+            GATHERS
+                ? (matrix * MATRIX_BYTES + i64(above + min(column, COLUMNS - RUN)) * ROW_BYTES) /
+                      sizeof(Line)
+                : (above + column) / RUN;
+        start_box_of_weights(stage[index % LINES].weights + first, map,
+                             line_of(step, index % LINES) * LINE, run, barrier);
     }
 }
 
 // Only a warp that gathers has more lanes here than the one that `is_elected`.
-DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const Work& work, const TensorMap& x, const void* tokens,
-                 const TensorMap& weight, bool is_elected) {
+DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const Work& work, const TensorMap& x,
+                 const void* tokens, const TensorMap& weight, bool is_elected) {
     Cursor<STAGES> at;
     int early_steps = min(STAGES, STEPS);
-    work.each<TILE_ROWS, COLUMN_TILES, CLUSTER, MULTICAST>([&](const ExpertTile& tile, int column_tile) {
+    work.each<TILE_ROWS, COLUMN_TILES, CLUSTER, MULTICAST>([&](const ExpertTile& tile,
+                                                               int column_tile) {
         const Gather<TILE_ROWS, 32, DEPTH / 8, X_PITCH / 8> gather(tokens, work, tile);
         const auto start_x = [&](int stage, int step) {
             UNROLL for (int line = 0; line < LINES; line++) {
                 Line* const to = shared.stages[stage][line].x;
-                GATHERS ? gather.start(to, line_of(step, line)) : start_box(to, x, line_of(step, line) * LINE, tile.first, ring.filled[stage]);
+                GATHERS
+                    ? gather.start(to, line_of(step, line))
+                    : start_box(to, x, line_of(step, line) * LINE, tile.first, ring.filled[stage]);
             }
             if constexpr (GATHERS) ring.filled[stage].arrive_after_copies();
         };
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
             ring.wait_until_free(at);
             if (is_elected) {
-                ring.filled[at.stage].expect(LINES * (GATHERS ? sizeof(Strip::weights) : sizeof(Strip)));
-                start_weights(shared.stages[at.stage], weight, tile.expert, column_tile, step, ring.filled[at.stage]);
+                ring.filled[at.stage].expect(LINES *
+                                             (GATHERS ? sizeof(Strip::weights) : sizeof(Strip)));
+                start_weights(shared.stages[at.stage], weight, tile.expert, column_tile, step,
+                              ring.filled[at.stage]);
             }
             if (early_steps == 0) {
                 start_x(at.stage, step);
@@ -111,7 +126,9 @@ struct Scales {
     Matrix weights;
     int rows, own_rows[2], first_column;
 
-    DEVICE float x(int side, int block = 0) const { return of_x[i64(block) * rows + own_rows[side]]; }
+    DEVICE float x(int side, int block = 0) const {
+        return of_x[i64(block) * rows + own_rows[side]];
+    }
 
     DEVICE float of_run(int run, int block) const {
         const int column = min(first_column + run * RUN % TILE_COLUMNS, COLUMNS - 1);
@@ -127,10 +144,13 @@ DEVICE void multiply_in_terms(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cu
     constexpr int TERM_WIDTH = INSTRUCTION_WIDTH, TERM_LINES = HAS_BLOCK_SCALES ? 1 : LINES,
                   RUNS = TILE_WIDTH / RUN;
     float terms[TERM_WIDTH / 8][4] = {};
-    const auto block_of = [](int step, int line) { return min(line_of(step, line), ceil_div(DEPTH, LINE) - 1); };
+    const auto block_of = [](int step, int line) {
+        return min(line_of(step, line), ceil_div(DEPTH, LINE) - 1);
+    };
     // Each step's lie in other cache lines, so they are fetched a step ahead.
     float coming[LINES][2];
-    UNROLL for (int index = 0; index < 2 * LINES * HAS_BLOCK_SCALES; index++) coming[index / 2][index % 2] = scales.x(index % 2, block_of(0, index / 2));
+    UNROLL for (int index = 0; index < 2 * LINES * HAS_BLOCK_SCALES; index++)
+        coming[index / 2][index % 2] = scales.x(index % 2, block_of(0, index / 2));
     UNROLL_BY(1) for (int step = 0; step < STEPS; step++, at.advance()) {
         float x_scales[LINES][2], weight_scales[LINES][RUNS];
         UNROLL for (int line = 0; line < LINES * HAS_BLOCK_SCALES; line++) {
@@ -138,7 +158,8 @@ DEVICE void multiply_in_terms(Sums& sums, Shared& shared, Ring<STAGES>& ring, Cu
                 x_scales[line][side] = coming[line][side];
                 coming[line][side] = scales.x(side, block_of(step + 1, line));
             }
-            UNROLL for (int run = 0; run < RUNS; run++) weight_scales[line][run] = scales.of_run(run, block_of(step, line));
+            UNROLL for (int run = 0; run < RUNS; run++) weight_scales[line][run] =
+                scales.of_run(run, block_of(step, line));
         }
         ring.wait(at);
         if constexpr (GATHERS) publish_to_tensor_cores();
@@ -279,13 +300,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_gemm(PARAMS) {
         if constexpr (!STREAMS) take_registers();
         wait_for_earlier_kernels();
         Cursor<STAGES> at;
-        work.each<TILE_ROWS, COLUMN_TILES, CLUSTER, MULTICAST>([&](const ExpertTile& tile, int column_tile) {
+        work.each<TILE_ROWS, COLUMN_TILES, CLUSTER, MULTICAST>([&](const ExpertTile& tile,
+                                                                   int column_tile) {
             Sums sums = {};
-            const int upper = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, first_column = column_tile * TILE_COLUMNS;
+            const int upper = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4,
+                      first_column = column_tile * TILE_COLUMNS;
             const int own_rows[] = {min(upper, tile.rows - 1), min(upper + 8, tile.rows - 1)};
-            const int out_rows[] = {work.out_row(tile, own_rows[0]), work.out_row(tile, own_rows[1])};
-            const Scales scales = {x_scales, Matrix(packed, tile.expert), x_rows,
-                                   {work.x_row(tile, own_rows[0]), work.x_row(tile, own_rows[1])}, first_column};
+            const int out_rows[] = {work.out_row(tile, own_rows[0]),
+                                    work.out_row(tile, own_rows[1])};
+            const Scales scales = {x_scales,
+                                   Matrix(packed, tile.expert),
+                                   x_rows,
+                                   {work.x_row(tile, own_rows[0]), work.x_row(tile, own_rows[1])},
+                                   first_column};
             const float of_rows[] = {HAS_ROW_SCALES ? scales.x(0) : 1.0f,
                                      HAS_ROW_SCALES ? scales.x(1) : 1.0f};
             multiply(sums, shared, ring, at, warpgroup, scales);
@@ -295,9 +322,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_gemm(PARAMS) {
             for (int run = blockIdx.x % SPLITS; run < TILE_COLUMNS / RUN; run += SPLITS) {
                 const int column = first_column + run * RUN + threadIdx.x % 4 * LANES;
                 if (upper >= tile.rows || column >= COLUMNS) break;
-                const Results results(sums, shared, run, column, bias + tile.expert * PARTS * COLUMNS, scales.weights, of_rows);
+                const Results results(sums, shared, run, column,
+                                      bias + tile.expert * PARTS * COLUMNS, scales.weights,
+                                      of_rows);
                 finish(results.parts[0], out_rows[0], column, out, epilogue);
-                if (upper + 8 < tile.rows) finish(results.parts[1], out_rows[1], column, out, epilogue);
+                if (upper + 8 < tile.rows)
+                    finish(results.parts[1], out_rows[1], column, out, epilogue);
             }
         });
         // Others may still be reading this block's sums, or arriving at its barriers.

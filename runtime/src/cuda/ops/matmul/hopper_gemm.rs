@@ -3,7 +3,7 @@
 use super::Tiles;
 use super::cublas::has_library;
 use super::gemv::ATTENTION_BYTES;
-use crate::core::{Layout};
+use crate::core::Layout;
 use crate::cuda::compile::{
     CLUSTERS, HOPPER, KernelLaunch, RING, Source, TENSOR_CORES, TMA, files, params,
 };
@@ -57,11 +57,16 @@ pub(crate) fn suits_tiles(
     let width = matmul.out.width / matmul.batches;
     let columns = epilogue.map_or(width, Region::width);
     let is_fp8 = |layout| match layout {
-        Layout::Packed(packed) => matmul.quantized.is_some() && (packed.format.block.is_none() || packed.block_rows.is_multiple_of(RUN)),
+        Layout::Packed(packed) => {
+            matmul.quantized.is_some()
+                && (packed.format.block.is_none() || packed.block_rows.is_multiple_of(RUN))
+        }
         Layout::Tiled(_) => false,
     };
     target.has_wgmma_for(record.dtype(matmul.x))
-        && record.weight_buffers[matmul.weight].layout().is_none_or(is_fp8)
+        && record.weight_buffers[matmul.weight]
+            .layout()
+            .is_none_or(is_fp8)
         && matmul.x.is_aligned()
         && matmul.x.width > 0
         && (matmul.x.width / matmul.batches).is_multiple_of(VECTOR_LANES)
@@ -84,7 +89,9 @@ impl Lowering<'_> {
         match tiling {
             Some(tiling) => {
                 let tiles = Tiles::of_rows(matmul, tile_rows(matmul));
-                vec![Launch::Kernel(self.on_tiles(matmul, epilogue, tiling, tiles))]
+                vec![Launch::Kernel(
+                    self.on_tiles(matmul, epilogue, tiling, tiles),
+                )]
             }
             None => self.by_library(matmul, epilogue),
         }
@@ -192,23 +199,53 @@ impl Lowering<'_> {
     }
 
     /// For experts or heads, whose tiles have at most a warpgroup's rows. `expected` of them have any.
-    pub(super) fn gathering_gemm(&self, matmul: &Matmul, epilogue: Option<&Region>, tiles: Tiles, expected: usize) -> KernelLaunch {
+    pub(super) fn gathering_gemm(
+        &self,
+        matmul: &Matmul,
+        epilogue: Option<&Region>,
+        tiles: Tiles,
+        expected: usize,
+    ) -> KernelLaunch {
         let whole = matmul.out.width / matmul.batches;
         let least = whole / epilogue.map_or(whole, Region::width) * RUN;
         // Narrow tiles end more evenly, and wide ones fetch less of `x` for each weight.
-        let time = |width: &usize| (expected * whole.div_ceil(*width)).div_ceil(self.target.multiprocessors) * (width + RUN);
-        let width = [STREAMED_WIDTH, least.max(STREAMED_WIDTH / 2)].into_iter().min_by_key(time).unwrap_or(least);
-        self.on_tiles(matmul, epilogue, Tiling { width, splits: 1, multicast: 1 }, tiles)
+        let time = |width: &usize| {
+            (expected * whole.div_ceil(*width)).div_ceil(self.target.multiprocessors)
+                * (width + RUN)
+        };
+        let width = [STREAMED_WIDTH, least.max(STREAMED_WIDTH / 2)]
+            .into_iter()
+            .min_by_key(time)
+            .unwrap_or(least);
+        self.on_tiles(
+            matmul,
+            epilogue,
+            Tiling {
+                width,
+                splits: 1,
+                multicast: 1,
+            },
+            tiles,
+        )
     }
 
-    fn on_tiles(&self, matmul: &Matmul, epilogue: Option<&Region>, tiling: Tiling, tiles: Tiles) -> KernelLaunch {
+    fn on_tiles(
+        &self,
+        matmul: &Matmul,
+        epilogue: Option<&Region>,
+        tiling: Tiling,
+        tiles: Tiles,
+    ) -> KernelLaunch {
         let Tiling {
             width,
             splits,
             multicast,
         } = tiling;
         let (rows, dtype) = (tiles.rows, self.record.dtype(matmul.x));
-        let (gathers, whole) = (tiles.list.is_some() || matmul.batches > 1, matmul.out.width / matmul.batches);
+        let (gathers, whole) = (
+            tiles.list.is_some() || matmul.batches > 1,
+            matmul.out.width / matmul.batches,
+        );
         let warpgroups = rows.div_ceil(WARPGROUP_ROWS);
         // Streaming is bound by the bytes in flight, which count for more than letting the next matmul start.
         let (threads, room) = match warpgroups {
@@ -230,7 +267,10 @@ impl Lowering<'_> {
             warpgroups == 1 && room >= LEAST_STAGES * lines * strip_bytes && lines <= depth_lines
         };
         let lines = [4, 2].into_iter().find(suits).unwrap_or(1);
-        let (items, cluster) = (tiles.count.div_ceil(multicast) * whole.div_ceil(width), multicast * splits);
+        let (items, cluster) = (
+            tiles.count.div_ceil(multicast) * whole.div_ceil(width),
+            multicast * splits,
+        );
         let at_once = self.target.multiprocessors / cluster;
         let steps = items.div_ceil(at_once) * depth_lines.div_ceil(lines);
         let stages = (room / (lines * strip_bytes))
@@ -252,10 +292,21 @@ impl Lowering<'_> {
             "hopper_gemm.cu"
         ];
         let source = self
-            .with_tiles(Source::new("hopper_gemm", files), matmul, epilogue, tiles, VECTOR_LANES)
+            .with_tiles(
+                Source::new("hopper_gemm", files),
+                matmul,
+                epilogue,
+                tiles,
+                VECTOR_LANES,
+            )
             .int("INSTRUCTION_WIDTH", instruction_width)
             .int("DEPTH", depth_of(matmul))
-            .int("X_PITCH", matmul.quantized.map_or(matmul.x.pitch, |_| depth_of(matmul)))
+            .int(
+                "X_PITCH",
+                matmul
+                    .quantized
+                    .map_or(matmul.x.pitch, |_| depth_of(matmul)),
+            )
             .int("WARPGROUPS", warpgroups)
             .int("TILE_ROWS", rows)
             .int("TILE_WIDTH", width)
@@ -317,7 +368,11 @@ impl Lowering<'_> {
                 dimension(4, 2, 4),
                 match box_rows {
                     Some(rows) => dimension(matmul.out.width / RUN, RUN, rows / RUN),
-                    None => Dimension { size: weights.bytes().div_ceil(2 * LINE), stride: LINE, in_box: 1 },
+                    None => Dimension {
+                        size: weights.bytes().div_ceil(2 * LINE),
+                        stride: LINE,
+                        in_box: 1,
+                    },
                 },
             ],
         }
@@ -328,7 +383,9 @@ impl Lowering<'_> {
 fn depth_of(matmul: &Matmul) -> usize {
     matmul
         .quantized
-        .map_or(matmul.x.width / matmul.batches, |rows| rows.packed.width / 2)
+        .map_or(matmul.x.width / matmul.batches, |rows| {
+            rows.packed.width / 2
+        })
 }
 
 fn tile_rows(matmul: &Matmul) -> usize {

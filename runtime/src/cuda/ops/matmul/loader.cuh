@@ -85,8 +85,7 @@ struct Loader {
         own_weights = {matrix.row(weight_row(column)), matrix.block_scales(weight_row(column)), 4,
                        column, threadIdx.x < TILE_WIDTH};
         own_x = {quantized_of(x_row(row)), tokens.block_scales + x_row(row) * sizeof(float),
-                 4 * tokens.rows, row,
-                 threadIdx.x >= THREADS - TILE_ROWS && row < rows};
+                 4 * tokens.rows, row, threadIdx.x >= THREADS - TILE_ROWS && row < rows};
     }
 
     DEVICE int weight_row(int row) const {

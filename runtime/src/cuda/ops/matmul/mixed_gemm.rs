@@ -4,8 +4,12 @@ use itertools::iproduct;
 
 use super::Tiles;
 use crate::core::Tiled;
-use crate::cuda::compile::{CLUSTERS, HOPPER, KernelLaunch, RING, Source, TENSOR_CORES, TMA, files, params};
-use crate::cuda::lower::{Lowering, MixedTiling, STATIC_SHARED_BYTES, Tactic, WARPGROUP_THREADS, lanes};
+use crate::cuda::compile::{
+    CLUSTERS, HOPPER, KernelLaunch, RING, Source, TENSOR_CORES, TMA, files, params,
+};
+use crate::cuda::lower::{
+    Lowering, MixedTiling, STATIC_SHARED_BYTES, Tactic, WARPGROUP_THREADS, lanes,
+};
 use crate::cuda::ops::region::{EPILOGUE, Operands, region_lanes};
 use crate::cuda::sys::OptionalMap;
 use crate::graph::ops::{Matmul, Region};
@@ -55,13 +59,16 @@ impl MixedTiling {
 
     fn stage_bytes(self, weights: Tiled) -> usize {
         let x = self.tokens * Tiled::COLUMNS * weights.dtype.size();
-        (self.slices() * (x + self.width / Tiled::ROWS * weights.tile_bytes())).next_multiple_of(1024)
+        (self.slices() * (x + self.width / Tiled::ROWS * weights.tile_bytes()))
+            .next_multiple_of(1024)
     }
 
     /// In tokens.
     fn piece(self) -> usize {
         match self.splits {
-            1 => self.tokens.min(PIECE_SUMS / (self.slices() * self.width).next_power_of_two()),
+            1 => self
+                .tokens
+                .min(PIECE_SUMS / (self.slices() * self.width).next_power_of_two()),
             _ => self.tokens,
         }
     }
@@ -77,38 +84,59 @@ impl MixedTiling {
 
 impl Lowering<'_> {
     fn tiled(&self, matmul: &Matmul) -> Tiled {
-        self.record.weight_buffers[matmul.weight].tiled().expect("placement has checked")
+        self.record.weight_buffers[matmul.weight]
+            .tiled()
+            .expect("placement has checked")
     }
 
     fn uses_wgmma(&self, weights: Tiled) -> bool {
-        self.target.has_wgmma_for(weights.dtype) && 1 == 1
+        self.target.has_wgmma_for(weights.dtype)
     }
 
     /// In a tile, as registers allow.
     pub fn most_mixed_tokens(&self, weights: Tiled) -> usize {
-        if self.uses_wgmma(weights) { 128 } else { 128 / weights.dtype.size() }
+        if self.uses_wgmma(weights) {
+            128
+        } else {
+            128 / weights.dtype.size()
+        }
     }
 
     /// The likeliest first. For experts, `listed` has the tokens in a tile, and how many tiles to expect.
-    pub(super) fn mixed_tilings(&self, matmul: &Matmul, listed: Option<(usize, usize)>) -> Vec<MixedTiling> {
+    pub(super) fn mixed_tilings(
+        &self,
+        matmul: &Matmul,
+        listed: Option<(usize, usize)>,
+    ) -> Vec<MixedTiling> {
         let (weights, sms) = (self.tiled(matmul), self.target.multiprocessors);
-        let most = matmul.x.rows.next_power_of_two().clamp(8, self.most_mixed_tokens(weights));
+        let most = matmul
+            .x
+            .rows
+            .next_power_of_two()
+            .clamp(8, self.most_mixed_tokens(weights));
         let counts = listed.map_or(vec![most, most / 2], |(tokens, _)| vec![tokens]);
         let tiles = |it: MixedTiling| {
-            listed.map_or(matmul.x.rows.div_ceil(it.tokens), |(_, tiles)| tiles) * matmul.out.width.div_ceil(it.width)
+            listed.map_or(matmul.x.rows.div_ceil(it.tokens), |(_, tiles)| tiles)
+                * matmul.out.width.div_ceil(it.width)
         };
         let can_run = |&it: &MixedTiling| {
             // Clusters of four leave a few SMs out.
             let reach = if it.splits > 2 { sms * 7 / 8 } else { sms };
-            let can_split = self.target.sm == 90 && listed.is_none() && tiles(it) * it.splits <= reach;
+            let can_split =
+                self.target.sm == 90 && listed.is_none() && tiles(it) * it.splits <= reach;
             it.tokens >= 8
                 && (it.splits == 1 || can_split && it.steps(weights) >= LEAST_STAGES)
-                && it.shared_bytes(weights, LEAST_STAGES) + STATIC_SHARED_BYTES <= self.target.shared_bytes
+                && it.shared_bytes(weights, LEAST_STAGES) + STATIC_SHARED_BYTES
+                    <= self.target.shared_bytes
         };
         // In clock cycles. A step is bound by its instructions, by their latency, or by what L2 gives one SM.
         let time = |&it: &MixedTiling| {
-            let step = (it.warps * it.strips() * (it.tokens + EXPANSION_TOKENS)).max(STEP_LATENCY).max(it.stage_bytes(weights) / 32);
-            let end = 500 + it.splits * it.slices() * it.width * it.tokens / 10 + if it.splits > 1 { 1500 } else { 0 };
+            let step = (it.warps * it.strips() * (it.tokens + EXPANSION_TOKENS))
+                .max(STEP_LATENCY)
+                .max(it.stage_bytes(weights) / 32);
+            let end = 500
+                + it.splits * it.slices() * it.width * it.tokens / 10
+                + if it.splits > 1 { 1500 } else { 0 };
             (tiles(it) * it.splits).div_ceil(sms) * (it.steps(weights) * step + end)
         };
         // A scheduler is busiest with four strips, which a narrow tile has only if more warps divide its depth.
@@ -117,35 +145,84 @@ impl Lowering<'_> {
             (..=32, ..=128) if self.uses_wgmma(weights) => 16,
             _ => 8,
         };
-        let widths = if self.uses_wgmma(weights) { &[256, 192, 128, 64][..] } else { &[256, 128, 64, 32] };
-        let all = iproduct!(counts, widths, [1, 2, 4]).map(|(tokens, &width, splits)| MixedTiling { tokens, width, splits, warps: warps(tokens, width) });
+        let widths = if self.uses_wgmma(weights) {
+            &[256, 192, 128, 64][..]
+        } else {
+            &[256, 128, 64, 32]
+        };
+        let all =
+            iproduct!(counts, widths, [1, 2, 4]).map(|(tokens, &width, splits)| MixedTiling {
+                tokens,
+                width,
+                splits,
+                warps: warps(tokens, width),
+            });
         let mut all = Vec::from_iter(all.filter(can_run));
         all.sort_by_key(time);
         all
     }
 
-    pub(super) fn unrouted_mixed_gemm(&self, matmul: &Matmul, epilogue: Option<&Region>) -> KernelLaunch {
+    pub(super) fn unrouted_mixed_gemm(
+        &self,
+        matmul: &Matmul,
+        epilogue: Option<&Region>,
+    ) -> KernelLaunch {
         let tiling = match self.tactic {
             Tactic::Mixed(tiling) => tiling,
             _ => self.mixed_tilings(matmul, None)[0],
         };
-        self.mixed_gemm(matmul, epilogue, tiling, Tiles::of_rows(matmul, tiling.tokens))
+        self.mixed_gemm(
+            matmul,
+            epilogue,
+            tiling,
+            Tiles::of_rows(matmul, tiling.tokens),
+        )
     }
 
-    pub(super) fn mixed_gemm(&self, matmul: &Matmul, epilogue: Option<&Region>, tiling: MixedTiling, tiles: Tiles) -> KernelLaunch {
-        let MixedTiling { tokens, width, splits, warps } = tiling;
-        let (weights, room) = (self.tiled(matmul), self.target.shared_bytes - STATIC_SHARED_BYTES);
+    pub(super) fn mixed_gemm(
+        &self,
+        matmul: &Matmul,
+        epilogue: Option<&Region>,
+        tiling: MixedTiling,
+        tiles: Tiles,
+    ) -> KernelLaunch {
+        let MixedTiling {
+            tokens,
+            width,
+            splits,
+            warps,
+        } = tiling;
+        let (weights, room) = (
+            self.tiled(matmul),
+            self.target.shared_bytes - STATIC_SHARED_BYTES,
+        );
         let fits = |&stages: &usize| tiling.shared_bytes(weights, stages) <= room;
-        let stages = (LEAST_STAGES..=MOST_STAGES).rfind(fits).unwrap_or(LEAST_STAGES);
+        let stages = (LEAST_STAGES..=MOST_STAGES)
+            .rfind(fits)
+            .unwrap_or(LEAST_STAGES);
 
         // Many of the experts' tiles are less than half full.
-        let run = if tiles.list.is_some() && tokens >= 64 { tokens / 2 } else { tokens };
-        let (mut source, wgmma) = (Source::new("mixed_gemm", files![TENSOR_CORES, CLUSTERS, RING]), self.uses_wgmma(weights));
+        let run = if tiles.list.is_some() && tokens >= 64 {
+            tokens / 2
+        } else {
+            tokens
+        };
+        let (mut source, wgmma) = (
+            Source::new("mixed_gemm", files![TENSOR_CORES, CLUSTERS, RING]),
+            self.uses_wgmma(weights),
+        );
         if wgmma {
             source = source.then(files![HOPPER]).wgmma(weights.dtype, run);
         }
         let lanes = epilogue.map_or(lanes([matmul.out.width]), region_lanes);
-        let source = source.then(files![TMA, "tiles.cuh", "routing.cuh", "work.cuh", EPILOGUE, "mixed_gemm.cu"]);
+        let source = source.then(files![
+            TMA,
+            "tiles.cuh",
+            "routing.cuh",
+            "work.cuh",
+            EPILOGUE,
+            "mixed_gemm.cu"
+        ]);
         let source = self
             .with_matrices(source, matmul, epilogue, tiles, lanes)
             .line(format_args!("#define USES_WGMMA {wgmma}"))
@@ -158,7 +235,12 @@ impl Lowering<'_> {
             .int("PIECE", tiling.piece())
             .int("LANES", lanes)
             .int("RUN", run)
-            .flag("READS_ONCE", tiles.list.map_or(tiles.count == 1, |_| tokens < self.most_mixed_tokens(weights)));
+            .flag(
+                "READS_ONCE",
+                tiles.list.map_or(tiles.count == 1, |_| {
+                    tokens < self.most_mixed_tokens(weights)
+                }),
+            );
         let params = MixedGemmParams {
             x: self.address(matmul.x),
             x_map: OptionalMap((wgmma && tiles.list.is_none()).then(|| self.map(matmul.x, tokens))),
@@ -169,9 +251,15 @@ impl Lowering<'_> {
             count: tiles.count_param(matmul),
             epilogue: self.operands(epilogue),
         };
-        let clusters = (tiles.count * matmul.out.width.div_ceil(width)).min(self.target.multiprocessors / splits);
-        KernelLaunch::new(source, clusters * splits, 32 * warps + WARPGROUP_THREADS, params)
-            .with_cluster(splits)
-            .with_shared(tiling.shared_bytes(weights, stages))
+        let clusters = (tiles.count * matmul.out.width.div_ceil(width))
+            .min(self.target.multiprocessors / splits);
+        KernelLaunch::new(
+            source,
+            clusters * splits,
+            32 * warps + WARPGROUP_THREADS,
+            params,
+        )
+        .with_cluster(splits)
+        .with_shared(tiling.shared_bytes(weights, stages))
     }
 }

@@ -17,7 +17,8 @@ use self::operands::Tiles;
 use crate::core::Result;
 use crate::cuda::compile::{File, files};
 use crate::cuda::lower::{
-    Fusion, Launch, Lower, Lowering, Matcher, Resource, Tactic, TuningCandidate, WARPGROUP_ROWS, fused,
+    Fusion, Launch, Lower, Lowering, Matcher, Resource, Tactic, TuningCandidate, WARPGROUP_ROWS,
+    fused,
 };
 use crate::cuda::ops::region::{PROLOGUE_TOKENS, prologue_output, reads_from};
 use crate::cuda::sys::MOST_ALGORITHMS;
@@ -91,7 +92,9 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
     let suits = |epilogue| suits_tiles(cx.record, matmul, epilogue, cx.target);
     if matmul.batches > 1 {
         return match matmul.x.rows {
-            rows if rows > FEW_ROWS && rows <= WARPGROUP_ROWS && suits(None) => choose(Choice::BatchedHopper, None),
+            rows if rows > FEW_ROWS && rows <= WARPGROUP_ROWS && suits(None) => {
+                choose(Choice::BatchedHopper, None)
+            }
             _ => choose(Choice::BatchedGemv, None).filter(|_| has_few_rows(matmul)),
         };
     }
@@ -100,7 +103,8 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
         return choose(Choice::Hopper, tiled_epilogue);
     }
     if weights.packed().is_some() {
-        return choose(Choice::Packed, epilogue).filter(|_| !has_library(cx.record, matmul, cx.target));
+        return choose(Choice::Packed, epilogue)
+            .filter(|_| !has_library(cx.record, matmul, cx.target));
     }
     let [Op::Fused(region), ..] = next else {
         return None;
@@ -111,7 +115,8 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
 
 fn epilogue_of<'a>(cx: &Matcher<'a>, matmul: &Matmul, next: &'a [Op]) -> Option<&'a Region> {
     let is_tiled = cx.record.weight_buffers[matmul.weight].tiled().is_some();
-    cx.epilogue(matmul.out, next).filter(|region| !is_tiled || suits_strips(matmul, region))
+    cx.epilogue(matmul.out, next)
+        .filter(|region| !is_tiled || suits_strips(matmul, region))
 }
 
 impl Lower for Matmul {
@@ -154,7 +159,12 @@ impl Lower for FusedMatmul<'_> {
             }
             (Choice::BatchedHopper, _) => {
                 let tiles = Tiles::of_rows(matmul, matmul.x.rows.next_power_of_two());
-                vec![Launch::Kernel(cx.gathering_gemm(matmul, None, tiles, tiles.count))]
+                vec![Launch::Kernel(cx.gathering_gemm(
+                    matmul,
+                    None,
+                    tiles,
+                    tiles.count,
+                ))]
             }
             (Choice::Mixed, _) => vec![Launch::Kernel(cx.unrouted_mixed_gemm(matmul, epilogue))],
             (Choice::Hopper, _) => cx.tiled_or_library(matmul, epilogue),
@@ -168,7 +178,9 @@ impl Lower for FusedMatmul<'_> {
             epilogue,
         } = *self;
         let has_library = has_library(cx.record, matmul, cx.target);
-        let challengers = (0..CHALLENGERS).map(Tactic::Library).filter(|_| has_library);
+        let challengers = (0..CHALLENGERS)
+            .map(Tactic::Library)
+            .filter(|_| has_library);
         let others: Vec<Tactic> = match kernel {
             Choice::Gemv(_) => {
                 let weights = &cx.record.weight_buffers[matmul.weight];
@@ -183,7 +195,11 @@ impl Lower for FusedMatmul<'_> {
             Choice::BatchedGemv | Choice::BatchedHopper => challengers.collect(),
             Choice::Mixed => {
                 let tilings = cx.mixed_tilings(matmul, None).into_iter();
-                tilings.skip(1).take(CHALLENGERS).map(Tactic::Mixed).collect()
+                tilings
+                    .skip(1)
+                    .take(CHALLENGERS)
+                    .map(Tactic::Mixed)
+                    .collect()
             }
             Choice::Packed => {
                 let may_be_few = matmul.x.rows <= MANY_ROWS && matmul.x.is_aligned();

@@ -1,7 +1,7 @@
 // A matmul's 4-bit weights, and their expansion into tensor-core fragments; see `core/tiled.rs`.
 //
-// Given: T, their format, HAS_ZERO_POINTS, the DEPTH of a row, the BLOCK_COLUMNS that share a scale, TILE_BYTES,
-// ROW_SCALES_AT, and MATRIX_BYTES from one expert to the next.
+// Given: T, their format, HAS_ZERO_POINTS, the DEPTH of a row, the BLOCK_COLUMNS that share a
+// scale, TILE_BYTES, ROW_SCALES_AT, and MATRIX_BYTES from one expert to the next.
 
 constexpr int STRIP_ROWS = 16, TILE_DEPTH = 128, TILE_STEPS = TILE_DEPTH / 16;
 constexpr int STRIP_TILES = ceil_div(DEPTH, TILE_DEPTH), TILE_CHUNKS = TILE_BYTES / 16;
@@ -11,7 +11,7 @@ constexpr int SCALE_WORDS = TILE_BLOCKS * 2 * (ELEMENT == E2M1 ? 1 : sizeof(T)) 
 
 // Codes are put in place as subnormal numbers, and a block's scale cannot make up for all of that.
 constexpr float INT4_GAIN = SAME<T, f16> ? 0x1p15f : 0x1p126f;
-constexpr float SHORTFALL = SAME<T, float> ? 1.0f
+constexpr float SHORTFALL = SAME<T, float>    ? 1.0f
                             : ELEMENT == E2M1 ? (SAME<T, f16> ? 0x1p-2f : 1.0f)
                                               : (SAME<T, f16> ? 0x1p9f : 0x1p7f);
 
@@ -38,7 +38,8 @@ DEVICE void start_tile(Tile& to, const Tile& from) {
     const int lane = threadIdx.x % 32;
     UNROLL for (int first = 0; first < TILE_CHUNKS; first += 32) {
         if (first + 32 > TILE_CHUNKS && first + lane >= TILE_CHUNKS) break;
-        (READS_ONCE ? start_streaming_copy : start_copy)(&to[first + lane], &from[first + lane], true);
+        (READS_ONCE ? start_streaming_copy : start_copy)(&to[first + lane], &from[first + lane],
+                                                         true);
     }
 }
 
@@ -62,11 +63,15 @@ struct TileFragments {
 
     DEVICE void load(const Tile& tile) {
         const int lane = threadIdx.x % 32;
-        UNROLL for (int half = 0; half < 2; half++) codes[half] = load_chunk(&tile[32 * half + lane]);
+        UNROLL for (int half = 0; half < 2; half++) codes[half] =
+            load_chunk(&tile[32 * half + lane]);
         const Scales* const of_quads = reinterpret_cast<const Scales*>(&tile[CODE_CHUNKS]);
         scales = of_quads[lane / 4];
         UNROLL for (int block = 0; block < TILE_BLOCKS; block++) {
-            zero_points[block] = HAS_ZERO_POINTS ? reinterpret_cast<const u8*>(of_quads + 8)[lane / 4 * TILE_BLOCKS + block] : 0x88;
+            zero_points[block] =
+                HAS_ZERO_POINTS
+                    ? reinterpret_cast<const u8*>(of_quads + 8)[lane / 4 * TILE_BLOCKS + block]
+                    : 0x88;
         }
     }
 
@@ -87,12 +92,15 @@ struct TileFragments {
     template <class U>
     DEVICE Pair<U> of_fp4(u32 word, int pair, int block) const {
         constexpr u32 IN_BF16 = 0x81c081c0;
-        const u32 placed = (pair < 3 ? word << 3 * pair : (word >> 6 & 0x01b001b0) * 0x801 + 0x00200020) & IN_BF16;
+        const u32 placed =
+            (pair < 3 ? word << 3 * pair : (word >> 6 & 0x01b001b0) * 0x801 + 0x00200020) & IN_BF16;
         const u32 bytes = __byte_perm(scales.words[block / 2], 0, block % 2 ? 0x4342 : 0x4140);
         if constexpr (SAME<U, f16>) {
-            return {multiply_pairs<f16>(placed * 9 & 0x8e008e00, spread_half(bytes << 7, pair % 2))};
+            return {
+                multiply_pairs<f16>(placed * 9 & 0x8e008e00, spread_half(bytes << 7, pair % 2))};
         } else {
-            const u32 both = multiply_pairs<bf16>(placed, spread_half(bytes * 16 + (222 << 7) * 0x10001, pair % 2));
+            const u32 both = multiply_pairs<bf16>(
+                placed, spread_half(bytes * 16 + (222 << 7) * 0x10001, pair % 2));
             if constexpr (SAME<U, bf16>) {
                 return {both};
             } else {
@@ -109,15 +117,20 @@ struct TileFragments {
         const u32 zeros = zero_points[block] * 0x10001 & nibbles;
         if constexpr (SAME<U, float>) {
             const float scale = __uint_as_float(scales.words[2 * block + side]) / (1 << 4 * side);
-            return {int((codes & 0xff) - (zeros & 0xff)) * scale, int((codes >> 16) - (zeros >> 16)) * scale};
+            return {int((codes & 0xff) - (zeros & 0xff)) * scale,
+                    int((codes >> 16) - (zeros >> 16)) * scale};
         } else {
             const u32 both = scales.words[block];
-            const u32 factor = spread_half(multiply_pairs<U>(both, narrow_two<U>(INT4_GAIN, INT4_GAIN / 16)), side);
+            const u32 factor = spread_half(
+                multiply_pairs<U>(both, narrow_two<U>(INT4_GAIN, INT4_GAIN / 16)), side);
             if constexpr (HAS_ZERO_POINTS) {
-                return {multiply_pairs<U>(multiply_pairs<U>(codes, twice<U>(1.0f), zeros | BOTH_SIGNS), factor)};
+                return {multiply_pairs<U>(
+                    multiply_pairs<U>(codes, twice<U>(1.0f), zeros | BOTH_SIGNS), factor)};
             } else {
                 // Eight times a scale is exact, so this rounds only once too.
-                return {multiply_pairs<U>(codes, factor, spread_half(multiply_pairs<U>(both, twice<U>(-8.0f / SHORTFALL)), side))};
+                return {multiply_pairs<U>(
+                    codes, factor,
+                    spread_half(multiply_pairs<U>(both, twice<U>(-8.0f / SHORTFALL)), side))};
             }
         }
     }

@@ -47,8 +47,10 @@ DEVICE void multiply_chunks(float (&sums)[4], const Chunk (&weights)[2], const f
     } else {
         float terms[4] = {};
         UNROLL for (int index = 0; index < EXPANSION; index++) {
-            mma_chunks<T>(terms, expand_fp8<T>(weights[0].words, index), expand_fp8<T>(weights[1].words, index), x_at(index));
+            mma_chunks<T>(terms, expand_fp8<T>(weights[0].words, index),
+                          expand_fp8<T>(weights[1].words, index), x_at(index));
         }
-        UNROLL for (int index = 0; index < 4; index++) sums[index] += terms[index] * scales[index / 2];
+        UNROLL for (int index = 0; index < 4; index++) sums[index] +=
+            terms[index] * scales[index / 2];
     }
 }

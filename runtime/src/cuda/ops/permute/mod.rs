@@ -3,7 +3,9 @@
 use super::matmul::ROUTING;
 use crate::core::Result;
 use crate::cuda::compile::{KernelLaunch, Source, files, params};
-use crate::cuda::lower::{Launch, Lower, Lowering, Resource, THREADS, TuningCandidate, VECTOR_LANES};
+use crate::cuda::lower::{
+    Launch, Lower, Lowering, Resource, THREADS, TuningCandidate, VECTOR_LANES,
+};
 use crate::graph::ops::Permute;
 
 params! {
@@ -18,8 +20,15 @@ params! {
 
 impl Lower for Permute {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
-        let Self { x, weight, routing, out } = *self;
-        let tiled = cx.record.weight_buffers[weight].tiled().expect("only 4-bit weights are reordered");
+        let Self {
+            x,
+            weight,
+            routing,
+            out,
+        } = *self;
+        let tiled = cx.record.weight_buffers[weight]
+            .tiled()
+            .expect("only 4-bit weights are reordered");
         let source = Source::new("permute", files![ROUTING, "permute.cu"])
             .dtype("T", cx.record.dtype(x))
             .int("WIDTH", out.width)
@@ -35,7 +44,9 @@ impl Lower for Permute {
             rows: out.rows as i64,
         };
         let blocks = (out.elements() / VECTOR_LANES).div_ceil(THREADS);
-        Ok(vec![Launch::Kernel(KernelLaunch::new(source, blocks, THREADS, params))])
+        Ok(vec![Launch::Kernel(KernelLaunch::new(
+            source, blocks, THREADS, params,
+        ))])
     }
 
     fn candidate(&self, _: &Lowering) -> Option<TuningCandidate> {

@@ -1,6 +1,8 @@
-// Gathers the columns of `x` into the order of a matrix; see `core/tiled.rs`. A thread writes 8 of them.
+// Gathers the columns of `x` into the order of a matrix; see `core/tiled.rs`. A thread writes 8 of
+// them.
 //
-// Given: T, THREADS, WIDTH, X_PITCH, and if it HAS_EXPERTS, MATRIX_BYTES and the SLOTS_PER_ROW of `x`.
+// Given: T, THREADS, WIDTH, X_PITCH, and if it HAS_EXPERTS, MATRIX_BYTES and the SLOTS_PER_ROW of
+// `x`.
 
 extern "C" __global__ void __launch_bounds__(THREADS) permute(PARAMS) {
     constexpr int LANES = 8;
@@ -10,7 +12,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) permute(PARAMS) {
     if constexpr (HAS_EXPERTS) wait_for_earlier_kernels();
     const int expert = HAS_EXPERTS ? experts[row] : 0;
     if (expert == ELSEWHERE) return;
-    const int* const order = reinterpret_cast<const int*>(orders + expert * MATRIX_BYTES) + first % WIDTH;
+    const int* const order =
+        reinterpret_cast<const int*>(orders + expert * MATRIX_BYTES) + first % WIDTH;
     const Chunk columns[] = {load_chunk(order), load_chunk(order + LANES / 2)};
     wait_for_earlier_kernels();
 

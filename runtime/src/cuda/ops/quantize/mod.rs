@@ -113,18 +113,26 @@ impl Lowering<'_> {
             .int("QUANTIZED", output.unwrap_or(region.outputs.len()))
             .flag("KEEPS_PLAIN", keeps_plain)
             .flag("IS_STATIC", op.is_some_and(|op| op.scale.is_some()))
-            .int("SCALE_COLUMNS", format.map_or(Format::MIN_COLUMNS, Format::block_columns))
+            .int(
+                "SCALE_COLUMNS",
+                format.map_or(Format::MIN_COLUMNS, Format::block_columns),
+            )
     }
 
     pub fn static_scale(&self, op: &QuantizeInput) -> Option<Address> {
-        let at = self.record.weight_buffers[op.scale?].layout()?.input_scale_at();
+        let at = self.record.weight_buffers[op.scale?]
+            .layout()?
+            .input_scale_at();
         Some(self.addresses.weight_buffers[op.scale?] + at as u64)
     }
 
     pub fn quantizer_output(&self, op: &QuantizeInput) -> PackedRows {
         match op.out {
             QuantizedInput::Fp8(rows) => self.packed_rows(rows),
-            QuantizedInput::Nvfp4(rows) => PackedRows { values: self.address(rows), ..PackedRows::default() },
+            QuantizedInput::Nvfp4(rows) => PackedRows {
+                values: self.address(rows),
+                ..PackedRows::default()
+            },
         }
     }
 

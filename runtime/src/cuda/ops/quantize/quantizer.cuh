@@ -1,7 +1,8 @@
 // Writes a region's outputs, and quantises one of them from registers; see `core/packed.rs`.
 //
 // Given: Region, T, the format, which output is QUANTIZED, KEEPS_PLAIN if that is also stored as it
-// is, IS_STATIC if its scale is given, and SCALE_COLUMNS. With PLAIN, nothing is quantised. NVFP4 is only rounded, and stored as T.
+// is, IS_STATIC if its scale is given, and SCALE_COLUMNS. With PLAIN, nothing is quantised. NVFP4
+// is only rounded, and stored as T.
 
 DEVICE float fp8_scale_for(float peak) { return fmaxf(peak, 1e-10f) / FP8_LARGEST; }
 
@@ -78,8 +79,10 @@ struct Quantizer {
             } else {
                 const fp8 scale{
                     u8(fp8_bits(fmaxf(peak / (FP4_LARGEST * row_scale), 0x1p-9f), 0.0f))};
-                UNROLL for (float& value : values) value = round_to_fp4(value, widen(scale) * row_scale);
-                store(reinterpret_cast<T*>(out.values) + row.index * Region::WIDTH + column, values);
+                UNROLL for (float& value : values) value =
+                    round_to_fp4(value, widen(scale) * row_scale);
+                store(reinterpret_cast<T*>(out.values) + row.index * Region::WIDTH + column,
+                      values);
             }
         }
     }

@@ -13,20 +13,24 @@ struct Finisher {
         if constexpr (!SAME<Region, NoRegion>) {
             UNROLL for (int input = 0; input < Region::INPUTS; input++) {
                 if (Region::origin(input) != origin) continue;
-                Region::read(input, operands.inputs[input], operands.combined, index, column, inputs[input]);
+                Region::read(input, operands.inputs[input], operands.combined, index, column,
+                             inputs[input]);
             }
         }
     }
 
     // `parts` are the sums, with their biases.
-    DEVICE void finish(const float (&parts)[PARTS][LANES], Out* out, const Operands<Region>& operands) const {
+    DEVICE void finish(const float (&parts)[PARTS][LANES], Out* out,
+                       const Operands<Region>& operands) const {
         if constexpr (SAME<Region, NoRegion>) {
             store(out + index * COLUMNS + column, parts[0]);
         } else {
-            Row<Region, COLUMNS / LANES, ToMemory<Region>> row(operands, index, column / LANES, {operands});
+            Row<Region, COLUMNS / LANES, ToMemory<Region>> row(operands, index, column / LANES,
+                                                               {operands});
             UNROLL for (int at = 0; at < Region::INPUTS * LANES; at++) {
                 const int input = at / LANES, lane = at % LANES, part = Region::origin(input);
-                row.kept[0][input][lane] = part < 0 ? inputs[input][lane] : parts[max(part, 0)][lane];
+                row.kept[0][input][lane] =
+                    part < 0 ? inputs[input][lane] : parts[max(part, 0)][lane];
             }
             Region::body(row);
         }

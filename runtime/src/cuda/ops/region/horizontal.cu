@@ -8,7 +8,8 @@ DEVICE int run_from(int first, const Operands<Region>& operands, int rows) {
     const int end = first + ceil_div(rows * ROW_THREADS, THREADS);
     if constexpr (!SAME<Region, NoRegion>) {
         if (blockIdx.x >= first && blockIdx.x < end) {
-            run_region<Region, THREADS, ROW_THREADS>(operands, rows, ToMemory<Region>{operands}, first);
+            run_region<Region, THREADS, ROW_THREADS>(operands, rows, ToMemory<Region>{operands},
+                                                     first);
         }
     }
     return end;

@@ -275,7 +275,8 @@ DEVICE void finish_row(const Writer&, const Row&) {}
 
 // The whole of a kernel that only runs a region, with ROW_THREADS for each of its rows.
 template <class Region, int THREADS, int ROW_THREADS, class Writer>
-DEVICE void run_region(const Operands<Region>& operands, i64 rows, Writer write, int first_block = 0) {
+DEVICE void run_region(const Operands<Region>& operands, i64 rows, Writer write,
+                       int first_block = 0) {
     let_next_kernel_start();
     const i64 thread = i64(blockIdx.x - first_block) * THREADS + threadIdx.x;
     if (thread / 32 * 32 >= rows * ROW_THREADS) return;

@@ -2,8 +2,8 @@
 // to finish then sorts the slots by expert and cuts them into tiles. Their order within an expert
 // varies from run to run, which no result depends on.
 //
-// Given: the region that gives the Gates, their type T, THREADS, PICKS, the HELD experts from FIRST_HELD on,
-// TILE_ROWS, and whether any matmul NEEDS_TILES.
+// Given: the region that gives the Gates, their type T, THREADS, PICKS, the HELD experts from
+// FIRST_HELD on, TILE_ROWS, and whether any matmul NEEDS_TILES.
 
 constexpr int WARPS = THREADS / 32, TURNS = ceil_div(Gates::WIDTH, 32);
 
@@ -26,9 +26,13 @@ DEVICE void keep_largest(float (&gates)[TURNS]) {
     UNROLL for (const float gate : gates) count += gate != 0;
     if (__reduce_add_sync(ALL_LANES, count) <= PICKS) return;
     u64 keys[TURNS], least = ~0ull;
-    UNROLL for (int turn = 0; turn < TURNS; turn++) keys[turn] = rank_key(fabsf(gates[turn]), expert_of(turn));
-    UNROLL_BY(1) for (int pick = 0; pick < PICKS; pick++) least = across_lanes(largest_below(least, keys), Largest());
-    UNROLL for (int turn = 0; turn < TURNS; turn++) gates[turn] = keys[turn] >= least ? gates[turn] : 0.0f;
+    UNROLL for (int turn = 0; turn < TURNS; turn++) keys[turn] =
+        rank_key(fabsf(gates[turn]), expert_of(turn));
+    UNROLL_BY(1)
+    for (int pick = 0; pick < PICKS; pick++) least =
+        across_lanes(largest_below(least, keys), Largest());
+    UNROLL for (int turn = 0; turn < TURNS; turn++) gates[turn] =
+        keys[turn] >= least ? gates[turn] : 0.0f;
 }
 
 // A token's slots are in the order of their experts.
@@ -43,10 +47,12 @@ DEVICE void write_picks(const float (&gates)[TURNS], bool is_live, float* weight
         if (is_here) weights[pick] = gates[turn], experts[pick] = held;
         taken += __popc(lanes);
     }
-    for (int pick = taken + lane; pick < PICKS; pick += 32) weights[pick] = 0.0f, experts[pick] = ELSEWHERE;
+    for (int pick = taken + lane; pick < PICKS; pick += 32)
+        weights[pick] = 0.0f, experts[pick] = ELSEWHERE;
 }
 
-// Adds to `total` the values of all threads, and returns what it would be with the lower ones alone.
+// Adds to `total` the values of all threads, and returns what it would be with the lower ones
+// alone.
 DEVICE u64 take_run(u64 value, u64& total) {
     __shared__ u64 of_warp[WARPS];
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -74,7 +80,8 @@ DEVICE void cut_tiles(int (&counts)[HELD], ExpertTile* tiles, int most_tiles) {
         }
         if (expert < HELD) counts[expert] = firsts;
     }
-    for (int tile = (total >> 32) + threadIdx.x; tile < most_tiles; tile += THREADS) tiles[tile] = {};
+    for (int tile = (total >> 32) + threadIdx.x; tile < most_tiles; tile += THREADS)
+        tiles[tile] = {};
 }
 
 template <class Visit>
@@ -82,7 +89,8 @@ DEVICE void each_slot(const int* experts, int slots, Visit visit) {
     constexpr int AT_ONCE = 4;
     for (int first = threadIdx.x; first < slots; first += AT_ONCE * THREADS) {
         int own[AT_ONCE];
-        UNROLL for (int at = 0; at < AT_ONCE; at++) own[at] = first + at * THREADS < slots ? experts[first + at * THREADS] : ELSEWHERE;
+        UNROLL for (int at = 0; at < AT_ONCE; at++) own[at] =
+            first + at * THREADS < slots ? experts[first + at * THREADS] : ELSEWHERE;
         UNROLL for (int at = 0; at < AT_ONCE; at++) {
             if (own[at] != ELSEWHERE) visit(first + at * THREADS, own[at]);
         }
@@ -115,5 +123,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) dispatch(PARAMS) {
     cut_tiles(counts, tiles, most_tiles);
     __syncthreads();
     int* const sorted = reinterpret_cast<int*>(tiles + most_tiles);
-    each_slot(experts, tokens * PICKS, [&](int slot, int expert) { sorted[atomicAdd(&counts[expert], 1)] = slot; });
+    each_slot(experts, tokens * PICKS,
+              [&](int slot, int expert) { sorted[atomicAdd(&counts[expert], 1)] = slot; });
 }

@@ -2,7 +2,9 @@
 
 use crate::core::Result;
 use crate::cuda::compile::{KernelLaunch, Source, files, params};
-use crate::cuda::lower::{Fusion, Launch, Lower, Lowering, Matcher, Resource, THREADS, TuningCandidate, fused};
+use crate::cuda::lower::{
+    Fusion, Launch, Lower, Lowering, Matcher, Resource, THREADS, TuningCandidate, fused,
+};
 use crate::cuda::ops::matmul::ROUTING;
 use crate::cuda::ops::region::{InputFrom, Operands, gives_rows};
 use crate::graph::ops::{Dispatch, Op, Region};
@@ -40,7 +42,9 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
 
 impl Lower for Dispatch {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
-        Ok(vec![Launch::Kernel(cx.dispatch(&Region::copy_of(self.gates), self))])
+        Ok(vec![Launch::Kernel(
+            cx.dispatch(&Region::copy_of(self.gates), self),
+        )])
     }
 
     fn candidate(&self, cx: &Lowering) -> Option<TuningCandidate> {
@@ -69,7 +73,11 @@ impl Lower for Router<'_> {
 impl Lowering<'_> {
     fn dispatch(&self, region: &Region, &Dispatch { gates, routing }: &Dispatch) -> KernelLaunch {
         let (tile_rows, most_tiles) = self.expert_tiles(routing);
-        let threads = if routing.slots() <= FEW_SLOTS { THREADS } else { 4 * THREADS };
+        let threads = if routing.slots() <= FEW_SLOTS {
+            THREADS
+        } else {
+            4 * THREADS
+        };
         let source = Source::new("dispatch", files![ROUTING, "dispatch.cu"])
             .dtype("T", self.record.dtype(gates))
             .int("PICKS", routing.weights.width)

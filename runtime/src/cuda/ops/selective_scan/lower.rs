@@ -117,14 +117,22 @@ impl Lowering<'_> {
             }
             None => {
                 let channels = x.width / scan.groups;
-                let dt_lanes = if scan.dim() == 1 { lanes([dt.offset, dt.pitch, channels]) } else { 1 };
+                let dt_lanes = if scan.dim() == 1 {
+                    lanes([dt.offset, dt.pitch, channels])
+                } else {
+                    1
+                };
                 let source = source("scan", files!["scan.cuh", "scan.cu"])
                     .int("X_LANES", lanes([x.offset, x.pitch, channels]))
                     .int("DT_LANES", dt_lanes);
                 // A kernel that starts early fills the first SMs that are free, unless it asks for more of each.
                 let blocks = scan.groups * channels.div_ceil(WARP_CHANNELS);
-                let resident = blocks.div_ceil(self.target.multiprocessors).max(LEAST_RESIDENT);
-                let bytes = (self.target.shared_bytes / resident).saturating_sub(1024).max(scan_bytes(scan));
+                let resident = blocks
+                    .div_ceil(self.target.multiprocessors)
+                    .max(LEAST_RESIDENT);
+                let bytes = (self.target.shared_bytes / resident)
+                    .saturating_sub(1024)
+                    .max(scan_bytes(scan));
                 KernelLaunch::new(source, blocks, 32, params).with_shared(bytes)
             }
         };

@@ -1,10 +1,11 @@
-// A selective scan for any rates. A block is one warp, which takes 8 channels of one sequence through all its tokens.
-// The time goes into the exponentials, so each is taken once.
+// A selective scan for any rates. A block is one warp, which takes 8 channels of one sequence
+// through all its tokens. The time goes into the exponentials, so each is taken once.
 //
-// The warp goes a tile of tokens at a time. A lane first reads one token's inputs for all, then scans four elements
-// of one channel's state, and at last adds up and writes that token's results.
+// The warp goes a tile of tokens at a time. A lane first reads one token's inputs for all, then
+// scans four elements of one channel's state, and at last adds up and writes that token's results.
 //
-// Given: the pitches of the inputs, and the X_LANES, DT_LANES and STATE_LANES that are read at once.
+// Given: the pitches of the inputs, and the X_LANES, DT_LANES and STATE_LANES that are read at
+// once.
 
 constexpr int TOKENS = 32, WARP_CHANNELS = 8, SHARERS = 4, OWN = 4;
 // The elements of a state that are scanned together.
@@ -29,11 +30,13 @@ struct Eight {
     DEVICE void fetch(const Element* row, int first, int end) {
         if constexpr (LANES == 8) {
             UNROLL for (int at = 0; at < sizeof(Element) / 2; at++) {
-                chunks[at] = first < end ? load_chunk(row + first + at * PER_CHUNK<Element>) : Chunk{};
+                chunks[at] =
+                    first < end ? load_chunk(row + first + at * PER_CHUNK<Element>) : Chunk{};
             }
         } else {
             Element own[8];
-            UNROLL for (int at = 0; at < 8; at++) own[at] = first + at < end ? row[(first + at) / SHARED] : Element{};
+            UNROLL for (int at = 0; at < 8; at++) own[at] =
+                first + at < end ? row[(first + at) / SHARED] : Element{};
             memcpy(chunks, own, sizeof(own));
         }
     }
@@ -50,18 +53,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
     const SequenceRows sequence = sequences[blockIdx.y];
     if (sequence.rows == 0) return leave_early();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
-    constexpr int GROUP_CHANNELS = CHANNELS / GROUPS, GROUP_BLOCKS = ceil_div(GROUP_CHANNELS, WARP_CHANNELS);
-    const int lane = threadIdx.x, group = blockIdx.x / GROUP_BLOCKS, end = (group + 1) * GROUP_CHANNELS;
+    constexpr int GROUP_CHANNELS = CHANNELS / GROUPS,
+                  GROUP_BLOCKS = ceil_div(GROUP_CHANNELS, WARP_CHANNELS);
+    const int lane = threadIdx.x, group = blockIdx.x / GROUP_BLOCKS,
+              end = (group + 1) * GROUP_CHANNELS;
     const int first = group * GROUP_CHANNELS + blockIdx.x % GROUP_BLOCKS * WARP_CHANNELS;
     const int channel = min(first + lane / SHARERS, end - 1), own = lane % SHARERS * OWN;
     float* const state = state_of(states, sequence, channel);
     const auto each_element = [&](auto visit) {
-        UNROLL_BY(4) for (int at = 0; at < SLICES * OWN; at++) visit(at / OWN, at % OWN, at / OWN * SLICE + own + at % OWN);
+        UNROLL_BY(4)
+        for (int at = 0; at < SLICES * OWN; at++)
+            visit(at / OWN, at % OWN, at / OWN * SLICE + own + at % OWN);
     };
     wait_for_earlier_kernels();
     each_element([&](int slice, int index, int element) {
-        shared.rates[slice][lane][index] = rate_of(a_log, channel / DIM, min(element, STATE - 1)) * LOG2_E;
-        shared.states[slice][lane][index] = sequence.first_position > 0 && element < STATE ? state[element] : 0.0f;
+        shared.rates[slice][lane][index] =
+            rate_of(a_log, channel / DIM, min(element, STATE - 1)) * LOG2_E;
+        shared.states[slice][lane][index] =
+            sequence.first_position > 0 && element < STATE ? state[element] : 0.0f;
     });
     float skips[8];
     UNROLL for (int at = 0; at < 8; at++) skips[at] = widen(d[min(first + at, end - 1) / DIM]);
@@ -73,7 +82,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
         const i64 row = sequence.first_row + min(done + lane, sequence.rows - 1);
         UNROLL for (int at = 0; at < 4; at++) {
             const T* const own = at < 2 ? b + row * B_PITCH : c + row * C_PITCH;
-            next_halves[at].fetch<STATE_LANES>(own + group * STATE, slice * SLICE + at % 2 * 8, STATE);
+            next_halves[at].fetch<STATE_LANES>(own + group * STATE, slice * SLICE + at % 2 * 8,
+                                               STATE);
         }
         if (slice > 0) return;
         next_x.fetch<X_LANES>(x + row * X_PITCH, first, end);
@@ -112,7 +122,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
             UNROLL_BY(1) for (int run = 0; run < count; run += AT_ONCE) {
                 float results[AT_ONCE] = {};
                 UNROLL for (int at = 0; at < AT_ONCE; at++) {
-                    const float2 step = reinterpret_cast<const float2*>(shared.steps[run + at])[lane / SHARERS];
+                    const float2 step =
+                        reinterpret_cast<const float2*>(shared.steps[run + at])[lane / SHARERS];
                     float in[OWN], from[OWN];
                     load(shared.b[run + at] + own, in), load(shared.c[run + at] + own, from);
                     UNROLL for (int n = 0; n < OWN; n++) {
@@ -120,7 +131,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
                         results[at] += h[n] * from[n];
                     }
                 }
-                UNROLL for (int at = 0; at < AT_ONCE; at++) shared.results[run + at][lane] = results[at];
+                UNROLL for (int at = 0; at < AT_ONCE; at++) shared.results[run + at][lane] =
+                    results[at];
             }
             store(shared.states[slice][lane], h);
             __syncwarp();
@@ -140,6 +152,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(PARAMS) {
         }
     }
     each_element([&](int slice, int index, int element) {
-        if (first + lane / SHARERS < end && element < STATE) state[element] = shared.states[slice][lane][index];
+        if (first + lane / SHARERS < end && element < STATE)
+            state[element] = shared.states[slice][lane][index];
     });
 }
