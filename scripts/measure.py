@@ -79,7 +79,7 @@ def conforms(binary: Path, config: Path, dtypes: list[str], *case_flags: object)
 
 
 def matmuls_match(tests: Path | None) -> bool:
-    """Compares quantised matmuls with the CPU's at real shapes. `tests` is a build of tests/cuda."""
+    """Compares quantised matmuls with the CPU's at real shapes, by a build of tests/cuda."""
     cargo = ["cargo", "test", "--release", "--test=cuda", "--"]
     command = [*([str(tests)] if tests else cargo), "--ignored", "each_matmul_of"]
     return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
