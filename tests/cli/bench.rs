@@ -54,6 +54,19 @@ fn throughput_counts_every_token_and_reports_percentiles() {
 }
 
 #[test]
+fn a_window_counts_only_the_positions_in_sight() {
+    let bytes = |case, context: usize| {
+        let flags = format!("--device cpu --dtype f32 --json --job decode --context {context}");
+        let output = stdout(&mut shardwright("bench", reference(case), &flags));
+        let result: Value = serde_json::from_str(&output).unwrap();
+        result["gb_per_s"].as_f64().unwrap() * result["ms"].as_f64().unwrap()
+    };
+    let growth = |case| bytes(case, 200) / bytes(case, 100);
+    assert!((growth("mistral") - 1.0).abs() < 1e-6);
+    assert!(growth("llama") > 1.01);
+}
+
+#[test]
 fn a_load_that_cannot_run_is_refused() {
     for (flags, status, cause) in [
         ("--job mixed", 2, "--step"),

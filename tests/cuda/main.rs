@@ -360,6 +360,7 @@ fn compiles() {
                 "flash"
             });
             all.extend((keys == HEADS[4]).then_some("batch_decode"));
+            all.extend((keys == HEADS[9]).then_some("regions"));
             all.extend((sm == 90 && keys != ODD).then_some("hopper_gemm"));
             assert_eq!(BTreeSet::from_iter(names), all, "{keys}");
         }

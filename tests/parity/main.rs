@@ -4,6 +4,7 @@ mod adapters;
 mod diffusion;
 mod edits;
 mod generation;
+mod integers;
 mod quantized;
 mod text;
 mod tutorial;

@@ -1,82 +1,17 @@
 //! Quantised checkpoints in each layout, converted ones, and the FP8 cache.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use half::bf16;
-use safetensors::Dtype;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::edits::{Tensors, copy, edit_tensors, filled};
-use crate::{F32_TOLERANCE, check, forward, index, relative_error};
-use support::{json, reference, shardwright, tensor};
+use crate::edits::{Case, EXACT, Tensors, edit_tensors, filled, floats};
+use crate::{F32_TOLERANCE, check, index, relative_error};
+use support::reference;
 
 const BLOCKS: &str = "quantized/deepseek-v3-fp8";
 const FP8: &str = "quantized/llama-fp8";
 const NVFP4: &str = "quantized/llama-nvfp4";
-const EXACT: &str = "--device cpu --dtype f32";
-
-/// A copy of a case's folder, which a test may change.
-struct Case {
-    name: &'static str,
-    folder: TempDir,
-}
-
-impl Case {
-    fn new(name: &'static str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        copy(&reference(name), folder.path());
-        Self { name, folder }
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
-    }
-
-    fn with_tensors(self, edit: impl FnOnce(&mut Tensors)) -> Self {
-        edit_tensors(&self.path("model.safetensors"), edit);
-        self
-    }
-
-    fn with_scheme(self, scheme: Value) -> Self {
-        let mut config = json(&self.path("config.json"));
-        config["quantization_config"] = scheme;
-        std::fs::write(self.path("config.json"), config.to_string()).unwrap();
-        let _ = std::fs::remove_file(self.path("hf_quant_config.json"));
-        self
-    }
-
-    fn logits(&self, flags: &str) -> Vec<f32> {
-        tensor(&forward(self.folder.path(), self.name, flags), "logits").1
-    }
-
-    fn error(&self, flags: &str) -> f64 {
-        let expected = tensor(&self.path("expected.safetensors"), "logits").1;
-        relative_error(&self.logits(flags), &expected)
-    }
-
-    #[track_caller]
-    fn refuses(&self, flags: &str, cause: &str) {
-        let mut command = shardwright("forward", &self.folder, flags);
-        let files = ["--inputs", "inputs.safetensors", "--output", "found"];
-        let output = command
-            .current_dir(&self.folder)
-            .args(files)
-            .output()
-            .unwrap();
-        let error = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(1), "{cause}: {error}");
-        assert!(error.contains(cause), "{cause}: {error}");
-    }
-}
-
-fn floats(shape: &[usize], values: &[f32]) -> (Dtype, Vec<usize>, Vec<u8>) {
-    (
-        Dtype::F32,
-        shape.to_vec(),
-        bytemuck::cast_slice(values).to_vec(),
-    )
-}
 
 fn layers_with(tensors: &Tensors, ending: &str) -> Vec<String> {
     let layers = tensors.keys().filter_map(|name| name.strip_suffix(ending));

@@ -161,8 +161,23 @@ fn other_quantised_formats_are_refused_by_name() {
     assert_refused(&[(QUANTIZATION_CONFIG, modelopt)], "quantised (W4A16_AWQ)");
     let groups = |groups: &str| format!(r#""compressed-tensors", "config_groups": {{{groups}}}"#);
     for (method, expected) in [
-        (r#""gptq""#.into(), "quantised (gptq)"),
-        (r#""mxfp4""#.into(), "quantised (mxfp4)"),
+        (r#""bitsandbytes""#.into(), "quantised (bitsandbytes)"),
+        (r#""gptq", "bits": 3"#.into(), "bits` is 3"),
+        (r#""gptq", "group_size": 0"#.into(), "group_size` is 0"),
+        (
+            r#""gptq", "checkpoint_format": "marlin""#.into(),
+            "(gptq, marlin)",
+        ),
+        (
+            r#""gptq", "rotation": "hadamard""#.into(),
+            "with a rotation",
+        ),
+        (
+            r#""gptq", "dynamic": {"-:(": {}}"#.into(),
+            "has the pattern",
+        ),
+        (r#""awq", "version": "GEMV""#.into(), "(awq, GEMV)"),
+        (r#""awq", "backend": "llm-awq""#.into(), "(llm-awq)"),
         (r#""fp8", "fmt": "e5m2""#.into(), r#"fmt` is "e5m2""#),
         (
             r#""fp8", "weight_block_size": [64, 64]"#.into(),
@@ -173,16 +188,16 @@ fn other_quantised_formats_are_refused_by_name() {
             "group_size` is 32",
         ),
         (
-            r#""compressed-tensors", "format": "pack-quantized""#.into(),
-            "pack-quantized",
+            r#""compressed-tensors", "format": "marlin-24""#.into(),
+            "marlin-24",
         ),
         (
             groups(r#""a": {"weights": {"type": "int"}}"#),
             r#"type` is "int""#,
         ),
         (
-            groups(r#""a": {"weights": {}}, "b": {"weights": {"strategy": "block"}}"#),
-            "mixed schemes",
+            groups(r#""a": {"format": "pack-quantized", "weights": {}, "input_activations": {}}"#),
+            "input_activations` is",
         ),
     ] {
         let config = format!(r#"{{"quantization_config": {{"quant_method": {method}}}}}"#);

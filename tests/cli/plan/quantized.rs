@@ -85,6 +85,16 @@ fn layers_and_caches_shrink() {
         (json!({"quant_algo": "FP8"}), "", 0.5..0.52),
         (blocks(), "", 0.5..0.52),
         (nvfp4(), "", 0.28..0.3),
+        (
+            json!({"quant_method": "gptq", "desc_act": true}),
+            "",
+            0.25..0.3,
+        ),
+        (
+            json!({"quant_method": "awq", "group_size": 32}),
+            "",
+            0.25..0.3,
+        ),
     ] {
         let share = sizes(scheme, flags)[0] / weights;
         assert!(shares.contains(&share), "{share} is not in {shares:?}");
@@ -99,6 +109,24 @@ fn layers_and_caches_shrink() {
         "--kv-dtype fp8",
     );
     assert_eq!(latent["ranks"][0]["position_bytes"], 61 * (512 + 64));
+}
+
+#[test]
+fn experts_in_mxfp4_stay_packed() {
+    let bytes = |experts: usize, scheme: &Value| {
+        let mut config = json(&shape("").with_file_name("gpt-oss-20b.json"));
+        (config["num_local_experts"], config["quantization_config"]) =
+            (json!(experts), scheme.clone());
+        let file = NamedTempFile::with_suffix(".json").unwrap();
+        std::fs::write(&file, config.to_string()).unwrap();
+        column(&plan(&file, "")["ranks"], "weight_bytes")[0]
+    };
+    let [plain, packed] =
+        [Value::Null, json!({"quant_method": "mxfp4"})].map(|it| bytes(32, &it) - bytes(16, &it));
+    assert!(
+        (0.25..0.3).contains(&(packed / plain)),
+        "{packed} of {plain}"
+    );
 }
 
 #[test]

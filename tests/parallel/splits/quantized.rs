@@ -17,6 +17,8 @@ fn schemes() -> Vec<Value> {
         json!({"quant_algo": "FP8"}),
         json!({"quant_algo": "NVFP4", "exclude_modules": ["*.0.self_attn.v_proj"]}),
         json!({"quant_method": "fp8", "weight_block_size": [128, 128]}),
+        json!({"quant_method": "awq", "bits": 4, "group_size": 32}),
+        json!({"quant_method": "gptq", "bits": 4, "group_size": 16, "desc_act": true}),
     ]
 }
 
@@ -24,7 +26,7 @@ proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(8),
         failure_persistence: None,
-        ..ProptestConfig::with_cases(32)
+        ..ProptestConfig::with_cases(40)
     })]
 
     #[test]

@@ -343,10 +343,10 @@ fn a_download_is_tried_again_after_the_pause_that_the_hub_asks_for() {
 
 #[test]
 fn what_cannot_run_is_refused_before_its_weights_are_fetched() {
-    let config = r#"{"quantization_config": {"quant_method": "awq"}}"#;
+    let config = r#"{"quantization_config": {"quant_method": "hqq"}}"#;
     let mock = Mock::serve(&[("config.json", config), PLAIN[1]]);
     let error = mock.open("owner/model", &[]).unwrap_err();
-    assert!(error.contains("quantised (awq)"), "{error}");
+    assert!(error.contains("quantised (hqq)"), "{error}");
     assert_eq!(mock.take_downloads().len(), 1);
 
     mock.commit(

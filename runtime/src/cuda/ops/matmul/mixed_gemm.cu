@@ -260,7 +260,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mixed_gemm(PARAMS) {
     Shared& shared = aligned_shared[0];
     __shared__ Ring<STAGES> ring;
     ring.set_up(WARPS, FILLERS);
-    if (!GATHERS && threadIdx.x == MULTIPLIERS) x_map.prefetch();
+    if constexpr (!GATHERS) {
+        if (threadIdx.x == MULTIPLIERS) x_map.prefetch();
+    }
     __syncthreads();
     if constexpr (!TILES_ARE_READY) wait_for_earlier_kernels();
     const Work work = {tiles, count};
