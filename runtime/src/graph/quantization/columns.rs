@@ -32,7 +32,10 @@ pub(super) fn tiled(format: Format, dtype: Dtype, rows: usize, groups: &[Vec<u32
             .flat_map(|it| it.chunks(block))
             .all(|it| it.iter().all_equal())
     };
-    if let Some(block) = BLOCKS.into_iter().find(is_whole) {
+    // The kernels have none that are wider than the format's own, even for a slice within one group.
+    let widest = format.block_columns().next_power_of_two().max(BLOCKS[3]);
+    let blocks = || BLOCKS.into_iter().filter(|&block| block <= widest);
+    if let Some(block) = blocks().find(is_whole) {
         return in_order(block);
     }
     let sizes = Vec::from_iter(groups.iter().map(|it| it.iter().counts()));
@@ -46,10 +49,7 @@ pub(super) fn tiled(format: Format, dtype: Dtype, rows: usize, groups: &[Vec<u32
             ..in_order(block)
         }
     };
-    let smallest = BLOCKS
-        .into_iter()
-        .map(reordered)
-        .min_by_key(|it| it.bytes());
+    let smallest = blocks().map(reordered).min_by_key(|it| it.bytes());
     smallest.expect("there are blocks")
 }
 
@@ -79,6 +79,7 @@ mod tests {
         let scattered = Vec::from_iter((0..512).map(|column| column * 37 % 512 / 64));
         for (run, indices, expected) in [
             (64..320, None, (false, 64, 256)),
+            (64..96, None, (false, 64, 32)),
             (32..136, None, (false, 32, 104)),
             (40..100, None, (true, 64, 128)),
             (0..512, Some(&scattered[..]), (true, 64, 512)),

@@ -278,6 +278,8 @@ struct Results {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_gemm(PARAMS) {
+    // The next matmul may read the same tiles as soon as it starts.
+    if constexpr (!TILES_ARE_READY) wait_for_earlier_kernels();
     let_next_kernel_start();
     extern __shared__ Shared aligned_shared[];
     Shared& shared = aligned_shared[0];
@@ -285,7 +287,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_gemm(PARAMS) {
     if (threadIdx.x == WARPGROUPS * WARPGROUP_THREADS) weight.prefetch(), x.prefetch();
     ring.set_up(4 * WARPGROUPS * MULTICAST, GATHERS ? 1 + 32 : 1);
     MULTICAST > 1 ? meet_cluster<false>() : __syncthreads();
-    if constexpr (!TILES_ARE_READY) wait_for_earlier_kernels();
     const Work work = {tiles, count};
 
     const int warpgroup = own_warpgroup();

@@ -255,6 +255,8 @@ DEVICE void finish_piece(const Piece& piece, const Work& work, const ExpertTile&
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) mixed_gemm(PARAMS) {
+    // The next matmul may read the same tiles as soon as it starts.
+    if constexpr (!TILES_ARE_READY) wait_for_earlier_kernels();
     let_next_kernel_start();
     extern __shared__ Shared aligned_shared[];
     Shared& shared = aligned_shared[0];
@@ -264,7 +266,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mixed_gemm(PARAMS) {
         if (threadIdx.x == MULTIPLIERS) x_map.prefetch();
     }
     __syncthreads();
-    if constexpr (!TILES_ARE_READY) wait_for_earlier_kernels();
     const Work work = {tiles, count};
 
     if (own_warpgroup() == MULTIPLIERS / WARPGROUP_THREADS) {
