@@ -33,7 +33,7 @@ impl<'a> Values<'a> {
         }))
     }
 
-    /// Matrices keep the size of their inputs, and vectors vary around 1. Biases are small, or
+    /// Matrices keep the size of their inputs, and vectors vary around 1. Biases of matmuls and routers are small, or
     /// they would drown what tells tokens apart, and routers would send all to the same experts.
     pub fn random(weight: &Weight, scheme: Option<LayerScheme>) -> Self {
         let (name, mut hasher) = (&weight.stored_names[0], DefaultHasher::new());
@@ -41,7 +41,7 @@ impl<'a> Values<'a> {
         let (mean, spread) = match weight.stored_shape()[..] {
             [_, .., fan_in] => (0.0, (12.0 / fan_in as f32).sqrt()),
             _ if name.ends_with("_bias") => (0.0, 0.1),
-            [len] if name.ends_with(".bias") => (0.0, (4.0 / (len as f32).sqrt()).min(0.5)),
+            [len] if weight.is_linear_bias => (0.0, (4.0 / (len as f32).sqrt()).min(0.5)),
             _ => (1.0, 1.0),
         };
         let seed = hasher.finish();

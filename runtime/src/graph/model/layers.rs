@@ -41,6 +41,10 @@ impl Linear {
 
     fn new(mut weight: Weight, bias: Option<Weight>) -> Self {
         weight.output_dimension = Some(0);
+        let bias = bias.map(|bias| Weight {
+            is_linear_bias: true,
+            ..bias
+        });
         Self { weight, bias }
     }
 

@@ -30,6 +30,7 @@ pub struct Weight {
     pub(super) strides: Vec<usize>,
     /// For a linear layer, which stored dimension runs over its outputs.
     pub(super) output_dimension: Option<usize>,
+    pub(crate) is_linear_bias: bool,
     /// For a weight of an expert, the run of experts that it stands for.
     pub(crate) experts: Option<Axis>,
     pub(crate) stack: Option<Stack>,
@@ -265,6 +266,7 @@ impl Joined<Weight> {
                 stored_names: stored_names.clone(),
                 untied_names: Vec::new(),
                 output_dimension: None,
+                is_linear_bias: false,
                 experts: at.experts,
                 stack: None,
                 shape,

@@ -96,7 +96,8 @@ DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const Work& work, const T* 
                     if constexpr (USES_WGMMA) {
                         start_run<READS_ONCE>(to, from, sizeof(Tile), ring.filled[at.stage]);
                     } else {
-                        start_tile<READS_ONCE>(to, from);
+                        // `warp` is uniform, which rules out `start_streaming_copy`.
+                        start_tile<false>(to, from);
                     }
                 }
             }
