@@ -67,7 +67,7 @@ CHECKED: dict[str, dict[str, object]] = {
         num_attention_heads=8, num_key_value_heads=1, head_dim=128, intermediate_size=3584
     ),
     "deepseek-v3": dict(n_routed_experts=32, first_k_dense_replace=1, quantization_config=None),
-    "qwen3.5-35b-a3b": dict(num_hidden_layers=4),
+    "qwen3.5-35b-a3b": dict(num_hidden_layers=4, num_experts=64),
 }
 
 
