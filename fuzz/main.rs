@@ -73,7 +73,7 @@ fn config(text: &str) -> shardwright_runtime::Result<()> {
     split.tp = 3;
     checkpoint.stop_tokens()?;
     let sample = Denoising::new(1, 64, 64);
-    let planner = match Architecture::serving(checkpoint.config(), models)?.is_diffusion() {
+    let planner = match Architecture::serving(checkpoint.config(), models)?.is_dense() {
         true => Planner::for_sample(&checkpoint, models, &options, &sample, 8)?,
         false => Planner::new(&checkpoint, models, &options, (1, 1, None))?,
     };

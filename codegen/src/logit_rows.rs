@@ -12,7 +12,7 @@ use crate::ir::{self, Op, Program, Statement};
 use crate::pipeline;
 
 pub fn run(program: &mut Program) {
-    if program.model.preset.batching == Batching::Dense {
+    if program.model.preset.batching != Batching::Packed {
         return;
     }
     let mut mixers = BTreeSet::new();

@@ -87,7 +87,7 @@ fn lower(program: &mut Program, body: &graph::Body, needed: &mut BTreeSet<ValueI
             .outputs
             .iter()
             .any(|output| needed.contains(output));
-        if !is_needed && !matches!(statement.op, Written::Output(_)) {
+        if !is_needed && !statement.gives_output() {
             continue;
         }
         needed.extend(&statement.inputs);

@@ -14,7 +14,7 @@ const GENERATED_VALUES: &str = "at axes checked config cx erf exp indices layer_
     no_entry stage";
 
 /// The prelude's types and the runtime's, and those that every generated module defines.
-const GENERATED_TYPES: &str = "Architecture Arguments Axes Axis Box CausalConv Config ConfigFile \
+const GENERATED_TYPES: &str = "Architecture Arguments Axes Axis Box CausalConv Config ConfigFile Conv2d \
     Default Dimension Embedding Err Experts Joined Kernel LayerPath Linear Loaded Loader Model None Ok \
     Option Output Recorder Result Rope Routed Row Schedule Self Some Strategy String Tensor TokenAxis \
     Vec Weight";

@@ -83,6 +83,12 @@ impl<O> Statement<O> {
     }
 }
 
+impl Statement {
+    pub fn gives_output(&self) -> bool {
+        self.walk().iter().any(|it| matches!(it.op, Op::Output(_)))
+    }
+}
+
 /// Where a statement came from.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
@@ -200,6 +206,8 @@ pub enum Port {
     Tensor {
         name: String,
         stored: Vec<Vec<AxisId>>,
+        /// Every element of an input that the caller leaves out.
+        default: Option<Fixed>,
     },
 }
 

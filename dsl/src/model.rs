@@ -99,6 +99,8 @@ pub struct Tokens {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Makeup {
     Plain,
+    /// So many times as long as another.
+    Scaled(AxisId, usize),
     /// A token for each combination of these, the last running fastest.
     Grid(Vec<AxisId>),
     /// The tokens of these, one after the other.
@@ -206,6 +208,12 @@ pub enum Contents {
         taps: Fixed,
         bias: Fixed,
     },
+    Conv2d {
+        from: Vec<AxisId>,
+        to: Vec<AxisId>,
+        size: Fixed,
+        bias: Fixed,
+    },
     Block {
         block: BlockId,
         settings: Vec<Fixed>,
@@ -240,6 +248,8 @@ impl Contents {
             (Self::Embedding { vocab, .. }, Side::From) => Dimension::of(&[*vocab]),
             (Self::Embedding { width, .. }, Side::To) => Dimension::of(width),
             (Self::CausalConv { channels, .. }, Side::To) => channels.clone(),
+            (Self::Conv2d { from, .. }, Side::From) => Dimension::of(from),
+            (Self::Conv2d { to, .. }, Side::To) => Dimension::of(to),
             (Self::Weight { shape, .. }, Side::To) => Dimension::product(shape.clone()),
             (Self::Extern(layer), Side::To) => {
                 Dimension::of(&[&layer.passes[..], &layer.sums].concat())

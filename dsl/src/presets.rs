@@ -19,6 +19,8 @@ pub enum Batching {
     Packed,
     /// Along `batch` lie samples, each with its own token axes, which a runner takes whole.
     Dense,
+    /// The same to a model, but with one token axis. A runner packs samples of any lengths along it.
+    Ragged,
 }
 
 #[derive(Debug)]
@@ -47,6 +49,8 @@ pub enum Ports {
 pub enum Given {
     /// With the axes of the result.
     LikeResult(&'static str),
+    /// `[batch, text]`, for the model's one token axis.
+    TokenIds(&'static str),
     /// An f32 for each sample.
     Scalar {
         name: &'static str,
@@ -54,7 +58,16 @@ pub enum Given {
     },
 }
 
-pub static PRESETS: [Preset; 2] = [
+const fn giving_a_sample(name: &'static str) -> EntryPreset {
+    let ports = Ports::Declared {
+        result: "sample",
+        given: &[],
+        has_schedule: false,
+    };
+    EntryPreset { name, ports }
+}
+
+pub static PRESETS: [Preset; 4] = [
     Preset {
         name: "causal_lm",
         batching: Batching::Packed,
@@ -81,14 +94,7 @@ pub static PRESETS: [Preset; 2] = [
         name: "diffusion",
         batching: Batching::Dense,
         entries: &[
-            EntryPreset {
-                name: "forward",
-                ports: Ports::Declared {
-                    result: "sample",
-                    given: &[],
-                    has_schedule: false,
-                },
-            },
+            giving_a_sample("forward"),
             EntryPreset {
                 name: "velocity",
                 ports: Ports::Declared {
@@ -110,6 +116,25 @@ pub static PRESETS: [Preset; 2] = [
         ],
         help: "a `diffusion` model has an `entry forward`, and for `denoise` an `entry velocity`",
     },
+    Preset {
+        name: "encoder",
+        batching: Batching::Ragged,
+        entries: &[EntryPreset {
+            name: "forward",
+            ports: Ports::Declared {
+                result: "last_hidden_state",
+                given: &[Given::TokenIds("input_ids")],
+                has_schedule: false,
+            },
+        }],
+        help: "write `entry forward(input_ids: [batch, text]) -> [batch, text, hidden] { .. }`",
+    },
+    Preset {
+        name: "vae",
+        batching: Batching::Dense,
+        entries: &[giving_a_sample("forward"), giving_a_sample("decode")],
+        help: "a `vae` model has an `entry forward`, and for a pipeline an `entry decode`",
+    },
 ];
 
 impl Preset {
@@ -130,7 +155,7 @@ impl Batching {
     pub fn axis(self) -> &'static str {
         match self {
             Self::Packed => "tokens",
-            Self::Dense => "batch",
+            Self::Dense | Self::Ragged => "batch",
         }
     }
 }

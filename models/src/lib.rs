@@ -20,12 +20,15 @@ macro_rules! architectures {
 }
 
 architectures! {
+    "bert": bert = "../bert.model",
     "bloom": bloom = "../bloom.model",
+    "clip-text": clip_text = "../clip_text.model",
     "deepseek-v2": deepseek_v2 = "../deepseek_v2.model",
     "deepseek-v3": deepseek_v3 = "../deepseek_v3.model",
     "deepseek-v32": deepseek_v32 = "../deepseek_v32.model",
     "flux": flux = "../flux.model",
     "flux2": flux2 = "../flux2.model",
+    "flux2-vae": flux2_vae = "../flux2_vae.model",
     "gemma2": gemma2 = "../gemma2.model",
     "gemma3": gemma3 = "../gemma3.model",
     "gemma4": gemma4 = "../gemma4.model",
@@ -49,5 +52,8 @@ architectures! {
     "qwen3-moe": qwen3_moe = "../qwen3_moe.model",
     "qwen3-next": qwen3_next = "../qwen3_next.model",
     "smollm3": smollm3 = "../smollm3.model",
+    "t5": t5 = "../t5.model",
+    "vae": vae = "../vae.model",
     "wan": wan = "../wan.model",
+    "xlm-roberta": xlm_roberta = "../xlm_roberta.model",
 }

@@ -3,8 +3,8 @@
 pub use crate::checkpoint::ConfigFile;
 pub use crate::core::{Error, Result, Strategy, erf, exp};
 pub use crate::graph::model::{
-    Axis, CausalConv, Dimension, Embedding, Experts, Joined, Layer, LayerPath, Linear, Loader,
-    TokenAxis, Weight, checked, indices, missing, no_entry,
+    Axis, CausalConv, Conv2d, Dimension, Embedding, Experts, Joined, Layer, LayerPath, Linear,
+    Loader, TokenAxis, Weight, checked, indices, missing, no_entry,
 };
 pub use crate::graph::ops::{Cache, CustomCall, CustomKernel, CustomOperands, Routed, Stage};
 pub use crate::graph::{

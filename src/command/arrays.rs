@@ -1,4 +1,4 @@
-//! A diffusion model's inputs and results, as safetensors files.
+//! A dense model's inputs and results, as safetensors files.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use half::{bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use shardwright::{Array, Inputs};
+use shardwright::{Array, Inputs, Outputs};
 
 use super::output;
 
@@ -23,7 +23,7 @@ pub fn read(path: &Path) -> Result<Inputs> {
     read().with_context(|| path.display().to_string())
 }
 
-/// Timesteps and ids are often saved as integers.
+/// Timesteps, ids and masks are often saved as integers.
 fn floats(name: &str, tensor: &TensorView) -> Result<Vec<f32>> {
     fn convert<T: bytemuck::Pod>(bytes: &[u8], to_f32: fn(T) -> f32) -> Vec<f32> {
         let elements = bytes.chunks_exact(size_of::<T>());
@@ -39,13 +39,19 @@ fn floats(name: &str, tensor: &TensorView) -> Result<Vec<f32>> {
         Dtype::F64 => convert(bytes, |value: f64| value as f32),
         Dtype::I64 => convert(bytes, |value: i64| value as f32),
         Dtype::I32 => convert(bytes, |value: i32| value as f32),
-        other => bail!("`{name}` is {other}, not F32, BF16, F16, F64, I64 or I32"),
+        Dtype::BOOL | Dtype::U8 => convert(bytes, |value: u8| value.into()),
+        other => bail!("`{name}` is {other}, not F32, BF16, F16, F64, I64, I32, U8 or BOOL"),
     })
 }
 
-pub fn write(path: &Path, name: &str, Array { shape, values }: Array) -> Result<()> {
-    let tensor = TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(&values))?;
-    output::write_tensors(path, vec![(name, tensor)])
+pub fn write(path: &Path, arrays: &Outputs) -> Result<()> {
+    let tensors = arrays.iter().map(|(name, Array { shape, values })| {
+        Ok((
+            name.as_str(),
+            TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values))?,
+        ))
+    });
+    output::write_tensors(path, tensors.collect::<Result<_>>()?)
 }
 
 /// Names the file where the fault lies with what was asked.

@@ -52,6 +52,6 @@ impl Denoise {
             .check_outputs(&[&self.output], &checkpoint, &self.inputs)?;
         let mut denoiser = self.load.denoiser(&checkpoint, Options::default())?;
         let latents = arrays::blame(&self.inputs, denoiser.denoise(&inputs, &denoising))?;
-        arrays::write(&self.output, "latents", latents)
+        arrays::write(&self.output, &[("latents".into(), latents)].into())
     }
 }

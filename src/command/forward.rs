@@ -9,17 +9,17 @@ use safetensors::{Dtype, SafeTensors};
 use shardwright::{Checkpoint, Finish, LogitsProcessors, Options, Request};
 use shardwright_runtime::LayerOutput;
 
-use super::load::{Load, is_diffusion, room_for};
+use super::load::{Load, is_dense, room_for};
 use super::processors::ProcessorFlags;
 use super::work::{acceptance, refuse_overflow};
 use super::{arrays, output};
 
 #[derive(Args)]
 pub struct Forward {
-    /// A safetensors file with `input_ids`, I64 [batch, tokens], or with a diffusion model's inputs
+    /// A safetensors file with `input_ids`, I64 [batch, tokens], or with the inputs of the model's entry
     #[arg(long, value_name = "FILE")]
     inputs: PathBuf,
-    /// Where to write `logits`, F32 [batch, tokens, vocabulary], and with --draft, `draft_logits`; or `sample`
+    /// Where to write `logits`, F32 [batch, tokens, vocabulary], and with --draft, `draft_logits`; or the entry's results
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
     /// Also write `generated`, I64 [batch, N]: greedy, and not stopping at EOS
@@ -48,7 +48,7 @@ impl Forward {
         let outputs = Vec::from_iter([&*self.output].into_iter().chain(self.trace.as_deref()));
         self.load
             .check_outputs(&outputs, &checkpoint, &self.inputs)?;
-        match is_diffusion(&checkpoint)? {
+        match is_dense(&checkpoint)? {
             true => self.sample(&checkpoint),
             false => self.logits(&checkpoint),
         }
@@ -68,13 +68,13 @@ impl Forward {
             "--generate and --chunk are for language models"
         );
         let inputs = arrays::read(&self.inputs)?;
-        let mut denoiser = self.load.denoiser(checkpoint, Options::default())?;
+        let mut runner = self.load.runner(checkpoint, Options::default())?;
         if let Some(path) = &self.trace {
-            let traces = arrays::blame(&self.inputs, denoiser.trace_layers(&inputs))?;
+            let traces = arrays::blame(&self.inputs, runner.trace_layers("forward", &inputs))?;
             write_trace(path, traces)?;
         }
-        let sample = arrays::blame(&self.inputs, denoiser.forward(&inputs))?;
-        arrays::write(&self.output, "sample", sample)
+        let results = arrays::blame(&self.inputs, runner.run("forward", &inputs))?;
+        arrays::write(&self.output, &results)
     }
 
     fn logits(self, checkpoint: &Checkpoint) -> Result<()> {

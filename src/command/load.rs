@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use shardwright::{
     AllReduce, Architecture, Checkpoint, Denoiser, Device, Engine, Mapping, Options, Result,
-    Summary,
+    Runner, Summary,
 };
 use shardwright_runtime::{check_launcher, launched_rank};
 
@@ -124,6 +124,13 @@ impl Load {
         Ok(denoiser)
     }
 
+    pub fn runner(&self, checkpoint: &Checkpoint, options: Options) -> Result<Runner> {
+        let options = self.options(options)?;
+        let runner = Runner::load(checkpoint, super::architectures(), &options)?;
+        self.comment(runner.summary(), &options);
+        Ok(runner)
+    }
+
     pub fn options(&self, options: Options) -> Result<Options> {
         let mut options = self.types.apply(options);
         options.device = self.device;
@@ -155,8 +162,8 @@ impl Load {
     }
 }
 
-pub fn is_diffusion(checkpoint: &Checkpoint) -> Result<bool> {
-    Ok(Architecture::serving(checkpoint.config(), super::architectures())?.is_diffusion())
+pub fn is_dense(checkpoint: &Checkpoint) -> Result<bool> {
+    Ok(Architecture::serving(checkpoint.config(), super::architectures())?.is_dense())
 }
 
 /// A colon that no number follows is part of the file's name.

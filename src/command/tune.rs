@@ -8,7 +8,7 @@ use comfy_table::{CellAlignment, Table, presets};
 use itertools::Itertools;
 use shardwright::{Device, Options, Strategy, Tuned, Tuning};
 
-use super::load::{Load, is_diffusion};
+use super::load::{Load, is_dense};
 use super::resolution::{PROMPT_TOKENS, Resolution};
 
 #[derive(Args)]
@@ -40,7 +40,7 @@ impl Tune {
         let checkpoint = self.load.checkpoint()?;
         let (mut options, mut tuning) = (Options::default(), Tuning::default());
         (tuning.strategy, tuning.again) = (self.strategy, self.again);
-        let (device, started, tuned) = if is_diffusion(&checkpoint)? {
+        let (device, started, tuned) = if is_dense(&checkpoint)? {
             ensure!(
                 self.max_batch.is_none(),
                 "--max-batch is for language models"

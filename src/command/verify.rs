@@ -6,7 +6,7 @@ use shardwright::testing::relative_error;
 use shardwright::{Checkpoint, Denoiser, Device, Dtype, Engine, Options, Summary};
 use shardwright_runtime::LayerOutput;
 
-use super::load::{Load, is_diffusion, room_for};
+use super::load::{Load, is_dense, room_for};
 use super::resolution::Resolution;
 
 const TOKENS: usize = 19;
@@ -32,7 +32,7 @@ impl Verify {
         // In a narrow type, rounding hides small mistakes.
         let mut options = room_for(1, TOKENS);
         options.dtype = Some(Dtype::F32);
-        let (summary, [found, expected]) = match is_diffusion(&checkpoint)? {
+        let (summary, [found, expected]) = match is_dense(&checkpoint)? {
             true => self.trace_sample(&checkpoint, options)?,
             false => self.trace_tokens(&checkpoint, options)?,
         };

@@ -43,15 +43,21 @@ impl Writer<'_> {
                 let axes = emitter.held_axes(&output(0).ty.axes, output(0).split());
                 sure(quote!(cx.resume(#axes)))
             }
-            Op::Written(Written::Input(Port::Tensor { name, stored })) => {
+            Op::Written(Written::Input(Port::Tensor {
+                name,
+                stored,
+                default,
+            })) => {
                 let (stored, axes) = (
                     emitter.stored(stored),
                     emitter.held_axes(&output(0).ty.axes, None),
                 );
                 let wide = output(0).ty.element == Element::Wide;
-                sure(quote!(cx.input_tensor(#name, #stored, #axes, #wide)))
+                let default = default.as_ref().map(|it| scope.as_f32(it));
+                let default = default.map_or(quote!(None), |it| quote!(Some(#it)));
+                sure(quote!(cx.input_tensor(#name, #stored, #axes, #wide, #default)))
             }
-            Op::Written(Written::Output(Port::Tensor { name, stored })) => {
+            Op::Written(Written::Output(Port::Tensor { name, stored, .. })) => {
                 let stored = emitter.stored(stored);
                 one(quote!(cx.output_tensor(#name, #(#inputs)*, #stored)))
             }

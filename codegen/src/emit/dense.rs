@@ -1,6 +1,6 @@
 //! What only a model of dense batches tells the runtime: its token axes, its tensors' layouts, its schedule.
 
-use proc_macro2::TokenStream;
+use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 use shardwright_dsl::fixed::Fixed;
 use shardwright_dsl::model::{AxisId, Makeup, Schedule};
@@ -16,20 +16,28 @@ impl Emitter<'_> {
         }
         let axes = self.model.axes.iter().enumerate().filter_map(|(n, axis)| {
             let (name, tokens) = (self.label(AxisId(n)), axis.tokens.as_ref()?);
-            let (constructor, members) = match &tokens.makeup {
-                Makeup::Plain => ("plain", None),
-                Makeup::Grid(sides) => ("grid", Some(sides)),
-                Makeup::Joined(parts) => ("joined", Some(parts)),
+            let labels =
+                |axes: &[AxisId]| Vec::from_iter(axes.iter().map(|&axis| self.label(axis)));
+            let axis = match &tokens.makeup {
+                Makeup::Plain if self.model.preset.batching == Batching::Ragged => {
+                    quote!(ragged(#name))
+                }
+                Makeup::Plain => quote!(plain(#name)),
+                &Makeup::Scaled(base, factor) => {
+                    let (base, factor) = (self.label(base), Literal::usize_unsuffixed(factor));
+                    quote!(scaled(#name, #base, #factor))
+                }
+                Makeup::Grid(sides) => {
+                    let sides = labels(sides);
+                    quote!(grid(#name, &[#(#sides),*]))
+                }
+                Makeup::Joined(parts) => {
+                    let parts = labels(parts);
+                    quote!(joined(#name, &[#(#parts),*]))
+                }
             };
-            let members = members.map(|axes| {
-                let labels = axes.iter().map(|&axis| self.label(axis));
-                quote!(, &[#(#labels),*])
-            });
-            let (constructor, split) = (
-                ident(constructor),
-                tokens.is_split.then(|| quote!(.split())),
-            );
-            Some(quote!(TokenAxis::#constructor(#name #members) #split))
+            let split = tokens.is_split.then(|| quote!(.split()));
+            Some(quote!(TokenAxis::#axis #split))
         });
         quote!(Some(&[#(#axes),*]))
     }

@@ -182,6 +182,7 @@ impl<'a> Emitter<'a> {
         let (model_type, other_types) = (&model_types[0], &model_types[1..]);
         let root = &self.blocks[&self.root()].name;
         let (token_axes, schedule) = (self.token_axes(), self.schedule());
+        let kind = self.model.preset.name;
         let preset_entries = self.model.preset.entries.iter().map(|entry| entry.name);
         let entries = self
             .program
@@ -198,6 +199,7 @@ impl<'a> Emitter<'a> {
                     name: #name,
                     model_type: #model_type,
                     other_types: &[#(#other_types),*],
+                    kind: #kind,
                     entries: &[#(#preset_entries),*],
                     token_axes: #token_axes,
                     load: |file, at| {

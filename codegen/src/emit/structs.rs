@@ -188,6 +188,13 @@ impl Emitter<'_> {
                 arguments.push(quote!(args(#channels, #taps, #bias)));
                 quote!(CausalConv)
             }
+            Contents::Conv2d { size, bias, .. } => {
+                let [from, to] = [Side::From, Side::To]
+                    .map(|side| self.dimension(id, side, &contents.side(side)));
+                let (size, bias) = (scope.value(size), scope.value(bias));
+                arguments.push(quote!(args(#from, #to, #size, #bias)));
+                quote!(Conv2d)
+            }
             Contents::Block { block, settings } => {
                 let (name, settings) = (
                     &self.blocks[block].name,

@@ -17,7 +17,9 @@ pub enum Builtin {
     Linear,
     Embedding,
     CausalConv,
+    Conv2d,
     Schedule,
+    Output,
     Math(Math),
     Function(&'static Function),
 }
@@ -65,7 +67,10 @@ impl Index<&str> for Arguments {
 
 impl Builtin {
     pub fn is_layer(self) -> bool {
-        matches!(self, Self::Linear | Self::Embedding | Self::CausalConv)
+        matches!(
+            self,
+            Self::Linear | Self::Embedding | Self::CausalConv | Self::Conv2d
+        )
     }
 }
 
@@ -76,6 +81,8 @@ impl Checker<'_> {
             ("Linear", Item::Builtin(Builtin::Linear)),
             ("Embedding", Item::Builtin(Builtin::Embedding)),
             ("CausalConv", Item::Builtin(Builtin::CausalConv)),
+            ("Conv2d", Item::Builtin(Builtin::Conv2d)),
+            ("output", Item::Builtin(Builtin::Output)),
             ("schedule", Item::Builtin(Builtin::Schedule)),
             ("tokens", Item::Axes(Dimension::of(&[AxisId::TOKENS]))),
             ("inf", Item::Fixed(Literal::Float(f64::INFINITY).into())),

@@ -203,8 +203,10 @@ impl Checker<'_> {
                 .and_then(|()| self.lookup(name, Sought::Callee)),
             _ => self.evaluate(callee),
         };
-        if let Ok(Item::Builtin(Builtin::Schedule)) = item {
-            return self.schedule(arguments, span);
+        match item {
+            Ok(Item::Builtin(Builtin::Schedule)) => return self.schedule(arguments, span),
+            Ok(Item::Builtin(Builtin::Output)) => return self.output(arguments, span),
+            _ => {}
         }
         let arguments = self.arguments(arguments);
         self.apply(
@@ -233,9 +235,10 @@ impl Checker<'_> {
                 let operands = self.match_all(name, math.parameters(), arguments, span)?;
                 self.call_math(math, &operands, span)
             }
-            Item::Builtin(Builtin::Schedule) => {
-                self.error(span, "`schedule` cannot be passed as a function")
-            }
+            Item::Builtin(Builtin::Schedule | Builtin::Output) => self.error(
+                span,
+                "`schedule` and `output` cannot be passed as functions",
+            ),
             Item::Definition(n, axes) if !self.definitions[n].is_block => {
                 let definition = self.definitions[n];
                 let axes = self.generic_arguments(definition, axes, callee.span)?;

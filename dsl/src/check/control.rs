@@ -6,7 +6,7 @@ use super::{Checker, Outcome, Reported, every};
 use crate::ast;
 use crate::diagnostic::Diagnostic;
 use crate::fixed::{Fixed, Kind, Term};
-use crate::graph::{Body, Element, Loop, Op, Sequence, Type, ValueId};
+use crate::graph::{Body, Element, Loop, Op, Sequence, Statement, Type, ValueId};
 use crate::limits;
 use crate::model::{FieldId, Place};
 use crate::source::Span;
@@ -72,7 +72,8 @@ impl Checker<'_> {
             self.frame.bindings[n].1 = item;
         }
         let value = a.and_then(|a| self.join(&mut branch, a, b?));
-        if !branch.outputs.is_empty() {
+        let mut statements = branch.arms.iter().flat_map(|arm| &arm.statements);
+        if !branch.outputs.is_empty() || statements.any(Statement::gives_output) {
             self.append(
                 Op::If(branch.condition),
                 Vec::new(),

@@ -52,7 +52,7 @@ impl Checker<'_> {
             let kinds = PRESETS
                 .each_ref()
                 .map(|preset| format!("`{}`", preset.name));
-            self.report(error.help(format!("the kinds are {}", kinds.join(" and "))));
+            self.report(error.help(format!("the kinds are {}", kinds.join(", "))));
         }
         self.model.auto = self.shard_hint(&header.hints, "auto");
         self.model.name = header.name.text.clone();
@@ -89,15 +89,17 @@ impl Checker<'_> {
         self.check_batching()
     }
 
+    pub(super) fn is_dense(&self) -> bool {
+        matches!(self.batching, Some(Batching::Dense | Batching::Ragged))
+    }
+
     fn check_batching(&mut self) -> Outcome<()> {
         let statements = self
             .model
             .functions
             .iter()
             .flat_map(|function| function.body.walk());
-        let unfit = statements.filter(|it| {
-            it.op.reads() == Reads::Sequence && self.batching == Some(Batching::Dense)
-        });
+        let unfit = statements.filter(|it| it.op.reads() == Reads::Sequence && self.is_dense());
         let spans = Vec::from_iter(unfit.map(|it| it.origin.span));
         every(
             spans

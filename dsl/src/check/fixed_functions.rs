@@ -4,6 +4,8 @@ use super::builtins::Function;
 use super::item::{Item, Operand};
 use super::{Checker, Outcome, Reported};
 use crate::fixed::{Fixed, Kind, Operator, Term};
+use crate::graph::Math;
+use crate::model::Dimension;
 
 pub(super) static FUNCTIONS: [Function; 5] = [
     Function {
@@ -40,7 +42,20 @@ pub(super) static FUNCTIONS: [Function; 5] = [
 
 impl Checker<'_> {
     fn size(&mut self, operand: &Operand) -> Outcome<Item> {
-        let axes = self.axes(operand)?;
+        let (axes, span) = (self.axes(operand)?, operand.span);
+        if let Some(tokens) = self
+            .model
+            .token_axis(&axes.axes())
+            .filter(|_| !axes.is_joined())
+        {
+            let (count, mut others) = (self.token_count(tokens, span)?, axes.axes());
+            others.retain(|&axis| axis != tokens);
+            if others.is_empty() {
+                return Ok(count);
+            }
+            let others = self.size(&Item::Axes(Dimension::of(&others)).at(span))?;
+            return self.combine(Math::Multiply, vec![count, others], span);
+        }
         if let Some(name) = self.unsized_among(&axes.axes()) {
             return self.error(operand.span, format!("`{name}` has no fixed size"));
         }

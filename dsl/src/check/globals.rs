@@ -170,7 +170,15 @@ impl<'a> Checker<'a> {
         let null_is_false = written.optional
             && default.is_some()
             && matches!(&written.form, KindForm::Named(name) if name.text == "bool");
-        let kind = match null_is_false {
+        let is_stored = matches!(&written.form, KindForm::Named(name) if name.text == "stored");
+        if is_stored && (at.is_empty() || written.optional || default.is_some()) {
+            let error = Diagnostic::new(
+                written.span,
+                "`stored` names a tensor, and takes no `?` or default",
+            );
+            return self.fail(error.help("write `has_head at \"head.weight\": stored`"));
+        }
+        let kind = match null_is_false || is_stored {
             true => Kind::Bool,
             false => self.kind(written)?,
         };
@@ -214,7 +222,10 @@ impl<'a> Checker<'a> {
             });
         }
         let default = default.map(|(fixed, _)| fixed);
+        let default = default.or(is_stored.then(|| Literal::Bool(false).into()));
+        let section = section.filter(|_| !is_stored);
         let at = match (&at[..], &kind) {
+            _ if is_stored => at.iter().map(|it| format!("tensor:{}", it.text)).collect(),
             ([], _) => vec![name.text.clone()],
             (_, Kind::Rope) => every(at.iter().map(|section| self.rope_in(section)))?,
             _ => at.iter().map(|path| path.text.clone()).collect(),
@@ -279,7 +290,8 @@ impl<'a> Checker<'a> {
 
     /// A path in the config or in the checkpoint.
     pub(super) fn check_path(&mut self, path: &Name) {
-        if path.text.split('.').any(|part| matches!(part, "" | "?")) {
+        let below = path.text.strip_prefix('/').unwrap_or(&path.text);
+        if below.split('.').any(|part| matches!(part, "" | "?")) {
             let error = Diagnostic::new(path.span, "this path has an empty part");
             self.report(error.help("dots go only between names, as in \"a.b\""));
         }
@@ -358,7 +370,9 @@ impl<'a> Checker<'a> {
             let error = Diagnostic::new(name.span, format!("`{}` needs a size", name.text));
             return self.fail(error.help(match self.model.preset.batching {
                 Batching::Packed => "give one after `=`; only `tokens` is sized by the inputs",
-                Batching::Dense => "give one after `=`, or declare this token axis by itself",
+                Batching::Dense | Batching::Ragged => {
+                    "give one after `=`, or declare this token axis by itself"
+                }
             }));
         };
         let size = self.operand(size)?;

@@ -158,12 +158,13 @@ impl Checker<'_> {
         }
     }
 
-    pub(super) fn cast(
-        &mut self,
-        value: ValueId,
-        element: Element,
-        span: Span,
-    ) -> Outcome<ValueId> {
+    /// The operation of this body that gives a value.
+    pub fn source_of(&self, value: ValueId) -> Option<&Op> {
+        let mut statements = self.draft.statements.iter().rev();
+        Some(&statements.find(|it| it.outputs.contains(&value))?.op)
+    }
+
+    pub fn cast(&mut self, value: ValueId, element: Element, span: Span) -> Outcome<ValueId> {
         let ty = self.ty(value);
         if ty.element == element {
             return Ok(value);

@@ -51,7 +51,7 @@ impl Checker<'_> {
                 Ok(Nesting::of_axes(to).fill(&mut outputs.into_iter()))
             }
             Contents::Embedding { width, .. } => {
-                let ids = self.ids(x)?;
+                let ids = self.ids_or_indices(x)?;
                 let call = Call {
                     primitive: &EMBED,
                     settings: vec![Setting::Layer(place)],
@@ -59,7 +59,21 @@ impl Checker<'_> {
                 self.weighted(Op::Primitive(call), ids, width, span)
             }
             Contents::CausalConv { channels, .. } => self.convolve(channels, &place, x, span),
+            Contents::Conv2d { from, to, .. } => self.conv2d(from, to, place, x, span),
             _ => unreachable!("`{}` is a primitive layer", field.name),
+        }
+    }
+
+    /// In a dense batch, ids are numbers like any other.
+    fn ids_or_indices(&mut self, x: &Operand) -> Outcome<ValueId> {
+        if !self.is_dense() {
+            return self.ids(x);
+        }
+        let value = self.floats(x)?;
+        let Type { element, axes } = self.ty(value);
+        match element == Element::Wide && axes == self.rows_of(value) {
+            true => Ok(value),
+            false => self.expected("ids: an `f32` for each token or sample", x),
         }
     }
 

@@ -280,9 +280,10 @@ impl Checker<'_> {
                 let error = Diagnostic::new(span, "expected `Linear[from -> to]`");
                 self.fail(error.help("an arrow parts the input's axes from the result's, as in `Linear[hidden -> heads, dim]`"))
             }
-            (_, Some(_)) => {
-                self.fail(Diagnostic::new(span, "only `Linear` takes `->`").help("write a comma"))
-            }
+            (Item::Builtin(Builtin::Conv2d), _) => self.conv2d_layer(instance, arguments?),
+            (_, Some(_)) => self.fail(
+                Diagnostic::new(span, "only `Linear` and `Conv2d` take `->`").help("write a comma"),
+            ),
             (Item::Builtin(Builtin::Embedding), None) if instance.axes.is_empty() => {
                 self.error(span, "expected `Embedding[vocab, width]`")
             }

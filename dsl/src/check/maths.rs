@@ -111,11 +111,18 @@ impl Checker<'_> {
         &mut self,
         reduction: Reduction,
         x: &Operand,
-        axes: Vec<AxisId>,
+        mut axes: Vec<AxisId>,
         axes_span: Span,
         span: Span,
     ) -> Outcome<ValueId> {
-        let value = self.floats(x)?;
+        let mut value = self.floats(x)?;
+        if let Some(tokens) = self.model.token_axis(&axes) {
+            value = self.reduce_tokens(reduction, value, tokens, span)?;
+            axes.retain(|&axis| axis != tokens);
+            if axes.is_empty() {
+                return Ok(value);
+            }
+        }
         let (over, axes) = self.divide_axes(value, &axes, axes_span)?;
         let ty = Type {
             element: Element::Wide,
@@ -160,7 +167,7 @@ impl Checker<'_> {
             Some(name) => {
                 return self.error(
                     axes_span,
-                    format!("cannot reduce over `{name}`: only `attention` mixes tokens"),
+                    format!("cannot reduce over `{name}`: samples do not meet, and only `sum` and `max` take a token axis"),
                 );
             }
             None => {}

@@ -11,6 +11,7 @@ mod calls;
 mod causal_conv;
 mod chosen;
 mod control;
+mod conv2d;
 mod entries;
 mod experts;
 mod expressions;

@@ -4,7 +4,6 @@ use super::item::Item;
 use super::{Checker, Outcome, Reported};
 use crate::ast::{Body, Expr, ExprForm, Name, StatementForm};
 use crate::diagnostic::Diagnostic;
-use crate::presets::Batching;
 use crate::source::Sources;
 
 /// What the place of a name calls for, which narrows the suggestions.
@@ -119,7 +118,7 @@ impl Checker<'_> {
         } else if let Some(span) = elsewhere {
             let help = "a file sees only its own names, and those that it imports";
             error.related(span, "another file declares it").help(help)
-        } else if is_among("tokens seq seq_len") && self.batching == Some(Batching::Dense) {
+        } else if is_among("tokens seq seq_len") && self.is_dense() {
             error.help("a `diffusion` model has `batch`, and declares its token axes: `axis image`")
         } else if let Some((_, help)) = FOREIGN.iter().find(|(words, _)| is_among(words)) {
             error.help(*help)

@@ -3,11 +3,12 @@
 use super::blocks::Instance;
 use super::item::Item;
 use super::{Checker, Outcome, every};
-use crate::ast::{Annotation, Entry, Name, Parameter, Shape};
+use crate::ast::{Annotation, Argument, Entry, Name, Parameter, Shape};
 use crate::diagnostic::Diagnostic;
+use crate::fixed::{Fixed, Kind};
 use crate::graph::{Element, Op, Port, Type};
-use crate::model::{AxisId, Makeup, Place};
-use crate::presets::{Given, Preset};
+use crate::model::{AxisId, Dimension, Makeup, Place};
+use crate::presets::{Batching, Given, Preset};
 use crate::source::Span;
 
 impl Checker<'_> {
@@ -60,7 +61,7 @@ impl Checker<'_> {
             );
             return self.fail(error.help("write `-> [batch, image, channel]` before its body"));
         };
-        let (port, mut wanted) = self.port(result, shape)?;
+        let (port, mut wanted) = self.port(result, shape, None)?;
         if wanted.first() != Some(&AxisId::TOKENS) {
             return self.error(shape.span, "a result starts with `batch`");
         }
@@ -76,6 +77,35 @@ impl Checker<'_> {
         self.check_given(entry, given, &every(inputs)?, &wanted)
     }
 
+    /// `output(name: tensor, ..)` gives further results, each laid out by its axes.
+    pub(super) fn output(&mut self, arguments: &[Argument], span: Span) -> Outcome<Item> {
+        if !self.is_dense() || self.draft.entry.is_none() || self.draft.loops > 0 {
+            return self.error(
+                span,
+                "`output` stands in an entry that declares its result, outside any loop",
+            );
+        }
+        every(arguments.iter().map(|Argument { label, value }| {
+            let Some(Name { text, .. }) = label else {
+                let error = Diagnostic::new(value.span, "this needs a name");
+                return self.fail(error.help("write `output(pooler_output: ..)`"));
+            };
+            let tensor = self.operand(value).and_then(|it| self.floats(&it))?;
+            let axes = self.ty(tensor).axes;
+            if axes.first() != Some(&AxisId::TOKENS) {
+                return self.error(value.span, "a result starts with `batch`");
+            }
+            let stored = axes.into_iter().map(|axis| vec![axis]).collect();
+            let port = Port::Tensor {
+                name: text.clone(),
+                stored,
+                default: None,
+            };
+            self.append(Op::Output(port), vec![tensor], Vec::new(), Vec::new(), span)
+        }))
+        .map(|_| Item::Nothing)
+    }
+
     fn check_given(
         &mut self,
         entry: &Entry,
@@ -83,9 +113,20 @@ impl Checker<'_> {
         inputs: &[Item],
         result: &[AxisId],
     ) -> Outcome<()> {
+        let text = (0..self.model.axes.len()).map(AxisId);
+        let ids = [AxisId::TOKENS]
+            .into_iter()
+            .chain(text.filter(|&axis| self.makeup(axis).is_some()));
+        let ids = Vec::from_iter(ids);
         every(given.iter().map(|given| {
             let (name, wanted, how, is_required) = match *given {
                 Given::LikeResult(name) => (name, result, "with the axes of the result", true),
+                Given::TokenIds(name) => (
+                    name,
+                    &ids[..],
+                    "as `[batch, text]`, where that is the only token axis",
+                    true,
+                ),
                 Given::Scalar { name, is_required } => {
                     (name, &[AxisId::TOKENS][..], "as `f32[batch]`", is_required)
                 }
@@ -125,14 +166,29 @@ impl Checker<'_> {
             let error = Diagnostic::new(*span, "an entry's input needs a shape");
             return self.fail(error.help(format!("write `{text}: [batch, image, channel]`")));
         };
-        let (port, axes) = self.port(text, shape)?;
-        let element = Element::of_floats(shape.wide);
+        let default = input
+            .default
+            .as_ref()
+            .map(|it| self.evaluate_fixed(it, &Kind::Float));
+        let (port, axes) = self.port(text, shape, default.transpose()?)?;
+        let is_ragged = self.batching == Some(Batching::Ragged);
+        if is_ragged && axes.first() != Some(&AxisId::TOKENS) {
+            return self.error(shape.span, "an encoder's inputs start with `batch`");
+        }
+        // A narrower type could not hold an id.
+        let are_ids = is_ragged && self.model.rows_and_columns(&axes).1.is_empty();
+        let element = Element::of_floats(shape.wide || are_ids);
         self.operation(Op::Input(port), &[], Type { element, axes }, *span)
             .map(Item::Tensor)
     }
 
     /// How a tensor is stored, and its axes inside the model, where its rows come first.
-    fn port(&mut self, name: &str, shape: &Shape) -> Outcome<(Port, Vec<AxisId>)> {
+    fn port(
+        &mut self,
+        name: &str,
+        shape: &Shape,
+        default: Option<Fixed>,
+    ) -> Outcome<(Port, Vec<AxisId>)> {
         if shape.open {
             return self.error(shape.span, "an entry's shapes name every axis");
         }
@@ -164,7 +220,17 @@ impl Checker<'_> {
         let port = Port::Tensor {
             name: name.to_owned(),
             stored,
+            default,
         };
+        if self.batching == Some(Batching::Ragged)
+            && !tokens.is_empty()
+            && dimensions.get(1) != Some(&Dimension::of(&tokens))
+        {
+            return self.error(
+                shape.span,
+                "an encoder's token axis follows `batch`, by itself",
+            );
+        }
         Ok((port, [batch, &tokens, &columns].concat()))
     }
 

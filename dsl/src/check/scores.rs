@@ -20,7 +20,7 @@ static SCORE_ARGUMENT: Primitive = Primitive {
     name: "score_argument",
     operands: Operands::Named(&["q"]),
     result: Some("argument"),
-    reads: Reads::Sequence,
+    reads: Reads::EveryRow,
     effect: None,
     computes: false,
     rule: |shapes| Rule::needing_whole(shapes.of("q").last().copied()),
@@ -124,7 +124,7 @@ impl Checker<'_> {
         let has = |axis, value: &ValueId| self.ty(*value).axes.contains(&axis);
         let values = || statement.inputs.iter().chain(&statement.outputs);
         if !values().any(|value| has(keys, value)) {
-            return !values().any(|value| has(AxisId::TOKENS, value));
+            return values().all(|value| self.unsized_among(&self.ty(*value).axes).is_none());
         }
         match &statement.op {
             Op::Math(_) | Op::If(_) => true,

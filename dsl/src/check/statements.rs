@@ -5,6 +5,7 @@ use super::item::Item;
 use super::{Checker, Outcome, count};
 use crate::ast::{Body, Expr, Name, Statement, StatementForm};
 use crate::diagnostic::Diagnostic;
+use crate::graph::Statement as Written;
 
 impl Checker<'_> {
     /// Returns the value of the last statement. Names that the body binds end with it.
@@ -32,7 +33,9 @@ impl Checker<'_> {
             .any(|&slot| slot < scope);
         let error = match &last.form {
             StatementForm::Let(..) => Diagnostic::new(last.span, "nothing can read this `let`"),
-            _ if changes_outside => return Ok(value),
+            _ if changes_outside || self.draft.statements.iter().any(Written::gives_output) => {
+                return Ok(value);
+            }
             _ => Diagnostic::new(body.span, "this body has no effect"),
         };
         self.fail(error.help(match last.form {

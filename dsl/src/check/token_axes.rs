@@ -4,6 +4,7 @@ use super::item::{Item, Operand};
 use super::{Checker, Outcome, every};
 use crate::ast::{AxisItem, Expr, ExprForm, Name};
 use crate::diagnostic::Diagnostic;
+use crate::fixed::{Literal, Operator};
 use crate::graph::{Type, ValueId};
 use crate::limits;
 use crate::model::{Axis, AxisId, Dimension, Makeup, Tokens};
@@ -23,7 +24,7 @@ static JOIN_TOKENS: Primitive = Primitive {
 };
 
 impl Checker<'_> {
-    /// Whether each axis of the item has no size, or is a product of token axes.
+    /// Whether each axis of the item has no size, or is a product of token axes, or a multiple of one.
     pub(super) fn declares_tokens(&self, item: &AxisItem) -> bool {
         let names_tokens = |side: &Expr| match &side.form {
             ExprForm::Name(name) => matches!(
@@ -34,6 +35,7 @@ impl Checker<'_> {
         };
         let is_tokens = |size: &Option<Expr>| match size.as_ref().map(|size| &size.form) {
             Some(ExprForm::Tuple(sides)) => sides.iter().all(names_tokens),
+            Some(ExprForm::Binary(Operator::Multiply, _, side)) => names_tokens(side),
             other => other.is_none(),
         };
         self.batching != Some(Batching::Packed) && item.axes.iter().all(|(_, size)| is_tokens(size))
@@ -49,6 +51,10 @@ impl Checker<'_> {
 
     fn token_axis(&mut self, name: &Name, sides: Option<&Expr>, is_split: bool) -> Outcome<AxisId> {
         let makeup = match sides {
+            Some(Expr {
+                form: ExprForm::Binary(_, factor, side),
+                ..
+            }) => self.scaled(factor, side)?,
             Some(sides) => {
                 let sides = self.operand(sides)?;
                 Makeup::Grid(self.axes(&sides)?.axes())
@@ -56,11 +62,12 @@ impl Checker<'_> {
             None => Makeup::Plain,
         };
         if let Makeup::Grid(sides) = &makeup
-            && sides
-                .iter()
-                .any(|&side| self.makeup(side) != Some(&Makeup::Plain))
+            && sides.iter().any(|&side| !self.is_one_dimension(side))
         {
             return self.error(name.span, "the sides of a grid are plain token axes");
+        }
+        if is_split && self.batching == Some(Batching::Ragged) {
+            return self.error(name.span, "an encoder's tokens cannot have `@shard(sp)`");
         }
         let is_declared = |axis: &&Axis| {
             axis.tokens
@@ -72,6 +79,39 @@ impl Checker<'_> {
             return self.error(name.span, message);
         }
         Ok(self.add_token_axis(name.text.clone(), Tokens { makeup, is_split }, name.span))
+    }
+
+    /// `2 * row`.
+    fn scaled(&mut self, factor: &Expr, side: &Expr) -> Outcome<Makeup> {
+        let base = self.operand(side).and_then(|side| self.one_axis(&side))?;
+        match factor.form {
+            ExprForm::Literal(Literal::Int(factor @ 2..=64)) if self.is_one_dimension(base) => {
+                Ok(Makeup::Scaled(base, factor as usize))
+            }
+            _ => self.error(
+                factor.span,
+                "expected a number from 2 to 64, times a plain token axis",
+            ),
+        }
+    }
+
+    fn is_one_dimension(&self, axis: AxisId) -> bool {
+        matches!(self.makeup(axis), Some(Makeup::Plain | Makeup::Scaled(..)))
+    }
+
+    /// Only plain attention mixes the tokens of several ranks.
+    pub fn whole_tokens(&mut self, axis: AxisId, span: Span) -> Outcome<()> {
+        let Axis {
+            name,
+            tokens,
+            span: declared,
+            ..
+        } = &self.model[axis];
+        if tokens.as_ref().is_some_and(|it| it.is_split) {
+            let error = Diagnostic::new(span, format!("this needs all of `{name}` on one rank"));
+            return self.fail(error.related(*declared, "it has `@shard(sp)`"));
+        }
+        Ok(())
     }
 
     fn add_token_axis(&mut self, name: String, tokens: Tokens, span: Span) -> AxisId {
@@ -205,7 +245,7 @@ impl Checker<'_> {
         }))
     }
 
-    fn with_tokens(&self, axes: &[AxisId], tokens: AxisId) -> Vec<AxisId> {
+    pub fn with_tokens(&self, axes: &[AxisId], tokens: AxisId) -> Vec<AxisId> {
         let swap = |&axis: &AxisId| {
             if self.model[axis].tokens.is_some() {
                 tokens

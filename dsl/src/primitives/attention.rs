@@ -18,7 +18,7 @@ pub(super) const CAUSAL: Function = Function {
 pub(super) const BIDIRECTIONAL: Function = Function {
     name: "attention",
     required: &["q", "k", "v"],
-    optional: &["scale"],
+    optional: &["scale", "score"],
     check: bidirectional,
 };
 
@@ -137,7 +137,7 @@ fn bidirectional(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
     if cx.batching == Some(Batching::Packed) {
         let error = Diagnostic::new(
             span,
-            "`attention` sees later tokens, so it is for `diffusion` models",
+            "`attention` sees later tokens, so it is not for a `causal_lm`",
         );
         return cx.fail(error.help("write `causal_attention(q, k, v)`"));
     }
@@ -161,6 +161,12 @@ fn bidirectional(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
             Diagnostic::new(operands[0].span, message).related(operands[1].span, "the keys");
         return cx.fail(error.help(help));
     }
-    cx.primitive(&ATTENTION, &[q, k, v], [scale?], cx.ty(q), span)
+    let mut tensors = vec![q, k, v];
+    let score = given.get("score").map(|function| {
+        every([q, k].map(|x| cx.whole_tokens(cx.ty(x).axes[1], function.span)))?;
+        cx.score(function, q).map(|(score, _)| score)
+    });
+    let score = Setting::tensor("score", score.transpose()?, &mut tensors);
+    cx.primitive(&ATTENTION, &tensors, [scale?, score], cx.ty(q), span)
         .map(Item::Tensor)
 }

@@ -6,12 +6,14 @@ mod delta_scan;
 mod latent_attention;
 mod lookup;
 mod matmul;
+mod pooling;
 mod positions;
 mod rope;
 mod route;
 mod selective_scan;
 mod shapes;
 mod top_keys;
+mod upsample;
 
 pub use attention::CACHE;
 pub use rope::ROTATE;
@@ -27,6 +29,8 @@ pub(crate) static FUNCTIONS: &[Function] = &[
     lookup::FUNCTION,
     lookup::TENSOR,
     matmul::FUNCTION,
+    pooling::RUNNING_SUM,
+    pooling::MOST_TOKENS,
     positions::OF_TOKENS,
     positions::ALONG_AXIS,
     rope::BY_POSITION,
@@ -36,4 +40,5 @@ pub(crate) static FUNCTIONS: &[Function] = &[
     shapes::ZEROS,
     shapes::UNSTACK,
     top_keys::FUNCTION,
+    upsample::FUNCTION,
 ];

@@ -88,9 +88,15 @@ fn along_axis(cx: &mut Checker, given: &Arguments) -> Outcome<Item> {
             );
         }
     }
+    // Each sample counts from its own start.
+    let is_ragged = cx.batching == Some(Batching::Ragged) && cx.makeup(along).is_some();
     let ty = Type {
         element: Element::Wide,
-        axes: vec![along],
+        axes: is_ragged
+            .then_some(AxisId::TOKENS)
+            .into_iter()
+            .chain([along])
+            .collect(),
     };
     cx.primitive(&POSITION, &[], [side, along].map(Setting::Axis), ty, span)
         .map(Item::Tensor)

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::files::{is_present, read_text};
+use super::tensors::Tensors;
 use crate::core::{Error, Result};
 
 const TEXT_CONFIG: &str = "text_config";
@@ -48,6 +49,8 @@ pub struct ConfigFile {
     entries: Map<String, Value>,
     /// The keys that anything has asked for, with their prefixes. Clones and sections share it.
     asked: Arc<Mutex<HashSet<String>>>,
+    /// Those that the key `tensor:NAME` asks about. Random weights have every one.
+    pub(super) tensors: Option<Arc<Tensors>>,
 }
 
 impl ConfigFile {
@@ -237,6 +240,7 @@ impl ConfigFile {
                 prefix: format!("{}{key}.", self.prefix),
                 entries: entries.clone(),
                 asked: self.asked.clone(),
+                tensors: None,
             })),
             Some(_) => Err(self.mismatch(key, "an object")),
         }
@@ -276,6 +280,7 @@ impl ConfigFile {
             prefix: String::new(),
             entries: Map::new(),
             asked: Arc::default(),
+            tensors: None,
         }
     }
 
@@ -289,6 +294,7 @@ impl ConfigFile {
             prefix: format!("{}{prefix}", self.prefix),
             entries: self.entries.iter().filter_map(own).collect(),
             asked: self.asked.clone(),
+            tensors: None,
         }
     }
 
@@ -298,6 +304,13 @@ impl ConfigFile {
     }
 
     pub(crate) fn json(&self, key: &str) -> Option<&Value> {
+        if let Some(name) = key.strip_prefix("tensor:") {
+            let is_stored = self
+                .tensors
+                .as_ref()
+                .is_none_or(|it| it.by_name.contains_key(name));
+            return is_stored.then_some(&Value::Bool(true));
+        }
         self.asked
             .lock()
             .expect("nothing panics under this lock")

@@ -94,6 +94,7 @@ impl Checkpoint {
             Some(_) => tensors.name_codes()?,
             None => tensors,
         }));
+        self.config.tensors.clone_from(&self.tensors);
         self.refuse_activation_scales().map(|()| self)
     }
 

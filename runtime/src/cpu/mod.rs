@@ -143,11 +143,12 @@ impl Backend for Cpu {
             group,
             outputs: logits.map_or_else(Vec::new, |logits| outputs(chunks, logits, buffers)),
             taps: record.taps.iter().map(tap).collect(),
-            result: (record
-                .result
-                .as_ref()
+            results: (record
+                .outputs
+                .iter()
                 .filter(|_| self.program.rank.tp_rank == 0))
-            .map(|result| Floats(buffers.rows(result.rows).to_vec())),
+            .map(|port| (port.name.into(), Floats(buffers.rows(port.rows).to_vec())))
+            .collect(),
         })
     }
 }

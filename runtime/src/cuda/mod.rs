@@ -67,7 +67,7 @@ pub(crate) struct Cuda {
     state: DeviceState,
     sampler: Sampler,
     blas: Blas,
-    /// Only a diffusion model has a use for it.
+    /// Only a dense model has a use for it.
     cudnn: Option<Cudnn>,
     gpu: Arc<Gpu>,
 }
@@ -80,8 +80,8 @@ struct Plan {
     logits: Option<Shard>,
     taps: Vec<(TapPlace, DeviceSlice)>,
     uploads: Option<Uploads>,
-    /// A diffusion model's, if this rank reports it.
-    result: Option<DeviceSlice>,
+    /// A dense model's, if this rank reports them.
+    results: Vec<(&'static str, DeviceSlice)>,
     /// If it is profiled.
     stamps: Option<Memory>,
 }
@@ -280,8 +280,10 @@ impl Cuda {
             _ => None,
         });
         let uploads = Uploads::new(&self.gpu, given.collect())?;
-        let result = (record.result.as_ref().filter(|_| tp_rank == 0))
-            .map(|result| lowering.slice(result.rows));
+        let results = record.outputs.iter().filter(|_| tp_rank == 0);
+        let results = results
+            .map(|port| (port.name, lowering.slice(port.rows)))
+            .collect();
         tracing::debug!(?shape, launches = launches.len(), "capturing");
         // Side by side with the rest, and before ranks that wait for each other are under way.
         let sampling = lowering.sampler_kernels();
@@ -292,7 +294,7 @@ impl Cuda {
             logits,
             taps,
             uploads,
-            result,
+            results,
             stamps,
         })
     }
@@ -393,10 +395,9 @@ impl Cuda {
         for (place, run) in &plan.taps {
             reply.taps.push((place.clone(), download(&self.gpu, *run)?));
         }
-        reply.result = plan
-            .result
-            .map(|run| download(&self.gpu, run))
-            .transpose()?;
+        for &(name, run) in &plan.results {
+            reply.results.insert(name.into(), download(&self.gpu, run)?);
+        }
         if let Some(stamps) = &plan.stamps {
             reply.timings = self.timings(step, shape, stamps)?;
         }

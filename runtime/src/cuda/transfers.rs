@@ -33,9 +33,10 @@ impl Uploads {
         for (given, run) in &self.given {
             let bytes = end..end + run.bytes();
             end = bytes.end;
+            let values = given.values(sample);
             let tasks = self.staging.as_mut()[bytes.clone()]
                 .par_chunks_mut(TASK_ELEMENTS * run.dtype.size());
-            (tasks.zip(given.values(sample).par_chunks(TASK_ELEMENTS)))
+            (tasks.zip(values.par_chunks(TASK_ELEMENTS)))
                 .for_each(|(out, values)| run.dtype.encode_all(values, out));
             self.staging.start_upload(bytes, run.address)?;
         }

@@ -3,6 +3,8 @@
 //! Where the vocabulary is split, each rank samples from its own run and the engine picks among the
 //! winners. So no logit crosses between ranks unless top-k or top-p must see them all.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::step::{SequenceChunk, Step};
@@ -16,8 +18,8 @@ pub(crate) struct Reply {
     /// One for each of the group's chunks, from ranks that have logits which no lower rank has.
     pub outputs: Vec<RankOutput>,
     pub taps: Vec<(TapPlace, Floats)>,
-    /// A diffusion model's result for the group's tokens, from the first of the ranks that have it.
-    pub result: Option<Floats>,
+    /// A dense model's results for the group's tokens, from the first of the ranks that have them.
+    pub results: BTreeMap<String, Floats>,
     pub tuned: Vec<Tuned>,
     pub timings: Vec<Timing>,
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::reply::{Floats, RankOutput};
 use crate::core::{LogitEdits, PAGE_TOKENS, Sampling, ShardLogprobs, Tuning};
 use crate::graph::model::Lengths;
-use crate::graph::ops::{HostInput, InputSource};
+use crate::graph::ops::{HostInput, InputSource, Pooled};
 use crate::graph::{Bucket, Entry};
 
 /// One run of the model. Each group of ranks runs the tokens of its own chunks, in order.
@@ -18,7 +18,7 @@ pub(crate) struct Step {
     pub entry: Entry,
     /// Group by group.
     pub chunks: Vec<SequenceChunk>,
-    /// What a diffusion model runs, in place of chunks.
+    /// What a dense model runs, in place of chunks.
     pub sample: Option<Sample>,
     /// Whether replies carry the output of each layer.
     pub traced: bool,
@@ -38,8 +38,9 @@ impl Step {
         if let Some(sample) = &self.sample {
             return Bucket {
                 entry: self.entry,
-                tokens: 1,
+                tokens: sample.sequences.len().next_power_of_two(),
                 lengths: sample.lengths,
+                pooled: sample.pooled,
                 traced: self.traced,
                 ..Bucket::default()
             };
@@ -87,23 +88,29 @@ impl Step {
     }
 }
 
-/// One image or video.
+/// One image or video, or an encoder's sequences.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Sample {
     pub lengths: Lengths,
     /// Each whole, and with its axes in the model's order.
     pub inputs: BTreeMap<String, Floats>,
+    /// The length of each of those sequences.
+    pub sequences: Vec<u32>,
+    pub pooled: Option<Pooled>,
 }
 
 impl HostInput {
     /// Empty for an input that is left out, since it only passes through to a later stage.
-    pub fn values<'a>(&'a self, sample: Option<&'a Sample>) -> &'a [f32] {
+    pub fn values<'a>(&'a self, sample: Option<&'a Sample>) -> Cow<'a, [f32]> {
         match self.source {
-            InputSource::Constant(ref values) => values,
+            InputSource::Constant(ref values) => values.into(),
             InputSource::Input(name, first) => match sample.and_then(|it| it.inputs.get(name)) {
-                Some(input) => &input.0[first..][..self.out.elements()],
-                None => &[],
+                Some(input) => input.0[first..][..self.out.elements()].into(),
+                None => Cow::default(),
             },
+            InputSource::Packing(fact) => fact
+                .values(sample.map_or(&[], |it| &it.sequences), self.out.elements())
+                .into(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a loaded model holds, and how much work a token is.
 
-use crate::core::{Device, Dtype};
+use crate::core::{Device, Dtype, Error, Result};
 use crate::graph::ops::{Attend, Keys, Op};
 use crate::graph::{Program, Record, StepSize, WeightBuffer};
 
@@ -123,6 +123,19 @@ impl Summary {
                     outline.weight_buffers[experts.matmul.weight].bytes() as f64;
             }
         }
+    }
+
+    pub(crate) fn check_finite(&self, result: &[f32]) -> Result<()> {
+        // Counting has no early exit, so it is vectorised.
+        match (
+            result.iter().filter(|value| !value.is_finite()).count(),
+            self.dtype,
+        ) {
+            (0, _) => Ok(()),
+            (_, Dtype::F16) => Err("f16 overflows above 65504, so try bf16"),
+            _ => Err("the inputs, the weights or the config are damaged"),
+        }
+        .map_err(|cause| Error::Request(format!("the result is not finite: {cause}")))
     }
 
     fn add_path(&mut self, outline: &Record) {

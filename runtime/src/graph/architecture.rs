@@ -15,6 +15,9 @@ pub struct Architecture {
     /// Those after the first, where the `model` line names several.
     #[doc(hidden)]
     pub other_types: &'static [&'static str],
+    /// As on the `model` line.
+    #[doc(hidden)]
+    pub kind: &'static str,
     /// The names of its preset's entries.
     #[doc(hidden)]
     pub entries: &'static [&'static str],
@@ -73,7 +76,7 @@ impl Architecture {
             Error::file(config.path(), cause)
         })?;
         // transformers reads this key for any language model, and lets tokens see later ones.
-        if !found.is_diffusion() && config.get("text_config?.is_causal")? == Some(false) {
+        if !found.is_dense() && config.get("text_config?.is_causal")? == Some(false) {
             return Err(config
                 .text()?
                 .mismatch("is_causal", "true, since only causal attention is run"));
@@ -94,8 +97,13 @@ impl Architecture {
             .chain(self.other_types.iter().copied())
     }
 
-    /// Whether a [`crate::Denoiser`] runs it, and not an [`crate::Engine`].
+    /// Whether a [`crate::Denoiser`] runs it.
     pub fn is_diffusion(&self) -> bool {
+        self.kind == "diffusion"
+    }
+
+    /// Whether a [`crate::Runner`] runs it, and not an [`crate::Engine`].
+    pub fn is_dense(&self) -> bool {
         self.token_axes.is_some()
     }
 }

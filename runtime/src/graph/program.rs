@@ -27,7 +27,7 @@ pub(crate) struct Program {
     pub quantization: Arc<Quantization>,
     /// Whether this rank drafts after each step.
     pub drafts: bool,
-    /// Only a diffusion model has them. They have no lengths yet.
+    /// Only a dense model has them. They have no lengths yet.
     pub tokens: Option<Tokens>,
     /// For printing records before all passes have run.
     pub last_pass: Option<&'static str>,
@@ -107,7 +107,11 @@ impl Program {
     fn record_sample(&self, tokens: Tokens, bucket: Bucket) -> Result<Record> {
         let (shortest, lengths) = (tokens.all_of(tokens.sp), bucket.lengths);
         let bucket = Bucket {
-            tokens: 1,
+            tokens: if tokens.ragged().is_some() {
+                bucket.tokens.max(1)
+            } else {
+                1
+            },
             ..bucket
         };
         let mut recorder = self.recorder(bucket);
@@ -303,7 +307,7 @@ impl<'a> Family<'a> {
         }
         if attention_dp > 1 && tokens.is_some() {
             return Err(Error::Request(
-                "attention-dp must be 1: a diffusion model's tokens are divided by sp".into(),
+                "attention-dp must be 1: only a language model has groups of sequences".into(),
             ));
         }
         Ok(Program {

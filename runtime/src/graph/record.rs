@@ -11,7 +11,7 @@ use super::trace::Tap;
 use super::weight_buffer::{ROW_ALIGNMENT, WeightBuffer};
 use crate::core::{Dtype, Error, Result, Strategy};
 use crate::graph::model::{Lengths, Weight};
-use crate::graph::ops::{CacheShape, Op, Port};
+use crate::graph::ops::{CacheShape, Op, Pooled, Port};
 
 /// An index into [`Record::buffers`].
 pub(crate) type BufferId = usize;
@@ -26,7 +26,7 @@ pub(crate) type StateId = usize;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Bucket {
     pub entry: Entry,
-    /// In each group of ranks.
+    /// In each group of ranks. For a dense model, the samples.
     pub tokens: usize,
     /// How many rows reach the head; `None` when all do.
     pub logit_rows: Option<usize>,
@@ -36,8 +36,10 @@ pub(crate) struct Bucket {
     pub traced: bool,
     /// If not 0, latent attention expands this many of the step's pages, which are all of them.
     pub gathered_pages: usize,
-    /// Of a diffusion model's token axes. Its `tokens` are a batch of one.
+    /// Of a dense model's token axes.
     pub lengths: Lengths,
+    /// What an encoder gives in place of a row for each token.
+    pub pooled: Option<Pooled>,
 }
 
 /// Which part of a model a step runs: an index into the entries of its preset.
@@ -64,10 +66,10 @@ pub(crate) struct Record {
     pub kept_width: Option<usize>,
     /// Only the last stage has them.
     pub logits: Option<Logits>,
-    /// A diffusion model's inputs, on the first stage.
+    /// A dense model's inputs, on the first stage.
     pub inputs: Vec<Port>,
-    /// Its result, dense and in f32, on the last stage.
-    pub result: Option<Port>,
+    /// Its results, dense and in f32. The last is the one that the entry declares.
+    pub outputs: Vec<Port>,
     pub taps: Vec<Tap>,
     /// The stage's iterations of the `@pipeline` loops, counted through them all.
     pub layers: Option<Range<usize>>,
@@ -178,7 +180,7 @@ impl Record {
     /// What the host reads after the step.
     pub fn results(&self) -> impl Iterator<Item = Matrix> {
         let logits = self.logits.iter().map(|logits| logits.rows);
-        let result = self.result.iter().map(|result| result.rows);
+        let result = self.outputs.iter().map(|result| result.rows);
         logits
             .chain(result)
             .chain(self.taps.iter().map(|tap| tap.rows))

@@ -16,7 +16,7 @@ use crate::graph::ops::{Arrange, Crossing, Matmul, Op, RopeTables, Storage, With
 use crate::graph::passes::{Context, run_passes};
 use crate::graph::quantization::Quantization;
 
-use super::ops::TokenFact;
+use super::ops::{PackingFact, TokenFact};
 use super::{CacheId, Score};
 
 pub(crate) const TOKENS: &str = "tokens";
@@ -94,6 +94,7 @@ pub struct Recorder {
     pub(super) rope_tables: RefCell<Vec<RopeTables>>,
     /// Those that have been asked for.
     pub(super) token_facts: RefCell<Vec<(TokenFact, Tensor)>>,
+    pub(super) packing_facts: RefCell<Vec<(PackingFact, Tensor)>>,
     /// The keys and values that have been cached as they are.
     pub(super) cached: RefCell<Vec<([View; 2], CacheId)>>,
     /// What each [`Storage::Score`] stands for.
@@ -127,6 +128,7 @@ impl Recorder {
             crossing: Cell::default(),
             rope_tables: RefCell::default(),
             token_facts: RefCell::default(),
+            packing_facts: RefCell::default(),
             cached: RefCell::default(),
             scores: RefCell::default(),
             record: Rc::default(),
@@ -159,6 +161,7 @@ impl Recorder {
         self.reduced.take();
         self.rope_tables.take();
         self.token_facts.take();
+        self.packing_facts.take();
         self.cached.take();
         let context = Context {
             rank: &self.rank,
@@ -272,7 +275,7 @@ impl Recorder {
 
     #[doc(hidden)]
     pub fn zeros(&self, axes: &[Axis]) -> Result<Tensor> {
-        Ok(self.zero_view(axes))
+        Ok(self.zero_view(&self.packed(axes)))
     }
 
     pub(super) fn zero_view(&self, axes: &[Axis]) -> Tensor {

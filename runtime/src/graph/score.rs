@@ -49,9 +49,9 @@ impl Score {
     }
 }
 
-/// Of `[tokens, heads.., last]`.
+/// Of `[rows.., heads.., last]`.
 pub(super) fn head_axes(axes: &[Axis]) -> &[Axis] {
-    &axes[1..axes.len() - 1]
+    Axis::rows_and_columns(&axes[..axes.len() - 1]).1
 }
 
 impl Recorder {

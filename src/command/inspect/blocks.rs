@@ -5,8 +5,10 @@ use super::names::{declared, identifier, quoted, type_name, unique};
 use super::tree::{Affine, Node};
 
 /// Names that a block of the user's would hide.
-const BUILT_IN: [&str; 6] = [
+const BUILT_IN: [&str; 8] = [
     "CausalConv",
+    "Conv2d",
+    "GroupNorm",
     "Embedding",
     "LayerNorm",
     "Linear",

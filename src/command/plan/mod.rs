@@ -22,7 +22,7 @@ use shardwright_runtime::plan::{Planner, passes};
 use self::cost::Hardware;
 use self::ranking::Ranking;
 use super::build::ModelFlag;
-use super::load::is_diffusion;
+use super::load::is_dense;
 use super::mapping::MappingFlags;
 use super::output;
 use super::resolution::{PROMPT_TOKENS, Resolution};
@@ -84,7 +84,7 @@ impl Plan {
         let options = self.types.apply(Options::default());
         let context = self.context.map(NonZero::get);
         let step = (self.batch.get(), self.tokens.get(), context);
-        let planner = if is_diffusion(&checkpoint)? {
+        let planner = if is_dense(&checkpoint)? {
             ensure!(
                 matches!(step, (1, 1, _)),
                 "--batch and --tokens are for language models: a diffusion model runs a sample at a time"

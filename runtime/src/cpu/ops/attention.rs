@@ -44,23 +44,42 @@ impl Run for Attend {
                 );
             }
             Keys::Dense(keys) => {
-                let (shape, rows) = (
-                    self.keys.shape(cx.record),
-                    [keys.k, keys.v].map(|rows| buffers.rows(rows)),
-                );
-                let read = |head: usize, positions: Range<usize>| {
-                    rows.map(|rows| {
-                        let rows = rows.skip(positions.start).take(positions.len());
-                        rows.columns(head * keys.head_pitch(), keys.head_width)
-                    })
+                let shape = self.keys.shape(cx.record);
+                let lengths = match cx.sample.filter(|_| keys.tiles.is_some()) {
+                    Some(sample) => sample
+                        .sequences
+                        .iter()
+                        .map(|&it| [it as usize; 2])
+                        .collect(),
+                    None => vec![[q.rows, keys.k.rows]],
                 };
-                let tiles = cut_into_tiles(shape, q, out).into_par_iter();
-                tiles.for_each(|tile| {
+                let (mut tasks, mut start, mut rest) = (Vec::new(), 0, &mut out[..]);
+                for [queries, length] in lengths {
+                    let own;
+                    (own, rest) = rest.split_at_mut(queries * self.out.width);
+                    tasks.extend(
+                        cut_into_tiles(shape, q, own)
+                            .into_iter()
+                            .map(|tile| (start, length, tile)),
+                    );
+                    start += length;
+                }
+                rest.fill(0.0);
+                tasks.into_par_iter().for_each(|(start, length, tile)| {
+                    let read = |head: usize, positions: Range<usize>| {
+                        [keys.k, keys.v].map(|rows| {
+                            let rows = buffers
+                                .rows(rows)
+                                .skip(start + positions.start)
+                                .take(positions.len());
+                            rows.columns(head * keys.head_pitch(), keys.head_width)
+                        })
+                    };
                     attend_tile(
                         (self, shaper),
                         shape,
-                        (q, None),
-                        (0, 0..keys.k.rows),
+                        (q.skip(start), None),
+                        (start, 0..length),
                         read,
                         dtype,
                         tile,

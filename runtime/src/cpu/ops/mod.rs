@@ -3,6 +3,7 @@
 pub(crate) mod attention;
 mod causal_conv;
 mod concat;
+mod conv2d;
 mod custom;
 mod delta_scan;
 mod draft;
@@ -13,6 +14,7 @@ pub(crate) mod kv_cache;
 mod lookup;
 mod matmul;
 mod permute;
+mod pooling;
 mod positions;
 mod quantize;
 pub(crate) mod region;

@@ -1,5 +1,6 @@
 //! The hidden state that a step leaves for its draft.
 
+use super::gather::Indices;
 use crate::core::{MAX_STEP_TOKENS, Result};
 use crate::cuda::lower::{Launch, Lower, Lowering, Resource, TuningCandidate};
 use crate::graph::ops::{LoadHidden, SaveHidden};
@@ -29,7 +30,7 @@ impl Lower for LoadHidden {
             (cx.addresses.hidden, None),
             saved,
             [0, self.out.width],
-            indices,
+            Indices::OfStep(indices),
             self.out,
         ))])
     }

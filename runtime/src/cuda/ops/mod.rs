@@ -13,6 +13,7 @@ pub(crate) mod kv_cache;
 mod lookup;
 pub(crate) mod matmul;
 mod permute;
+mod pooling;
 mod positions;
 pub(crate) mod quantize;
 pub(crate) mod region;
@@ -20,6 +21,7 @@ pub(crate) mod rotary;
 pub(crate) mod routing;
 pub(crate) mod selective_scan;
 mod top_keys;
+mod upsample;
 pub(crate) mod utility;
 
 use crate::cuda::lower::{Fusion, Group, Matcher, Schedule};
@@ -28,10 +30,12 @@ use crate::graph::Record;
 use crate::graph::ops::{Op, with_op};
 
 /// Where several fusions would match, the first is taken.
-const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 10] = [
+const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 12] = [
     exchange::fuse,
     matmul::fuse,
     matmul::fuse_experts,
+    matmul::fuse_convolution,
+    pooling::fuse,
     quantize::fuse,
     rotary::fuse,
     routing::fuse,

@@ -78,6 +78,26 @@ impl Port {
         Ok(batch)
     }
 
+    /// One sample of an input, in the model's order. `None` if it is left out and has no default.
+    pub fn prepare(&self, values: Option<&[f32]>, tokens: &Tokens) -> Result<Option<Vec<f32>>> {
+        let values = match (values, self.default) {
+            (Some(values), _) => reorder(values.into(), &self.stored.concat(), &self.axes, tokens),
+            (None, Some(default)) => vec![default; self.shape(1, tokens)?.iter().product()],
+            (None, None) => return Ok(None),
+        };
+        if let Some(count) = self.ids_below
+            && let Some(id) = values
+                .iter()
+                .find(|id| id.fract() != 0.0 || !(0.0..count as f32).contains(id))
+        {
+            let (name, last) = (self.name, count - 1);
+            return Err(Error::Request(format!(
+                "`{name}` holds {id}, but the model's ids are the whole numbers from 0 to {last}"
+            )));
+        }
+        Ok(Some(values))
+    }
+
     /// Such as `batch, image: 35, channel: 16`.
     fn describe(&self, tokens: &Tokens) -> String {
         let axis = |&axis: &Axis| match size(axis, tokens) {

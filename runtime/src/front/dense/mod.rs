@@ -1,23 +1,27 @@
-//! Runs any model of dense batches. Samples do not meet, so each is a step of its own, and with several
-//! stages they follow each other through the pipeline.
+//! Runs any model of dense batches. Each sample is a step of its own, unless the model is an encoder. With
+//! several stages, steps follow each other through the pipeline.
 
 mod layout;
+mod packing;
 mod signature;
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
+
 use crate::checkpoint::Checkpoint;
 use crate::core::mapping::Mapping;
-use crate::core::{Dtype, Error, Options, Result};
+use crate::core::{Error, Options, Result};
 use crate::exec::{Executor, Reply, Step};
 use crate::front::layer_outputs::{LayerOutput, layer_outputs};
 use crate::front::load::start_ranks;
 use crate::front::summary::Summary;
 use crate::graph::model::{Axis, Tokens};
-use crate::graph::ops::Port;
+use crate::graph::ops::{Pooled, Port};
 use crate::graph::{Architecture, Program, TapPlace};
 
 pub(crate) use self::layout::reorder;
+pub(crate) use self::packing::{INPUT_IDS, Sequence};
 pub(crate) use self::signature::{Named, Signature, named, one_sample};
 
 /// A tensor in the host's memory, with its last dimension running fastest.
@@ -42,6 +46,7 @@ pub struct Runner {
     pub(crate) tokens: Tokens,
     pub(crate) checkpoint: Checkpoint,
     stages: usize,
+    token_budget: usize,
     summary: Summary,
 }
 
@@ -62,13 +67,13 @@ impl Runner {
         let architecture = Architecture::serving(config, architectures)?;
         let Some(axes) = architecture.token_axes else {
             let cause = format!(
-                "{} is a language model, not a diffusion model",
+                "{} is a language model, not an encoder, a VAE or a diffusion model",
                 architecture.name
             );
             return Err(Error::file(config.path(), cause));
         };
         if options.drafts > 0 {
-            return Err(Error::Request("a diffusion model cannot draft".into()));
+            return Err(Error::Request("only a language model can draft".into()));
         }
         let (executor, summary, _) = start_ranks(checkpoint, architectures, options)?;
         let Mapping { sp, pp, .. } = options.mapping;
@@ -81,6 +86,7 @@ impl Runner {
                 ..Tokens::default()
             },
             stages: pp,
+            token_budget: options.step_limits(summary.device).tokens,
             summary,
             checkpoint: checkpoint.clone(),
         })
@@ -91,50 +97,93 @@ impl Runner {
         &self.summary
     }
 
-    /// Runs the entry of this name once for each sample of the batch.
+    /// Runs the entry of this name on each sample of the batch.
+    ///
+    /// An encoder also takes an `attention_mask` that pads on the right. Its results are zero there.
     pub fn run(&mut self, entry: &str, inputs: &Inputs) -> Result<Outputs> {
-        let (signature, tokens, steps) = self.steps(entry, inputs)?;
-        let result = &signature.result;
-        let values = joined(self.run_steps(&steps, result, &tokens)?);
-        let shape = result.shape(steps.len(), &tokens)?;
-        Ok(Outputs::from([(
-            result.name.into(),
-            Array { shape, values },
-        )]))
+        let (signature, tokens, steps) = self.steps(entry, inputs, false)?;
+        let mut replies = self.replies(&steps)?;
+        let output = |port: &Port| {
+            let mut samples = self.samples(&steps, &mut replies, port, &tokens)?;
+            let shape = port.shape(samples.len(), &tokens)?;
+            samples
+                .iter_mut()
+                .for_each(|it| it.resize(shape[1..].iter().product(), 0.0));
+            Ok((
+                port.name.into(),
+                Array {
+                    shape,
+                    values: joined(samples),
+                },
+            ))
+        };
+        signature.results.iter().map(output).collect()
     }
 
     /// For each sample of [`Self::run`], the output of every layer.
     #[doc(hidden)]
     pub fn trace_layers(&mut self, entry: &str, inputs: &Inputs) -> Result<Vec<Vec<LayerOutput>>> {
-        let (_, tokens, steps) = self.steps(entry, inputs)?;
+        let (_, tokens, steps) = self.steps(entry, inputs, true)?;
         steps
             .into_iter()
             .map(|step| self.trace(step, &tokens))
             .collect()
     }
 
-    fn steps(&self, entry: &str, inputs: &Inputs) -> Result<(Signature, Tokens, Vec<Step>)> {
-        let (signature, mut tokens) = (self.signature(entry)?, self.tokens);
-        let inputs = signature::named(inputs);
+    /// With `apart`, even an encoder has a step for each sample.
+    fn steps(
+        &self,
+        entry: &str,
+        inputs: &Inputs,
+        apart: bool,
+    ) -> Result<(Signature, Tokens, Vec<Step>)> {
+        let (signature, mut tokens) = (self.signature(entry, None)?, self.tokens);
+        let mut inputs = signature::named(inputs);
+        let mask = tokens.ragged().and_then(|_| inputs.remove(packing::MASK));
         let batch = signature.measure(&inputs, &[], &mut tokens)?;
-        let steps = (0..batch)
-            .map(|sample| signature.step(&inputs, sample, &tokens))
-            .collect();
+        let steps = self.steps_of(&signature, &inputs, (batch, mask), &tokens, apart)?;
         Ok((signature, tokens, steps))
     }
 
-    pub(crate) fn signature(&self, entry: &str) -> Result<Signature> {
-        Signature::of(&self.whole, entry)
+    /// For inputs that have been measured.
+    pub(crate) fn steps_of(
+        &self,
+        signature: &Signature,
+        inputs: &Named,
+        (batch, mask): (usize, Option<&Array>),
+        tokens: &Tokens,
+        apart: bool,
+    ) -> Result<Vec<Step>> {
+        let Some(axis) = tokens.ragged() else {
+            return (0..batch)
+                .map(|sample| signature.step(inputs, sample, tokens))
+                .collect();
+        };
+        let sequences = packing::unpadded(signature, inputs, mask, batch, tokens.length(axis))?;
+        let groups = sequences.chunks(if apart { 1 } else { batch });
+        groups
+            .map(|group| self.pack(signature, group))
+            .flatten_ok()
+            .collect()
+    }
+
+    pub(crate) fn signature(&self, entry: &str, pooled: Option<Pooled>) -> Result<Signature> {
+        Signature::of(&self.whole, entry, pooled)
             .map_err(|error| error.sized_by(self.checkpoint.config().path()))
     }
 
-    /// The result of each step, as the caller holds it.
+    /// One result of each sample, as the caller holds it.
     pub(crate) fn run_steps(
         &mut self,
         steps: &[Step],
         result: &Port,
         tokens: &Tokens,
     ) -> Result<Vec<Vec<f32>>> {
+        let mut replies = self.replies(steps)?;
+        self.samples(steps, &mut replies, result, tokens)
+    }
+
+    fn replies(&mut self, steps: &[Step]) -> Result<Vec<Vec<Reply>>> {
         let (mut all, mut started) = (Vec::new(), 0);
         for (done, step) in steps.iter().enumerate() {
             while started < steps.len().min(done + self.stages) {
@@ -143,24 +192,43 @@ impl Runner {
             }
             all.push(self.executor.finish(step)?);
         }
-        all.into_iter()
-            .map(|replies| self.assemble(replies, result, tokens))
-            .collect()
+        Ok(all)
     }
 
-    fn assemble(&self, replies: Vec<Reply>, result: &Port, tokens: &Tokens) -> Result<Vec<f32>> {
+    /// Takes one result out of the replies. An encoder's has no padding.
+    fn samples(
+        &self,
+        steps: &[Step],
+        replies: &mut [Vec<Reply>],
+        result: &Port,
+        tokens: &Tokens,
+    ) -> Result<Vec<Vec<f32>>> {
         let (rows, _) = Axis::rows_and_columns(&result.axes);
         let is_split = rows.iter().any(|axis| tokens.is_split(axis.name));
-        let runs = replies
-            .into_iter()
-            .filter_map(|reply| Some(reply.result?.0));
-        let mut values = joined(runs.take(if is_split { tokens.sp } else { 1 }));
-        if values.iter().filter(|value| !value.is_finite()).count() > 0 {
-            return Err(Error::Request(match self.summary.dtype {
-                Dtype::F16 => "the result is not finite: f16 overflows above 65504, so try bf16",
-                _ => "the result is not finite: the inputs, the weights or the config are damaged",
-            }.into()));
+        let mut samples = Vec::new();
+        for (step, replies) in steps.iter().zip(replies) {
+            let runs = replies
+                .iter_mut()
+                .filter_map(|reply| Some(reply.results.remove(result.name)?.0));
+            let values = joined(runs.take(if is_split { tokens.sp } else { 1 }));
+            if tokens.ragged().is_none() {
+                samples.push(self.assemble(values, result, tokens)?);
+                continue;
+            }
+            let mut rest = values.into_iter();
+            for &length in step.sample.iter().flat_map(|it| &it.sequences) {
+                let tokens = self.with_length(length as usize)?;
+                let own = rest
+                    .by_ref()
+                    .take(result.shape(1, &tokens)?.iter().product());
+                samples.push(self.assemble(own.collect(), result, &tokens)?);
+            }
         }
+        Ok(samples)
+    }
+
+    fn assemble(&self, mut values: Vec<f32>, result: &Port, tokens: &Tokens) -> Result<Vec<f32>> {
+        self.summary.check_finite(&values)?;
         // A rank that is timed by itself gives no result.
         values.resize(result.shape(1, tokens)?.iter().product(), 0.0);
         Ok(layout::reorder(
@@ -176,6 +244,8 @@ impl Runner {
             traced: true,
             ..step
         };
+        let first = step.sample.as_ref().and_then(|it| it.sequences.first());
+        let tokens = &first.map_or(Ok(*tokens), |&length| self.with_length(length as usize))?;
         self.executor.start(&step)?;
         let rows = |tap: &TapPlace, group: usize| {
             let (own, all) = match &tap.tokens {

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::layout::reorder;
 use super::{Array, Inputs};
 use crate::core::{Error, Result};
 use crate::exec::{Floats, Sample, Step};
 use crate::graph::model::Tokens;
-use crate::graph::ops::Port;
+use crate::graph::ops::{Pooled, Port};
 use crate::graph::{Bucket, Entry, Program};
+
+/// In a sequence of an encoder that states no limit of its own.
+const MOST_TOKENS: usize = 1 << 15;
 
 pub(crate) type Named<'a> = BTreeMap<&'a str, &'a Array>;
 
@@ -24,15 +26,20 @@ pub(crate) struct Signature {
     pub inputs: Vec<Port>,
     /// Inputs that only another config would read.
     pub unused: Vec<&'static str>,
-    pub result: Port,
+    /// The last is the one that the entry declares.
+    pub results: Vec<Port>,
+    /// In a sequence of an encoder.
+    pub most_tokens: usize,
+    pub pooled: Option<Pooled>,
 }
 
 impl Signature {
     /// `whole` is the model on one rank.
-    pub fn of(whole: &Program, entry: &str) -> Result<Self> {
+    pub fn of(whole: &Program, entry: &str, pooled: Option<Pooled>) -> Result<Self> {
         let entry = whole.entry(entry)?;
         let record = whole.record(Bucket {
             entry,
+            pooled,
             ..Bucket::default()
         })?;
         let readers = record.readers();
@@ -44,10 +51,16 @@ impl Signature {
             entry,
             inputs,
             unused: unused.iter().map(|port| port.name).collect(),
-            result: record
-                .result
-                .expect("the compiler gives every entry a result"),
+            results: record.outputs,
+            most_tokens: record.context.unwrap_or(MOST_TOKENS).min(MOST_TOKENS),
+            pooled,
         })
+    }
+
+    pub fn result(&self) -> &Port {
+        self.results
+            .last()
+            .expect("the compiler gives every entry a result")
     }
 
     pub fn input(&self, name: &str) -> Option<&Port> {
@@ -62,7 +75,11 @@ impl Signature {
         later: &[&str],
         tokens: &mut Tokens,
     ) -> Result<usize> {
-        let names = self.inputs.iter().map(|port| port.name);
+        let names = self
+            .inputs
+            .iter()
+            .filter(|port| port.default.is_none())
+            .map(|port| port.name);
         let names = Vec::from_iter(names.filter(|name| !later.contains(name)));
         let stray = given.keys().find(|name| self.input(name).is_none());
         let problem = match (stray, names.iter().find(|&name| !given.contains_key(name))) {
@@ -96,23 +113,30 @@ impl Signature {
     }
 
     /// The step for one sample of inputs that have been measured. An input of one sample serves all.
-    pub(crate) fn step(&self, given: &Named, sample: usize, tokens: &Tokens) -> Step {
-        let input = |(port, input): (&Port, &Array)| {
-            let values = one_sample(port, input, sample);
-            (
-                port.name.to_owned(),
-                Floats(reorder(
-                    values.into(),
-                    &port.stored.concat(),
-                    &port.axes,
-                    tokens,
-                )),
-            )
-        };
-        let (lengths, inputs) = (tokens.lengths, self.present(given).map(input).collect());
+    pub(crate) fn step(&self, given: &Named, sample: usize, tokens: &Tokens) -> Result<Step> {
+        let mut inputs = BTreeMap::new();
+        for port in &self.inputs {
+            let values = given
+                .get(port.name)
+                .map(|input| one_sample(port, input, sample));
+            if let Some(values) = port.prepare(values, tokens)? {
+                inputs.insert(port.name.to_owned(), Floats(values));
+            }
+        }
+        Ok(self.step_of(Sample {
+            lengths: tokens.lengths,
+            inputs,
+            ..Sample::default()
+        }))
+    }
+
+    pub(super) fn step_of(&self, sample: Sample) -> Step {
         Step {
             entry: self.entry,
-            sample: Some(Sample { lengths, inputs }),
+            sample: Some(Sample {
+                pooled: self.pooled,
+                ..sample
+            }),
             ..Step::default()
         }
     }

@@ -112,7 +112,7 @@ impl Denoiser {
     ///
     /// Classifier-free guidance runs the model a second time, with each input `negative_x` in place of `x`.
     pub fn denoise(&mut self, inputs: &Inputs, denoising: &Denoising) -> Result<Array> {
-        let (signature, mut tokens) = (self.runner.signature(VELOCITY)?, self.runner.tokens);
+        let (signature, mut tokens) = (self.runner.signature(VELOCITY, None)?, self.runner.tokens);
         let schedule = denoising.schedule(&self.runner.whole, &mut tokens)?;
         let scale = denoising.classifier_free(&signature)?;
         let passes = passes(inputs, scale)?;
@@ -128,7 +128,7 @@ impl Denoiser {
             batch = batch.max(samples);
             lengths.push(own);
         }
-        let (tokens, result) = (lengths[0], &signature.result);
+        let (tokens, result) = (lengths[0], signature.result());
         let shape = result.shape(batch, &tokens)?;
         let count = result
             .token_axes()
@@ -146,12 +146,9 @@ impl Denoiser {
         )?;
         let mut steps = Vec::new();
         for sample in 0..batch {
-            steps.extend(
-                passes
-                    .iter()
-                    .zip(&lengths)
-                    .map(|(pass, own)| signature.step(pass, sample, own)),
-            );
+            for (pass, own) in passes.iter().zip(&lengths) {
+                steps.push(signature.step(pass, sample, own)?);
+            }
         }
         let progress = crate::core::progress::bar(
             "denoising {wide_bar} {pos}/{len}, {eta} left",
@@ -222,7 +219,7 @@ fn start(
     let Some((given, port)) = given.zip(signature.input(LATENTS)) else {
         return noise(shape, seed);
     };
-    let [from, to] = [port, &signature.result].map(|port| port.stored.concat());
+    let [from, to] = [port, signature.result()].map(|port| port.stored.concat());
     Ok((0..shape[0])
         .flat_map(|sample| reorder(one_sample(port, given, sample).into(), &from, &to, tokens))
         .collect())

@@ -45,8 +45,9 @@ impl Denoiser {
 
     /// Runs the model's `entry forward` once for each sample of the batch.
     pub fn forward(&mut self, inputs: &Inputs) -> Result<Array> {
-        let result = self.runner.run("forward", inputs)?.into_values().next();
-        Ok(result.expect("the compiler gives every entry a result"))
+        let name = self.runner.signature("forward", None)?.result().name;
+        let result = self.runner.run("forward", inputs)?.remove(name);
+        Ok(result.expect("the signature lists it"))
     }
 
     /// For each sample of [`Self::forward`], the output of every layer.

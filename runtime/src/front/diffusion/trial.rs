@@ -1,5 +1,7 @@
 //! A step on made-up inputs, for tuning, `bench`, `verify` and `plan`.
 
+use itertools::Itertools;
+
 use super::denoise::{Denoising, noise};
 use super::{Denoiser, VELOCITY};
 use crate::core::{Device, Error, Result, Tuned, Tuning};
@@ -28,8 +30,8 @@ pub(crate) fn sample_like(
     denoising: &Denoising,
     context: usize,
 ) -> Result<(Signature, Tokens)> {
-    let signature = match Signature::of(whole, VELOCITY) {
-        Err(Error::Model(_)) => Signature::of(whole, "forward"),
+    let signature = match Signature::of(whole, VELOCITY, None) {
+        Err(Error::Model(_)) => Signature::of(whole, "forward", None),
         outcome => outcome,
     }?;
     denoising.schedule(whole, &mut tokens)?;
@@ -72,18 +74,34 @@ impl Denoiser {
         let mut inputs = Inputs::new();
         for (seed, port) in (0..).zip(&signature.inputs) {
             let shape = port.shape(batch, &tokens)?;
-            let values = noise(&shape, seed)?;
+            let mut values = noise(&shape, seed)?;
+            if let Some(count) = port.ids_below {
+                values
+                    .iter_mut()
+                    .for_each(|it| *it = (it.to_bits() as usize % count) as f32);
+            }
             inputs.insert(port.name.to_owned(), Array { shape, values });
         }
         let inputs = named(&inputs);
-        let steps =
-            Vec::from_iter((0..batch).map(|sample| signature.step(&inputs, sample, &tokens)));
-        let record = self.runner.whole.record(steps[0].bucket())?;
-        let flops = record.ops.iter().map(|op| op.fixed_cost(&record).flops);
+        let steps = self
+            .runner
+            .steps_of(&signature, &inputs, (batch, None), &tokens, false)?;
+        let flops = steps
+            .iter()
+            .dedup_by_with_count(|a, b| a.bucket() == b.bucket())
+            .map(|(count, step)| {
+                let record = self.runner.whole.record(step.bucket())?;
+                Ok(count as f64
+                    * record
+                        .ops
+                        .iter()
+                        .map(|op| op.fixed_cost(&record).flops)
+                        .sum::<f64>())
+            });
         Ok(Trial {
-            flops: batch as f64 * flops.sum::<f64>(),
+            flops: flops.sum::<Result<_>>()?,
             steps,
-            result: signature.result,
+            result: signature.result().clone(),
             tokens,
         })
     }

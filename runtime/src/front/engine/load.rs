@@ -17,10 +17,10 @@ impl Engine {
         options: &Options,
     ) -> Result<Self> {
         let architecture = Architecture::serving(checkpoint.config(), architectures)?;
-        if architecture.is_diffusion() {
+        if architecture.is_dense() {
             let cause = format!(
-                "{} is a diffusion model, which takes no token ids",
-                architecture.name
+                "{} is of the kind `{}`, which generates no text",
+                architecture.name, architecture.kind
             );
             return Err(Error::file(checkpoint.config().path(), cause));
         }

@@ -145,3 +145,28 @@ impl Joined<CausalConv> {
         ))
     }
 }
+
+/// A 2-D convolution with a stride of 1, padded with zeros so that the grid keeps its size.
+pub struct Conv2d {
+    /// Its inputs are a window's pixels, each with all its channels.
+    pub(crate) linear: Linear,
+    pub(crate) size: usize,
+}
+
+impl Conv2d {
+    /// Names `weight`, which is stored as `[to, from, size, size]`, and `bias` if there is one.
+    pub fn load(at: &Loader, from: &[Axis], to: &[Axis], size: i64, bias: bool) -> Result<Self> {
+        if !(1..MAX_TAPS).contains(&size) || size % 2 == 0 {
+            return Err(Error::Model(format!(
+                "a `Conv2d` has an odd size below {MAX_TAPS}, not {size}"
+            )));
+        }
+        let window = ["window row", "window column"].map(|name| Axis::unsplit(name, size as usize));
+        let mut linear = Linear::load(at, &[from, &window].concat(), to, bias)?;
+        linear.weight = linear.weight.with_columns_rotated(window.len());
+        Ok(Self {
+            linear,
+            size: size as usize,
+        })
+    }
+}

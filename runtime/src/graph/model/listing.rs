@@ -1,7 +1,7 @@
 //! Listing the weights that a layer names.
 
 use super::axis::Axis;
-use super::layers::{CausalConv, Embedding, Joined, Linear};
+use super::layers::{CausalConv, Conv2d, Embedding, Joined, Linear};
 use super::loader::{LayerPath, Loader};
 use super::weight::Weight;
 use crate::core::mapping::Mapping;
@@ -35,6 +35,12 @@ impl Layer for Linear {
 impl Layer for CausalConv {
     fn weights(&self) -> Vec<&Weight> {
         [&self.weight].into_iter().chain(&self.bias).collect()
+    }
+}
+
+impl Layer for Conv2d {
+    fn weights(&self) -> Vec<&Weight> {
+        self.linear.weights()
     }
 }
 

@@ -2,6 +2,8 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use itertools::Itertools;
+
 use super::axis::Axis;
 use super::experts::ANY_EXPERT;
 use crate::core::mapping::{Mapping, Rank};
@@ -85,14 +87,16 @@ impl Loader {
 
     /// The place below this one that a checkpoint calls by any of these names.
     pub fn child_among(&self, names: &[&str]) -> Self {
-        let join = |path: &String, name: &&str| match path.is_empty() || name.is_empty() {
-            true => format!("{path}{name}"),
-            false => format!("{path}.{name}"),
+        let join = |path: &String, name: &&str| match name.strip_prefix('/') {
+            Some(from_the_top) => from_the_top.to_owned(),
+            None if path.is_empty() || name.is_empty() => format!("{path}{name}"),
+            None => format!("{path}.{name}"),
         };
         let paths = self
             .paths
             .iter()
-            .flat_map(|path| names.iter().map(move |name| join(path, name)));
+            .flat_map(|path| names.iter().map(move |name| join(path, name)))
+            .unique();
         Self {
             paths: paths.take(MAX_CHOICES + 1).collect(),
             untied: self.untied.clone(),

@@ -17,7 +17,7 @@ pub use self::axis::Axis;
 pub use self::dimension::Dimension;
 pub use self::experts::Experts;
 pub(crate) use self::experts::PlaceInStack;
-pub use self::layers::{CausalConv, Embedding, Joined, Linear};
+pub use self::layers::{CausalConv, Conv2d, Embedding, Joined, Linear};
 pub use self::listing::Layer;
 pub(crate) use self::loader::Granularity;
 pub use self::loader::{LayerPath, Loader};

@@ -1,4 +1,4 @@
-//! A diffusion model's token axes, their lengths in one sample, and each rank's run of them.
+//! A dense model's token axes, their lengths in one sample, and each rank's run of them.
 
 use std::ops::Range;
 
@@ -17,7 +17,10 @@ pub struct TokenAxis {
     name: &'static str,
     sides: &'static [&'static str],
     parts: &'static [&'static str],
+    /// Another axis, and how many times as long this is.
+    base: Option<(&'static str, usize)>,
     is_split: bool,
+    is_ragged: bool,
 }
 
 impl TokenAxis {
@@ -26,7 +29,24 @@ impl TokenAxis {
             name,
             sides: &[],
             parts: &[],
+            base: None,
             is_split: false,
+            is_ragged: false,
+        }
+    }
+
+    /// An encoder's, along which a step's sequences are packed.
+    pub const fn ragged(name: &'static str) -> Self {
+        Self {
+            is_ragged: true,
+            ..Self::plain(name)
+        }
+    }
+
+    pub const fn scaled(name: &'static str, base: &'static str, factor: usize) -> Self {
+        Self {
+            base: Some((base, factor)),
+            ..Self::plain(name)
         }
     }
 
@@ -90,6 +110,18 @@ impl Tokens {
         Ok(other)
     }
 
+    /// An encoder's one axis.
+    pub fn ragged(&self) -> Option<&'static str> {
+        Some(self.axes.iter().find(|axis| axis.is_ragged)?.name)
+    }
+
+    /// How many times as long the axis is as its base.
+    pub fn factor(&self, name: &str) -> usize {
+        self.axis(name)
+            .and_then(|axis| axis.base)
+            .map_or(1, |(_, factor)| factor)
+    }
+
     pub fn has_split_axis(&self) -> bool {
         self.axes.iter().any(|axis| axis.is_split)
     }
@@ -138,7 +170,7 @@ impl Tokens {
         self.runs(name, place).iter().map(Range::len).sum()
     }
 
-    /// Notes a length, and that of any grid whose sides are then all known.
+    /// Notes a length, and those that follow from it.
     pub fn set(&mut self, name: &str, length: usize) -> Result<()> {
         let (known, sp) = (self.length(name), self.sp);
         let refusal = if !(1..=MAX_SIZE).contains(&length) {
@@ -152,11 +184,22 @@ impl Tokens {
                 .slot(name)
                 .expect("the compiler gives no joined axis a length");
             self.lengths.0[slot] = length as u32;
-            return self.set_grids_with(name);
+            return self
+                .set_multiples_of(name)
+                .and_then(|()| self.set_grids_with(name));
         };
         Err(Error::Request(format!(
             "the axis `{name}` would have length {length}, {refusal}"
         )))
+    }
+
+    fn set_multiples_of(&mut self, base: &str) -> Result<()> {
+        let mut multiples = self
+            .axes
+            .iter()
+            .filter(|axis| axis.base.is_some_and(|it| it.0 == base));
+        multiples
+            .try_for_each(|axis| self.set(axis.name, self.length(base) * self.factor(axis.name)))
     }
 
     fn set_grids_with(&mut self, side: &str) -> Result<()> {

@@ -212,6 +212,13 @@ impl Weight {
         }
     }
 
+    /// The same matrix, with the last axes of its columns first.
+    pub(super) fn with_columns_rotated(mut self, count: usize) -> Self {
+        self.shape[1].rotate_right(count);
+        self.strides[self.shape[0].len()..].rotate_right(count);
+        self
+    }
+
     /// Where each of this rank's rows starts in the stored tensor, and the runs that make up a
     /// row, counted from its start.
     pub(crate) fn stored_runs(&self) -> (Vec<usize>, Vec<Range<usize>>) {

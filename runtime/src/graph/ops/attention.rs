@@ -1,7 +1,7 @@
 //! Attention: one operation, given where its keys come from, a mask and a softmax.
 
 use super::kv_cache::{Cache, CacheShape, heads};
-use super::{Effect, Op, Operand, Operation};
+use super::{Effect, Op, Operand, Operation, PACKED_TILE_ROWS};
 use crate::core::{Error, Result};
 use crate::graph::score::{Score, head_axes};
 use crate::graph::{
@@ -135,6 +135,8 @@ pub(crate) struct DenseKeys {
     pub k: Matrix,
     pub v: Matrix,
     pub head_width: usize,
+    /// An encoder's [tiles](super::PackingFact::Tiles), each of which sees only its own sequence.
+    pub tiles: Option<Matrix>,
 }
 
 impl Mask {
@@ -220,7 +222,7 @@ impl Operation for Attend {
             Keys::Paged(_) => Vec::new(),
             Keys::Latent(keys) => [keys.absorbed].into_iter().chain(keys.picks).collect(),
             Keys::Expanded(keys) => vec![keys.q_rope, keys.k, keys.k_rope, keys.v],
-            Keys::Dense(keys) => vec![keys.k, keys.v],
+            Keys::Dense(keys) => [keys.k, keys.v].into_iter().chain(keys.tiles).collect(),
         };
         [self.q]
             .iter()
@@ -247,7 +249,16 @@ impl Operation for Attend {
             Keys::Paged(_) => (causal_pairs, 0),
             Keys::Latent(keys) => (causal_pairs, keys.absorbed.width),
             Keys::Expanded(keys) => (causal_pairs, keys.q_rope.width),
-            Keys::Dense(keys) => (self.q.rows as f64 * keys.k.rows as f64, 0),
+            Keys::Dense(keys) => {
+                // As if an encoder's sequences were equally long.
+                let sequences = keys
+                    .tiles
+                    .map_or(1, |tiles| tiles.rows - keys.k.rows / PACKED_TILE_ROWS);
+                (
+                    self.q.rows as f64 * keys.k.rows as f64 / sequences as f64,
+                    0,
+                )
+            }
         };
         let position_bytes = self.keys.cache().map_or(0, |cache| {
             record.caches[cache].position_bytes(record.dtype(self.q))

@@ -5,28 +5,47 @@
 
 use std::ops::Range;
 
-use super::Op;
-use super::attention::{Attend, DenseKeys, Keys, Mask, Softmax};
+use super::attention::{Attend, DenseKeys, Keys, Mask, Shaping, Softmax};
 use super::exchange::AllToAll;
+use super::{Op, PackingFact};
 use crate::core::Result;
 use crate::core::mapping::even_run;
+use crate::graph::score::head_axes;
 use crate::graph::{Matrix, ROW_ALIGNMENT, Recorder, Tensor};
 
 impl Recorder {
     /// The scale defaults to one over the square root of the head width.
     #[doc(hidden)]
-    pub fn attention(&self, q: Tensor, k: Tensor, v: Tensor, scale: Option<f64>) -> Result<Tensor> {
+    pub fn attention(
+        &self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: Option<f64>,
+        score: Option<Tensor>,
+    ) -> Result<Tensor> {
         let (axes, keys) = (self.view(q).axes, self.view(k).axes[1].name);
         let (queries, head_width) = (axes[1].name, axes[axes.len() - 1].len);
         self.known_length(keys)?;
         let softmax = Softmax::scaled(scale, head_width).checked()?;
+        let shaping = Shaping {
+            heads: head_axes(&axes).iter().map(|axis| axis.len).collect(),
+            score: score.map(|score| self.score_of(&self.view(score), &axes)),
+            ..Shaping::default()
+        };
+        let tiles = self.packing_rows(PackingFact::Tiles)?;
         let attend = |q: Matrix, k, v| {
             let [k, v] = [k, v].map(|rows| self.with_aligned_heads(rows, head_width));
             let out = self.new_matrix(q.rows, q.width, self.dtype);
             self.push(Op::Attend(Attend {
-                shaping: Default::default(),
+                shaping: shaping.clone(),
                 q,
-                keys: Keys::Dense(DenseKeys { k, v, head_width }),
+                keys: Keys::Dense(DenseKeys {
+                    k,
+                    v,
+                    head_width,
+                    tiles,
+                }),
                 mask: Mask::Bidirectional,
                 softmax,
                 out,

@@ -2,7 +2,7 @@
 
 use super::region::Storage;
 use super::{Effect, Op, Operation};
-use crate::core::{Error, Result};
+use crate::core::{Dtype, Error, Result};
 use crate::graph::model::Embedding;
 use crate::graph::recorder::View;
 use crate::graph::{
@@ -14,14 +14,28 @@ use crate::graph::{
 pub(crate) struct Embed {
     pub table: WeightId,
     pub first_id: usize,
-    /// If present, a token's position plus this stands for its id.
-    pub position_offset: Option<usize>,
+    pub ids: Ids,
     pub out: Matrix,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Ids {
+    Tokens,
+    /// A token's position plus this.
+    Positions(usize),
+    /// An f32 for each row. One that the whole table lacks gives NaN.
+    Numbers {
+        ids: Matrix,
+        rows_in_table: usize,
+    },
 }
 
 impl Operation for Embed {
     fn reads(&self) -> Vec<BufferId> {
-        Vec::new()
+        match self.ids {
+            Ids::Tokens | Ids::Positions(_) => Vec::new(),
+            Ids::Numbers { ids, .. } => vec![ids.buffer],
+        }
     }
 
     fn writes(&self) -> Vec<BufferId> {
@@ -59,16 +73,24 @@ impl Recorder {
     /// A partial sum where the vocabulary is split.
     #[doc(hidden)]
     pub fn embed(&self, ids: Tensor, embedding: &Embedding) -> Result<Tensor> {
-        let (ids, rows_in_table) = (self.view(ids), embedding.vocab.whole);
-        let position_offset = match ids.storage {
-            Storage::Ids => None,
-            Storage::Positions if ids.offset < rows_in_table => Some(ids.offset),
+        let (tensor, view, rows_in_table) = (ids, self.view(ids), embedding.vocab.whole);
+        let ids = match view.storage {
+            Storage::Ids => Ids::Tokens,
+            Storage::Positions if view.offset < rows_in_table => Ids::Positions(view.offset),
             Storage::Positions => {
                 return Err(Error::Model(format!(
                     "`{}` has {rows_in_table} rows, so none for position {}",
-                    embedding.table.name, ids.offset
+                    embedding.table.name, view.offset
                 )));
             }
+            // A stage that has no part in a loop is given zeros.
+            Storage::Zeros if !self.sample.axes.is_empty() => {
+                return self.embed(self.copy(tensor, Dtype::F32)?, embedding);
+            }
+            _ if !self.sample.axes.is_empty() => Ids::Numbers {
+                ids: self.flat_matrix(tensor)?,
+                rows_in_table,
+            },
             _ => {
                 return Err(Error::Model(
                     "an embedding takes token ids or positions".into(),
@@ -77,11 +99,11 @@ impl Recorder {
         };
         let table = self.weight_buffer(WeightBuffer::matrix([&embedding.table], self.dtype));
         let (_, width) = embedding.table.rows_and_columns();
-        let (rows, out) = self.allocate(&[&[self.tokens()], &width[..]].concat(), self.dtype);
+        let (rows, out) = self.allocate(&[view.axes, width].concat(), self.dtype);
         self.push(Op::Embed(Embed {
             table,
             first_id: embedding.vocab.start,
-            position_offset,
+            ids,
             out,
         }));
         let rows = self.with_partial(
@@ -90,9 +112,15 @@ impl Recorder {
         );
         self.tap(&embedding.table, rows)?;
         let record = &mut *self.record.borrow_mut();
-        let (limit, room) = match position_offset {
-            None => (&mut record.vocabulary, rows_in_table),
-            Some(offset) => (&mut record.context, rows_in_table - offset),
+        let (limit, room) = match ids {
+            Ids::Tokens => (&mut record.vocabulary, rows_in_table),
+            Ids::Positions(offset) => (&mut record.context, rows_in_table - offset),
+            Ids::Numbers { ids, .. } => {
+                match record.inputs.iter_mut().find(|port| port.rows == ids) {
+                    Some(port) => (&mut port.ids_below, rows_in_table),
+                    None => return Ok(rows),
+                }
+            }
         };
         *limit = Some(room.min(limit.unwrap_or(room)));
         Ok(rows)

@@ -1,11 +1,11 @@
 //! What the host gives a step, and what a dense model gives back.
 
-use super::{Effect, Op, Operation};
+use super::{Effect, Op, Operation, PackingFact};
 use crate::core::{Dtype, Error, Result};
 use crate::graph::model::Axis;
 use crate::graph::{BufferId, Call, Cost, Matrix, Record, Recorder, StepSize, Tensor};
 
-/// An input or the result of a diffusion model's entry.
+/// An input or a result of a dense model's entry.
 #[derive(Clone, Debug)]
 pub(crate) struct Port {
     pub name: &'static str,
@@ -14,6 +14,10 @@ pub(crate) struct Port {
     /// As the model holds it.
     pub axes: Vec<Axis>,
     pub rows: Matrix,
+    /// Every element of an input that is left out.
+    pub default: Option<f32>,
+    /// The rows of the smallest table that an input indexes.
+    pub ids_below: Option<usize>,
 }
 
 /// Values from the host. These come before all other operations.
@@ -28,6 +32,7 @@ pub(crate) enum InputSource {
     /// One of the sample's inputs, from this element on.
     Input(&'static str, usize),
     Constant(Vec<f32>),
+    Packing(PackingFact),
 }
 
 impl Operation for HostInput {
@@ -66,13 +71,18 @@ impl Recorder {
         stored: &[&[Axis]],
         axes: &[Axis],
         wide: bool,
+        default: Option<f32>,
     ) -> Tensor {
+        let axes = &self.packed(axes);
         let (tensor, out) = self.allocate(axes, if wide { Dtype::F32 } else { self.dtype });
         let (rows, columns) = Axis::rows_and_columns(axes);
         let first = rows.last().map_or(0, |tokens| self.first_token(*tokens));
         let source = InputSource::Input(name, first * Axis::held(columns));
         self.push(Op::HostInput(HostInput { source, out }));
-        let port = Port::new(name, stored, axes, out);
+        let port = Port {
+            default,
+            ..Port::new(name, stored, axes, out)
+        };
         self.record.borrow_mut().inputs.push(port);
         tensor
     }
@@ -84,9 +94,27 @@ impl Recorder {
         tensor: Tensor,
         stored: &[&[Axis]],
     ) -> Result<()> {
+        if self
+            .record
+            .borrow()
+            .outputs
+            .iter()
+            .any(|it| it.name == name)
+        {
+            return Err(Error::Model(format!("two results are named `{name}`")));
+        }
+        let (mut tensor, mut stored) = (tensor, stored.to_vec());
+        if let Some(pooled) = self
+            .bucket
+            .pooled
+            .filter(|_| self.is_packed(&self.view(tensor).axes))
+        {
+            tensor = self.pool(tensor, pooled)?;
+            stored.remove(1);
+        }
         let rows = self.matrix(self.copy(tensor, Dtype::F32)?)?;
-        let port = Port::new(name, stored, &self.view(tensor).axes, rows);
-        self.record.borrow_mut().result = Some(port);
+        let port = Port::new(name, &stored, &self.view(tensor).axes, rows);
+        self.record.borrow_mut().outputs.push(port);
         Ok(())
     }
 
@@ -95,6 +123,9 @@ impl Recorder {
     pub fn position(&self, side: Axis, along: Axis) -> Result<Tensor> {
         if !along.numbers_rows {
             return Ok(self.known(along.run().map(|index| index as f32).collect(), &[along]));
+        }
+        if self.sample.ragged().is_some() {
+            return Ok(self.packing_fact(PackingFact::Position));
         }
         let sides = self.sample.sides(along.name);
         let (period, step) = match sides.iter().position(|&name| name == side.name) {
@@ -113,8 +144,11 @@ impl Recorder {
     }
 
     pub(super) fn constant(&self, values: Vec<f32>, axes: &[Axis]) -> Tensor {
+        self.given_by_host(InputSource::Constant(values), axes)
+    }
+
+    pub(super) fn given_by_host(&self, source: InputSource, axes: &[Axis]) -> Tensor {
         let (tensor, out) = self.allocate(axes, Dtype::F32);
-        let source = InputSource::Constant(values);
         self.push(Op::HostInput(HostInput { source, out }));
         tensor
     }
@@ -129,7 +163,7 @@ impl Recorder {
     }
 
     fn first_token(&self, axis: Axis) -> usize {
-        match axis.numbers_rows {
+        match self.sample.is_split(axis.name) {
             true => self.sample.runs(axis.name, self.rank.group)[0].start,
             false => 0,
         }
@@ -143,6 +177,8 @@ impl Port {
             stored: stored.iter().map(|axes| axes.to_vec()).collect(),
             axes: axes.to_vec(),
             rows,
+            default: None,
+            ids_below: None,
         }
     }
 }

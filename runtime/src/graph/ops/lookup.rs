@@ -45,6 +45,11 @@ impl Operation for Lookup {
 impl Recorder {
     #[doc(hidden)]
     pub fn lookup(&self, table: Tensor, index: Tensor, axis: Axis) -> Result<Tensor> {
+        let alike = self.alike_in_rows(&[table, index])?;
+        self.gathered(alike[0], alike[1], axis)
+    }
+
+    pub(super) fn gathered(&self, table: Tensor, index: Tensor, axis: Axis) -> Result<Tensor> {
         let dtype = self.dtype_of_tensor(table);
         let (table, index) = (self.view(table), self.view(index));
         if let Storage::Score(_) = index.storage {

@@ -5,6 +5,7 @@ mod causal_conv;
 mod collective;
 mod combine;
 mod concat;
+mod conv2d;
 mod custom;
 mod delta_scan;
 mod dense_attention;
@@ -17,8 +18,10 @@ mod latent_attention;
 mod lookup;
 mod matmul;
 mod moe;
+mod packing;
 mod permute;
 mod pipeline;
+mod pooling;
 mod positions;
 mod quantize;
 mod region;
@@ -35,11 +38,12 @@ pub use self::attention::{Attention, Mask, Softmax};
 pub(crate) use self::causal_conv::CausalConv1d;
 pub(crate) use self::combine::Combine;
 pub(crate) use self::concat::{Arrange, Stack};
+pub(crate) use self::conv2d::{Convolution, Upsample};
 pub(crate) use self::custom::Custom;
 pub use self::custom::{CustomCall, CustomKernel, CustomOperands, CustomTactic, Sequence};
 pub(crate) use self::delta_scan::DeltaScan;
 pub(crate) use self::draft::{LoadHidden, SaveHidden};
-pub(crate) use self::embed::Embed;
+pub(crate) use self::embed::{Embed, Ids};
 pub(crate) use self::exchange::{AllToAll, Exchange};
 pub(crate) use self::input::{HostInput, InputSource, Port};
 pub use self::kv_cache::Cache;
@@ -48,9 +52,11 @@ pub(crate) use self::lookup::Lookup;
 pub(crate) use self::matmul::Matmul;
 pub use self::moe::Routed;
 pub(crate) use self::moe::Within;
+pub(crate) use self::packing::{PACKED_TILE_ROWS, PackingFact};
 pub(crate) use self::permute::Permute;
 pub(crate) use self::pipeline::Crossing;
 pub use self::pipeline::Stage;
+pub(crate) use self::pooling::{AlongTokens, Pooled, ReduceTokens};
 pub(crate) use self::positions::{Positions, TokenFact};
 pub(crate) use self::quantize::{QuantizeInput, QuantizedInput, QuantizedRows};
 pub(crate) use self::region::{FusedStage, Operand, Region, Storage};
@@ -140,6 +146,9 @@ ops! { $
     SelectiveScan(SelectiveScan),
     DeltaScan(DeltaScan),
     TopKeys(TopKeys),
+    Convolution(Convolution),
+    Upsample(Upsample),
+    ReduceTokens(ReduceTokens),
     Positions(Positions),
     Lookup(Lookup),
     SaveHidden(SaveHidden),

@@ -61,6 +61,7 @@ impl Recorder {
     #[doc(hidden)]
     pub fn receive<const N: usize>(&self, shapes: [&[Axis]; N]) -> Result<[Tensor; N]> {
         Ok(shapes.map(|axes| {
+            let axes = &self.packed(axes);
             if !self.crossing.get().receives || Axis::held(axes) == 0 {
                 return self.zero_view(axes);
             }

@@ -212,6 +212,7 @@ impl Recorder {
         inputs: &[Tensor],
         scalars: &[f32],
     ) -> Result<[Tensor; N]> {
+        let inputs = self.alike_in_rows(inputs)?;
         let inputs: Vec<View> = inputs.iter().map(|&input| self.view(input)).collect();
         if inputs
             .iter()

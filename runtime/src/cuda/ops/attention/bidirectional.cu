@@ -1,6 +1,7 @@
 // Flash attention in which each query sees every key, read in place from rows of any pitch.
 //
-// Given: what `flash.cuh` is, and K_PITCH and V_PITCH from one token to the next.
+// Given: what `flash.cuh` is, K_PITCH and V_PITCH from one token to the next, and whether a step
+// IS_PACKED. Then `packing` gives each tile its first query, and its sequence's start and length.
 
 constexpr int TILE_ROWS = THREADS / 32 * WARP_ROWS;
 
@@ -23,17 +24,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) bidirecti
     let_next_kernel_start();
     extern __shared__ Stage stages[];
     // Blocks that run together have the same head, so its keys and values stay in L2.
-    const int tiles = ceil_div(query_count, TILE_ROWS), head = blockIdx.x / tiles;
-    const int row = blockIdx.x % tiles * TILE_ROWS + threadIdx.x / 32 * WARP_ROWS;
+    const int tiles = gridDim.x / (KV_HEADS * GROUP), head = blockIdx.x / tiles,
+              tile = blockIdx.x % tiles;
+    const int first = IS_PACKED ? int(packing[3 * tile]) : tile * TILE_ROWS;
+    const i64 start = IS_PACKED ? int(packing[3 * tile + 1]) : 0;
+    const int key_count = IS_PACKED ? int(packing[3 * tile + 2]) : all_keys;
+    const int query_count = IS_PACKED ? key_count : all_queries;
+    if (key_count == 0) return;
+    const int row = first + threadIdx.x / 32 * WARP_ROWS;
     const bool warpgroup_has_rows = row / WARPGROUP_ROWS * WARPGROUP_ROWS < query_count;
     const auto start_loading = [&](Stage& stage, i64 key) {
-        stage.start_loading(keys + key * K_PITCH + head / GROUP * KEY_PITCH,
-                            values + key * V_PITCH + head / GROUP * VALUE_PITCH, key_count - key);
+        stage.start_loading(keys + (start + key) * K_PITCH + head / GROUP * KEY_PITCH,
+                            values + (start + key) * V_PITCH + head / GROUP * VALUE_PITCH,
+                            key_count - key);
     };
 
     wait_for_earlier_kernels();
     start_loading(stages[0], 0);
-    Queries queries(q + i64(row) * Q_PITCH + head * HEAD_WIDTH, nullptr, query_count - row);
+    Queries queries(q + (start + row) * Q_PITCH + head * HEAD_WIDTH, nullptr, query_count - row);
     const Head shaper(shaping, head);
     for (int key = 0, stage = 0; key < key_count; key += KEYS, stage ^= 1) {
         wait_for_copies<0>();
@@ -51,6 +59,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) bidirecti
         queries.weigh();
         queries.mix(stages[stage].values);
     }
-    queries.write(out + (i64(row) * KV_HEADS * GROUP + head) * VALUE_WIDTH, query_count - row,
+    queries.write(out + ((start + row) * KV_HEADS * GROUP + head) * VALUE_WIDTH, query_count - row,
                   shaper);
 }

@@ -6,12 +6,13 @@ use crate::cuda::compile::{HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, f
 use crate::cuda::lower::{Launch, Lowering, TILE_ROWS, Tactic};
 use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, Tokens, cache_scales, with_cache};
 use crate::cuda::sys::{Address, Attention, Geometry};
-use crate::graph::ops::{Attend, DenseKeys, ExpandedKeys, Operation, Softmax};
+use crate::graph::ops::{Attend, DenseKeys, ExpandedKeys, Operation, PACKED_TILE_ROWS, Softmax};
 use crate::graph::{CacheId, Matrix, StepSize};
 
 /// Less takes only microseconds on any kernel, and is not worth the time that cuDNN takes to plan.
 const LEAST_LIBRARY_FLOPS: f64 = 1e9;
 const SPARE_TILES: usize = 8;
+const _: () = assert!(TILE_ROWS == PACKED_TILE_ROWS);
 
 params! {
     struct FlashParams {
@@ -36,8 +37,9 @@ params! {
         keys: *const T,
         values: *const T,
         out: *mut T,
-        query_count: i32,
-        key_count: i32,
+        all_queries: i32,
+        all_keys: i32,
+        packing: *const f32,
         shaping: Shaping,
     }
 }
@@ -70,7 +72,15 @@ impl Lowering<'_> {
     }
 
     pub(super) fn bidirectional(&self, attend: &Attend, keys: DenseKeys) -> Result<Launch> {
-        let (&Attend { q, out, .. }, DenseKeys { k, v, head_width }) = (attend, keys);
+        let (
+            &Attend { q, out, .. },
+            DenseKeys {
+                k,
+                v,
+                head_width,
+                tiles,
+            },
+        ) = (attend, keys);
         let (launch, by_cudnn) = if self.suits_hopper_bidirectional(attend, keys) {
             (
                 self.hopper_bidirectional(attend, keys),
@@ -82,20 +92,22 @@ impl Lowering<'_> {
                 keys: self.address(k),
                 values: self.address(v),
                 out: self.address(out),
-                query_count: q.rows as i32,
-                key_count: k.rows as i32,
+                all_queries: q.rows as i32,
+                all_keys: k.rows as i32,
+                packing: tiles.map_or(0, |tiles| self.address(tiles)),
                 shaping: self.shaping(attend),
             };
             let mut launch = self.any_tiles(
                 "bidirectional",
                 attend,
                 None,
-                q.rows.div_ceil(TILE_ROWS),
+                tiles.map_or(q.rows.div_ceil(TILE_ROWS), |tiles| tiles.rows),
                 params,
             )?;
             launch.source = launch
                 .source
                 .then(files!["bidirectional.cu"])
+                .flag("IS_PACKED", tiles.is_some())
                 .int("K_PITCH", k.pitch)
                 .int("V_PITCH", v.pitch);
             (
@@ -122,6 +134,8 @@ impl Lowering<'_> {
     pub(super) fn suits_cudnn(&self, attend: &Attend, keys: DenseKeys) -> bool {
         self.record.dtype(attend.q).size() == 2
             && attend.q.is_aligned()
+            && keys.tiles.is_none()
+            && attend.shaping.score.is_none()
             && keys.head_width == keys.head_pitch()
             && attend.softmax == Softmax::new(attend.softmax.scale)
             && attend.cost(self.record, StepSize::default()).flops >= LEAST_LIBRARY_FLOPS

@@ -55,7 +55,8 @@ impl Lowering<'_> {
     }
 
     pub(super) fn suits_hopper_bidirectional(&self, attend: &Attend, keys: DenseKeys) -> bool {
-        self.suits_hopper(keys.head_width, &[attend.q, keys.k, keys.v])
+        // A box of TMA would run on into the next sequence, and into rows that may hold anything.
+        keys.tiles.is_none() && self.suits_hopper(keys.head_width, &[attend.q, keys.k, keys.v])
     }
 
     fn suits_hopper(&self, head_width: usize, inputs: &[Matrix]) -> bool {
@@ -123,7 +124,9 @@ impl Lowering<'_> {
     pub(super) fn hopper_bidirectional(
         &self,
         attend: &Attend,
-        DenseKeys { k, v, head_width }: DenseKeys,
+        DenseKeys {
+            k, v, head_width, ..
+        }: DenseKeys,
     ) -> KernelLaunch {
         let keys = match self.tactic {
             _ if head_width == WIDEST => PAGE_TOKENS,

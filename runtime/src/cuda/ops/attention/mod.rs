@@ -156,7 +156,10 @@ impl Lower for Attend {
                     (false, true) => vec![Tactic::WithoutCudnn],
                     (false, false) => cx.other_tilings(q, width),
                 };
-                TuningCandidate::new("bidirectional attention", over(keys.k), others)
+                let mut shape = over(keys.k);
+                shape.extend(keys.tiles.map(|_| ", packed"));
+                shape.extend(self.shaping.score.as_ref().map(|_| ", scored"));
+                TuningCandidate::new("bidirectional attention", shape, others)
             }
         })
     }

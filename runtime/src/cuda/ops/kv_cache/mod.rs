@@ -1,5 +1,6 @@
 //! Writing the paged KV cache, with RoPE on the way, and gathering its pages.
 
+use super::gather::Indices;
 use crate::core::{PAGE_TOKENS, Result};
 use crate::cuda::compile::{File, KernelLaunch, Source, cuda_struct, files, params};
 use crate::cuda::lower::{
@@ -79,7 +80,7 @@ impl Lower for GatherKv {
                 table,
                 0..i32::MAX.into(),
                 [0, width],
-                cx.shape.layout().page_lists,
+                Indices::OfStep(cx.shape.layout().page_lists),
                 pages,
             ))
         };

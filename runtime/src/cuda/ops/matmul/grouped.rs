@@ -13,7 +13,7 @@ pub(crate) const FEW_ROWS: usize = Routing::LEAST_TILE;
 pub(crate) const MANY_ROWS: usize = 128;
 /// The weight rows that a block of `grouped_gemv.cu` takes.
 const WEIGHT_ROWS: usize = 16;
-const LINE_BYTES: usize = 128;
+pub(super) const LINE_BYTES: usize = 128;
 /// Of `grouped_gemm.cu`, where the default is 4.
 const FEWER_STAGES: Tactic = Tactic::Stages(3);
 const MOST_STAGES: usize = 4;
@@ -141,13 +141,7 @@ impl Lowering<'_> {
             (true, false) => source.wgmma(dtype, width),
             (false, _) => source,
         };
-        let stage_bytes = (MANY_ROWS + width) * row_bytes;
-        let most = match self.tactic {
-            Tactic::Stages(stages) => stages,
-            _ => MOST_STAGES,
-        };
-        let stages = ((self.target.shared_bytes - STATIC_SHARED_BYTES) / stage_bytes).min(most);
-        let sums_bytes = MANY_ROWS * (width + 8) * size_of::<f32>();
+        let (source, shared_bytes) = self.with_stages(source, width, row_bytes);
         let lanes = epilogue.map_or(lanes([matmul.out.width]), region_lanes);
         let source = self
             .with_matrices(source, matmul, epilogue, tiles, lanes)
@@ -157,9 +151,6 @@ impl Lowering<'_> {
                 "X_ROW_BYTES",
                 quantized.map_or(matmul.x.pitch * dtype.size(), |packed| packed.width),
             )
-            .int("TILE_ROWS", MANY_ROWS)
-            .int("TILE_WIDTH", width)
-            .int("STAGES", stages)
             .int("LANES", lanes);
         let blocks = tiles.count * matmul.out.width.div_ceil(width);
         let plain = PackedRows {
@@ -177,8 +168,28 @@ impl Lowering<'_> {
             count: tiles.count_param(matmul),
             epilogue: self.operands(epilogue),
         };
-        KernelLaunch::new(source, blocks, THREADS, params)
-            .with_shared(sums_bytes.max(stages * stage_bytes))
+        KernelLaunch::new(source, blocks, THREADS, params).with_shared(shared_bytes)
+    }
+
+    /// The sizes of `grouped_gemm.cu`'s tile, and the shared memory that it takes.
+    pub(super) fn with_stages(
+        &self,
+        source: Source,
+        width: usize,
+        row_bytes: usize,
+    ) -> (Source, usize) {
+        let stage_bytes = (MANY_ROWS + width) * row_bytes;
+        let most = match self.tactic {
+            Tactic::Stages(stages) => stages,
+            _ => MOST_STAGES,
+        };
+        let stages = ((self.target.shared_bytes - STATIC_SHARED_BYTES) / stage_bytes).min(most);
+        let sums_bytes = MANY_ROWS * (width + 8) * size_of::<f32>();
+        let source = source
+            .int("TILE_ROWS", MANY_ROWS)
+            .int("TILE_WIDTH", width)
+            .int("STAGES", stages);
+        (source, sums_bytes.max(stages * stage_bytes))
     }
 
     pub fn other_tiles(&self, matmul: &Matmul, is_few: bool, may_change: bool) -> Vec<Tactic> {

@@ -1,6 +1,6 @@
-// Matmuls of many tokens with experts, or with packed weights. A block multiplies a tile of one
-// expert's slots by TILE_WIDTH of its weight rows, a cache line of the depth at a time, and gathers
-// `x` as it goes.
+// Matmuls of many tokens with experts or with packed weights, and convolutions. A block multiplies
+// a tile of one expert's slots by TILE_WIDTH of its weight rows, a cache line of the depth at a
+// time, and gathers `x` as it goes.
 //
 // Given: a Loader, STAGES, either BATCHES of 1 or, where that is 0, the SLOTS_PER_ROW of `x`, and
 // the LANES of a row that a thread finishes at once.
@@ -72,8 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(PARAMS) {
         const int column = loader.first_column + within;
         if (column >= COLUMNS) continue;
         const int slot = slot_of(row);
-        const float x_scale =
-            X_IS_QUANTIZED && HAS_ROW_SCALES ? x.row_scales[slot / SLOTS_PER_ROW] : 1.0f;
+        const float x_scale = row_scale_of(x, slot / SLOTS_PER_ROW);
         float parts[PARTS][LANES];
         UNROLL for (int part = 0; part < PARTS; part++) {
             float biases[LANES] = {};

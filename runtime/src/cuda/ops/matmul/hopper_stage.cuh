@@ -1,9 +1,7 @@
 // What `stage.cuh` offers, on wgmma. Four warps multiply 64 rows by the whole width in one
 // instruction, since narrower ones would be bound by shared memory.
 //
-// Given: a 16-bit T, TILE_ROWS, and a TILE_WIDTH of 256.
-
-static_assert(TILE_WIDTH == 256);
+// Given: a 16-bit T, TILE_ROWS, and a TILE_WIDTH of up to 256.
 
 struct Stage {
     static constexpr int LINGERS = 1;
@@ -17,7 +15,7 @@ struct Stage {
     static DEVICE void publish() { publish_to_tensor_cores(); }
 
     template <class Meanwhile>
-    DEVICE void multiply(float (&sums)[32][4], int, Meanwhile meanwhile) const {
+    DEVICE void multiply(float (&sums)[TILE_WIDTH / 8][4], int, Meanwhile meanwhile) const {
         const u64 rows = describe_lines(x[threadIdx.x / 128 * 64]),
                   columns = describe_lines(weights);
         pin(sums);
@@ -32,7 +30,7 @@ struct Stage {
         pin(sums);
     }
 
-    static DEVICE void settle(float (&sums)[32][4]) {
+    static DEVICE void settle(float (&sums)[TILE_WIDTH / 8][4]) {
         wait_for_products<0>();
         pin(sums);
     }

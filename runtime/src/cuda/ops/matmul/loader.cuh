@@ -13,6 +13,10 @@ constexpr int STEP_CHUNKS = STEP_DEPTH / CHUNK_DEPTH;
 constexpr int X_CHUNKS = X_IS_QUANTIZED ? ROW_CHUNKS : DEPTH / PER_CHUNK<T>;
 constexpr int ROWS_AT_ONCE = THREADS / 8;
 
+DEVICE float row_scale_of(const PackedRows& x, int row) {
+    return X_IS_QUANTIZED && HAS_ROW_SCALES ? x.row_scales[row] : 1.0f;
+}
+
 // One packed row, for the thread that has it to itself.
 struct OwnRow {
     const Chunk* quantized;

@@ -1,5 +1,6 @@
 //! Chooses the kernel for a matmul, and the regions that are fused into it.
 
+mod convolution;
 mod cublas;
 mod experts;
 mod gemv;
@@ -24,6 +25,7 @@ use crate::cuda::ops::region::{PROLOGUE_TOKENS, prologue_output, reads_from};
 use crate::cuda::sys::MOST_ALGORITHMS;
 use crate::graph::ops::{Matmul, Op, Region};
 
+pub(crate) use self::convolution::fuse as fuse_convolution;
 pub(crate) use self::experts::fuse as fuse_experts;
 
 pub(crate) const ROUTING: File = files!["routing.cuh"][0];
