@@ -13,10 +13,11 @@ pub use shardwright_models as models;
 pub use shardwright_runtime::generated;
 pub use shardwright_runtime::{
     Acceptance, AllReduce, Architecture, Array, Boundary, Checkpoint, Denoiser, Denoising, Device,
-    Dtype, Engine, Error, Event, Finish, GenerationConfig, Inputs, LogitsProcessors, Logprobs,
-    Mapping, Message, Options, Outputs, Quantize, QuantizeActivations, Request, Result, Runner,
-    Sampling, SequenceId, Stats, Strategy, Summary, TemplateVariables, TextStream, TokenMask,
-    Tokenizer, Tuned, Tuning, layer, serve_if_rank, testing,
+    Dtype, Embedder, EmbeddingConfig, Engine, Error, Event, Finish, GenerationConfig, Inputs,
+    LogitsProcessors, Logprobs, Mapping, Message, Options, Outputs, Picture, Pipeline,
+    PipelineConfig, Quantize, QuantizeActivations, Request, Result, Runner, Sampling, SequenceId,
+    Stats, Strategy, Summary, TemplateVariables, TextStream, TokenMask, Tokenizer, Tuned, Tuning,
+    layer, serve_if_rank, testing,
 };
 #[cfg(feature = "server")]
 pub use shardwright_server as server;

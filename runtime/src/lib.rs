@@ -10,6 +10,7 @@ mod front;
 pub mod generated;
 mod graph;
 
+pub use crate::checkpoint::embedding::EmbeddingConfig;
 pub use crate::checkpoint::text::{Message, TemplateVariables, TextStream, Tokenizer};
 pub use crate::checkpoint::{Checkpoint, GenerationConfig};
 #[doc(hidden)]
@@ -28,7 +29,10 @@ pub use crate::exec::tune::check_tuning_cache;
 pub use crate::front::dense::{Array, Inputs, Outputs, Runner};
 #[doc(hidden)]
 pub use crate::front::diffusion::Trial;
-pub use crate::front::diffusion::{Denoiser, Denoising};
+pub use crate::front::diffusion::{Denoiser, Denoising, Picture, Pipeline, PipelineConfig};
+pub use crate::front::embedder::Embedder;
+#[doc(hidden)]
+pub use crate::front::embedder::normalize;
 pub use crate::front::engine::{Acceptance, Engine, Event, Finish, Request, SequenceId, Stats};
 #[doc(hidden)]
 pub use crate::front::layer_outputs::LayerOutput;

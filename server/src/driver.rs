@@ -10,7 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::metrics::Metrics;
 
 /// How often an idle engine looks for a rank that has failed.
-const POLL: Duration = Duration::from_millis(50);
+pub const POLL: Duration = Duration::from_millis(50);
 
 pub enum Command {
     Add(Box<Submission>),

@@ -40,6 +40,15 @@ impl ApiError {
         Self::bad(format!("`{field}` {}", complaint.as_ref())).param(field)
     }
 
+    /// Clients look for the first words, to tell when to shorten a conversation.
+    pub fn too_long(field: &str, max_length: usize, asked: &str) -> Self {
+        let message =
+            format!("This model's maximum context length is {max_length} tokens, but {asked}");
+        Self::bad(message)
+            .param(field)
+            .code("context_length_exceeded")
+    }
+
     pub fn internal(message: &str) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }

@@ -10,24 +10,31 @@ mod http;
 mod metrics;
 mod model;
 mod parsers;
+mod served;
 mod service;
+mod worker;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::thread::available_parallelism;
 use std::time::Duration;
 
-use shardwright_runtime::{Engine, Error, Result};
+use shardwright_runtime::{Embedder, Engine, Error, Pipeline, Result};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinHandle;
 
+use self::api::{Embeddings, Images};
 use self::driver::Driver;
 pub use self::http::Access;
 use self::http::Shared;
+use self::metrics::Metrics;
+use self::model::unix_time;
 pub use self::model::{Model, ModelSettings};
 #[doc(hidden)]
 pub use self::parsers::check_parsers;
+use self::served::{Queue, Served, Task};
 use self::service::Service;
+use self::worker::{Job, Worker, work};
 
 /// After a failure, how long clients have to read their errors.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -51,7 +58,7 @@ impl Default for Limits {
     }
 }
 
-/// Listens from the start, and answers 503 until it has an engine.
+/// Listens from the start, and answers 503 until it has a model.
 pub struct Server {
     runtime: Runtime,
     shared: Arc<Shared>,
@@ -119,11 +126,100 @@ impl Server {
             limits,
             sender,
         )?);
-        let service = self.shared.service.get_or_init(|| service);
+        let served = Served {
+            names: service.model.settings.names.clone(),
+            created: unix_time(),
+            max_length: Some(service.max_length),
+            metrics: service.metrics.clone(),
+            queue: service.queue.clone(),
+            task: Task::Text(service),
+        };
+        self.serve(served, on_ready, |metrics, is_over| {
+            Driver::new(engine).run(commands, metrics, is_over)
+        })
+    }
+
+    /// As [`Self::run`], for `/v1/embeddings`. Requests may call the model by any of these `names`.
+    pub fn run_embedder(
+        self,
+        names: Vec<String>,
+        embedder: &mut Embedder,
+        limits: &Limits,
+        on_ready: impl FnOnce(),
+    ) -> Result<()> {
+        let (config, summary, dimensions) = (
+            embedder.config().clone(),
+            embedder.summary().clone(),
+            embedder.dimensions(),
+        );
+        let max_length = summary
+            .max_length
+            .min(config.max_tokens())
+            .min(limits.max_length.unwrap_or(usize::MAX));
+        let task = |jobs| {
+            Task::Embeddings(Embeddings {
+                config,
+                summary,
+                dimensions,
+                jobs,
+            })
+        };
+        self.run_worker(names, embedder, (Some(max_length), limits), task, on_ready)
+    }
+
+    /// The same for `/v1/images/generations`.
+    pub fn run_pipeline(
+        self,
+        names: Vec<String>,
+        pipeline: &mut Pipeline,
+        limits: &Limits,
+        on_ready: impl FnOnce(),
+    ) -> Result<()> {
+        let config = pipeline.config().clone();
+        self.run_worker(
+            names,
+            pipeline,
+            (None, limits),
+            |jobs| Task::Images(Images { config, jobs }),
+            on_ready,
+        )
+    }
+
+    fn run_worker<W: Worker>(
+        self,
+        names: Vec<String>,
+        worker: &mut W,
+        (max_length, limits): (Option<usize>, &Limits),
+        task: impl FnOnce(mpsc::Sender<Job<W>>) -> Task,
+        on_ready: impl FnOnce(),
+    ) -> Result<()> {
+        let (sender, jobs) = mpsc::channel();
+        let served = Served {
+            metrics: Metrics::new(
+                names.first().map_or("", String::as_str),
+                max_length.unwrap_or(1),
+            )
+            .into(),
+            names,
+            created: unix_time(),
+            max_length,
+            queue: Queue::new(limits.max_sequences),
+            task: task(sender),
+        };
+        self.serve(served, on_ready, |metrics, is_over| {
+            work(worker, jobs, metrics, is_over)
+        })
+    }
+
+    fn serve(
+        self,
+        served: Served,
+        on_ready: impl FnOnce(),
+        drive: impl FnOnce(&Metrics, &dyn Fn() -> bool) -> Result<()>,
+    ) -> Result<()> {
+        let served = self.shared.served.get_or_init(|| served.into());
         on_ready();
-        let outcome = Driver::new(engine).run(commands, &service.metrics, || {
-            self.connections.is_finished()
-        });
+        let outcome = drive(&served.metrics, &|| self.connections.is_finished());
         self.shared.stop.cancel();
         self.runtime.block_on(async {
             tokio::time::timeout(LAST_WORDS, self.connections)

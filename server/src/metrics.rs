@@ -224,10 +224,14 @@ impl Metrics {
         text
     }
 
+    pub fn observe_queue(&self, running: usize, waiting: usize) {
+        self.running.set(running as i64);
+        self.waiting.set(waiting as i64);
+    }
+
     pub fn observe_engine(&self, engine: &Engine) {
         let (stats, acceptance) = (engine.stats(), engine.acceptance());
-        self.running.set(stats.running as i64);
-        self.waiting.set(stats.waiting as i64);
+        self.observe_queue(stats.running, stats.waiting);
         self.cache_usage.set(stats.cache_usage);
         let totals = [
             (&self.preemptions, stats.preemptions),

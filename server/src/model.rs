@@ -47,7 +47,6 @@ impl ModelSettings {
 /// A checkpoint's tokenizer, template and defaults, made ready for requests.
 pub struct Model {
     pub(crate) settings: ModelSettings,
-    pub(crate) created: u64,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) reasoning: Option<ReasoningFormat>,
@@ -100,7 +99,6 @@ impl Model {
         Ok(Self {
             grammars: Compiler::new(printed, &end_tokens),
             longest_token: token_bytes.iter().map(Vec::len).max().unwrap_or_default(),
-            created: unix_time(),
             settings,
             tokenizer,
             end_tokens,

@@ -1,18 +1,17 @@
-//! What requests share once the model has loaded.
+//! What the requests to a language model share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::Sender;
 
-use axum::http::StatusCode;
 use shardwright_runtime::{Error, Summary};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Limits;
 use crate::driver::Command;
 use crate::error::{ApiError, Result};
 use crate::metrics::Metrics;
 use crate::model::Model;
+use crate::served::Queue;
 
 /// A tokenizer may drop white space, or put one token for a whole unknown word.
 const LEAST_TOKEN_BYTES: usize = 32;
@@ -22,9 +21,8 @@ pub struct Service {
     pub summary: Summary,
     /// Of a prompt and its answer together.
     pub max_length: usize,
-    pub metrics: Metrics,
-    pub max_sequences: usize,
-    places: Arc<Semaphore>,
+    pub metrics: Arc<Metrics>,
+    pub queue: Queue,
     commands: Sender<Command>,
     requests: AtomicU64,
 }
@@ -50,9 +48,8 @@ impl Service {
             )));
         }
         Ok(Self {
-            metrics: Metrics::new(model.name(), max_length),
-            places: Semaphore::new(limits.max_sequences.min(Semaphore::MAX_PERMITS)).into(),
-            max_sequences: limits.max_sequences,
+            metrics: Metrics::new(model.name(), max_length).into(),
+            queue: Queue::new(limits.max_sequences),
             requests: AtomicU64::new(0),
             model,
             summary,
@@ -68,20 +65,6 @@ impl Service {
     /// If the engine has failed, the command is dropped, which tells whoever waits for it.
     pub fn send(&self, command: Command) {
         self.commands.send(command).ok();
-    }
-
-    /// Takes places in the queue.
-    pub fn admit(&self, sequences: usize) -> Result<OwnedSemaphorePermit> {
-        self.places
-            .clone()
-            .try_acquire_many_owned(sequences as u32)
-            .map_err(|_| {
-                let message = format!(
-                    "the server is busy with {} sequences; try again shortly",
-                    self.max_sequences
-                );
-                ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).code("rate_limit_exceeded")
-            })
     }
 
     /// Refuses a prompt that cannot fit, without the time and memory of tokenizing it.
@@ -108,14 +91,7 @@ impl Service {
         })
     }
 
-    /// Clients look for the first words, to tell when to shorten a conversation.
     pub fn too_long(&self, field: &str, asked: &str) -> ApiError {
-        let message = format!(
-            "This model's maximum context length is {} tokens, but {asked}",
-            self.max_length
-        );
-        ApiError::bad(message)
-            .param(field)
-            .code("context_length_exceeded")
+        ApiError::too_long(field, self.max_length, asked)
     }
 }

@@ -49,7 +49,7 @@ impl Denoise {
         (denoising.guidance, denoising.true_cfg) = (self.guidance, self.true_cfg);
         let checkpoint = self.load.trained_checkpoint(|_| Ok(()))?;
         self.load
-            .check_outputs(&[&self.output], &checkpoint, &self.inputs)?;
+            .check_outputs(&[&self.output], &checkpoint, [self.inputs.clone()])?;
         let mut denoiser = self.load.denoiser(&checkpoint, Options::default())?;
         let latents = arrays::blame(&self.inputs, denoiser.denoise(&inputs, &denoising))?;
         arrays::write(&self.output, &[("latents".into(), latents)].into())

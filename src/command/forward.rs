@@ -47,7 +47,7 @@ impl Forward {
             .trained_checkpoint(|checkpoint| self.processors(checkpoint).map(drop))?;
         let outputs = Vec::from_iter([&*self.output].into_iter().chain(self.trace.as_deref()));
         self.load
-            .check_outputs(&outputs, &checkpoint, &self.inputs)?;
+            .check_outputs(&outputs, &checkpoint, [self.inputs.clone()])?;
         match is_dense(&checkpoint)? {
             true => self.sample(&checkpoint),
             false => self.logits(&checkpoint),

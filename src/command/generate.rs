@@ -1,11 +1,12 @@
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
-use shardwright::{Architecture, Request, Sampling, Tokenizer};
+use shardwright::{Request, Sampling, Tokenizer};
 use shardwright_runtime::{launched_rank, while_busy};
 
-use super::load::{Load, room_for};
+use super::load::{Load, is_diffusion, room_for};
+use super::picture::PictureFlags;
 use super::prompt::Prompt;
 use super::reply::{Reply, ReplyFlags, stream_reply};
 use super::work::{Rate, acceptance, median};
@@ -22,6 +23,8 @@ pub struct Generate {
     #[command(flatten)]
     reply: ReplyFlags,
     #[command(flatten)]
+    picture: PictureFlags,
+    #[command(flatten)]
     pub load: Load,
 }
 
@@ -33,9 +36,32 @@ impl Generate {
             .then(|| while_busy(|| self.prompt.text()))
             .transpose()?;
         let checkpoint = self.load.trained_checkpoint(|checkpoint| {
+            if is_diffusion(checkpoint)? {
+                return self
+                    .picture
+                    .check(checkpoint, prompt.as_deref().unwrap_or_default())
+                    .map(drop);
+            }
             self.reply.processors.applied_to(checkpoint)?;
             Tokenizer::open(checkpoint).map(drop)
         })?;
+        if is_diffusion(&checkpoint)? {
+            ensure!(
+                self.max_tokens.is_none() && !self.prompt.is_chat() && self.reply.has_only_seed(),
+                "of the flags for sampling text, a pipeline takes only --seed"
+            );
+            let prompt = (
+                prompt.as_deref().unwrap_or_default(),
+                self.prompt.prompt_file.as_deref(),
+            );
+            return self.picture.run(
+                &self.load,
+                &checkpoint,
+                prompt,
+                self.reply.sampling(Sampling::default()).seed,
+            );
+        }
+        self.picture.refuse_for_language()?;
         let Some(prompt) = prompt else {
             // Rank 0 sizes the cache.
             return Ok(self
@@ -43,8 +69,6 @@ impl Generate {
                 .engine(&checkpoint, room_for(1, usize::MAX))
                 .map(drop)?);
         };
-        // That matters more than what may be wrong with its tokenizer.
-        Architecture::serving(checkpoint.config(), super::architectures())?;
         let started = Instant::now();
         let (tokenizer, settings) = (
             Tokenizer::open(&checkpoint)?,

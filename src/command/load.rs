@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use shardwright::{
-    AllReduce, Architecture, Checkpoint, Denoiser, Device, Engine, Mapping, Options, Result,
-    Runner, Summary,
+    AllReduce, Architecture, Checkpoint, Denoiser, Device, Embedder, Engine, Mapping, Options,
+    Pipeline, Result, Runner, Summary,
 };
 use shardwright_runtime::{check_launcher, launched_rank};
 
@@ -91,18 +91,18 @@ impl Load {
         Ok(checkpoint)
     }
 
-    /// Refuses `outputs` that cannot be written, or that the run reads, as it does `input`.
+    /// Refuses `outputs` that cannot be written, or that the run reads, as it does those `given`.
     pub fn check_outputs(
         &self,
         outputs: &[&Path],
         checkpoint: &Checkpoint,
-        input: &Path,
+        given: impl IntoIterator<Item = PathBuf>,
     ) -> anyhow::Result<()> {
         if launched_rank()?.is_some_and(|rank| rank > 0) {
             return Ok(());
         }
         let mut inputs = checkpoint.files(self.lora.iter().map(|(path, _)| path.as_path()));
-        inputs.extend(self.model.files()?.into_iter().chain([input.to_owned()]));
+        inputs.extend(self.model.files()?.into_iter().chain(given));
         output::check(outputs, &inputs)
     }
 
@@ -129,6 +129,17 @@ impl Load {
         let runner = Runner::load(checkpoint, super::architectures(), &options)?;
         self.comment(runner.summary(), &options);
         Ok(runner)
+    }
+
+    pub fn embedder(&self, checkpoint: &Checkpoint, options: Options) -> Result<Embedder> {
+        let options = self.options(options)?;
+        let embedder = Embedder::load(checkpoint, super::architectures(), &options)?;
+        self.comment(embedder.summary(), &options);
+        Ok(embedder)
+    }
+
+    pub fn pipeline(&self, checkpoint: &Checkpoint, options: Options) -> Result<Pipeline> {
+        Pipeline::load(checkpoint, &super::with_built_in(), &self.options(options)?)
     }
 
     pub fn options(&self, options: Options) -> Result<Options> {
@@ -164,6 +175,10 @@ impl Load {
 
 pub fn is_dense(checkpoint: &Checkpoint) -> Result<bool> {
     Ok(Architecture::serving(checkpoint.config(), super::architectures())?.is_dense())
+}
+
+pub fn is_diffusion(checkpoint: &Checkpoint) -> Result<bool> {
+    Ok(Architecture::serving(checkpoint.config(), super::architectures())?.is_diffusion())
 }
 
 /// A colon that no number follows is part of the file's name.

@@ -17,6 +17,7 @@ mod chat;
 mod check;
 mod denoise;
 mod doctor;
+mod embed;
 mod emit;
 mod fmt;
 mod forward;
@@ -28,6 +29,7 @@ mod load;
 mod lsp;
 mod mapping;
 mod output;
+mod picture;
 mod plan;
 mod processors;
 mod prompt;
@@ -46,6 +48,7 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 
 use clap::Parser;
+use itertools::Itertools;
 use shardwright::Architecture;
 use shardwright_dsl::Diagnostics;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -56,6 +59,16 @@ static ARCHITECTURES: OnceLock<&[&Architecture]> = OnceLock::new();
 /// Those that this program was built with.
 fn architectures() -> &'static [&'static Architecture] {
     ARCHITECTURES.get().copied().unwrap_or_default()
+}
+
+/// A pipeline's encoders and VAE are built-in models, even beside a user's transformer.
+fn with_built_in() -> Vec<&'static Architecture> {
+    architectures()
+        .iter()
+        .chain(shardwright::models::ALL)
+        .copied()
+        .unique_by(|it| it.model_type)
+        .collect()
 }
 
 /// The whole command line, for these architectures. `build` makes programs that call it.
@@ -69,7 +82,7 @@ pub fn main(architectures: &'static [&'static Architecture]) -> ExitCode {
     if matches!(command, Command::Serve(_)) {
         serve::outlast_first_signal();
     }
-    shardwright::serve_if_rank(architectures);
+    shardwright::serve_if_rank(&with_built_in());
     // This process is no rank that another has started.
     interrupt::on_first_signal(None);
     match command.run() {
@@ -122,10 +135,12 @@ fn report(error: &anyhow::Error) {
 #[derive(Parser)]
 #[command(name = "shardwright", version)]
 enum Command {
-    /// Continue a prompt, and stream the continuation
+    /// Continue a prompt, or make a picture of it with a diffusion pipeline
     Generate(generate::Generate),
     /// Hold a conversation, with a line of standard input for each message
     Chat(chat::Chat),
+    /// Print a vector for each text, as a JSON array on a line
+    Embed(embed::Embed),
     /// Answer OpenAI's API over HTTP
     #[cfg(feature = "server")]
     Serve(serve::Serve),
@@ -164,6 +179,7 @@ impl Command {
         let flag = match self {
             Self::Generate(generate) => &generate.load.model,
             Self::Chat(chat) => &chat.load.model,
+            Self::Embed(embed) => &embed.load.model,
             #[cfg(feature = "server")]
             Self::Serve(serve) => &serve.load.model,
             Self::Forward(forward) => &forward.load.model,
@@ -182,6 +198,7 @@ impl Command {
         match self {
             Self::Generate(generate) => generate.run(),
             Self::Chat(chat) => chat.run(),
+            Self::Embed(embed) => embed.run(),
             #[cfg(feature = "server")]
             Self::Serve(serve) => serve.run(),
             Self::Forward(forward) => forward.run(),

@@ -29,8 +29,8 @@ pub fn check(outputs: &[&Path], inputs: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-pub fn write(path: &Path, contents: &str) -> Result<()> {
-    replace(path, |file| Ok(file.write_all(contents.as_bytes())?))
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    replace(path, |file| Ok(file.write_all(contents.as_ref())?))
 }
 
 /// The library's own writer has a temporary file that an interrupt would leave behind.

@@ -7,7 +7,7 @@ use shardwright::{Checkpoint, GenerationConfig, Result, Sampling};
 type Words = Vec<Vec<u32>>;
 type Biases = Vec<(Vec<u32>, f32)>;
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Generation settings, by default the checkpoint's")]
 pub struct ProcessorFlags {
     /// Make the tokens that have occurred less likely; 1 does nothing

@@ -14,12 +14,12 @@ pub const MAX_BYTES: usize = 64 << 20;
 #[derive(Args)]
 #[group(skip)]
 pub struct Prompt {
-    /// The text to continue [default: what is piped to standard input]
+    /// The text to continue, or to make a picture of [default: what is piped to standard input]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Read the prompt from this file, or with - from standard input
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
-    prompt_file: Option<PathBuf>,
+    pub prompt_file: Option<PathBuf>,
     /// Send the prompt as a user's message, in the checkpoint's chat template
     #[arg(long)]
     chat: bool,
@@ -33,15 +33,13 @@ pub struct Prompt {
 
 impl Prompt {
     pub fn text(&self) -> Result<String> {
-        let piped = || read(stdin()).context("standard input");
         match (&self.prompt, self.prompt_file.as_deref()) {
             (Some(text), _) => Ok(text.clone()),
-            (_, Some(path)) if path == Path::new("-") => piped(),
-            (_, Some(path)) => {
-                let text = File::open(path).map_err(Into::into).and_then(read);
-                text.with_context(|| path.display().to_string())
-            }
-            _ => match (!stdin().is_terminal()).then(piped).transpose()? {
+            (_, Some(path)) => read_file(path),
+            _ => match (!stdin().is_terminal())
+                .then(|| read_file("-".as_ref()))
+                .transpose()?
+            {
                 Some(text) if !text.is_empty() => Ok(text),
                 _ => {
                     let cause =
@@ -52,14 +50,29 @@ impl Prompt {
         }
     }
 
+    pub fn is_chat(&self) -> bool {
+        self.chat || self.system.is_some() || self.chat_template_kwargs.is_some()
+    }
+
     pub fn encode(&self, text: &str, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        if !self.chat && self.system.is_none() && self.chat_template_kwargs.is_none() {
+        if !self.is_chat() {
             return Ok(tokenizer.encode(text)?);
         }
         let system = self.system.iter().map(Message::system);
         let messages = Vec::from_iter(system.chain([Message::user(text)]));
         let variables = self.chat_template_kwargs.clone().unwrap_or_default();
         Ok(tokenizer.encode_chat_with(&messages, &variables)?)
+    }
+}
+
+/// `-` is standard input.
+pub fn read_file(path: &Path) -> Result<String> {
+    match path == Path::new("-") {
+        true => read(stdin()).context("standard input"),
+        false => File::open(path)
+            .map_err(Into::into)
+            .and_then(read)
+            .with_context(|| path.display().to_string()),
     }
 }
 

@@ -12,7 +12,7 @@ use shardwright::{Engine, Finish, GenerationConfig, Request, Sampling, TextStrea
 use super::processors::ProcessorFlags;
 use super::work::refuse_overflow;
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 pub struct ReplyFlags {
     /// End just before this text, in place of the checkpoint's stop strings. May be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
@@ -29,7 +29,7 @@ pub struct ReplyFlags {
     /// Sample from the tokens that are at least this share as likely as the likeliest
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
-    /// Makes sampling repeatable
+    /// Makes sampling, or the noise of a picture, repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     #[command(flatten)]
@@ -50,6 +50,14 @@ impl ReplyFlags {
         usual.min_p = self.min_p.unwrap_or(usual.min_p);
         usual.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         usual
+    }
+
+    pub fn has_only_seed(&self) -> bool {
+        *self
+            == Self {
+                seed: self.seed,
+                ..Self::default()
+            }
     }
 
     pub fn text_stream(

@@ -12,6 +12,9 @@ pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const QUANTIZATION_CONFIG: &str = "hf_quant_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const BPE_VOCABULARY: &str = "vocab.json";
+pub(crate) const BPE_MERGES: &str = "merges.txt";
+pub(crate) const WORDPIECE_VOCABULARY: &str = "vocab.txt";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(crate) const JINJA_TEMPLATE: &str = "chat_template.jinja";
@@ -23,9 +26,16 @@ pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const TRANSFORMER: &str = "transformer";
 pub(crate) const SCHEDULER: &str = "scheduler/scheduler_config.json";
 pub(crate) const PIPELINE: &str = "model_index.json";
+pub(crate) const WIRING: &str = "wiring.json";
+/// Of sentence-transformers.
+pub(crate) const MODULES: &str = "modules.json";
+pub(crate) const SENTENCE_CONFIG: &str = "config_sentence_transformers.json";
 
-/// Everything but weights that is read from a model's folder.
-pub(crate) const SETTINGS: [&str; 11] = [
+/// These are read where there is no `tokenizer.json`.
+pub(crate) const VOCABULARIES: [&str; 3] = [BPE_VOCABULARY, BPE_MERGES, WORDPIECE_VOCABULARY];
+
+/// Everything else but weights that is read from a model's folder.
+pub(crate) const SETTINGS: [&str; 13] = [
     CONFIG,
     GENERATION_CONFIG,
     QUANTIZATION_CONFIG,
@@ -37,6 +47,8 @@ pub(crate) const SETTINGS: [&str; 11] = [
     TOOL_TEMPLATE,
     JSON_TEMPLATE,
     ADAPTER_CONFIG,
+    MODULES,
+    SENTENCE_CONFIG,
 ];
 
 /// Several times the largest published tokenizer.

@@ -140,7 +140,7 @@ impl Checkpoint {
             }
         }
         if self.is_in_folder() && is_present(&self.text_folder().join(TOKENIZER)) {
-            tokens.extend(self.tokenizer()?.eos_token());
+            tokens.extend(self.tokenizer()?.named("eos_token"));
         }
         tokens.sort_unstable();
         tokens.dedup();

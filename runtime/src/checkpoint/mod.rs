@@ -2,11 +2,13 @@
 
 pub(crate) mod adapter;
 mod config;
+pub(crate) mod embedding;
 mod files;
 mod generation;
 pub(crate) mod hub;
 mod layout;
 mod open;
+pub(crate) mod pipeline;
 mod quantized;
 mod random;
 mod scheme;
@@ -20,15 +22,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use self::adapter::{Adapter, Update};
+use self::hub::ModelId;
 use self::layout::Layout;
 use self::text::Tokenizer;
-use crate::core::{Dtype, Error, Result};
+use crate::core::{AdaptedPart, Dtype, Result};
 
 pub use self::config::{ConfigFile, ConfigValue};
 pub(crate) use self::files::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADDED_TOKENS, CONFIG, JINJA_TEMPLATE, JSON_TEMPLATE, PIPELINE,
-    SCHEDULER, SETTINGS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE, TRANSFORMER,
-    is_present, open_regular, read_text,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADDED_TOKENS, BPE_MERGES, BPE_VOCABULARY, CONFIG,
+    JINJA_TEMPLATE, JSON_TEMPLATE, MODULES, PIPELINE, SCHEDULER, SENTENCE_CONFIG, SETTINGS,
+    SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE, TRANSFORMER, VOCABULARIES, WIRING,
+    WORDPIECE_VOCABULARY, is_present, open_regular, read_text,
 };
 pub use self::generation::GenerationConfig;
 pub(crate) use self::open::Hooks;
@@ -42,6 +46,8 @@ pub struct Checkpoint {
     /// What another process on this machine would open.
     source: PathBuf,
     folder: PathBuf,
+    /// With its commit, if the folder is in the hub's cache.
+    hub_id: Option<ModelId>,
     config: ConfigFile,
     scheme: Option<Arc<Scheme>>,
     /// `None` for a bare config.
@@ -71,6 +77,7 @@ impl Checkpoint {
         Ok(Self {
             source: config.path().to_owned(),
             folder: folder.to_owned(),
+            hub_id: None,
             scheme: Scheme::read(&config, described)?.map(Arc::new),
             config,
             tensors: None,
@@ -125,10 +132,13 @@ impl Checkpoint {
                 .into_iter()
                 .chain(Layout::first_choices());
             files.extend(names.map(|name| self.folder.join(name)));
+            files.extend(VOCABULARIES.map(|name| self.folder.join(name)));
             files.extend(SETTINGS.map(|name| self.text_folder().join(name)));
         }
         if self.config.is_from_diffusers() {
-            files.extend([PIPELINE, SCHEDULER].map(|name| self.folder.join("..").join(name)));
+            files.extend(
+                [PIPELINE, SCHEDULER, WIRING].map(|name| self.folder.join("..").join(name)),
+            );
         }
         files.extend(
             self.tensors
@@ -168,32 +178,19 @@ impl Checkpoint {
         })
     }
 
-    /// The scheduler's config of the pipeline that holds this folder, and the pipeline's own if it has one.
-    pub(crate) fn pipeline(&self) -> Result<(ConfigFile, Option<ConfigFile>)> {
-        let folder =
-            std::path::absolute(&self.folder).map_err(|cause| Error::file(&self.folder, cause))?;
-        let root = folder.parent().unwrap_or(&folder);
-        let Some(scheduler) = ConfigFile::open_if_present(&root.join(SCHEDULER))? else {
-            let cause = format!(
-                "denoising needs a pipeline's folder, which has {SCHEDULER} beside {TRANSFORMER}/"
-            );
-            return Err(Error::file(&self.folder, cause));
-        };
-        Ok((
-            scheduler,
-            ConfigFile::open_if_present(&root.join(PIPELINE))?,
-        ))
-    }
-
     /// Its own adapter, unless that is among these, and then these, each with its scale.
-    pub(crate) fn open_adapters(&self, given: &[(PathBuf, f32)]) -> Result<Vec<Adapter>> {
+    pub(crate) fn open_adapters(
+        &self,
+        given: &[(PathBuf, f32)],
+        part: &AdaptedPart,
+    ) -> Result<Vec<Adapter>> {
         let real = |path: &Path| Adapter::file_at(path).canonicalize().ok();
         let own = self.own_adapter.iter();
         let own = own.filter(|own| !given.iter().any(|(path, _)| real(path) == real(own)));
         let all = own
             .map(|own| (own.join(ADAPTER_WEIGHTS), 1.0))
             .chain(given.iter().cloned());
-        all.map(|(path, scale)| Adapter::open(&path, scale, &self.config))
+        all.map(|(path, scale)| Adapter::open(&path, scale, &self.config, part))
             .collect()
     }
 

@@ -123,7 +123,7 @@ impl Checkpoint {
         snapshot.record().map(|()| checkpoint)
     }
 
-    fn open_folder(
+    pub(super) fn open_folder(
         adapter: Option<&Path>,
         folder: &Path,
         snapshot: Option<&Snapshot>,
@@ -150,7 +150,7 @@ impl Checkpoint {
             };
             let base = Self::open_under(Some(folder), &base, hooks).map_err(in_base)?;
             fetch_adapter()?;
-            let source = snapshot.map_or(folder.to_owned(), |it| it.pinned_id().into());
+            let source = snapshot.map_or(folder.to_owned(), |it| it.pinned_id().to_string().into());
             return Ok(Self { source, ..base });
         }
         if !has_config {
@@ -162,7 +162,8 @@ impl Checkpoint {
         // diffusers looks for no adapter.
         let own = peft.filter(|_| !checkpoint.config.is_from_diffusers());
         checkpoint.own_adapter = adapter.or(own.map(|_| folder)).map(Path::to_owned);
-        checkpoint.source = folder.to_owned();
+        (checkpoint.source, checkpoint.hub_id) =
+            (folder.to_owned(), snapshot.map(Snapshot::pinned_id));
         if let Some(snapshot) = snapshot {
             (hooks.check)(&checkpoint)?;
             snapshot.fetch_weights(&checkpoint.config)?;

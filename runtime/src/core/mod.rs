@@ -33,6 +33,7 @@ pub use self::logprobs::Logprobs;
 pub(crate) use self::logprobs::{MAX_TOP_LOGPROBS, ShardLogprobs};
 pub use self::maths::{erf, exp};
 pub(crate) use self::minifloat::{FP8, round_to_nvfp4};
+pub(crate) use self::options::{AdaptedPart, Role};
 pub use self::options::{AllReduce, Device, Options, Quantize, QuantizeActivations};
 pub(crate) use self::packed::{Packed, encode_fp8, write_f32};
 pub use self::processors::LogitsProcessors;

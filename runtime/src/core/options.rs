@@ -90,6 +90,29 @@ pub struct Options {
     pub graph_tokens: Vec<usize>,
     /// Whether to show a progress bar, where standard error is a terminal.
     pub progress: bool,
+    pub(crate) role: Role,
+}
+
+/// What a model is for, where it is part of something larger.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Role {
+    /// A language model then lacks its head, and its logits are the hidden states that the head would read.
+    pub is_headless: bool,
+    /// If any are listed, a traced step keeps only the layers whose paths end thus.
+    pub traced_layers: Vec<String>,
+    pub adapted: AdaptedPart,
+}
+
+/// Which of the tensors in a pipeline's adapter a model takes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) enum AdaptedPart {
+    /// The transformer's, or all of a language model's.
+    #[default]
+    Main,
+    /// The same, while a text encoder takes those with these prefixes.
+    Beside(Vec<String>),
+    /// Those with these prefixes.
+    Under(Vec<String>),
 }
 
 impl Default for Options {
@@ -118,6 +141,7 @@ impl Default for Options {
             tuned: true,
             graph_tokens: Vec::new(),
             progress: false,
+            role: Role::default(),
         }
     }
 }

@@ -109,7 +109,7 @@ impl Backend for Cpu {
             .try_for_each(|slots| copy(&mut self.states, slots))?;
         let mut replay = Replay {
             chunks,
-            sample: step.sample.as_ref(),
+            step,
             record,
             dtype: self.program.dtype,
             weights: &self.weights,

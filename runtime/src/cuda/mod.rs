@@ -338,7 +338,7 @@ impl Cuda {
             comm.meet()?;
         }
         if let Some(uploads) = &mut plan.uploads {
-            uploads.start(step.sample.as_ref())?;
+            uploads.start(step)?;
         }
         let (group, to) = (self.program.rank.group, self.state.addresses.step);
         let staging = &mut self.state.staging;

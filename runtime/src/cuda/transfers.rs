@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use crate::core::{Dtype, Result};
 use crate::cuda::sys::{DeviceSlice, Gpu, Pinned};
-use crate::exec::{Floats, Sample};
+use crate::exec::{Floats, Step};
 use crate::graph::ops::HostInput;
 
 /// The fewest elements that are worth handing to another thread.
@@ -28,12 +28,12 @@ impl Uploads {
     }
 
     /// Each copy runs while the next is being rounded.
-    pub fn start(&mut self, sample: Option<&Sample>) -> Result<()> {
+    pub fn start(&mut self, step: &Step) -> Result<()> {
         let mut end = 0;
         for (given, run) in &self.given {
             let bytes = end..end + run.bytes();
             end = bytes.end;
-            let values = given.values(sample);
+            let values = given.values(step);
             let tasks = self.staging.as_mut()[bytes.clone()]
                 .par_chunks_mut(TASK_ELEMENTS * run.dtype.size());
             (tasks.zip(values.par_chunks(TASK_ELEMENTS)))

@@ -22,6 +22,8 @@ pub(crate) struct Step {
     pub sample: Option<Sample>,
     /// Whether replies carry the output of each layer.
     pub traced: bool,
+    /// Where the padding of its one sequence starts. No query sees a key from there on.
+    pub padding: Option<usize>,
     /// Whether replies carry the time of each launch.
     pub profiled: bool,
     /// Whether the chunks' edits come later, while the forward pass runs.
@@ -56,6 +58,7 @@ impl Step {
             tokens,
             logit_rows: (!wants_all).then(|| self.most(SequenceChunk::logit_rows)),
             gathers: samplings.any(|sampling| sampling.filters()),
+            is_padded: self.padding.is_some(),
             traced: self.traced,
             ..Bucket::default()
         }
@@ -101,13 +104,15 @@ pub(crate) struct Sample {
 
 impl HostInput {
     /// Empty for an input that is left out, since it only passes through to a later stage.
-    pub fn values<'a>(&'a self, sample: Option<&'a Sample>) -> Cow<'a, [f32]> {
+    pub fn values<'a>(&'a self, step: &'a Step) -> Cow<'a, [f32]> {
+        let sample = step.sample.as_ref();
         match self.source {
             InputSource::Constant(ref values) => values.into(),
             InputSource::Input(name, first) => match sample.and_then(|it| it.inputs.get(name)) {
                 Some(input) => input.0[first..][..self.out.elements()].into(),
                 None => Cow::default(),
             },
+            InputSource::PaddingStart => vec![step.padding.unwrap_or(usize::MAX) as f32].into(),
             InputSource::Packing(fact) => fact
                 .values(sample.map_or(&[], |it| &it.sequences), self.out.elements())
                 .into(),

@@ -6,32 +6,59 @@ use crate::checkpoint::Checkpoint;
 use crate::core::{Error, Options, PAGE_TOKENS, Result};
 use crate::exec::weights::WeightSource;
 use crate::exec::{CacheCosts, CacheGroups, Executor, Job};
-use crate::graph::{Architecture, Program, WeightBuffer};
+use crate::graph::{Architecture, Program, Record};
 
-/// Loads every rank of a model of either kind.
+/// A model whose config, mapping and tensors agree, and of which nothing has been loaded.
+pub(crate) struct Checked {
+    job: Job,
+    programs: Vec<Program>,
+    pub outlines: Vec<Record>,
+    unread_tensors: Vec<String>,
+}
+
+impl Checked {
+    pub fn new(
+        checkpoint: &Checkpoint,
+        architectures: &[&Architecture],
+        options: &Options,
+    ) -> Result<Self> {
+        let (job, programs) = Job::new(checkpoint, architectures, options)?;
+        let outlines = programs
+            .iter()
+            .map(Program::outline)
+            .collect::<Result<Vec<_>>>();
+        let outlines = outlines.map_err(|error| error.sized_by(checkpoint.config().path()))?;
+        let weight_buffers =
+            Vec::from_iter(outlines.iter().flat_map(|outline| &outline.weight_buffers));
+        let unread_tensors = WeightSource::new(&job.checkpoint, &weight_buffers, false)?
+            .unread
+            .clone();
+        Ok(Self {
+            job,
+            programs,
+            outlines,
+            unread_tensors,
+        })
+    }
+}
+
+/// Loads every rank of a model of any kind.
 pub(crate) fn start_ranks(
     checkpoint: &Checkpoint,
     architectures: &[&Architecture],
     options: &Options,
 ) -> Result<(Box<dyn Executor>, Summary, CacheGroups)> {
-    let (job, programs) = Job::new(checkpoint, architectures, options)?;
-    let outlines = programs
-        .iter()
-        .map(Program::outline)
-        .collect::<Result<Vec<_>>>();
-    let outlines = outlines.map_err(|error| error.sized_by(checkpoint.config().path()))?;
-    let weight_buffers: Vec<&WeightBuffer> = outlines
-        .iter()
-        .flat_map(|outline| &outline.weight_buffers)
-        .collect();
-    // This checks every rank's tensors before any rank starts.
-    let source = WeightSource::new(&job.checkpoint, &weight_buffers, false)?;
+    let Checked {
+        job,
+        programs,
+        outlines,
+        unread_tensors,
+    } = Checked::new(checkpoint, architectures, options)?;
     for warning in &job.checkpoint.changes().warnings {
         tracing::warn!("{warning}");
     }
     let mut summary = Summary::new(&programs, &outlines, job.device, job.context);
-    summary.unread_tensors.clone_from(&source.unread);
-    drop(source);
+    summary.unread_tensors = unread_tensors;
     (summary.unread_keys, summary.short_context) =
         (checkpoint.config().unread_keys()?, job.short_context);
     if options.drafts > 0 && job.short_context.is_some() {

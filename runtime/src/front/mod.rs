@@ -2,6 +2,7 @@
 
 pub(crate) mod dense;
 pub(crate) mod diffusion;
+pub(crate) mod embedder;
 pub(crate) mod engine;
 pub mod layer;
 pub(crate) mod layer_outputs;

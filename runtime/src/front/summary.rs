@@ -32,6 +32,8 @@ pub struct Summary {
     pub unread_keys: Vec<String>,
     /// With LongRoPE, a longer sequence has other frequencies.
     pub(crate) short_context: Option<usize>,
+    /// Of a row of logits on the last rank.
+    pub(crate) logit_width: usize,
     #[doc(hidden)]
     pub work: Workload,
 }
@@ -95,6 +97,10 @@ impl Summary {
             unread_tensors: Vec::new(),
             unread_keys: Vec::new(),
             short_context: None,
+            logit_width: outlines
+                .last()
+                .and_then(|it| it.logits)
+                .map_or(0, |it| it.rows.width),
             work: Workload::default(),
         };
         for (program, outline) in programs.iter().zip(outlines) {

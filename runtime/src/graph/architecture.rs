@@ -7,6 +7,7 @@ use crate::core::{Error, Options, Result};
 use crate::graph::model::{Loader, TokenAxis};
 
 /// A compiled `.model` file.
+#[derive(Clone)]
 pub struct Architecture {
     /// The name after `model`.
     pub name: &'static str,
@@ -95,6 +96,25 @@ impl Architecture {
         [self.model_type]
             .into_iter()
             .chain(self.other_types.iter().copied())
+    }
+
+    /// The `complaint` says what the other kinds fail to do.
+    pub(crate) fn expect_kind(
+        &self,
+        config: &ConfigFile,
+        kinds: &[&str],
+        complaint: &str,
+    ) -> Result<()> {
+        match kinds.contains(&self.kind) {
+            true => Ok(()),
+            false => Err(Error::file(
+                config.path(),
+                format!(
+                    "{} is of the kind `{}`, which {complaint}",
+                    self.name, self.kind
+                ),
+            )),
+        }
     }
 
     /// Whether a [`crate::Denoiser`] runs it.

@@ -9,7 +9,7 @@ use super::recorder::Recorder;
 use super::weight_buffer::WeightBuffer;
 use crate::checkpoint::{Checkpoint, ConfigFile};
 use crate::core::mapping::{MAX_RANKS, Mapping, Rank};
-use crate::core::{Dtype, Error, Options, Result, Tiled};
+use crate::core::{Dtype, Error, Options, Result, Role, Tiled};
 use crate::graph::model::{Granularity, Loader, Tokens, no_entry};
 use crate::graph::quantization::Quantization;
 
@@ -27,6 +27,7 @@ pub(crate) struct Program {
     pub quantization: Arc<Quantization>,
     /// Whether this rank drafts after each step.
     pub drafts: bool,
+    pub role: Arc<Role>,
     /// Only a dense model has them. They have no lengths yet.
     pub tokens: Option<Tokens>,
     /// For printing records before all passes have run.
@@ -70,7 +71,7 @@ impl Program {
             bucket,
             self.drafts && self.tokens.is_none(),
         );
-        recorder.last_pass = self.last_pass;
+        (recorder.last_pass, recorder.role) = (self.last_pass, self.role.clone());
         recorder
     }
 
@@ -160,10 +161,11 @@ pub(crate) struct Family<'a> {
     pub quantization: Arc<Quantization>,
     granularity: Granularity,
     untied: Arc<[String]>,
+    role: Arc<Role>,
 }
 
 impl<'a> Family<'a> {
-    /// Of the options, only those about types matter.
+    /// Of the options, only the role and those about types matter.
     pub fn new(
         checkpoint: &'a Checkpoint,
         architectures: &[&'a Architecture],
@@ -178,6 +180,7 @@ impl<'a> Family<'a> {
             quantization: Arc::new(Quantization::new(checkpoint, options, dtype)?),
             granularity: Granularity::default(),
             untied: checkpoint.changes().untied.clone(),
+            role: options.role.clone().into(),
         };
         if let Some(scheme) = family.quantization.scheme() {
             let blocks = scheme
@@ -318,6 +321,7 @@ impl<'a> Family<'a> {
             dtype: self.dtype,
             quantization: self.quantization.clone(),
             drafts: false,
+            role: self.role.clone(),
             last_pass: None,
         })
     }

@@ -34,6 +34,8 @@ pub(crate) struct Bucket {
     pub gathers: bool,
     /// Whether to keep [`Record::taps`].
     pub traced: bool,
+    /// Whether attention hides the keys that pad a sequence.
+    pub is_padded: bool,
     /// If not 0, latent attention expands this many of the step's pages, which are all of them.
     pub gathered_pages: usize,
     /// Of a dense model's token axes.
@@ -91,7 +93,7 @@ pub(crate) struct Logits {
     pub first_id: usize,
     /// Whether other ranks hold other runs.
     pub split: bool,
-    /// Over all ranks. `None` for the result of a block that runs by itself.
+    /// Over all ranks. `None` for hidden states, and for the result of a block that runs by itself.
     pub vocabulary: Option<usize>,
 }
 

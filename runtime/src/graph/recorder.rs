@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::hidden_states::BeforeMatmul;
 use super::kernel::{COPY, WIDE_COPY};
 use super::partial_sums::PartialSum;
 use super::record::{Bucket, Buffer, BufferId, Logits, Matrix, Record, StateId, WeightId};
 use super::weight_buffer::WeightBuffer;
 use crate::core::mapping::Rank;
-use crate::core::{Dtype, Error, Result, Strategy};
+use crate::core::{Dtype, Error, Result, Role, Strategy};
 use crate::graph::model::{Axis, Tokens, Weight, missing};
 use crate::graph::ops::{Arrange, Crossing, Matmul, Op, RopeTables, Storage, Within};
 use crate::graph::passes::{Context, run_passes};
@@ -85,6 +86,8 @@ pub struct Recorder {
     pub(super) bucket: Bucket,
     /// Whether drafts follow the rank's steps.
     pub(super) drafts: bool,
+    pub(super) role: Arc<Role>,
+    pub(super) last_matmul: Cell<Option<BeforeMatmul>>,
     pub(crate) sample: Tokens,
     /// For printing the record before all passes have run.
     pub(super) last_pass: Option<&'static str>,
@@ -122,6 +125,8 @@ impl Recorder {
             quantization,
             bucket,
             drafts,
+            role: Arc::default(),
+            last_matmul: Cell::default(),
             sample: Tokens::default(),
             last_pass: None,
             within: None,
@@ -234,6 +239,9 @@ impl Recorder {
     pub fn output(&self, name: &str, tensor: Tensor) -> Result<()> {
         if name != "logits" {
             return Err(missing(name));
+        }
+        if self.role.is_headless {
+            return self.output_hidden_states();
         }
         let mut rows = match self
             .view(tensor)

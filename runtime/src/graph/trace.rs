@@ -77,6 +77,10 @@ impl Recorder {
         stored: Option<(Vec<usize>, usize)>,
         output: Tensor,
     ) -> Result<()> {
+        let wanted = &self.role.traced_layers;
+        if !wanted.is_empty() && !wanted.iter().any(|end| is_path_of(name, end)) {
+            return Ok(());
+        }
         let axes = self.view(output).axes;
         let ([.., tokens], row) = Axis::rows_and_columns(&axes) else {
             return Ok(());
@@ -108,4 +112,10 @@ impl Recorder {
         self.record.borrow_mut().taps.push(Tap { place, rows });
         Ok(())
     }
+}
+
+/// Whether `end` is the whole path, or its last names.
+pub(crate) fn is_path_of(path: &str, end: &str) -> bool {
+    path.strip_suffix(end)
+        .is_some_and(|start| start.is_empty() || start.ends_with('.'))
 }

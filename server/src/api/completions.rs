@@ -24,7 +24,7 @@ const ENVELOPE: Envelope = Envelope {
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Prompt {
+pub(super) enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -34,9 +34,18 @@ enum Prompt {
     untagged,
     expecting = "expected a string, a list of token ids, or a list of either"
 )]
-enum Prompts {
+pub(super) enum Prompts {
     One(Prompt),
     Many(Vec<Prompt>),
+}
+
+impl Prompts {
+    pub fn into_list(self) -> Vec<Prompt> {
+        match self {
+            Self::One(prompt) => vec![prompt],
+            Self::Many(prompts) => prompts,
+        }
+    }
 }
 
 struct Completions {
@@ -55,10 +64,7 @@ pub fn completions(
     mut fields: Fields,
     mut places: OwnedSemaphorePermit,
 ) -> Result<Answer> {
-    let given = match fields.require("prompt")? {
-        Prompts::One(prompt) => vec![prompt],
-        Prompts::Many(prompts) => prompts,
-    };
+    let given = fields.require::<Prompts>("prompt")?.into_list();
     let mut params = SamplingParams::take(&mut fields, service)?;
     let (echo, top) = (
         fields.flag("echo", false)?,

@@ -3,9 +3,12 @@
 mod answer;
 mod chat;
 mod completions;
+mod embeddings;
 mod fields;
+mod images;
 mod logprobs;
 mod messages;
+mod pending;
 mod sampling;
 mod structured;
 mod tokenize;
@@ -17,22 +20,24 @@ use serde_json::{Value, json};
 pub use self::answer::Answer;
 pub use self::chat::chat;
 pub use self::completions::completions;
+pub use self::embeddings::{Embeddings, embeddings};
 pub use self::fields::Fields;
+pub use self::images::{Images, images};
+pub use self::pending::Pending;
 pub use self::tokenize::{detokenize, tokenize};
 use crate::error::{ApiError, Result};
-use crate::service::Service;
+use crate::served::Served;
 
-pub fn models(service: &Service) -> Value {
-    let names = service.model.settings.names.iter();
-    json!({"object": "list", "data": Value::from_iter(names.flat_map(|name| model(service, name)))})
+pub fn models(served: &Served) -> Value {
+    let names = served.names.iter();
+    json!({"object": "list", "data": Value::from_iter(names.flat_map(|name| model(served, name)))})
 }
 
-pub fn model(service: &Service, name: &str) -> Result<Value> {
-    let model = &service.model;
-    if !model.settings.names.iter().any(|it| it == name) {
+pub fn model(served: &Served, name: &str) -> Result<Value> {
+    if !served.names.iter().any(|it| it == name) {
         let message = format!(
             "this server has the model `{}`, and no `{name}`",
-            model.name()
+            served.name()
         );
         return Err(ApiError::new(StatusCode::NOT_FOUND, message)
             .param("model")
@@ -41,10 +46,10 @@ pub fn model(service: &Service, name: &str) -> Result<Value> {
     Ok(json!({
         "id": name,
         "object": "model",
-        "created": model.created,
+        "created": served.created,
         "owned_by": "shardwright",
-        "root": model.name(),
+        "root": served.name(),
         "parent": null,
-        "max_model_len": service.max_length,
+        "max_model_len": served.max_length,
     }))
 }

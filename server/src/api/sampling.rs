@@ -108,14 +108,14 @@ impl SamplingParams {
     ) -> Result<()> {
         let (sequences, most) = (
             prompts * self.choices,
-            MAX_SEQUENCES.min(service.max_sequences),
+            MAX_SEQUENCES.min(service.queue.max_sequences),
         );
         if sequences > most {
             return Err(ApiError::bad(format!(
                 "a request may have up to {most} sequences, `n` for each prompt, not {sequences}"
             )));
         }
-        place.merge(service.admit(sequences - 1)?);
+        place.merge(service.queue.admit(sequences - 1)?);
         Ok(())
     }
 

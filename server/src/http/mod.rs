@@ -25,7 +25,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::guard::Access;
 use self::guard::Guard;
-use crate::service::Service;
+use crate::served::Served;
 
 /// How long a client may take over a request's head, or leave its body or our answer stalled.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ pub struct Shared {
     guard: Guard,
     pub stop: CancellationToken,
     /// Set once the model has loaded and warmed up.
-    pub service: OnceLock<Arc<Service>>,
+    pub served: OnceLock<Arc<Served>>,
 }
 
 impl Shared {
@@ -44,7 +44,7 @@ impl Shared {
         Self {
             guard,
             stop: CancellationToken::new(),
-            service: OnceLock::new(),
+            served: OnceLock::new(),
         }
     }
 }

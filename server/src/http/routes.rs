@@ -16,8 +16,9 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::{PATIENCE, Shared, json_response};
-use crate::api::{self, Answer, Fields};
+use crate::api::{self, Answer, Fields, Pending};
 use crate::error::{ApiError, Result};
+use crate::served::Served;
 use crate::service::Service;
 
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -37,6 +38,8 @@ pub fn router(shared: Arc<Shared>) -> Router {
         .route("/v1/models/{*name}", get(model))
         .route("/v1/chat/completions", endpoint(api::chat))
         .route("/v1/completions", endpoint(api::completions))
+        .route("/v1/embeddings", queued(api::embeddings))
+        .route("/v1/images/generations", queued(api::images))
         .route("/tokenize", endpoint(api::tokenize))
         .route("/detokenize", endpoint(api::detokenize))
         .fallback(async |uri: Uri| {
@@ -53,10 +56,10 @@ pub fn router(shared: Arc<Shared>) -> Router {
 }
 
 impl Shared {
-    fn ready(&self) -> Result<&Arc<Service>> {
-        match self.service.get() {
+    fn ready(&self) -> Result<&Arc<Served>> {
+        match self.served.get() {
             _ if self.stop.is_cancelled() => Err(stopping()),
-            Some(service) => Ok(service),
+            Some(served) => Ok(served),
             None => Err(ApiError::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the model is still loading",
@@ -103,31 +106,57 @@ fn endpoint(prepare: Endpoint) -> MethodRouter<Arc<Shared>> {
     post(
         move |State(shared): State<Arc<Shared>>, headers: HeaderMap, body: Body| async move {
             let arrived = Instant::now();
-            // The body comes first, so that a slow client holds no place in the queue.
-            let body = shared
-                .stop
-                .run_until_cancelled(read(body))
-                .await
-                .ok_or_else(stopping)??;
-            check_type(&headers)?;
-            let service = shared.ready()?.clone();
-            let (place, own) = (service.admit(1)?, service.clone());
-            let prepared = tokio::task::spawn_blocking(move || {
-                let mut fields = Fields::parse(&body)?;
-                if let Some(name) = fields
-                    .take::<String>("model")?
-                    .filter(|name| !name.is_empty())
-                {
-                    api::model(&own, &name)?;
-                }
-                prepare(&own, fields, place)
-            });
-            let answer = prepared
-                .await
-                .map_err(|_| ApiError::internal("the request could not be prepared"))??;
+            let prepare = move |served: &Served, fields, place| {
+                let service = served.text()?;
+                Ok((prepare(service, fields, place)?, service.clone()))
+            };
+            let (answer, service) = prepared(&shared, &headers, body, prepare).await?;
             answer.respond(service, arrived).await
         },
     )
+}
+
+fn queued<T: Send + 'static>(
+    prepare: fn(&Served, Fields, OwnedSemaphorePermit) -> Result<Pending<T>>,
+) -> MethodRouter<Arc<Shared>> {
+    post(
+        move |State(shared): State<Arc<Shared>>, headers: HeaderMap, body: Body| async move {
+            prepared(&shared, &headers, body, prepare)
+                .await?
+                .respond()
+                .await
+        },
+    )
+}
+
+async fn prepared<T: Send + 'static>(
+    shared: &Shared,
+    headers: &HeaderMap,
+    body: Body,
+    prepare: impl FnOnce(&Served, Fields, OwnedSemaphorePermit) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    // The body comes first, so that a slow client holds no place in the queue.
+    let body = shared
+        .stop
+        .run_until_cancelled(read(body))
+        .await
+        .ok_or_else(stopping)??;
+    check_type(headers)?;
+    let served = shared.ready()?.clone();
+    let place = served.queue.admit(1)?;
+    let prepared = tokio::task::spawn_blocking(move || {
+        let mut fields = Fields::parse(&body)?;
+        if let Some(name) = fields
+            .take::<String>("model")?
+            .filter(|name| !name.is_empty())
+        {
+            api::model(&served, &name)?;
+        }
+        prepare(&served, fields, place)
+    });
+    prepared
+        .await
+        .map_err(|_| ApiError::internal("the request could not be prepared"))?
 }
 
 /// A form on a web page cannot send this type.

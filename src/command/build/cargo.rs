@@ -47,8 +47,24 @@ pub fn program_for(file: &Path) -> Result<PathBuf> {
     let in_cache = || format!("cannot build {} in {}", file.display(), folder.display());
     match find(&folder, &recipe) {
         Some(program) => Ok(program),
-        None => build(file, &rust, &folder, &recipe).with_context(in_cache),
+        None => build(file, &rust, &folder, &recipe, &features(model.preset.name))
+            .with_context(in_cache),
     }
+}
+
+/// Those of this crate that a model of this kind needs.
+fn features(kind: &str) -> Vec<&'static str> {
+    let needed = [
+        ("server", cfg!(feature = "server")),
+        (
+            "pipelines",
+            kind == "diffusion" && cfg!(feature = "pipelines"),
+        ),
+    ];
+    needed
+        .into_iter()
+        .filter_map(|(name, is_needed)| is_needed.then_some(name))
+        .collect()
 }
 
 fn hash(value: impl Hash) -> String {
@@ -83,7 +99,13 @@ fn find(folder: &Path, recipe: &str) -> Option<PathBuf> {
         })
 }
 
-fn build(file: &Path, rust: &str, folder: &Path, recipe: &str) -> Result<PathBuf> {
+fn build(
+    file: &Path,
+    rust: &str,
+    folder: &Path,
+    recipe: &str,
+    features: &[&str],
+) -> Result<PathBuf> {
     let checkouts = checkouts_target();
     let target = checkouts.clone().unwrap_or(folder.join("target"));
     fs::create_dir_all(&target)?;
@@ -113,18 +135,18 @@ fn build(file: &Path, rust: &str, folder: &Path, recipe: &str) -> Result<PathBuf
     match checkouts {
         Some(_) => {
             // Other features than this command's would have it compiled again.
-            let built_in = if cfg!(feature = "default") {
-                ",shardwright/default"
-            } else if cfg!(feature = "server") {
-                ",shardwright/server"
+            let features = if cfg!(feature = "default") {
+                &["default"]
             } else {
-                ""
+                features
             };
+            let built_in =
+                String::from_iter(features.iter().flat_map(|name| [",shardwright/", name]));
             cargo
                 .args(["--package", PACKAGE, &format!("--features=model{built_in}")])
                 .current_dir(SOURCES)
         }
-        None => cargo.current_dir(write_crate(folder)?),
+        None => cargo.current_dir(write_crate(folder, features)?),
     };
     let status = cargo
         .env("SHARDWRIGHT_MODEL", model)
@@ -149,10 +171,10 @@ fn checkouts_target() -> Option<PathBuf> {
     is_usable.then_some(target)
 }
 
-fn write_crate(folder: &Path) -> Result<PathBuf> {
+fn write_crate(folder: &Path, features: &[&str]) -> Result<PathBuf> {
     let package = folder.join("crate");
     fs::create_dir_all(package.join("src"))?;
-    fs::write(package.join("Cargo.toml"), manifest()?)?;
+    fs::write(package.join("Cargo.toml"), manifest(features)?)?;
     fs::write(package.join("src/main.rs"), MAIN)?;
     // The same versions of everything, where the sources say which those were.
     if let Ok(versions) = fs::read(Path::new(SOURCES).join("Cargo.lock")) {
@@ -161,17 +183,12 @@ fn write_crate(folder: &Path) -> Result<PathBuf> {
     Ok(package)
 }
 
-fn manifest() -> Result<String> {
+fn manifest(features: &[&str]) -> Result<String> {
     let source = if Path::new(SOURCES).join("Cargo.toml").exists() {
         // JSON's escapes are TOML's too.
         format!("path = {}", serde_json::to_string(SOURCES)?)
     } else {
         format!("version = \"={}\"", env!("CARGO_PKG_VERSION"))
-    };
-    let features = if cfg!(feature = "server") {
-        "\"server\""
-    } else {
-        ""
     };
     // Cargo reads profiles only from the crate at the top.
     let tables = OWN_MANIFEST
@@ -186,7 +203,7 @@ name = \"{PACKAGE}\"
 edition = \"2024\"
 
 [dependencies]
-shardwright = {{ {source}, default-features = false, features = [{features}] }}
+shardwright = {{ {source}, default-features = false, features = {features:?} }}
 {profiles}"
     ))
 }

@@ -5,14 +5,16 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
+use clap::{Args, ValueEnum};
 use shardwright::server::{Access, Limits, Model, ModelSettings, Server};
-use shardwright::{Checkpoint, Options, TemplateVariables};
+use shardwright::{
+    Checkpoint, EmbeddingConfig, Options, PipelineConfig, TemplateVariables, Tokenizer,
+};
 use shardwright_runtime::launched_rank;
 
 use super::interrupt::on_first_signal;
-use super::load::Load;
+use super::load::{Load, is_dense, is_diffusion};
 use super::processors::ProcessorFlags;
 
 /// The second is vLLM's. To ignore it would leave open a server that its owner takes for guarded.
@@ -62,6 +64,9 @@ pub struct Serve {
     /// The same for reasoning
     #[arg(long, value_name = "FORMAT")]
     reasoning_parser: Option<String>,
+    /// What a language model is served for [default: pooling if it has a modules.json]
+    #[arg(long, value_name = "KIND")]
+    runner: Option<Runner>,
     /// For load tests: CKPT is a bare config.json, with a tokenizer beside it
     #[arg(long)]
     random_weights: bool,
@@ -69,6 +74,19 @@ pub struct Serve {
     processors: ProcessorFlags,
     #[command(flatten)]
     pub load: Load,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Runner {
+    Generate,
+    /// Embeddings
+    Pooling,
+}
+
+enum Task {
+    Text,
+    Embeddings,
+    Images,
 }
 
 impl Serve {
@@ -83,18 +101,61 @@ impl Serve {
         if launched_rank()?.is_some_and(|rank| rank > 0) {
             let checkpoint = self.checkpoint()?;
             outlast_first_signal();
-            return Ok(self.load.engine(&checkpoint, options).map(drop)?);
+            return Ok(match self.task(&checkpoint)? {
+                Task::Text => self.load.engine(&checkpoint, options).map(drop),
+                Task::Embeddings => self.load.embedder(&checkpoint, options).map(drop),
+                Task::Images => self.load.pipeline(&checkpoint, options).map(drop),
+            }?);
         }
 
         let server = Server::bind(&self.access()?)?;
         let checkpoint = self.checkpoint()?;
-        let model = Model::new(&checkpoint, self.settings(&checkpoint)?)?;
-        let mut engine = self.load.engine(&checkpoint, options)?;
-        let address = server.address();
-        on_first_signal(Some(Box::new(server.stopper())));
-        Ok(server.run(model, &mut engine, &limits, || {
-            note!("serving on http://{address}")
-        })?)
+        let (address, stop) = (server.address(), Box::new(server.stopper()));
+        let on_ready = || {
+            on_first_signal(Some(stop));
+            note!("serving on http://{address}");
+        };
+        Ok(match self.task(&checkpoint)? {
+            Task::Text => {
+                let model = Model::new(&checkpoint, self.settings(&checkpoint)?)?;
+                server.run(
+                    model,
+                    &mut self.load.engine(&checkpoint, options)?,
+                    &limits,
+                    on_ready,
+                )
+            }
+            Task::Embeddings => server.run_embedder(
+                self.names(),
+                &mut self.load.embedder(&checkpoint, options)?,
+                &limits,
+                on_ready,
+            ),
+            Task::Images => server.run_pipeline(
+                self.names(),
+                &mut self.load.pipeline(&checkpoint, options)?,
+                &limits,
+                on_ready,
+            ),
+        }?)
+    }
+
+    fn task(&self, checkpoint: &Checkpoint) -> shardwright::Result<Task> {
+        Ok(match self.runner {
+            Some(Runner::Pooling) => Task::Embeddings,
+            _ if is_diffusion(checkpoint)? => Task::Images,
+            None if is_dense(checkpoint)? || EmbeddingConfig::is_stated(checkpoint) => {
+                Task::Embeddings
+            }
+            _ => Task::Text,
+        })
+    }
+
+    fn names(&self) -> Vec<String> {
+        match self.served_model_name.is_empty() {
+            true => vec![self.load.checkpoint.clone()],
+            false => self.served_model_name.clone(),
+        }
     }
 
     fn access(&self) -> Result<Access> {
@@ -116,9 +177,15 @@ impl Serve {
 
     fn checkpoint(&self) -> Result<Checkpoint> {
         if !self.random_weights {
-            return self.load.trained_checkpoint(|checkpoint| {
-                shardwright::Tokenizer::open(checkpoint).map(drop)
-            });
+            return self
+                .load
+                .trained_checkpoint(|checkpoint| match self.task(checkpoint)? {
+                    Task::Text => Tokenizer::open(checkpoint).map(drop),
+                    Task::Embeddings => EmbeddingConfig::open(checkpoint).map(drop),
+                    Task::Images => {
+                        PipelineConfig::open(checkpoint, &super::with_built_in()).map(drop)
+                    }
+                });
         }
         let checkpoint = self.load.checkpoint()?;
         anyhow::ensure!(
@@ -130,9 +197,7 @@ impl Serve {
 
     fn settings(&self, checkpoint: &Checkpoint) -> Result<ModelSettings> {
         let mut settings = ModelSettings::new(&self.load.checkpoint);
-        if !self.served_model_name.is_empty() {
-            settings.names.clone_from(&self.served_model_name);
-        }
+        settings.names = self.names();
         settings.generation = self.processors.applied_to(checkpoint)?;
         if !self.processors.no_generation_config {
             settings.sampling = checkpoint.sampling()?;

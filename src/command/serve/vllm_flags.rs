@@ -26,7 +26,7 @@ const NEEDLESS: [&str; 7] = [
     "trust-remote-code",
 ];
 /// Theirs, and what we have in its place. Of `-tp` and `-pp`, clap reports the first letter.
-const OTHERWISE: [(&str, &str); 11] = [
+const OTHERWISE: [(&str, &str); 12] = [
     ("-t", "--tp N"),
     ("-p", "--pp N"),
     (
@@ -41,6 +41,7 @@ const OTHERWISE: [(&str, &str); 11] = [
     ("--lora-modules", "--lora FILE"),
     ("--revision", "a CKPT of the form owner/name@revision"),
     ("--speculative-config", "--draft N"),
+    ("--task", "--runner pooling, for embeddings"),
 ];
 
 /// `None` for as long as fits.

@@ -11,7 +11,7 @@ use self::peft::PeftConfig;
 use self::trainers::Trainers;
 use crate::checkpoint::tensors::MappedFile;
 use crate::checkpoint::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ConfigFile, TensorRef, is_present};
-use crate::core::{Error, Result};
+use crate::core::{AdaptedPart, Error, Result};
 
 pub(crate) use self::update::{Factor, Update};
 
@@ -34,7 +34,7 @@ enum Role {
     Alpha,
 }
 
-const ENDINGS: [(&str, Role); 17] = [
+const ENDINGS: [(&str, Role); 19] = [
     (".lora_A.weight", Role::Down),
     (".lora_B.weight", Role::Up),
     (".lora_B.bias", Role::UpBias),
@@ -44,6 +44,8 @@ const ENDINGS: [(&str, Role); 17] = [
     (".lora.up.weight", Role::Up),
     (".lora_down.weight", Role::Down),
     (".lora_up.weight", Role::Up),
+    (".lora_linear_layer.down.weight", Role::Down),
+    (".lora_linear_layer.up.weight", Role::Up),
     (".down.weight", Role::Down),
     (".up.weight", Role::Up),
     (".lora_embedding_A", Role::TableDown),
@@ -66,7 +68,7 @@ pub(crate) struct Adapter {
     pub whole: BTreeMap<String, TensorRef>,
     /// Those that have no meaning here.
     pub strays: Vec<String>,
-    /// How many tensors are for a pipeline's text encoders.
+    /// How many tensors are for text encoders that do not take them.
     pub for_text_encoders: usize,
     /// Tells adapters apart wherever they lie.
     pub digest: u64,
@@ -97,7 +99,12 @@ impl Adapter {
     }
 
     /// For the checkpoint that has this `config`.
-    pub(super) fn open(path: &Path, scale: f32, config: &ConfigFile) -> Result<Self> {
+    pub(super) fn open(
+        path: &Path,
+        scale: f32,
+        config: &ConfigFile,
+        part: &AdaptedPart,
+    ) -> Result<Self> {
         let path = Self::file_at(path);
         let pickle = path.with_extension("bin");
         if !is_present(&path) && is_present(&pickle) {
@@ -114,12 +121,12 @@ impl Adapter {
         if tensors.is_empty() {
             return Err(Error::file(&path, "it holds no tensors"));
         }
-        let is_diffusion = config.is_from_diffusers();
+        let is_diffusion = config.is_from_diffusers() || matches!(part, AdaptedPart::Under(_));
         // In a folder of many diffusion adapters, PEFT's config speaks only of what PEFT has saved.
         let is_from_peft = !is_diffusion
             || path.ends_with(ADAPTER_WEIGHTS)
             || tensors.iter().any(|it| it.name().starts_with(PEFT_PREFIX));
-        let settings = find_config(&file, is_from_peft)?;
+        let settings = find_config(&file, is_from_peft, part)?;
         let mut adapter = Self {
             digest: digest(&tensors, scale, settings.as_ref()),
             peft: settings
@@ -135,32 +142,41 @@ impl Adapter {
             strays: Vec::new(),
             for_text_encoders: 0,
         };
-        adapter.sort(tensors, is_diffusion, settings.is_some())?;
+        adapter.sort(tensors, part, is_diffusion, settings.is_some())?;
         Ok(adapter)
     }
 
     fn sort(
         &mut self,
         tensors: Vec<TensorRef>,
+        part: &AdaptedPart,
         is_diffusion: bool,
         has_config: bool,
     ) -> Result<()> {
         let mut layers = BTreeMap::<String, BTreeMap<Role, TensorRef>>::new();
         for tensor in tensors {
             let stored = tensor.name();
-            if is_diffusion
-                && TEXT_ENCODER_PREFIXES
-                    .iter()
-                    .any(|it| stored.starts_with(it))
-            {
-                self.for_text_encoders += 1;
-                continue;
-            }
-            let name = stored.strip_prefix(PEFT_PREFIX).unwrap_or(stored);
-            let name = name
-                .strip_prefix(PIPELINE_PREFIX)
-                .filter(|_| is_diffusion)
-                .unwrap_or(name);
+            let under =
+                |prefixes: &[String]| prefixes.iter().find_map(|it| stored.strip_prefix(it));
+            let name = match part {
+                AdaptedPart::Under(prefixes) if let Some(name) = under(prefixes) => name,
+                AdaptedPart::Under(_) => continue,
+                AdaptedPart::Beside(prefixes) if under(prefixes).is_some() => continue,
+                _ if is_diffusion
+                    && TEXT_ENCODER_PREFIXES
+                        .iter()
+                        .any(|it| stored.starts_with(it)) =>
+                {
+                    self.for_text_encoders += 1;
+                    continue;
+                }
+                _ => {
+                    let name = stored.strip_prefix(PEFT_PREFIX).unwrap_or(stored);
+                    name.strip_prefix(PIPELINE_PREFIX)
+                        .filter(|_| is_diffusion)
+                        .unwrap_or(name)
+                }
+            };
             let is_difference = name.ends_with(".diff") || name.ends_with(".diff_b");
             if is_difference && tensor.get().bytes.iter().all(|&byte| byte == 0) {
                 continue;
@@ -189,7 +205,11 @@ impl Adapter {
 }
 
 /// The header has it, or the file beside this one or beside what it links to.
-fn find_config(file: &MappedFile, is_from_peft: bool) -> Result<Option<ConfigFile>> {
+fn find_config(
+    file: &MappedFile,
+    is_from_peft: bool,
+    part: &AdaptedPart,
+) -> Result<Option<ConfigFile>> {
     if let Some(text) = file
         .header
         .metadata()
@@ -197,7 +217,10 @@ fn find_config(file: &MappedFile, is_from_peft: bool) -> Result<Option<ConfigFil
         .and_then(|all| all.get(METADATA))
     {
         let all = ConfigFile::parse(&file.path, text)?;
-        let own = all.under(PIPELINE_PREFIX);
+        let own = all.under(match part {
+            AdaptedPart::Under(prefixes) if let Some(first) = prefixes.first() => first,
+            _ => PIPELINE_PREFIX,
+        });
         let is_pipelines = all.keys().any(|key| key.contains('.'));
         return Ok(
             Some(if is_pipelines { own } else { all }).filter(|it| it.keys().next().is_some())

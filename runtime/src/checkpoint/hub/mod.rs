@@ -12,15 +12,18 @@ use std::time::Duration;
 
 use self::cache::Repo;
 use self::client::{Client, Failure, Timeouts};
+use crate::checkpoint::embedding::is_of_module;
 use crate::checkpoint::layout::Layout;
 use crate::checkpoint::{
-    ADAPTER_CONFIG, CONFIG, ConfigFile, PIPELINE, SCHEDULER, SETTINGS, TRANSFORMER, read_text,
+    ADAPTER_CONFIG, CONFIG, ConfigFile, MODULES, PIPELINE, SCHEDULER, SETTINGS, TOKENIZER,
+    TRANSFORMER, VOCABULARIES, WIRING, read_text,
 };
 use crate::core::{Error, Result};
 
 const MAIN: &str = "main";
 
 /// `owner/name`, or `owner/name@revision` for a branch, a tag or a commit.
+#[derive(Clone, Debug)]
 pub(super) struct ModelId {
     repo: String,
     revision: String,
@@ -185,17 +188,36 @@ impl Snapshot<'_> {
             .collect()
     }
 
-    pub fn pinned_id(&self) -> String {
-        format!("{}@{}", self.id.repo, self.commit)
+    pub fn pinned_id(&self) -> ModelId {
+        ModelId {
+            repo: self.id.repo.clone(),
+            revision: self.commit.clone(),
+        }
+    }
+
+    /// The same commit, for the model in one of a pipeline's folders.
+    pub fn of_part(self, name: &str) -> Self {
+        Self {
+            inside: format!("{name}/"),
+            ..self
+        }
     }
 
     /// These come before the weights, so a cache that has those has everything.
     pub fn fetch_settings(&self) -> Result<()> {
         self.fetch_present(&SETTINGS)?;
-        let mut beside = [PIPELINE, SCHEDULER]
-            .into_iter()
-            .filter(|name| self.files.contains(*name));
-        beside.try_for_each(|name| self.fetch(name))
+        if !self.files.contains(&format!("{}{TOKENIZER}", self.inside)) {
+            self.fetch_present(&VOCABULARIES)?;
+        }
+        let has_modules = self.files.contains(MODULES);
+        let is_wanted = |name: &&String| {
+            [PIPELINE, SCHEDULER, WIRING].contains(&name.as_str())
+                || has_modules && is_of_module(name)
+        };
+        self.files
+            .iter()
+            .filter(is_wanted)
+            .try_for_each(|name| self.fetch(name))
     }
 
     pub fn fetch_weights(&self, config: &ConfigFile) -> Result<()> {

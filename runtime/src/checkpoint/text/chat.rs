@@ -42,6 +42,10 @@ impl Message {
         }
     }
 
+    pub(crate) fn to_json(&self) -> serde_json::Value {
+        json!({"role": self.role, "content": self.content})
+    }
+
     /// An earlier reply of the model's.
     pub fn assistant(text: impl Into<String>) -> Self {
         Self {

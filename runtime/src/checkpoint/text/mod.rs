@@ -5,38 +5,57 @@ mod chat;
 mod class;
 mod jinja;
 mod special;
+mod steps;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod vocabulary;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tokenizers::ModelWrapper;
+use tokenizers::normalizers::{Lowercase, Sequence};
+use tokenizers::{ModelWrapper, PostProcessor, TruncationDirection};
 
 use self::chat::ChatTemplates;
 use self::class::Class;
 use self::special::SpecialTokens;
 use crate::checkpoint::{
-    Checkpoint, ConfigFile, TOKENIZER, TOKENIZER_CONFIG, is_present, read_text,
+    Checkpoint, ConfigFile, SETTINGS, TOKENIZER, TOKENIZER_CONFIG, VOCABULARIES,
 };
 use crate::core::{Error, Result};
 
 pub use self::chat::{Message, TemplateVariables};
 pub use self::stream::TextStream;
 
+const MOST_ENCODED_BYTES: usize = 1 << 20;
+
+/// For a text that an encoder cuts to its length, which takes tokenizing all of it.
+pub(crate) fn check_text(text: &str) -> Result<()> {
+    match text.len() {
+        ..=MOST_ENCODED_BYTES => Ok(()),
+        bytes => Err(Error::Request(format!(
+            "the text has {bytes} bytes, but may have at most {} MiB",
+            MOST_ENCODED_BYTES >> 20
+        ))),
+    }
+}
+
 /// A checkpoint's tokenizer and chat template. Clones share them.
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Parts>, Option<Arc<ChatTemplates>>);
 
+#[derive(Clone)]
 struct Parts {
     path: PathBuf,
     settings: ConfigFile,
     class: Class,
     codec: tokenizers::Tokenizer,
     special: SpecialTokens,
+    /// The tokens before and after a text that the codec does not add.
+    ends: [Option<u32>; 2],
 }
 
 impl fmt::Debug for Tokenizer {
@@ -53,21 +72,32 @@ impl Tokenizer {
 
     /// `config` is the model's.
     pub(crate) fn read(folder: &Path, config: &ConfigFile) -> Result<Self> {
-        let (path, settings) = (folder.join(TOKENIZER), folder.join(TOKENIZER_CONFIG));
-        if !is_present(&path) {
-            let cause = "missing; text needs this file, and tokenizer.model is not read";
-            return Err(Error::file(&path, cause));
+        Self::read_as(folder, config, None)
+    }
+
+    /// A pipeline names the class itself.
+    pub(crate) fn read_as(folder: &Path, config: &ConfigFile, class: Option<&str>) -> Result<Self> {
+        let (path, mut text) = vocabulary::read(folder)?;
+        let file = folder.join(TOKENIZER_CONFIG);
+        let mut settings = ConfigFile::open_if_present(&file)?.unwrap_or(ConfigFile::empty(&file));
+        if let Some(class) = class {
+            settings = settings.updated(ConfigFile::parse(
+                &file,
+                &json!({class::KEY: class}).to_string(),
+            )?);
         }
-        let settings =
-            ConfigFile::open_if_present(&settings)?.unwrap_or(ConfigFile::empty(&settings));
         if settings.is_set("fast_tokenizer_files") {
             return Err(settings.error_at("fast_tokenizer_files", "is not implemented"));
         }
-        let mut text = read_text(&path)?;
         let class = Class::of(&settings, config, &text)?;
         let special = SpecialTokens::read(&path, &text, &settings, class)?;
+        let is_whole = path.ends_with(TOKENIZER);
         if class != Class::Plain {
             text = class.rebuild(&path, &text, &settings, special.get("unk_token"))?;
+        } else if !is_whole {
+            let cause =
+                format!("missing, and {TOKENIZER_CONFIG} names no class that does without it");
+            return Err(Error::file(&folder.join(TOKENIZER), cause));
         }
         let invalid = |cause| Error::file(&path, cause);
         let mut codec: tokenizers::Tokenizer = text.parse().map_err(invalid)?;
@@ -76,7 +106,17 @@ impl Tokenizer {
         codec.with_truncation(None).map_err(invalid)?;
         codec.set_encode_special_tokens(settings.is_set("split_special_tokens"));
         special.add_to(&mut codec, class).map_err(invalid)?;
-        class::mend_splitting(&mut codec, &settings, config)?;
+        steps::mend_splitting(&mut codec, &settings, config)?;
+        let asked = [
+            ("add_bos_token", "bos_token"),
+            ("add_eos_token", "eos_token"),
+        ];
+        let asked = asked.map(|(key, name)| (!is_whole && settings.is_set(key)).then_some(name));
+        let ends = class
+            .ends()
+            .filter(|ends| is_whole || ends[1].is_some())
+            .unwrap_or(asked);
+        let ends = ends.map(|name| codec.token_to_id(special.get(name?)?));
         let chat = ChatTemplates::find(folder, &settings)?;
         let parts = Parts {
             path,
@@ -84,6 +124,7 @@ impl Tokenizer {
             class,
             codec,
             special,
+            ends,
         };
         Ok(Self(Arc::new(parts), chat.map(Arc::new)))
     }
@@ -100,15 +141,72 @@ impl Tokenizer {
 
     /// The tokens of plain text, with those that the tokenizer adds, such as BOS.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let bos = self
-            .named("bos_token")
-            .filter(|_| self.0.class == Class::CodeLlama);
-        Ok(bos.into_iter().chain(self.tokens(text, true)?).collect())
+        self.encode_within(text, usize::MAX)
+    }
+
+    /// Like [`Self::encode`], but the text is cut so that there are at most `most` tokens in all.
+    pub(crate) fn encode_within(&self, text: &str, most: usize) -> Result<Vec<u32>> {
+        let Parts {
+            codec,
+            ends,
+            settings,
+            ..
+        } = &*self.0;
+        let by_codec = codec
+            .get_post_processor()
+            .map_or(0, |it| it.added_tokens(false));
+        let room = most.saturating_sub(by_codec + ends.iter().flatten().count());
+        let side = match settings
+            .json("truncation_side")
+            .is_some_and(|side| side == "left")
+        {
+            true => TruncationDirection::Left,
+            false => TruncationDirection::Right,
+        };
+        let mut encoding = self.encoding(text)?;
+        encoding.truncate(room, 0, side);
+        encoding.take_overflowing();
+        let encoding = codec
+            .post_process(encoding, None, true)
+            .map_err(|cause| Error::file(&self.0.path, cause))?;
+        Ok(ends[0]
+            .iter()
+            .chain(encoding.get_ids())
+            .chain(&ends[1])
+            .copied()
+            .collect())
+    }
+
+    /// The same, with each text in lower case first.
+    pub(crate) fn lower_cased(&self) -> Result<Self> {
+        let mut parts = Parts::clone(&self.0);
+        let steps = [Lowercase.into()]
+            .into_iter()
+            .chain(parts.codec.get_normalizer().cloned());
+        let normalizer = Some(Sequence::new(steps.collect()));
+        parts
+            .codec
+            .with_normalizer(normalizer)
+            .map_err(|cause| Error::file(&self.0.path, cause))?;
+        Ok(Self(Arc::new(parts), self.1.clone()))
+    }
+
+    /// Each file that it has read, or would have if it were there.
+    pub(crate) fn files(&self) -> impl Iterator<Item = PathBuf> {
+        SETTINGS
+            .into_iter()
+            .chain(VOCABULARIES)
+            .map(|name| self.0.path.with_file_name(name))
+    }
+
+    /// Its `tokenizer_config.json`.
+    pub(crate) fn settings(&self) -> &ConfigFile {
+        &self.0.settings
     }
 
     /// The tokens of text that spells out its own special tokens, as that of a chat template does.
     pub fn encode_without_special_tokens(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokens(text, false)
+        Ok(self.encoding(text)?.get_ids().to_vec())
     }
 
     /// The tokens of a conversation in the model's chat template, up to the assistant's reply.
@@ -122,9 +220,7 @@ impl Tokenizer {
         messages: &[Message],
         variables: &TemplateVariables,
     ) -> Result<Vec<u32>> {
-        let as_json =
-            |Message { role, content }: &Message| json!({"role": role, "content": content});
-        let messages = Vec::from_iter(messages.iter().map(as_json));
+        let messages = Vec::from_iter(messages.iter().map(Message::to_json));
         self.encode_without_special_tokens(&self.render_chat(&messages, variables)?)
     }
 
@@ -163,15 +259,12 @@ impl Tokenizer {
         TextStream::new(self.clone(), prompt)
     }
 
-    pub(crate) fn eos_token(&self) -> Option<u32> {
-        self.named("eos_token")
-    }
-
-    fn named(&self, name: &str) -> Option<u32> {
+    /// By a name such as `eos_token`.
+    pub(crate) fn named(&self, name: &str) -> Option<u32> {
         self.0.codec.token_to_id(self.0.special.get(name)?)
     }
 
-    fn tokens(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+    fn encoding(&self, text: &str) -> Result<tokenizers::Encoding> {
         let gap = self
             .0
             .special
@@ -182,10 +275,10 @@ impl Tokenizer {
                 "infilling at {gap} is not implemented"
             )));
         }
-        match self.0.codec.encode_fast(text, add_special_tokens) {
-            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-            Err(cause) => Err(Error::file(&self.0.path, cause)),
-        }
+        self.0
+            .codec
+            .encode_fast(text, false)
+            .map_err(|cause| Error::file(&self.0.path, cause))
     }
 
     /// The text of tokens, all at once. An id that the tokenizer lacks has none.

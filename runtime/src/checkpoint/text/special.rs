@@ -25,6 +25,7 @@ const LISTED: &str = "added_tokens_decoder";
 const EXTRA: &str = "extra_special_tokens";
 const TOKEN: &str = "a string, or an object with a `content`";
 
+#[derive(Clone)]
 pub(super) struct SpecialTokens {
     /// By the names that a chat template knows them by. A null takes a class's default away.
     named: Vec<(String, Option<AddedToken>)>,
@@ -114,6 +115,17 @@ impl SpecialTokens {
                 .added
                 .extend(listed.into_iter().map(|(id, token)| (id, token.into()))),
             None => tokens.take_older_files(path, stored)?,
+        }
+        if class == Class::T5
+            && !tokens
+                .extra
+                .iter()
+                .any(|it| it.content.contains("<extra_id_"))
+        {
+            let count: u16 = settings.decode("extra_ids", "a count")?.unwrap_or(100);
+            tokens
+                .extra
+                .extend((0..count).map(|n| AddedToken::from(format!("<extra_id_{n}>"), true)));
         }
         for (name, token) in std::mem::take(&mut tokens.pinned) {
             tokens.name(&name, token);

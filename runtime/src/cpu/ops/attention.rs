@@ -45,7 +45,7 @@ impl Run for Attend {
             }
             Keys::Dense(keys) => {
                 let shape = self.keys.shape(cx.record);
-                let lengths = match cx.sample.filter(|_| keys.tiles.is_some()) {
+                let lengths = match cx.step.sample.as_ref().filter(|_| keys.tiles.is_some()) {
                     Some(sample) => sample
                         .sequences
                         .iter()

@@ -8,7 +8,7 @@ use crate::graph::ops::HostInput;
 
 impl Run for HostInput {
     fn run(&self, cx: &mut Replay, _: &Buffers, outputs: &mut [Vec<f32>]) -> Result<()> {
-        match &*self.values(cx.sample) {
+        match &*self.values(cx.step) {
             [] => outputs[0].fill(0.0),
             values => outputs[0].copy_from_slice(values),
         }

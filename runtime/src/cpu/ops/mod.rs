@@ -32,14 +32,14 @@ use crate::cpu::buffers::Buffers;
 use crate::cpu::communicator::Communicator;
 use crate::cpu::state::States;
 use crate::cpu::weights::Weights;
-use crate::exec::{Sample, SequenceChunk};
+use crate::exec::{SequenceChunk, Step};
 use crate::graph::Record;
 use crate::graph::ops::{Op, Storage, with_op};
 
 /// One step, as it runs.
 pub(super) struct Replay<'a> {
     pub chunks: &'a [SequenceChunk],
-    pub sample: Option<&'a Sample>,
+    pub step: &'a Step,
     pub record: &'a Record,
     pub dtype: Dtype,
     pub weights: &'a [Weights],

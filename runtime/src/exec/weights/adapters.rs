@@ -103,8 +103,8 @@ impl<'w> Targets<'w> {
         binding.changes.digests.push(adapter.digest);
         if adapter.for_text_encoders > 0 {
             binding.changes.warnings.push(format!(
-                "{}: its {} tensors for text encoders are skipped, since none is run; give them to \
-                 whatever makes the prompt's embeddings",
+                "{}: {} of its tensors are skipped, since they are for text encoders that are not run, or that \
+                 the pipeline does not adapt",
                 adapter.path.display(),
                 adapter.for_text_encoders
             ));

@@ -1,25 +1,24 @@
 //! Settles which tensor each of a model's weights reads, as transformers does when it loads one.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rayon::prelude::*;
 
 use super::adapters::Targets;
 use crate::checkpoint::{Changes, Checkpoint, StoredTensor, TensorRef, Tensors};
-use crate::core::{Error, Result};
+use crate::core::{Error, Options, Result};
 use crate::graph::model::Weight;
 use crate::graph::{Record, WeightBuffer};
 
-/// The checkpoint as the model that has this outline reads it, with these adapters at these scales.
+/// The checkpoint as the model that has this outline reads it, with the options' adapters.
 pub(crate) fn bind(
     checkpoint: &Checkpoint,
     whole: &Record,
-    adapters: &[(PathBuf, f32)],
+    options: &Options,
 ) -> Result<Checkpoint> {
     let Some(tensors) = checkpoint.tensors() else {
-        return match adapters.first() {
+        return match options.adapters.first() {
             Some((path, _)) => Err(Error::file(path, "a config alone has no weights to adapt")),
             None => Ok(checkpoint.clone()),
         };
@@ -39,7 +38,7 @@ pub(crate) fn bind(
     binding.drop_wrapper(&weights);
     whole.tied.iter().for_each(|head| binding.tie(head));
     checkpoint.release_pages();
-    let adapters = checkpoint.open_adapters(adapters)?;
+    let adapters = checkpoint.open_adapters(&options.adapters, &options.role.adapted)?;
     if !adapters.is_empty() {
         let targets = Targets::new(&weights);
         adapters

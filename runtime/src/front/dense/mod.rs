@@ -45,7 +45,7 @@ pub struct Runner {
     /// Without lengths.
     pub(crate) tokens: Tokens,
     pub(crate) checkpoint: Checkpoint,
-    stages: usize,
+    pub(crate) stages: usize,
     token_budget: usize,
     summary: Summary,
 }

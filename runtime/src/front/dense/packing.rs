@@ -20,6 +20,15 @@ pub(crate) struct Sequence<'a> {
     pub inputs: BTreeMap<&'a str, &'a [f32]>,
 }
 
+impl<'a> Sequence<'a> {
+    pub fn of_ids(ids: &'a [f32]) -> Self {
+        Self {
+            length: ids.len(),
+            inputs: [(INPUT_IDS, ids)].into(),
+        }
+    }
+}
+
 /// The sequences of a batch that has been measured, without the tokens that its mask hides.
 pub(super) fn unpadded<'a>(
     signature: &Signature,

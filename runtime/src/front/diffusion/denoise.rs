@@ -11,10 +11,10 @@ use crate::graph::model::Tokens;
 use crate::graph::{Arguments, Program, Schedule};
 
 const MAX_STEPS: usize = 10_000;
-const LATENTS: &str = "latents";
+pub(super) const LATENTS: &str = "latents";
 const TIMESTEP: &str = "timestep";
-const GUIDANCE: &str = "guidance";
-const NEGATIVE: &str = "negative_";
+pub(super) const GUIDANCE: &str = "guidance";
+pub(super) const NEGATIVE: &str = "negative_";
 
 /// What to sample, in the terms of diffusers' pipelines.
 #[derive(Clone, Copy, Debug)]
@@ -87,14 +87,12 @@ impl Denoising {
     }
 
     /// The scale of classifier-free guidance, if there is to be any.
-    fn classifier_free(&self, signature: &Signature) -> Result<Option<f32>> {
-        let takes_guidance =
-            signature.input(GUIDANCE).is_some() || signature.unused.contains(&GUIDANCE);
+    pub(super) fn classifier_free(&self, signature: &Signature) -> Result<Option<f32>> {
         let scale = match self.true_cfg {
             _ if !(self.guidance + self.true_cfg.unwrap_or(0.0)).is_finite() => {
                 return Err(Error::Request("the guidance must be finite".into()));
             }
-            scale if takes_guidance => scale,
+            scale if takes_guidance(signature) => scale,
             None => Some(self.guidance),
             Some(_) => {
                 return Err(Error::Request(
@@ -112,6 +110,15 @@ impl Denoiser {
     ///
     /// Classifier-free guidance runs the model a second time, with each input `negative_x` in place of `x`.
     pub fn denoise(&mut self, inputs: &Inputs, denoising: &Denoising) -> Result<Array> {
+        self.denoise_while(inputs, denoising, &|| true)
+    }
+
+    pub(super) fn denoise_while(
+        &mut self,
+        inputs: &Inputs,
+        denoising: &Denoising,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Array> {
         let (signature, mut tokens) = (self.runner.signature(VELOCITY, None)?, self.runner.tokens);
         let schedule = denoising.schedule(&self.runner.whole, &mut tokens)?;
         let scale = denoising.classifier_free(&signature)?;
@@ -156,6 +163,9 @@ impl Denoiser {
             self.shows_progress,
         );
         for index in 0..denoising.steps {
+            if !is_wanted() {
+                return Err(Error::Request("the picture is no longer wanted".into()));
+            }
             let samples = latents.chunks(latents.len() / batch);
             for (steps, latents) in steps.chunks_mut(passes.len()).zip(samples) {
                 let port = signature.input(LATENTS);
@@ -177,6 +187,11 @@ impl Denoiser {
             values: latents,
         })
     }
+}
+
+/// Whether the model has such an input, under any config.
+pub(super) fn takes_guidance(signature: &Signature) -> bool {
+    signature.input(GUIDANCE).is_some() || signature.unused.contains(&GUIDANCE)
 }
 
 /// The inputs of each run of the model in a step.

@@ -1,6 +1,9 @@
-//! Diffusion on top of the runner for dense batches: the sampling loop and its schedulers.
+//! Diffusion on top of the runner for dense batches: the sampling loop, its schedulers, and whole pipelines.
 
 mod denoise;
+mod parts;
+mod picture;
+mod pipeline;
 mod scheduler;
 mod trial;
 mod unipc;
@@ -13,6 +16,8 @@ use crate::front::summary::Summary;
 use crate::graph::Architecture;
 
 pub use self::denoise::Denoising;
+pub use self::picture::Picture;
+pub use self::pipeline::{Pipeline, PipelineConfig};
 pub use self::trial::Trial;
 pub(crate) use self::trial::sample_like;
 

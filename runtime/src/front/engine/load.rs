@@ -17,12 +17,11 @@ impl Engine {
         options: &Options,
     ) -> Result<Self> {
         let architecture = Architecture::serving(checkpoint.config(), architectures)?;
-        if architecture.is_dense() {
-            let cause = format!(
-                "{} is of the kind `{}`, which generates no text",
-                architecture.name, architecture.kind
-            );
-            return Err(Error::file(checkpoint.config().path(), cause));
+        architecture.expect_kind(checkpoint.config(), &["causal_lm"], "generates no text")?;
+        if options.role.is_headless && options.drafts > 0 {
+            return Err(Error::Request(
+                "a model that gives hidden states cannot draft".into(),
+            ));
         }
         let (executor, summary, groups) = start_ranks(checkpoint, architectures, options)?;
         let generation = checkpoint.generation_config();

@@ -21,6 +21,8 @@ pub struct Request {
     pub ignore_eos: bool,
     /// Whether events carry the logits of the prompt's tokens.
     pub logits: bool,
+    /// The first position that they are for.
+    pub(crate) logits_from: usize,
     /// Asks for the logprob of each new token, and for those of this many top tokens, at most 20.
     pub logprobs: Option<usize>,
     /// The same for the prompt's tokens, from the second on.
@@ -42,6 +44,7 @@ impl Request {
             stop: Vec::new(),
             ignore_eos: false,
             logits: false,
+            logits_from: 0,
             logprobs: None,
             prompt_logprobs: None,
             mask: None,

@@ -88,6 +88,7 @@ impl Sequence {
             stop,
             ignore_eos,
             logits,
+            logits_from,
             logprobs,
             prompt_logprobs,
             mask,
@@ -108,7 +109,7 @@ impl Sequence {
             snapshots: [0; 2],
             is_long: false,
             setbacks: 0,
-            owed: 0..if logits || prompt_logprobs.is_some() {
+            owed: logits_from..if logits || prompt_logprobs.is_some() {
                 prompt.len()
             } else {
                 0

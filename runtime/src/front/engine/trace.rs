@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Engine;
 use super::block_manager::{Allocation, Reach};
 use super::request::Request;
-use crate::core::{Error, Result};
+use crate::core::{Error, MAX_LOGIT_ROWS, Result};
 use crate::exec::{SequenceChunk, Step, answers};
 use crate::front::layer_outputs::{LayerOutput, layer_outputs};
 
@@ -20,17 +20,7 @@ impl Engine {
     /// than in other steps.
     #[doc(hidden)]
     pub fn trace_layers(&mut self, tokens: &[u32]) -> Result<Vec<LayerOutput>> {
-        let starts = (0..tokens.len()).step_by(TRACED_TOKENS);
-        let chunks = starts.map(|start| start..tokens.len().min(start + TRACED_TOKENS));
-        let mut chunks = self.run_alone(tokens, chunks, true)?.into_iter();
-        let mut outputs = chunks.next().unwrap_or_default();
-        for chunk in chunks {
-            outputs
-                .iter_mut()
-                .zip(chunk)
-                .for_each(|(all, more)| all.values.extend(more.values));
-        }
-        Ok(outputs)
+        self.trace_in_chunks(tokens, TRACED_TOKENS, None)
     }
 
     /// [`Self::trace_layers`], then the logits of a plain prefill and of each of some decode steps.
@@ -42,11 +32,41 @@ impl Engine {
         let names = decoded.clone().map(|at| format!("logits of position {at}"));
         let names = once("logits of the prompt".into()).chain(names);
         let chunks = once(0..prompt).chain(decoded.map(|at| at..at + 1));
-        for (name, mut chunk) in names.zip(self.run_alone(tokens, chunks, false)?) {
+        for (name, mut chunk) in names.zip(self.run_alone(tokens, chunks, false, None)?) {
             outputs.push(LayerOutput {
                 name,
                 ..chunk.remove(0)
             });
+        }
+        Ok(outputs)
+    }
+
+    /// The output of the role's layers for a sequence that is padded from the position `padding` on.
+    pub(crate) fn trace_padded(
+        &mut self,
+        tokens: &[u32],
+        padding: usize,
+    ) -> Result<Vec<LayerOutput>> {
+        let limits = self.scheduler.limits;
+        self.trace_in_chunks(tokens, limits.tokens.min(MAX_LOGIT_ROWS), Some(padding))
+    }
+
+    fn trace_in_chunks(
+        &mut self,
+        tokens: &[u32],
+        most: usize,
+        padding: Option<usize>,
+    ) -> Result<Vec<LayerOutput>> {
+        let chunks = (0..tokens.len())
+            .step_by(most)
+            .map(|start| start..tokens.len().min(start + most));
+        let mut chunks = self.run_alone(tokens, chunks, true, padding)?.into_iter();
+        let mut outputs = chunks.next().unwrap_or_default();
+        for chunk in chunks {
+            outputs
+                .iter_mut()
+                .zip(chunk)
+                .for_each(|(all, more)| all.values.extend(more.values));
         }
         Ok(outputs)
     }
@@ -57,6 +77,7 @@ impl Engine {
         tokens: &[u32],
         chunks: impl Iterator<Item = Range<usize>>,
         traced: bool,
+        padding: Option<usize>,
     ) -> Result<Vec<Vec<LayerOutput>>> {
         if !self.is_idle() {
             return Err(Error::Request("only an idle engine can trace".into()));
@@ -73,7 +94,7 @@ impl Engine {
             if !block_manager.extend(&mut allocation, Reach::to(positions.end)) {
                 return Err(no_room());
             }
-            self.run_chunk(tokens, positions, &allocation, traced)
+            self.run_chunk(tokens, positions, &allocation, traced, padding)
         };
         let outputs = chunks.map(run).collect();
         self.scheduler.block_managers[0].release(allocation);
@@ -86,6 +107,7 @@ impl Engine {
         positions: Range<usize>,
         allocation: &Allocation,
         traced: bool,
+        padding: Option<usize>,
     ) -> Result<Vec<LayerOutput>> {
         let rows = positions.len();
         let chunk = SequenceChunk {
@@ -94,11 +116,13 @@ impl Engine {
             slot: allocation.slot as usize,
             tokens: tokens[positions].to_vec(),
             logits: true,
+            is_long: tokens.len() > self.scheduler.rules.short_context,
             ..SequenceChunk::default()
         };
         let step = Step {
             chunks: vec![chunk],
             traced,
+            padding,
             ..Step::default()
         };
         self.executor.start(&step)?;

@@ -22,7 +22,7 @@ impl Job {
     ) -> Result<(Self, Vec<Program>)> {
         let device = options.check(has_gpu)?;
         let whole = Program::whole(checkpoint, architectures, options)?;
-        let checkpoint = &bind(checkpoint, &whole, &options.adapters)?;
+        let checkpoint = &bind(checkpoint, &whole, options)?;
         let mut programs = Program::for_ranks(checkpoint, architectures, options)?;
         if let Some(rank) = options.only_rank {
             programs = vec![programs.swap_remove(rank)];

@@ -41,6 +41,7 @@ impl<'a> Trial<'a> {
                 quantization: Quantization::new(checkpoint, &Options::default(), Dtype::F32)?
                     .into(),
                 drafts: false,
+                role: Default::default(),
                 last_pass: None,
             };
             let outline = program.outline()?;

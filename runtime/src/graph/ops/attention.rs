@@ -399,6 +399,7 @@ impl Recorder {
                 ));
             }
         }
+        let shaping = self.hiding_padding(shaping, &axes);
         *axes.last_mut().expect("a row has an axis") = values;
         let (keys, softmax) = (Keys::Paged(cache), softmax.checked()?);
         let q = self.narrow_matrix(q)?;

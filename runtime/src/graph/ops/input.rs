@@ -33,6 +33,8 @@ pub(crate) enum InputSource {
     Input(&'static str, usize),
     Constant(Vec<f32>),
     Packing(PackingFact),
+    /// The position of the first token that only pads a language model's sequence.
+    PaddingStart,
 }
 
 impl Operation for HostInput {
@@ -147,7 +149,7 @@ impl Recorder {
         self.given_by_host(InputSource::Constant(values), axes)
     }
 
-    pub(super) fn given_by_host(&self, source: InputSource, axes: &[Axis]) -> Tensor {
+    pub(in crate::graph) fn given_by_host(&self, source: InputSource, axes: &[Axis]) -> Tensor {
         let (tensor, out) = self.allocate(axes, Dtype::F32);
         self.push(Op::HostInput(HostInput { source, out }));
         tensor

@@ -149,6 +149,7 @@ impl Recorder {
             return Err(mismatch("a linear layer", from, wanted));
         }
 
+        self.note_matmul(x);
         let x = self.narrow_matrix(x)?;
         let weight = self.layer_weights(layers.map(|layer| &layer.weight), role);
         // The bias is one more term of the sum, so only one of the ranks that share the sum adds it.

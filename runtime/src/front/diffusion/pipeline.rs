@@ -1,0 +1,441 @@
+//! From a prompt to a picture: text encoders, the sampling loop, and the VAE's decoder.
+
+use std::iter::{empty, once};
+use std::path::PathBuf;
+
+use super::denoise::{GUIDANCE, LATENTS, NEGATIVE, takes_guidance};
+use super::parts::{Loaded, Residents, Source};
+use super::{Denoising, Picture, VELOCITY};
+use crate::checkpoint::pipeline::{Conditioning, Padded, Wiring};
+use crate::checkpoint::text::{Tokenizer, check_text};
+use crate::checkpoint::{Checkpoint, ConfigFile};
+use crate::core::mapping::Mapping;
+use crate::core::{AdaptedPart, Device, Error, Options, Result};
+use crate::cuda::has_gpu;
+use crate::front::dense::{Array, INPUT_IDS, Inputs, Signature};
+use crate::front::load::Checked;
+use crate::front::ranks::launched_rank;
+use crate::graph::model::Tokens;
+use crate::graph::ops::{Keys, Op};
+use crate::graph::{Architecture, Program, is_path_of};
+
+const MOST_SIDE: usize = 4096;
+const MOST_PIXELS: usize = 1 << 23;
+/// Their places among the parts. The text encoders follow.
+const TRANSFORMER: usize = 0;
+const VAE: usize = 1;
+const VAE_FOLDER: &str = "vae";
+const DECODE: &str = "decode";
+
+/// All that is known of a pipeline without its weights.
+#[derive(Clone)]
+pub struct PipelineConfig {
+    index: ConfigFile,
+    wiring: Wiring,
+    /// One for each of the wiring's inputs.
+    tokenizers: Vec<Tokenizer>,
+    /// On one rank.
+    transformer: Program,
+}
+
+impl PipelineConfig {
+    /// `checkpoint` is the pipeline's transformer. Of a model on the hub, only the small files are downloaded.
+    pub fn open(checkpoint: &Checkpoint, architectures: &[&Architecture]) -> Result<Self> {
+        let expect = |part: &Checkpoint, kinds: &[&str], complaint| {
+            Architecture::serving(part.config(), architectures)?.expect_kind(
+                part.config(),
+                kinds,
+                complaint,
+            )?;
+            Architecture::check_config(part, architectures)
+        };
+        expect(checkpoint, &["diffusion"], "makes no pictures")?;
+        let ((index, wiring), mut tokenizers) = (checkpoint.wiring()?, Vec::new());
+        expect(
+            &checkpoint.part(&index, VAE_FOLDER, false)?,
+            &["vae"],
+            "decodes no latents",
+        )?;
+        for input in wiring.inputs.values() {
+            let encoder = checkpoint.part(&index, &input.encoder, false)?;
+            match input.layers.is_empty() {
+                true => expect(&encoder, &["encoder"], "has no results for a pipeline")?,
+                false => expect(&encoder, &["causal_lm"], "gives no `layers`")?,
+            }
+            for (key, &least) in &input.at_least {
+                encoder.config().ensure(
+                    encoder.config().get(key)?.is_none_or(|it: i64| it >= least),
+                    &format!("{key} >= {least}"),
+                )?;
+            }
+            tokenizers.push(checkpoint.part_tokenizer(&index, &input.tokenizer)?);
+        }
+        let transformer =
+            Program::for_ranks(checkpoint, architectures, &Options::default())?.remove(0);
+        Ok(Self {
+            index,
+            wiring,
+            tokenizers,
+            transformer,
+        })
+    }
+
+    /// The steps, guidance and size that diffusers has for this pipeline.
+    pub fn defaults(&self) -> Denoising {
+        let Wiring {
+            steps,
+            guidance,
+            size,
+            ..
+        } = self.wiring;
+        Denoising {
+            guidance,
+            ..Denoising::new(steps, size, size)
+        }
+    }
+
+    /// Refuses what [`Pipeline::generate`] would: a side over 4,096, more than 2^23 pixels, or a prompt over 1 MiB.
+    pub fn check(&self, prompt: &str, denoising: &Denoising) -> Result<()> {
+        let Denoising {
+            height,
+            width,
+            frames,
+            ..
+        } = *denoising;
+        if height.max(width) > MOST_SIDE || height * width > MOST_PIXELS || frames != 1 {
+            return Err(Error::Request(format!(
+                "a picture is one frame with sides of at most {MOST_SIDE} and at most {MOST_PIXELS} pixels, not {width} x {height}"
+            )));
+        }
+        check_text(prompt)?;
+        self.lengths(denoising)?;
+        self.guided(denoising).map(drop)
+    }
+
+    fn lengths(&self, denoising: &Denoising) -> Result<Tokens> {
+        let mut tokens = self.transformer.tokens.unwrap_or_default();
+        denoising
+            .schedule(&self.transformer, &mut tokens)
+            .map(|_| tokens)
+    }
+
+    /// What the pipeline makes of its guidance, and whether that needs the empty prompt too.
+    fn guided(&self, denoising: &Denoising) -> Result<(Denoising, bool)> {
+        let (signature, mut denoising) = (
+            Signature::of(&self.transformer, VELOCITY, None)?,
+            *denoising,
+        );
+        if self.wiring.classifier_free {
+            if signature.input(GUIDANCE).is_some() {
+                return Err(Error::file(
+                    self.index.path(),
+                    "this pipeline gives no guidance to its transformer, which needs it",
+                ));
+            }
+            if self.index.is_set("is_distilled") {
+                denoising.guidance = denoising.guidance.min(1.0);
+            }
+            denoising.true_cfg = takes_guidance(&signature).then_some(denoising.guidance);
+        }
+        Ok((denoising, denoising.classifier_free(&signature)?.is_some()))
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = ((&String, &Conditioning), &Tokenizer)> {
+        self.wiring.inputs.iter().zip(&self.tokenizers)
+    }
+}
+
+/// A diffusers pipeline that makes pictures from text.
+pub struct Pipeline {
+    config: PipelineConfig,
+    sources: Vec<Source>,
+    residents: Residents<Loaded>,
+}
+
+impl Pipeline {
+    /// Downloads and checks the parts beside `checkpoint`, the pipeline's transformer. Each is loaded when the
+    /// first picture needs it, which may be that of the warm-up. They take turns on a device that cannot hold them all.
+    ///
+    /// The options are the transformer's. The others share its type, and text encoders its `tp` and `pp` if they can.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        architectures: &[&Architecture],
+        options: &Options,
+    ) -> Result<Self> {
+        let source = |checkpoint: Checkpoint, options| {
+            let architecture = Architecture::serving(checkpoint.config(), architectures)?.clone();
+            Ok::<_, Error>(Source {
+                checkpoint,
+                architecture,
+                options,
+            })
+        };
+        let (config, launched) = (
+            PipelineConfig::open(checkpoint, architectures)?,
+            launched_rank()?,
+        );
+        let mut own = options.clone();
+        let prefixes = config
+            .inputs()
+            .flat_map(|((_, input), _)| input.adapter_prefixes.clone());
+        own.role.adapted = AdaptedPart::Beside(prefixes.collect());
+        let mut sources = vec![source(checkpoint.clone(), own)?];
+        let mut residents = Residents::new(2 + config.tokenizers.len());
+        // A launcher's other processes run only the transformer, and wait for it from the start.
+        if launched.is_some() && options.mapping.world() > 1 {
+            (residents.loaded[TRANSFORMER], residents.pinned) =
+                (Some(sources[TRANSFORMER].load()?), Some(TRANSFORMER));
+        }
+
+        let dtype = options.dtype.or(Some(config.transformer.dtype));
+        let on = |mapping: Mapping| Options {
+            devices: options
+                .devices
+                .iter()
+                .take(mapping.world())
+                .copied()
+                .collect(),
+            mapping,
+            dtype,
+            quantize: None,
+            adapters: Vec::new(),
+            max_batch: 1,
+            warm_up: false,
+            prefix_caching: false,
+            ..options.clone()
+        };
+        sources.push(source(
+            checkpoint.part(&config.index, VAE_FOLDER, true)?,
+            on(Mapping::default()),
+        )?);
+        for ((_, input), tokenizer) in config.inputs() {
+            let (
+                encoder,
+                Mapping {
+                    tp,
+                    pp,
+                    pp_boundary,
+                    ..
+                },
+            ) = (
+                checkpoint.part(&config.index, &input.encoder, true)?,
+                &options.mapping,
+            );
+            let mut own = on(Mapping {
+                tp: *tp,
+                pp: *pp,
+                pp_boundary: *pp_boundary,
+                ..Mapping::default()
+            });
+            if launched.is_some() || Program::for_ranks(&encoder, architectures, &own).is_err() {
+                own = on(Mapping::default());
+            }
+            if !input.adapter_prefixes.is_empty() {
+                (own.adapters, own.role.adapted) = (
+                    options.adapters.clone(),
+                    AdaptedPart::Under(input.adapter_prefixes.clone()),
+                );
+            }
+            (own.role.is_headless, own.role.traced_layers) = (true, input.layers.clone());
+            own.max_length = Some(input.length(tokenizer)?);
+            sources.push(source(encoder, own)?);
+        }
+        sources.iter().try_for_each(check)?;
+        let (first, mut pipeline) = (
+            Denoising {
+                steps: 1,
+                ..config.defaults()
+            },
+            Self {
+                config,
+                sources,
+                residents,
+            },
+        );
+        if options.warm_up && options.check(has_gpu)? == Device::Cuda {
+            pipeline.generate("", &first, None)?;
+        }
+        Ok(pipeline)
+    }
+
+    /// Its defaults and limits.
+    pub fn config(&self) -> &PipelineConfig {
+        &self.config
+    }
+
+    /// As [`Checkpoint::files`], for all its parts.
+    #[doc(hidden)]
+    pub fn files(&self) -> Vec<PathBuf> {
+        let tokenizers = self.config.tokenizers.iter().flat_map(Tokenizer::files);
+        self.sources
+            .iter()
+            .flat_map(|it| it.checkpoint.files(empty()))
+            .chain(tokenizers)
+            .collect()
+    }
+
+    /// Fails if a rank has failed, as [`crate::Engine::check`] does.
+    pub fn check(&self) -> Result<()> {
+        self.residents
+            .loaded
+            .iter()
+            .flatten()
+            .try_for_each(|model| match model {
+                Loaded::Dense(runner) => runner.executor.check(),
+                Loaded::Diffusion(denoiser) => denoiser.runner.executor.check(),
+                Loaded::Language(engine) => engine.check(),
+            })
+    }
+
+    /// Starts from `latents`, laid out as the pipeline's argument of that name, or else from the seed's noise.
+    pub fn generate(
+        &mut self,
+        prompt: &str,
+        denoising: &Denoising,
+        latents: Option<&Array>,
+    ) -> Result<Picture> {
+        self.generate_while(prompt, denoising, latents, &|| true)
+    }
+
+    /// The same, but it fails before any step at which the picture is no longer wanted.
+    pub fn generate_while(
+        &mut self,
+        prompt: &str,
+        denoising: &Denoising,
+        latents: Option<&Array>,
+        is_wanted: &dyn Fn() -> bool,
+    ) -> Result<Picture> {
+        let Self {
+            config,
+            sources,
+            residents,
+        } = self;
+        config.check(prompt, denoising)?;
+        let ((denoising, has_negative), tokens) =
+            (config.guided(denoising)?, config.lengths(denoising)?);
+        let signature = Signature::of(&config.transformer, VELOCITY, None)?;
+        if let Some((port, latents)) = signature.input(LATENTS).zip(latents)
+            && port.measure(latents, &mut tokens.clone())? > 1
+        {
+            return Err(Error::Request(format!(
+                "`{LATENTS}` has several samples, but a picture starts from one"
+            )));
+        }
+
+        let mut inputs =
+            Inputs::from_iter(latents.map(|latents| (LATENTS.into(), latents.clone())));
+        for (((name, input), tokenizer), part) in config.inputs().zip(VAE + 1..) {
+            for (prefix, text) in once(("", prompt)).chain(has_negative.then_some((NEGATIVE, ""))) {
+                let padded = input.encode(tokenizer, text)?;
+                let encoded = residents.run(
+                    part,
+                    || sources[part].load(),
+                    |model| encode(model, input, &padded),
+                )?;
+                inputs.insert(format!("{prefix}{name}"), encoded);
+            }
+        }
+        let mut latents = residents.run(
+            TRANSFORMER,
+            || sources[TRANSFORMER].load(),
+            |model| match model {
+                Loaded::Diffusion(denoiser) => {
+                    denoiser.denoise_while(&inputs, &denoising, is_wanted)
+                }
+                _ => unreachable!("its kind has been checked"),
+            },
+        )?;
+
+        // The VAE needs a grid's sides.
+        if let [axis] = Vec::from_iter(signature.result().token_axes())[..]
+            && latents.shape.len() == 3
+            && let sides @ [_, ..] = tokens.sides(axis)
+        {
+            latents
+                .shape
+                .splice(1..2, sides.iter().map(|side| tokens.length(side)));
+        }
+        let inputs = Inputs::from([(LATENTS.into(), latents)]);
+        let sample = residents.run(
+            VAE,
+            || sources[VAE].load(),
+            |model| result(model, DECODE, &inputs, None),
+        )?;
+        Picture::of(sample)
+    }
+}
+
+/// So that a fault in the last part shows before the first has run.
+fn check(
+    Source {
+        checkpoint,
+        architecture,
+        options,
+    }: &Source,
+) -> Result<()> {
+    let outlines = Checked::new(checkpoint, &[architecture], options)?.outlines;
+    let is_latent =
+        |op: &Op| matches!(op, Op::Attend(attend) if !matches!(attend.keys, Keys::Paged(_)));
+    if !architecture.is_dense()
+        && outlines
+            .iter()
+            .any(|it| !it.states.is_empty() || it.ops.iter().any(is_latent))
+    {
+        return Err(Error::file(
+            checkpoint.config().path(),
+            "padding is not implemented for MLA, convolutions and scans",
+        ));
+    }
+    Ok(())
+}
+
+fn encode(
+    model: &mut Loaded,
+    input: &Conditioning,
+    Padded(tokens, padding): &Padded,
+) -> Result<Array> {
+    let Loaded::Language(engine) = model else {
+        let ids = Array {
+            shape: vec![1, tokens.len()],
+            values: tokens.iter().map(|&id| id as f32).collect(),
+        };
+        return result(
+            model,
+            "forward",
+            &Inputs::from([(INPUT_IDS.into(), ids)]),
+            input.result.as_deref(),
+        );
+    };
+    let outputs = engine.trace_padded(tokens, *padding)?;
+    let find = |end: &String| {
+        let found = outputs.iter().find(|output| is_path_of(&output.name, end));
+        found.ok_or_else(|| Error::Model(format!("`{}` has no layer `{end}`", input.encoder)))
+    };
+    let layers: Vec<_> = input.layers.iter().map(find).collect::<Result<_>>()?;
+    let row = |token: usize| {
+        layers
+            .iter()
+            .flat_map(move |layer| &layer.values[token * layer.width..][..layer.width])
+    };
+    let values = Vec::from_iter((0..tokens.len()).flat_map(row).copied());
+    engine.summary().check_finite(&values)?;
+    Ok(Array {
+        shape: vec![1, tokens.len(), values.len() / tokens.len()],
+        values,
+    })
+}
+
+/// The result of that `name`, or the one that the entry declares.
+fn result(model: &mut Loaded, entry: &str, inputs: &Inputs, name: Option<&str>) -> Result<Array> {
+    let Loaded::Dense(runner) = model else {
+        unreachable!("its kind has been checked")
+    };
+    let name = name.unwrap_or(runner.signature(entry, None)?.result().name);
+    let found = runner.run(entry, inputs)?.remove(name);
+    found.ok_or_else(|| {
+        Error::file(
+            runner.checkpoint.config().path(),
+            format!("the model has no result `{name}`"),
+        )
+    })
+}
