@@ -10,7 +10,7 @@ use super::Command;
 
 const NAME: &str = "shardwright";
 /// Each is shown by its own subcommand, and the first few by the command itself.
-const EXAMPLES: [&str; 26] = [
+const EXAMPLES: [&str; 29] = [
     "generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt 'Why is the sky blue?'",
     "serve HuggingFaceTB/SmolLM2-135M-Instruct",
     "plan ./llama-70b --gpus 8 --memory 80GiB",
@@ -18,6 +18,9 @@ const EXAMPLES: [&str; 26] = [
     "generate ./llama-70b --tp 3 --pp 2 --prompt 'Once upon a time' --top-p 0.9",
     "generate Qwen/Qwen3-0.6B --system 'Be brief.' --prompt-file question.txt --stop '###'",
     "generate ./checkpoint --model my.model --prompt Hello",
+    "generate black-forest-labs/FLUX.1-dev --prompt 'A fox in the snow' --output fox.png --seed 1",
+    "embed sentence-transformers/all-MiniLM-L6-v2 --prompt 'A fox' --prompt 'A heron'",
+    "embed ./checkpoint --prompt-file lines.txt",
     "chat HuggingFaceTB/SmolLM2-135M-Instruct --system 'Be brief.'",
     "serve ./llama-70b --tp 8 --host 0.0.0.0 --api-key KEY --served-model-name llama",
     "forward ./checkpoint --inputs ids.safetensors --output logits.safetensors --dtype f32",

@@ -43,7 +43,10 @@ fn a_seed_repeats_its_draws() {
 #[test]
 fn a_config_that_cannot_work_names_the_cause() {
     let cases = [
-        (json!({"model_type": "bert"}), ["config.json", "\"bert\""]),
+        (
+            json!({"model_type": "whisper"}),
+            ["config.json", "\"whisper\""],
+        ),
         (
             json!({"rope_scaling": {"type": "spiral"}}),
             ["config.json", "spiral"],
@@ -252,7 +255,7 @@ fn check_and_emit_read_model_files() {
 #[test]
 fn doctor_and_cuda_agree_on_what_is_missing() {
     let report = stdout(Command::new(env!("CARGO_BIN_EXE_shardwright")).arg("doctor"));
-    for subject in ["models: bloom", "driver: ", "NVRTC: ", "cuBLASLt: "] {
+    for subject in ["models: bert", "driver: ", "NVRTC: ", "cuBLASLt: "] {
         assert!(report.contains(subject), "{report}");
     }
     if let Some(missing) = report

@@ -3,6 +3,7 @@
 //! `cargo test --test cuda -- --ignored` runs these on a GPU. `compiles` needs only NVRTC.
 
 mod diffusion;
+mod encoders;
 mod experts;
 mod four_bit;
 mod logit_rows;

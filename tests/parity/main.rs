@@ -3,8 +3,11 @@
 mod adapters;
 mod diffusion;
 mod edits;
+mod embeddings;
+mod encoders;
 mod generation;
 mod integers;
+mod pictures;
 mod quantized;
 mod text;
 mod tutorial;

@@ -36,12 +36,12 @@ fn the_files_beside_a_tokenizer_change_it_as_in_transformers() {
             |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
         write("model.safetensors", "\x02\0\0\0\0\0\0\0{}");
         write("chat_template.jinja", all["template"].as_str().unwrap());
-        write(
-            "tokenizer.json",
-            &all["stored"][case["kind"].as_str().unwrap()].to_string(),
-        );
-        for (name, contents) in case["files"].as_object().unwrap() {
-            write(name, &contents.to_string());
+        let files = [
+            &all["stored"][case["kind"].as_str().unwrap()],
+            &case["files"],
+        ];
+        for (name, contents) in files.iter().flat_map(|it| it.as_object().unwrap()) {
+            write(name, contents.as_str().unwrap_or(&contents.to_string()));
         }
         let checkpoint = Checkpoint::open(folder.path().to_str().unwrap()).unwrap();
         let found = outcome(&checkpoint, all["texts"].as_array().unwrap());

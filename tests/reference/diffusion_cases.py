@@ -19,6 +19,8 @@ class DiffusionCase:
     variants: dict[str, Keys] = field(default_factory=dict)
     # For PEFT's `LoraConfig`.
     lora: Keys = field(default_factory=dict)
+    # An earlier case with the same config, whose files this one links to.
+    weights_of: str = ""
 
 
 FLUX = dict(
@@ -96,6 +98,7 @@ CASES = {
             terminal=dict(DYNAMIC, shift_terminal=0.02),
             unipc=dict(UNIPC, use_dynamic_shifting=True),
         ),
+        weights_of="flux-lora",
     ),
     "flux-negative": DiffusionCase(
         "No embedded guidance, a fixed shift, classifier-free guidance",
@@ -115,6 +118,7 @@ CASES = {
         dict(text=9),
         DYNAMIC,
         IMAGE,
+        weights_of="flux2",
     ),
     "wan-t2v": DiffusionCase(
         "Norms across heads, patches that span frames, cross attention",
@@ -145,5 +149,6 @@ CASES = {
         dict(text=512, negative=512, image=5),
         UNIPC,
         dict(VIDEO, steps=3),
+        weights_of="wan-i2v",
     ),
 }

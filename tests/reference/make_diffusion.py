@@ -69,6 +69,11 @@ def instance(config: Keys) -> Any:
 
 
 def write_model(case: DiffusionCase, folder: Path, seed: str) -> None:
+    if case.weights_of:
+        folder.mkdir(parents=True)
+        for name in ("config.json", "diffusion_pytorch_model.safetensors"):
+            (folder / name).symlink_to(Path("../..", case.weights_of, name))
+        return
     model = instance(case.config)
     randomise(model, seed)
     model.to(torch.bfloat16).save_pretrained(folder)

@@ -19,6 +19,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         "deepseek_v3",
         "flux",
         "flux2",
+        "xlm_roberta",
+        "flux2_vae",
         "wan",
         "gemma4",
         "bloom",

@@ -119,7 +119,7 @@ impl Checker<'_> {
             let help = "a file sees only its own names, and those that it imports";
             error.related(span, "another file declares it").help(help)
         } else if is_among("tokens seq seq_len") && self.is_dense() {
-            error.help("a `diffusion` model has `batch`, and declares its token axes: `axis image`")
+            error.help("only a `causal_lm` has `tokens`; this model has `batch`, and declares its token axes: `axis text`")
         } else if let Some((_, help)) = FOREIGN.iter().find(|(words, _)| is_among(words)) {
             error.help(*help)
         } else {

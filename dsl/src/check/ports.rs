@@ -25,8 +25,10 @@ impl Checker<'_> {
         ) = (self.definitions[n], self.model.preset);
         let (Name { text, span }, first) = (&definition.name, entries[0].name);
         if definition.generics.len() + definition.settings.len() + definition.inputs.len() > 0 {
-            let error =
-                Diagnostic::new(*span, format!("a `{kind}` model's own block takes nothing"));
+            let error = Diagnostic::new(
+                *span,
+                format!("the block of this `{kind}` model takes nothing"),
+            );
             return self.fail(error.help(format!(
                 "write `block {text} {{ .. }}`, with an `entry {first}` in it"
             )));

@@ -251,6 +251,8 @@ impl Cuda {
     fn grow_arena(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.state.arena.bytes {
             self.plans.clear();
+            // The old one goes first, since the two may not fit together.
+            self.state.arena = Memory::zeroed(&self.gpu, 0)?;
             self.state.arena = Memory::zeroed(&self.gpu, bytes)?;
             self.state.addresses.arena = self.state.arena.address;
         }

@@ -70,7 +70,7 @@ enum Job {
     Mixed,
     /// Many requests from start to end, with the time to first token and between tokens
     Throughput,
-    /// One run of a diffusion model for each sample, as `denoise` makes them
+    /// One run of a diffusion model, a VAE or an encoder, for each sample
     Step,
 }
 

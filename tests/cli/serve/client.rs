@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -83,7 +84,7 @@ pub fn scripted(template: &str, replies: &[(&str, &str)]) -> TempDir {
     folder
 }
 
-pub fn serve(folder: &TempDir, flags: &str) -> Command {
+pub fn serve(folder: impl AsRef<Path>, flags: &str) -> Command {
     let mut command = shardwright(
         "serve",
         folder,
@@ -167,7 +168,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(folder: &TempDir, flags: &str) -> Self {
+    pub fn new(folder: impl AsRef<Path>, flags: &str) -> Self {
         Self::start(&mut serve(folder, flags))
     }
 

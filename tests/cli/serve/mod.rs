@@ -4,6 +4,8 @@
 mod chat;
 mod client;
 mod completions;
+mod embeddings;
+mod images;
 mod load;
 mod operations;
 mod refusals;

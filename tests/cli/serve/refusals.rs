@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::client::*;
 use crate::assert_fails;
 
-fn assert_error((status, body): (u16, String), expected: u16, cause: &str) {
+pub fn assert_error((status, body): (u16, String), expected: u16, cause: &str) {
     let error = &serde_json::from_str::<Value>(&body).unwrap_or_else(|_| panic!("{body}"))["error"];
     assert_eq!(
         Vec::from_iter(error.as_object().unwrap().keys()),
@@ -187,7 +187,7 @@ fn a_bad_request_gets_its_error_before_any_stream() {
             200
         );
     }
-    assert_error(server.get("/v1/embeddings", &[]), 404, "/v1/embeddings");
+    assert_error(server.get("/v1/responses", &[]), 404, "/v1/responses");
     assert_error(
         server.try_post("/detokenize", &json!({"tokens": [256]})),
         400,

@@ -560,7 +560,67 @@ fn not_implemented() {
         [
             body("weight w: f32[dim, hidden]\n    @schedule linear(x, w)"),
             items("axis batch\n@shard(ep) axis expert = n"),
-            body("x").replace("causal_lm", "encoder"),
+            body("x").replace("causal_lm", "seq2seq"),
+        ],
+    );
+}
+
+#[test]
+fn encoders_and_grids() {
+    let model = |kind: &str, axes: &str, inputs: &str, body: &str| {
+        let result = if kind == "vae" { "grid" } else { "text" };
+        format!(
+            "model M: {kind} for \"m\"
+import sizes.{{hidden, vocab}}
+{axes}
+block M {{
+    layer embed: Embedding[vocab, hidden]
+    entry forward({inputs}) -> [batch, {result}, hidden] {{
+        {body}
+    }}
+}}"
+        )
+    };
+    let (ids, grid) = (
+        "input_ids: [batch, text]",
+        "axis row, column\naxis grid = (row, column)",
+    );
+    let encoder = |body: &str| {
+        model(
+            "encoder",
+            "axis text",
+            ids,
+            &format!("let x = embed(input_ids)\n        {body}"),
+        )
+    };
+    let vae = |more: &str, body| {
+        model(
+            "vae",
+            &format!("{grid}\n{more}"),
+            "x: [batch, grid, hidden]",
+            body,
+        )
+    };
+    check(
+        "encoders_and_grids",
+        [
+            model("encoder", "axis text", "ids: [batch, text]", "embed(ids)"),
+            model("encoder", "@shard(sp) axis text", ids, "embed(input_ids)"),
+            model(
+                "encoder",
+                "axis text\nconfig { has: stored }",
+                ids,
+                "embed(input_ids)",
+            ),
+            encoder("output(x)\n        x"),
+            encoder("output(all: position(hidden))\n        x"),
+            encoder("for i in 0..2 { output(each: x) }\n        x"),
+            encoder("x - sum(x, batch)"),
+            encoder("embed(x)"),
+            encoder("layer conv: Conv2d[hidden -> hidden](3)\n        conv(x)"),
+            vae("", "layer conv: Conv2d[hidden](3)\n        conv(x)"),
+            vae("", "upsample(x, grid)"),
+            vae("axis finer = 1 * row", "x"),
         ],
     );
 }

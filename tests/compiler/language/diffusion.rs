@@ -15,7 +15,7 @@ fn load(keys: &str, mapping: Mapping) -> Denoiser {
     Denoiser::load(&checkpoint, &[&canvas::ARCHITECTURE], &options).unwrap()
 }
 
-fn assert_close(found: &[f32], wanted: &[f32]) {
+pub fn assert_close(found: &[f32], wanted: &[f32]) {
     assert_eq!(found.len(), wanted.len());
     let largest = wanted
         .iter()

@@ -3,6 +3,7 @@
 mod chains;
 mod decoders;
 mod diffusion;
+mod encoders;
 mod experts;
 mod externs;
 mod scans;
@@ -22,8 +23,10 @@ macro_rules! models {
 
 models! {
     auto: "../../models/auto.model",
+    banded: "../../models/banded.model",
     canvas: "../../models/canvas.model",
     dense: "../../models/dense.model",
+    grid: "../../models/grid.model",
     maths: "../../models/maths.model",
     names: "../../models/names.model",
     nested: "../../models/nested.model",

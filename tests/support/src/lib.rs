@@ -9,7 +9,7 @@ use std::process::{Command, Output};
 
 use safetensors::SafeTensors;
 use serde_json::Value;
-use shardwright::{Engine, Event, Options, Request};
+use shardwright::{Array, Engine, Event, Inputs, Options, Request};
 
 pub fn reference(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -136,4 +136,36 @@ pub fn in_own_process<F: FnOnce()>(test: F) {
         output.status.success() && report.contains("1 passed"),
         "{report}"
     );
+}
+
+/// An encoder's inputs for sequences of these lengths, with ids below 23 that depend on the length.
+pub fn padded_ids(lengths: &[usize]) -> Inputs {
+    let width = lengths.iter().copied().max().unwrap_or(0);
+    let array = |value: fn(usize, usize) -> usize| Array {
+        shape: vec![lengths.len(), width],
+        values: lengths
+            .iter()
+            .flat_map(|&length| (0..width).map(move |at| value(length, at) as f32))
+            .collect(),
+    };
+    Inputs::from([
+        (
+            "input_ids".into(),
+            array(|length, at| (7 * at + length) % 23),
+        ),
+        (
+            "attention_mask".into(),
+            array(|length, at| (at < length).into()),
+        ),
+    ])
+}
+
+/// Values from -1 to 1 with no short period.
+pub fn waves(shape: &[usize]) -> Array {
+    Array {
+        shape: shape.into(),
+        values: (0..shape.iter().product())
+            .map(|at: usize| (at as f32).sin())
+            .collect(),
+    }
 }

@@ -267,6 +267,57 @@ fn of_a_pipeline_only_the_transformer_and_the_scheduler_are_downloaded() {
 }
 
 #[test]
+fn a_part_of_a_pipeline_brings_its_older_vocabulary_only_if_it_has_no_other() {
+    let files = [
+        ("transformer/config.json", "{}"),
+        ("tokenizer/vocab.json", "{}"),
+        ("tokenizer/merges.txt", ""),
+        ("tokenizer_2/tokenizer.json", "{}"),
+        ("tokenizer_2/vocab.json", "unwanted"),
+        ("vae/config.json", "{}"),
+        ("vae/diffusion_pytorch_model.safetensors", "0123456789"),
+        ("ae.safetensors", "unwanted"),
+    ];
+    let (mock, id) = (Mock::serve(&files), ModelId::parse("owner/model").unwrap());
+    let hub = mock.hub(&[]);
+    let part = |name| hub.snapshot(&id).unwrap().of_part(name);
+    for name in ["transformer", "tokenizer", "tokenizer_2", "vae"] {
+        part(name).fetch_settings().unwrap();
+    }
+    part("vae")
+        .fetch_weights(&ConfigFile::empty("config.json".as_ref()))
+        .unwrap();
+    for (name, text) in files {
+        assert_eq!(
+            mock.cached("snapshots/c0ffee").join(name).exists(),
+            text != "unwanted",
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn the_modules_of_sentence_transformers_are_downloaded() {
+    let modules = [
+        ("modules.json", "[]"),
+        ("sentence_bert_config.json", "{}"),
+        ("1_Pooling/config.json", "{}"),
+        ("2_Dense/model.safetensors", "0123"),
+        ("2_Dense/pytorch_model.bin", "unwanted"),
+        ("onnx/config.json", "unwanted"),
+    ];
+    let mock = Mock::serve(&[PLAIN, &modules].concat());
+    let checkpoint = mock.open("owner/model", &[]).unwrap();
+    for (name, text) in modules {
+        assert_eq!(
+            checkpoint.folder().join(name).exists(),
+            text != "unwanted",
+            "{name}"
+        );
+    }
+}
+
+#[test]
 fn a_cache_that_holds_part_of_a_model_is_completed() {
     let (mock, id) = (Mock::serve(SHARDED), ModelId::parse("owner/model").unwrap());
     mock.hub(&[])

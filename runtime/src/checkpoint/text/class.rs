@@ -23,7 +23,11 @@ const END_OF_TEXT: &str = "<|endoftext|>";
 pub(super) enum Class {
     #[serde(skip)]
     Plain,
-    #[serde(rename = "BertTokenizer")]
+    #[serde(
+        rename = "BertTokenizer",
+        alias = "DistilBertTokenizer",
+        alias = "ElectraTokenizer"
+    )]
     Bert,
     #[serde(rename = "CLIPTokenizer")]
     Clip,
@@ -39,6 +43,8 @@ pub(super) enum Class {
     GptNeox,
     #[serde(rename = "LlamaTokenizer")]
     Llama,
+    #[serde(rename = "MPNetTokenizer")]
+    MpNet,
     #[serde(rename = "Qwen2Tokenizer")]
     Qwen2,
     #[serde(rename = "Qwen3_5Tokenizer")]
@@ -154,6 +160,10 @@ impl Class {
                 &usual,
                 &["<unk>", "<s>", "</s>", "<pad>", "<mask>", "<s>", "</s>"],
             ),
+            Self::MpNet => named(
+                &usual,
+                &["[UNK]", "<s>", "</s>", "<pad>", "<mask>", "<s>", "</s>"],
+            ),
             Self::T5 => named(
                 &["unk_token", "eos_token", "pad_token"],
                 &["<unk>", "</s>", "<pad>"],
@@ -201,7 +211,9 @@ impl Class {
         match self {
             Self::CodeLlama => Some([Some("bos_token"), None]),
             Self::GptNeox => Some([None, None]),
-            Self::Bert | Self::Roberta => Some([Some("cls_token"), Some("sep_token")]),
+            Self::Bert | Self::MpNet | Self::Roberta => {
+                Some([Some("cls_token"), Some("sep_token")])
+            }
             Self::Clip | Self::XlmRoberta => Some([Some("bos_token"), Some("eos_token")]),
             Self::T5 => Some([None, Some("eos_token")]),
             _ => None,

@@ -64,7 +64,7 @@ impl Class {
     /// All of it but the vocabulary and the merges.
     fn model(self, unknown: Option<&str>) -> Value {
         match self {
-            Self::Bert => {
+            Self::Bert | Self::MpNet => {
                 json!({"type": "WordPiece", "unk_token": unknown, "continuing_subword_prefix": "##", "max_input_chars_per_word": 100})
             }
             Self::T5 => json!({"type": "Unigram", "unk_id": 2}),
@@ -112,7 +112,7 @@ impl Class {
             Self::Llama => (Value::Null, mark, unmark(adds_space)),
             Self::CodeLlama => (Value::Null, mark, unmark(true)),
             Self::Gemma => (replace(" ", SPACE), Value::Null, unmark(false)),
-            Self::Bert => {
+            Self::Bert | Self::MpNet => {
                 let normalizer = json!({
                     "type": "BertNormalizer",
                     "clean_text": true,
@@ -131,7 +131,9 @@ impl Class {
                     json!({"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": " "});
                 let words = json!({"type": "Split", "pattern": {"Regex": CLIP_WORDS}, "behavior": "Removed", "invert": true});
                 let normalizer = json!({"type": "Sequence", "normalizers": [nfc, spaces, {"type": "Lowercase"}]});
-                (normalizer, then_bytes(words, true), bytes(true))
+                let strip = json!({"type": "Strip", "content": " ", "start": 0, "stop": 1});
+                let decoder = json!({"type": "Sequence", "decoders": [bytes(true), replace("</w>", " "), strip]});
+                (normalizer, then_bytes(words, true), decoder)
             }
             Self::T5 | Self::XlmRoberta => {
                 let scheme = if adds_space || self == Self::T5 {

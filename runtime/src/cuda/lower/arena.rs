@@ -56,8 +56,9 @@ impl Arena {
         let mut live: Vec<BufferId> = Vec::new();
         for (time, group) in groups.iter().enumerate() {
             live.retain(|&buffer| last_use[buffer] >= time);
+            let unstored = group.kernels.unstored();
             for buffer in group.ops.iter().flat_map(|op| op.writes()).map(owner) {
-                if live.contains(&buffer) {
+                if live.contains(&buffer) || unstored.contains(&buffer) {
                     continue;
                 }
                 let (mut offset, mut index) = (0, 0);

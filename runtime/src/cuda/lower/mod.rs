@@ -40,13 +40,18 @@ pub(crate) const GEMV_TOKENS: usize = 8;
 /// The workspace has at least this many counters, and one for each SM.
 pub(crate) const COUNTERS: usize = 4096;
 
-/// How an operation runs on the GPU, or several that are fused. No method has a default.
+/// How an operation runs on the GPU, or several that are fused. No default could give a wrong result.
 pub(crate) trait Lower {
     /// With the tactic that `cx` has.
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>>;
     /// Its other tactics, if it has any.
     fn candidate(&self, cx: &Lowering) -> Option<TuningCandidate>;
     fn resource(&self) -> Resource;
+
+    /// Results that never leave the kernel, and so need no place in the arena.
+    fn unstored(&self) -> Vec<BufferId> {
+        Vec::new()
+    }
 }
 
 impl<T: Lower> Lower for &T {
@@ -60,6 +65,10 @@ impl<T: Lower> Lower for &T {
 
     fn resource(&self) -> Resource {
         T::resource(self)
+    }
+
+    fn unstored(&self) -> Vec<BufferId> {
+        T::unstored(self)
     }
 }
 

@@ -20,7 +20,7 @@ impl Port {
         &self.stored[usize::from(has_batch)..]
     }
 
-    pub fn token_axes(&self) -> impl Iterator<Item = &'static str> {
+    pub fn token_axes(&self) -> impl Iterator<Item = &'static str> + Clone {
         let axes = self.dimensions().iter().flatten();
         axes.filter(|axis| axis.numbers_rows).map(|axis| axis.name)
     }

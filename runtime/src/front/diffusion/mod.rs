@@ -23,6 +23,8 @@ pub(crate) use self::trial::sample_like;
 
 /// The entry that the sampling loop calls.
 const VELOCITY: &str = "velocity";
+/// The VAE's entry that turns its result into a picture.
+const DECODE: &str = "decode";
 
 /// A loaded diffusion model.
 pub struct Denoiser {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::denoise::{GUIDANCE, LATENTS, NEGATIVE, takes_guidance};
 use super::parts::{Loaded, Residents, Source};
-use super::{Denoising, Picture, VELOCITY};
+use super::{DECODE, Denoising, Picture, VELOCITY};
 use crate::checkpoint::pipeline::{Conditioning, Padded, Wiring};
 use crate::checkpoint::text::{Tokenizer, check_text};
 use crate::checkpoint::{Checkpoint, ConfigFile};
@@ -25,7 +25,6 @@ const MOST_PIXELS: usize = 1 << 23;
 const TRANSFORMER: usize = 0;
 const VAE: usize = 1;
 const VAE_FOLDER: &str = "vae";
-const DECODE: &str = "decode";
 
 /// All that is known of a pipeline without its weights.
 #[derive(Clone)]

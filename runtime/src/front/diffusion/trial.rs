@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::denoise::{Denoising, noise};
-use super::{Denoiser, VELOCITY};
+use super::{DECODE, Denoiser, VELOCITY};
 use crate::core::{Device, Error, Result, Tuned, Tuning};
 use crate::exec::tune::TuningRun;
 use crate::exec::{Step, Timing};
@@ -22,7 +22,7 @@ pub struct Trial {
     pub flops: f64,
 }
 
-/// The entry that `denoising` would run, or else `forward`. Any token axis that it does not size
+/// The entry that a pipeline would run, or else `forward`. Any token axis that `denoising` does not size
 /// gets the length `context`.
 pub(crate) fn sample_like(
     whole: &Program,
@@ -30,11 +30,27 @@ pub(crate) fn sample_like(
     denoising: &Denoising,
     context: usize,
 ) -> Result<(Signature, Tokens)> {
-    let signature = match Signature::of(whole, VELOCITY, None) {
+    let decodes = whole.entries.contains(&DECODE);
+    let signature = match Signature::of(whole, if decodes { DECODE } else { VELOCITY }, None) {
         Err(Error::Model(_)) => Signature::of(whole, "forward", None),
         outcome => outcome,
     }?;
     denoising.schedule(whole, &mut tokens)?;
+    if decodes {
+        // The picture that one token gives tells how many there must be.
+        let (sides, mut least) = (
+            signature.inputs.iter().take(1).flat_map(Port::token_axes),
+            tokens,
+        );
+        sides.clone().try_for_each(|side| least.set(side, 1))?;
+        let pixels = signature
+            .result()
+            .token_axes()
+            .zip([denoising.height, denoising.width]);
+        for (side, (axis, length)) in sides.zip(pixels) {
+            tokens.set(side, length / least.length(axis).max(1))?;
+        }
+    }
     for axis in signature.inputs.iter().flat_map(Port::token_axes) {
         if tokens.length(axis) == 0 {
             tokens.set(axis, context)?;

@@ -100,6 +100,7 @@ fn engine(pages: usize, chunk: usize) -> Engine {
 fn pipeline(pages: usize, chunk: usize, pp: usize) -> Engine {
     let summary = Summary {
         short_context: None,
+        logit_width: 0,
         unread_keys: Vec::new(),
         max_length: 0,
         device: Device::Cpu,

@@ -10,6 +10,7 @@ use crate::cuda::lower::{
     Fusion, Launch, Lower, Lowering, Matcher, Resource, THREADS, TuningCandidate, fused, lanes,
 };
 use crate::cuda::ops::region::{EPILOGUE, Operands, region_lanes};
+use crate::graph::BufferId;
 use crate::graph::ops::{Convolution, Op, Region, Upsample};
 
 /// The weight rows that a block's threads copy at once.
@@ -152,5 +153,17 @@ impl Lower for FusedConvolution<'_> {
 
     fn resource(&self) -> Resource {
         Resource::None
+    }
+
+    fn unstored(&self) -> Vec<BufferId> {
+        let (upsampled, sums) = (
+            self.upsample.map(|it| it.out),
+            self.epilogue.map(|_| self.op.matmul.out),
+        );
+        upsampled
+            .into_iter()
+            .chain(sums)
+            .map(|rows| rows.buffer)
+            .collect()
     }
 }

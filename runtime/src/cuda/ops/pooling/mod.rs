@@ -8,6 +8,7 @@ use crate::cuda::lower::{
 use crate::cuda::ops::attention::partial_results_bytes;
 use crate::cuda::ops::region::{InputFrom, Operands, gives_rows, region_lanes};
 use crate::cuda::sys::Address;
+use crate::graph::BufferId;
 use crate::graph::ops::{AlongTokens, Op, ReduceTokens, Region};
 
 /// A warp reads neighbours, and the rest of a block takes other rows.
@@ -79,6 +80,10 @@ impl Lower for FusedReduction<'_> {
 
     fn resource(&self) -> Resource {
         self.1.resource()
+    }
+
+    fn unstored(&self) -> Vec<BufferId> {
+        vec![self.1.x.buffer]
     }
 }
 
