@@ -33,3 +33,7 @@ mod serving_guide {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/diffusion.md")]
 mod diffusion_guide {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/embeddings.md")]
+mod embeddings_guide {}

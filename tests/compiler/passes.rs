@@ -170,7 +170,7 @@ fn the_manuals_examples_compile() {
         .collect();
     let models: Vec<_> = examples
         .iter()
-        .filter(|text| text.contains(": causal_lm") || text.contains(": diffusion"))
+        .filter(|text| !text.starts_with("// "))
         .collect();
     assert!(models.len() >= 5);
     for text in models {

@@ -17,6 +17,7 @@ mod packed;
 mod processors;
 pub(crate) mod progress;
 mod sampling;
+mod strides;
 mod tiled;
 pub(crate) mod tuning;
 
@@ -41,5 +42,6 @@ pub use self::processors::TokenMask;
 pub(crate) use self::processors::{LogitEdits, ProcessorState};
 pub use self::sampling::Sampling;
 pub(crate) use self::sampling::{Candidate, mix, uniform};
+pub(crate) use self::strides::strided;
 pub(crate) use self::tiled::Tiled;
 pub use self::tuning::{Strategy, Tuned, Tuning};

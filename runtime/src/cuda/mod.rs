@@ -212,12 +212,9 @@ impl Cuda {
         step: &Step,
         slots: fn(&SequenceChunk) -> Option<[usize; 2]>,
     ) -> Result<()> {
-        let copies = step
-            .chunks_of(self.program.rank.group)
+        step.chunks_of(self.program.rank.group)
             .iter()
-            .filter_map(|chunk| self.state_copy(slots(chunk)?));
-        copies
-            .into_iter()
+            .filter_map(|chunk| self.state_copy(slots(chunk)?))
             .try_for_each(|copy| self.start_kernel(&copy, self.gpu.stream, false))
     }
 

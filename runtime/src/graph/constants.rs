@@ -4,7 +4,7 @@ use super::model::Axis;
 use super::ops::Storage;
 use super::recorder::View;
 use super::{Kernel, Output, Part, Recorder, Row, Tensor, WeightBuffer};
-use crate::core::{Dtype, Error, Result};
+use crate::core::{Dtype, Error, Result, strided};
 
 /// Every record works out its constants again, so larger ones are left to the device.
 const MOST_FOLDED: usize = 1 << 14;
@@ -55,16 +55,11 @@ impl Recorder {
         let [Part::Constant(bits)] = &record.weight_buffers[id].parts[..] else {
             return None;
         };
-        let places = axes.iter().fold(vec![view.offset], |outer, axis| {
-            let along = |first| (0..axis.len).map(move |index| first + index * view.stride(axis));
-            outer.into_iter().flat_map(along).collect()
-        });
-        Some(
-            places
-                .into_iter()
-                .map(|place| f32::from_bits(bits[place]))
-                .collect(),
-        )
+        let places = strided(
+            view.offset,
+            axes.iter().map(|axis| (0..axis.len, view.stride(axis))),
+        );
+        Some(places.iter().map(|&at| f32::from_bits(bits[at])).collect())
     }
 
     /// The results of a model's pointwise kernel, if all its inputs are constants.

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::routing::combine;
 use super::{Replay, Run};
-use crate::core::{Dtype, Result};
+use crate::core::{Dtype, Result, strided};
 use crate::cpu::buffers::Buffers;
 use crate::cpu::lanes::round;
 use crate::graph::ops::{Operand, Region};
@@ -166,11 +166,11 @@ fn move_into_place(region: &Region, operand: &Operand, output: &mut [f32]) {
 
 /// The offset of every index of a space, with the last dimension running fastest.
 pub(super) fn offsets(start: usize, sizes: &[usize], strides: &[usize]) -> Vec<usize> {
-    sizes
-        .iter()
-        .zip(strides)
-        .fold(vec![start], |offsets, (&size, &stride)| {
-            let along = |offset| (0..size).map(move |index| offset + index * stride);
-            offsets.into_iter().flat_map(along).collect()
-        })
+    strided(
+        start,
+        sizes
+            .iter()
+            .zip(strides)
+            .map(|(&size, &stride)| (0..size, stride)),
+    )
 }

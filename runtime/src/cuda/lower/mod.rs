@@ -24,7 +24,7 @@ pub(crate) use self::matcher::{Fusion, Matcher, fused};
 pub(crate) use self::peer_memory::{HEAD_BYTES, PeerMemory};
 pub(crate) use self::schedule::{Fork, Schedule};
 pub(crate) use self::shapes::{MAX_GATHERED_PAGES, Shape, Shapes};
-pub(crate) use self::step::{FOLLOWS, PagesLayout, TILE_ROWS};
+pub(crate) use self::step::{FOLLOWS, PagesLayout, SPARE_TILES, TILE_ROWS};
 pub(crate) use self::tactics::{ChosenTactics, Kind, MixedTiling, Tactic, Tiling, TuningCandidate};
 
 pub(super) const THREADS: usize = 256;

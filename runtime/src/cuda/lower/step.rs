@@ -10,6 +10,8 @@ use crate::exec::{SequenceChunk, Step, logit_row_indices};
 
 /// The most queries in a tile.
 pub(crate) const TILE_ROWS: usize = 128;
+/// A shape has room for far more tiles than most steps have, so blocks go on to any further ones.
+pub(crate) const SPARE_TILES: usize = 8;
 /// Marks a token id as the row of the last step that samples it; see `begin.cu`.
 pub(crate) const FOLLOWS: u32 = 1 << 31;
 const NO_PAGE: u32 = u32::MAX;

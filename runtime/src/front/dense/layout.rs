@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use rayon::prelude::*;
 
 use super::Array;
-use crate::core::{Error, Result};
+use crate::core::{Error, Result, strided};
 use crate::graph::TOKENS as BATCH;
 use crate::graph::model::{Axis, Tokens};
 use crate::graph::ops::Port;
@@ -131,11 +131,7 @@ pub(crate) fn reorder(values: Cow<[f32]>, from: &[Axis], to: &[Axis], tokens: &T
         inner.map(|(_, size)| size).product::<usize>()
     };
     let places = |axes: &[(&'static str, usize)]| {
-        axes.iter().fold(vec![0], |outer, &(name, size)| {
-            let stride = stride(name);
-            let along = |first| (0..size).map(move |index| first + index * stride);
-            outer.into_iter().flat_map(along).collect()
-        })
+        strided(0, axes.iter().map(|&(name, size)| (0..size, stride(name))))
     };
     let (outer, inner) = to.split_at(to.len() / 2);
     let (outer, inner) = (places(outer), places(inner));

@@ -8,7 +8,7 @@ use super::dimension::Dimension;
 use super::experts::Stack;
 use super::layers::Joined;
 use super::loader::Loader;
-use crate::core::{Error, Result};
+use crate::core::{Error, Result, strided};
 
 const MAX_ELEMENTS: usize = 1 << 40;
 
@@ -237,13 +237,8 @@ impl Weight {
 
 /// The place of each element of these axes that the rank holds.
 fn places(offset: usize, axes: &[Axis], strides: &[usize]) -> Vec<usize> {
-    axes.iter()
-        .zip(strides)
-        .fold(vec![offset], |outer, (axis, &stride)| {
-            let held =
-                |first| (axis.start..axis.start + axis.len).map(move |at| first + at * stride);
-            outer.into_iter().flat_map(held).collect()
-        })
+    let held = axes.iter().map(|axis| axis.start..axis.start + axis.len);
+    strided(offset, held.zip(strides.iter().copied()))
 }
 
 impl Joined<Weight> {

@@ -3,7 +3,7 @@
 use super::shaping::Shaping;
 use crate::core::{PAGE_TOKENS, Result};
 use crate::cuda::compile::{HOPPER, KernelLaunch, Params, Source, TENSOR_CORES, files, params};
-use crate::cuda::lower::{Launch, Lowering, TILE_ROWS, Tactic};
+use crate::cuda::lower::{Launch, Lowering, SPARE_TILES, TILE_ROWS, Tactic};
 use crate::cuda::ops::kv_cache::{CacheScales, KV_CACHE, Tokens, cache_scales, with_cache};
 use crate::cuda::sys::{Address, Attention, Geometry};
 use crate::graph::ops::{Attend, DenseKeys, ExpandedKeys, Operation, PACKED_TILE_ROWS, Softmax};
@@ -11,7 +11,6 @@ use crate::graph::{CacheId, Matrix, StepSize};
 
 /// Less takes only microseconds on any kernel, and is not worth the time that cuDNN takes to plan.
 const LEAST_LIBRARY_FLOPS: f64 = 1e9;
-const SPARE_TILES: usize = 8;
 const _: () = assert!(TILE_ROWS == PACKED_TILE_ROWS);
 
 params! {
@@ -164,7 +163,6 @@ impl Lowering<'_> {
             scales: cache_scales(attend.keys.shape(self.record)),
             shaping: self.shaping(attend),
         };
-        // A shape has room for far more tiles than most steps have, so blocks go on to any further ones.
         let tiles = self
             .shape
             .tiles()

@@ -3,16 +3,14 @@
 use crate::core::Result;
 use crate::cuda::compile::{File, KernelLaunch, Source, TENSOR_CORES, files, params};
 use crate::cuda::lower::{
-    AttentionWork, Launch, Lower, Lowering, Resource, STATIC_SHARED_BYTES, SequenceRows, TILE_ROWS,
-    Tile, TuningCandidate, VECTOR_LANES,
+    AttentionWork, Launch, Lower, Lowering, Resource, SPARE_TILES, STATIC_SHARED_BYTES,
+    SequenceRows, TILE_ROWS, Tile, TuningCandidate, VECTOR_LANES,
 };
 use crate::graph::ops::DeltaScan;
 
 const THREADS: usize = 128;
 /// The rows of a head's state that a block of the recurrent kernel has.
 const RECURRENT_ROWS: usize = THREADS / 8;
-/// A shape has room for far more tiles than most steps have, so blocks go on to any further ones.
-const SPARE_TILES: usize = 8;
 
 params! {
     struct DeltaParams {
@@ -34,7 +32,7 @@ params! {
 
 impl Lower for DeltaScan {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
-        let chunked = cx.chunked_delta_scan(self).filter(|_| !cx.shape.decodes);
+        let chunked = cx.chunked_delta_scan(self);
         let blocks = self.heads() * self.value_width().div_ceil(RECURRENT_ROWS);
         let source = Source::new("delta_recurrent", files!["delta_scan.cuh", "recurrent.cu"]);
         let recurrent = cx
@@ -58,7 +56,7 @@ impl Lower for DeltaScan {
 }
 
 impl Lowering<'_> {
-    /// `None` unless its inputs lie in whole vectors, and shared memory has room.
+    /// `None` unless the step has prompts, the inputs lie in whole vectors, and shared memory has room.
     fn chunked_delta_scan(&self, scan: &DeltaScan) -> Option<[KernelLaunch; 2]> {
         let in_vectors = [scan.q, scan.k, scan.v]
             .iter()
@@ -83,7 +81,7 @@ impl Lowering<'_> {
         let stage = chunk * (3 * width + 2 * chunk + rows + 8) * size + decays * size_of::<f32>();
         let room = self.target.shared_bytes - STATIC_SHARED_BYTES;
         let stages = (room / stage).min(4);
-        if !in_vectors || stages < 2 || preparing > room {
+        if self.shape.decodes || !in_vectors || stages < 2 || preparing > room {
             return None;
         }
         let launch = |name, files: &[File], blocks: [usize; 2], tiles: usize| {

@@ -95,8 +95,8 @@ DEVICE void feed(Shared& shared, Ring<STAGES>& ring, const Work& work, const Ten
             UNROLL for (int line = 0; line < LINES; line++) {
                 Line* const to = shared.stages[stage][line].x;
                 GATHERS
-                    ? gather.start(to, line_of(step, line))
-                    : start_box(to, x, line_of(step, line) * LINE, tile.first, ring.filled[stage]);
+                ? gather.start(to, line_of(step, line))
+                : start_box(to, x, line_of(step, line) * LINE, tile.first, ring.filled[stage]);
             }
             if constexpr (GATHERS) ring.filled[stage].arrive_after_copies();
         };

@@ -29,8 +29,8 @@ DEVICE void keep_largest(float (&gates)[TURNS]) {
     UNROLL for (int turn = 0; turn < TURNS; turn++) keys[turn] =
         rank_key(fabsf(gates[turn]), expert_of(turn));
     UNROLL_BY(1)
-    for (int pick = 0; pick < PICKS; pick++) least =
-        across_lanes(largest_below(least, keys), Largest());
+    for (int pick = 0; pick < PICKS; pick++)
+        least = across_lanes(largest_below(least, keys), Largest());
     UNROLL for (int turn = 0; turn < TURNS; turn++) gates[turn] =
         keys[turn] >= least ? gates[turn] : 0.0f;
 }
