@@ -139,8 +139,13 @@ impl Checkpoint {
                 tokens = read(config)?;
             }
         }
-        if self.is_in_folder() && is_present(&self.text_folder().join(TOKENIZER)) {
-            tokens.extend(self.tokenizer()?.named("eos_token"));
+        match self.is_in_folder().then(|| self.tokenizer()) {
+            Some(Ok(tokenizer)) => tokens.extend(tokenizer.named("eos_token")),
+            Some(Err(error)) if is_present(&self.text_folder().join(TOKENIZER)) => {
+                return Err(error);
+            }
+            // Token ids need no tokenizer.
+            _ => {}
         }
         tokens.sort_unstable();
         tokens.dedup();

@@ -109,7 +109,8 @@ impl Checkpoint {
     /// An adapter may bring a tokenizer of its own.
     pub(crate) fn text_folder(&self) -> &Path {
         let own = self.own_adapter.as_deref();
-        own.filter(|it| is_present(&it.join(files::TOKENIZER)))
+        let mut names = VOCABULARIES.into_iter().chain([TOKENIZER]);
+        own.filter(|it| names.any(|name| is_present(&it.join(name))))
             .unwrap_or(&self.folder)
     }
 

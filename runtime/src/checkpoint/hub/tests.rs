@@ -101,7 +101,7 @@ impl Mock {
         }
         for (name, text) in files {
             routes.insert(
-                format!("/owner/model/resolve/{commit}/{name}"),
+                format!("/owner/model/resolve/{commit}/{name}").to_lowercase(),
                 contents(name, text),
             );
         }

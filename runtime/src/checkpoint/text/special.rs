@@ -22,6 +22,7 @@ const USUAL_NAMES: [&str; 7] = [
     "mask_token",
 ];
 const LISTED: &str = "added_tokens_decoder";
+const ADDITIONAL: &str = "additional_special_tokens";
 const EXTRA: &str = "extra_special_tokens";
 const TOKEN: &str = "a string, or an object with a `content`";
 
@@ -116,7 +117,11 @@ impl SpecialTokens {
                 .extend(listed.into_iter().map(|(id, token)| (id, token.into()))),
             None => tokens.take_older_files(path, stored)?,
         }
+        // T5 has its sentinels, unless these settings list tokens in their place.
+        let is_list = |key| settings.json(key).is_some_and(Value::is_array);
         if class == Class::T5
+            && !is_list(EXTRA)
+            && !is_list(ADDITIONAL)
             && !tokens
                 .extra
                 .iter()
@@ -190,7 +195,7 @@ impl SpecialTokens {
     /// The older name of the extra tokens.
     fn take_additional(&mut self, file: &ConfigFile) -> Result<()> {
         if self.extra.is_empty() {
-            let tokens = file.one_or_many("additional_special_tokens", TOKEN)?;
+            let tokens = file.one_or_many(ADDITIONAL, TOKEN)?;
             self.extra.extend(tokens.into_iter().map(Token::special));
         }
         Ok(())

@@ -131,7 +131,8 @@ impl Class {
                     json!({"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": " "});
                 let words = json!({"type": "Split", "pattern": {"Regex": CLIP_WORDS}, "behavior": "Removed", "invert": true});
                 let normalizer = json!({"type": "Sequence", "normalizers": [nfc, spaces, {"type": "Lowercase"}]});
-                let strip = json!({"type": "Strip", "content": " ", "start": 0, "stop": 1});
+                // `Strip` would panic at an empty text.
+                let strip = json!({"type": "Replace", "pattern": {"Regex": r" \z"}, "content": ""});
                 let decoder = json!({"type": "Sequence", "decoders": [bytes(true), replace("</w>", " "), strip]});
                 (normalizer, then_bytes(words, true), decoder)
             }

@@ -71,9 +71,10 @@ impl Recorder {
         );
         let (result, out) = self.allocate(&axes, dtype);
         let mut entries = Operand::new(&table, &axes, &[axis]);
-        // The index may run along the very axis that it chooses from.
+        // The index may run along the very axis that it chooses from, and packed sequences are a batch of one.
         for (stride, own) in entries.outer_strides.iter_mut().zip(&axes) {
-            *stride *= usize::from(own.name != axis.name);
+            let is_single = |it: &Axis| it.name == own.name && it.len == 1;
+            *stride *= usize::from(own.name != axis.name && !table.axes.iter().any(is_single));
         }
         self.push(Op::Lookup(Lookup {
             sizes: axes.iter().map(|axis| axis.len).collect(),
