@@ -246,12 +246,16 @@ impl Writer<'_> {
             let outside = self.namer.clone();
             let (code, last) = self.body(arm);
             self.namer = outside;
-            let result = last.map_or_else(|| tuple(&self.read(&arm.results)), |last| last.value());
-            let end = arm.results.is_empty().then(|| quote!(;));
-            quote!(#code #result #end)
+            let result = match (last.map(|last| last.value()), arm.results.is_empty()) {
+                (Some(last), true) => quote!(#last;),
+                (None, true) => quote!(),
+                (last, false) => last.unwrap_or_else(|| tuple(&self.read(&arm.results))),
+            };
+            quote!(#code #result)
         });
+        let otherwise = (!otherwise.is_empty()).then(|| quote!(else { #otherwise }));
         Call {
-            expression: quote!(if #condition { #then } else { #otherwise }),
+            expression: quote!(if #condition { #then } #otherwise),
             can_fail: false,
             is_array: false,
         }

@@ -168,7 +168,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(folder: impl AsRef<Path>, flags: &str) -> Self {
+    pub fn new(folder: &impl AsRef<Path>, flags: &str) -> Self {
         Self::start(&mut serve(folder, flags))
     }
 

@@ -103,7 +103,10 @@ fn a_language_model_is_served_for_vectors_if_it_says_so_or_is_asked() {
 
 #[test]
 fn bad_requests_name_their_field() {
-    let server = Server::new(reference("encoders/bert"), "--max-num-seqs 1 --max-queue 3");
+    let server = Server::new(
+        &reference("encoders/bert"),
+        "--max-num-seqs 1 --max-queue 3",
+    );
     for (body, cause) in [
         (json!({}), "`input` is missing"),
         (json!({"input": []}), "no tokens"),

@@ -11,7 +11,7 @@ const PIPELINE: &str = "encoders/flux-picture";
 #[test]
 fn a_picture_is_that_of_the_command() {
     let body = json!({"prompt": "fox", "n": 2, "size": "48x32", "seed": 6, "num_inference_steps": 2, "guidance_scale": 2});
-    let answer = Server::new(reference(PIPELINE), "")
+    let answer = Server::new(&reference(PIPELINE), "")
         .post(PATH, &with(body, json!({"response_format": "b64_json"})));
     let picture = |index: usize| {
         BASE64_STANDARD
@@ -27,7 +27,7 @@ fn a_picture_is_that_of_the_command() {
 
 #[test]
 fn a_client_that_leaves_ends_its_pictures() {
-    let server = Server::new(reference(PIPELINE), "--max-num-seqs 1 --max-queue 9");
+    let server = Server::new(&reference(PIPELINE), "--max-num-seqs 1 --max-queue 9");
     let client = server.open(
         PATH,
         &json!({"prompt": "", "n": 10, "size": "512x512", "num_inference_steps": 200}),
@@ -41,7 +41,7 @@ fn a_client_that_leaves_ends_its_pictures() {
 
 #[test]
 fn bad_requests_name_their_field() {
-    let server = Server::new(reference(PIPELINE), "");
+    let server = Server::new(&reference(PIPELINE), "");
     for (more, cause) in [
         (json!({"prompt": null}), "`prompt` is missing"),
         (json!({"size": "large"}), "`size` must be"),
