@@ -62,12 +62,12 @@ def pictures(binary: Path, folder: Path) -> list[bool]:
     agrees = passes_cases(binary, str(folder), "--dtype", "bf16")
     verdicts, extra = [report("VAE", agrees, theirs["vae_ms"], ours)], []
 
-    # Two runs of diffusers differ by their rounding. FP8 has 4 bits fewer than bf16.
-    rounding = max(distance(folder / "eager.png", folder / "compiled.png"), 0.5)
+    # As for the reference cases, twice diffusers' own error. FP8 has 4 bits fewer than bf16.
+    rounding = max(distance(folder / "wide.png", folder / "narrow.png"), 0.5)
     for name, flags, slack in [("picture", [], 2), ("picture in FP8", ["--quantize=fp8"], 16)]:
         files = ["--inputs", folder / "noise.safetensors", "--output", folder / "ours.png"]
         output_of(binary, "generate", pipeline, *job, *sizes, *files, *ON_GPU, *flags)
-        error = distance(folder / "eager.png", folder / "ours.png")
+        error = distance(folder / "wide.png", folder / "ours.png")
         print(
             f"{name}: off by {error:.2f} of 255, and diffusers by {rounding:.2f}", file=sys.stderr
         )

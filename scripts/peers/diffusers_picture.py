@@ -1,7 +1,7 @@
 """Saves a Flux.1 pipeline with random bf16 weights, times it in diffusers, and prints JSON.
 
 The transformer's blocks, T5 and the VAE's decoder are compiled. Beside the pipeline go the starting
-noise, the picture, and a conformance case for the VAE.
+noise, the picture in f32 and in bf16, and a conformance case for the VAE.
 """
 
 import argparse
@@ -75,16 +75,21 @@ def main() -> None:
 
     def picture() -> Any:
         sizes = dict(height=size, width=size, num_inference_steps=arguments.steps)
-        return pipeline(arguments.prompt, latents=noise, **sizes).images[0]
+        return pipeline(arguments.prompt, latents=noise.to(pipeline.dtype), **sizes).images[0]
 
-    picture().save(folder / "eager.png")
+    # TF32 has three bits more than bf16, and spares minutes.
+    torch.backends.cuda.matmul.allow_tf32 = True
+    pipeline.to(torch.float32)
+    picture().save(folder / "wide.png")
+    pipeline.to(torch.bfloat16)
+    torch.cuda.empty_cache()
     pipeline.transformer.fuse_qkv_projections()
     pipeline.transformer.compile_repeated_blocks(fullgraph=True)
     pipeline.text_encoder_2.compile()
     pipeline.vae.to(memory_format=torch.channels_last).decoder.compile()
     backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with sdpa_kernel(backends, set_priority=True):
-        picture().save(folder / "compiled.png")
+        picture().save(folder / "narrow.png")
         picture_ms = median_ms(picture, 3)
         vae_ms = median_ms(lambda: pipeline.vae.decode(latents).sample.float().cpu(), 10)
     print(json.dumps(dict(picture_ms=picture_ms, vae_ms=vae_ms)))
