@@ -1,5 +1,5 @@
 use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -37,23 +37,14 @@ impl Embed {
                 .embedder(&checkpoint, room_for(1, usize::MAX))
                 .map(drop)?);
         }
-        let file = self
-            .prompt_file
-            .as_deref()
-            .map(prompt::read_file)
-            .transpose()?;
-        let texts = self
-            .prompt
-            .iter()
-            .map(String::as_str)
-            .chain(file.iter().flat_map(|text| text.split('\n')));
+        let texts = self.prompt_file.as_deref().map_or(Ok(self.prompt), lines)?;
         let config = EmbeddingConfig::open(&checkpoint)?;
-        let encode = |(text, number): (&str, usize)| {
+        let encode = |(text, number): (&String, usize)| {
             config
                 .encode(text)
                 .with_context(|| format!("text {number}"))
         };
-        let sequences: Vec<_> = texts.zip(1..).map(encode).collect::<Result<_>>()?;
+        let sequences: Vec<_> = texts.iter().zip(1..).map(encode).collect::<Result<_>>()?;
         let longest = sequences.iter().map(Vec::len).max().unwrap_or(1);
         let mut embedder = self.load.embedder(
             &checkpoint,
@@ -65,4 +56,12 @@ impl Embed {
         }
         Ok(())
     }
+}
+
+/// Blank lines count only before the last text, so that a vector has the number of its line.
+fn lines(path: &Path) -> Result<Vec<String>> {
+    let mut lines = Vec::from_iter(prompt::read_file(path)?.lines().map(String::from));
+    let last = lines.iter().rposition(|line| !line.trim().is_empty());
+    lines.truncate(last.with_context(|| format!("{}: there is no text", path.display()))? + 1);
+    Ok(lines)
 }

@@ -88,7 +88,7 @@ fn a_file_has_a_text_on_each_line() {
     let case = checkpoint(&entries[0]);
     case.write(
         "texts",
-        &json!(format!("\u{feff}{}\r\n", texts.join("\r\n"))),
+        &json!(format!("\u{feff}{}\r\n \r\n\r\n", texts.join("\r\n"))),
     );
     compare(
         &entries[0],
@@ -98,6 +98,11 @@ fn a_file_has_a_text_on_each_line() {
     refuses(
         &mut case.command("embed", "--prompt-file texts"),
         "text 2: the text has 1048577 bytes",
+    );
+    case.write("texts", &json!("\n"));
+    refuses(
+        &mut case.command("embed", "--prompt-file texts"),
+        "texts: there is no text",
     );
 }
 

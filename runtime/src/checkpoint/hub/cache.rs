@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::files::list_folder;
-use crate::checkpoint::{TRANSFORMER, read_text};
+use crate::checkpoint::read_text;
 use crate::core::{Error, Result, atomic};
 
 pub(super) struct Repo {
@@ -50,16 +50,14 @@ impl Repo {
         atomic::write(&path, commit.as_bytes()).map_err(|cause| Error::file(&path, cause))
     }
 
-    /// Those where a model may lie, without the links whose blobs are gone.
+    /// Those at the top and one folder down, where a pipeline has its parts, without the links whose blobs are gone.
     pub fn cached_files(&self, commit: &str) -> BTreeSet<String> {
         let root = self.snapshot(commit);
         let list = |inside: String| {
             let names = list_folder(&root.join(&inside)).unwrap_or_default();
             names.into_iter().map(move |name| format!("{inside}{name}"))
         };
-        let names = [String::new(), format!("{TRANSFORMER}/")]
-            .into_iter()
-            .flat_map(list);
+        let names = list(String::new()).flat_map(|name| list(format!("{name}/")).chain([name]));
         names.filter(|name| root.join(name).exists()).collect()
     }
 

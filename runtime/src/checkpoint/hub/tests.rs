@@ -267,7 +267,7 @@ fn of_a_pipeline_only_the_transformer_and_the_scheduler_are_downloaded() {
 }
 
 #[test]
-fn a_part_of_a_pipeline_brings_its_older_vocabulary_only_if_it_has_no_other() {
+fn a_part_of_a_pipeline_brings_only_what_it_needs_and_then_runs_offline() {
     let files = [
         ("transformer/config.json", "{}"),
         ("tokenizer/vocab.json", "{}"),
@@ -280,13 +280,16 @@ fn a_part_of_a_pipeline_brings_its_older_vocabulary_only_if_it_has_no_other() {
     ];
     let (mock, id) = (Mock::serve(&files), ModelId::parse("owner/model").unwrap());
     let hub = mock.hub(&[]);
+    let config = ConfigFile::empty("config.json".as_ref());
     let part = |name| hub.snapshot(&id).unwrap().of_part(name);
     for name in ["transformer", "tokenizer", "tokenizer_2", "vae"] {
         part(name).fetch_settings().unwrap();
     }
-    part("vae")
-        .fetch_weights(&ConfigFile::empty("config.json".as_ref()))
-        .unwrap();
+    part("vae").fetch_weights(&config).unwrap();
+    part("vae").record().unwrap();
+    let offline = mock.hub(&[("HF_HUB_OFFLINE", "1")]);
+    let cached = offline.snapshot(&id).unwrap().of_part("vae");
+    cached.fetch_weights(&config).unwrap();
     for (name, text) in files {
         assert_eq!(
             mock.cached("snapshots/c0ffee").join(name).exists(),
