@@ -1,11 +1,16 @@
 #!/usr/bin/env python3
-"""Tries `serve` with the `openai` package, on SmolLM2-135M-Instruct, which it downloads.
+"""Tries `serve` with the `openai` package, on SmolLM2-135M-Instruct, which it downloads, and on
+two of the reference cases.
 
 usage: check_openai.py BINARY
 """
 
+import base64
 import json
+import math
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +18,7 @@ import openai
 import pydantic
 from serving import SMOLLM2, served
 
+ENCODERS = Path(__file__).parents[1] / "tests/reference/encoders"
 QUESTION: Any = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY: dict[str, Any] = {"model": SMOLLM2, "temperature": 0}
 
@@ -76,17 +82,43 @@ def check_errors(client: openai.OpenAI) -> None:
             raise AssertionError(f"no {error.__name__}")
 
 
-def main() -> None:
-    with served(Path(sys.argv[1]), SMOLLM2, "--device=cpu", "--api-key=key") as port:
+def check_embeddings(client: openai.OpenAI) -> None:
+    # By itself, the package asks for base64.
+    request: dict[str, Any] = dict(model=client.models.list().data[0].id, input=["a fox", "snow"])
+    decoded = client.embeddings.create(**request).data
+    plain = client.embeddings.create(**request, encoding_format="float").data
+    assert [it.index for it in decoded] == [0, 1]
+    for first, second in zip(decoded, plain, strict=True):
+        assert math.dist(first.embedding, second.embedding) < 1e-5 < math.hypot(*first.embedding)
+
+
+def check_images(client: openai.OpenAI) -> None:
+    size: Any = "48x32"
+    pictures = client.images.generate(prompt="a fox", size=size, n=2).data or []
+    files = {base64.b64decode(it.b64_json or "") for it in pictures}
+    assert len(files) == 2 and all(it.startswith(b"\x89PNG") for it in files)
+
+
+@contextmanager
+def client_of(checkpoint: object) -> Iterator[openai.OpenAI]:
+    with served(Path(sys.argv[1]), checkpoint, "--device=cpu", "--api-key=key") as port:
         direct = openai.DefaultHttpxClient(trust_env=False)
         url = f"http://127.0.0.1:{port}/v1"
-        client = openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=direct)
+        yield openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=direct)
+
+
+def main() -> None:
+    with client_of(SMOLLM2) as client:
         assert list(client.models.list()) == [client.models.retrieve(SMOLLM2)]
         check_chat(client)
         check_completions(client)
         check_structured_output(client)
         check_tools(client)
         check_errors(client)
+    with client_of(ENCODERS / "bert") as client:
+        check_embeddings(client)
+    with client_of(ENCODERS / "flux-picture") as client:
+        check_images(client)
 
 
 if __name__ == "__main__":
