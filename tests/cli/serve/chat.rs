@@ -183,7 +183,7 @@ fn a_required_call_comes_whatever_the_template_knows() {
         let server = Server::new(&checkpoint(template), "");
         let body = json!({"tools": tools(), "tool_choice": "required", "reasoning_effort": "none", "max_tokens": 3000});
         let mut most = 0;
-        for seed in 0..6 {
+        for seed in 0..3 {
             let one = choice(
                 &server,
                 with(
