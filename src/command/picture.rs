@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use shardwright::{Checkpoint, Denoising, Error, PipelineConfig};
+use shardwright::{Checkpoint, Denoising, Error, Pipeline, PipelineConfig};
 
 use super::load::{Load, room_for};
 use super::{arrays, output};
@@ -40,7 +40,7 @@ impl PictureFlags {
         &self,
         checkpoint: &Checkpoint,
         prompt: &str,
-    ) -> shardwright::Result<(&Path, Denoising)> {
+    ) -> shardwright::Result<(PipelineConfig, &Path, Denoising)> {
         let config = PipelineConfig::open(checkpoint, &super::with_built_in())?;
         let is_other_format = |path: &&Path| {
             path.extension()
@@ -62,7 +62,8 @@ impl PictureFlags {
             or(self.height, denoising.height),
             or(self.width, denoising.width),
         );
-        config.check(prompt, &denoising).map(|()| (path, denoising))
+        config.check(prompt, &denoising)?;
+        Ok((config, path, denoising))
     }
 
     /// `prompt_file` is where the prompt has come from.
@@ -73,7 +74,8 @@ impl PictureFlags {
         (prompt, prompt_file): (&str, Option<&Path>),
         seed: u64,
     ) -> Result<()> {
-        let (started, (path, mut denoising)) = (Instant::now(), self.check(checkpoint, prompt)?);
+        let started = Instant::now();
+        let (config, path, mut denoising) = self.check(checkpoint, prompt)?;
         denoising.seed = seed;
         let read = |file: &Path| {
             let mut inputs = arrays::read(file)?;
@@ -81,7 +83,9 @@ impl PictureFlags {
             latents.with_context(|| format!("{}: expected one tensor, `latents`", file.display()))
         };
         let latents = self.inputs.as_deref().map(read).transpose()?;
-        let mut pipeline = load.pipeline(checkpoint, room_for(1, usize::MAX))?;
+        let options = load.options(room_for(1, usize::MAX))?;
+        let mut pipeline =
+            Pipeline::with_config(config, checkpoint, &super::with_built_in(), &options)?;
         let inputs = pipeline
             .files()
             .into_iter()

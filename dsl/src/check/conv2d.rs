@@ -2,12 +2,13 @@
 
 use super::calls::Argument;
 use super::item::{Item, Operand};
+use super::layer_calls::EMBED;
 use super::{Checker, Outcome};
 use crate::ast::Instance;
 use crate::fixed::{Kind, Literal};
 use crate::graph::{Element, Op};
 use crate::model::{AxisId, Contents, Makeup, Place};
-use crate::primitive::{Call, Operands, Primitive, Reads, Rule, Setting};
+use crate::primitive::{Call, Operands, Primitive, Reads, Setting};
 use crate::source::Span;
 
 static CONV2D: Primitive = Primitive {
@@ -17,11 +18,7 @@ static CONV2D: Primitive = Primitive {
     reads: Reads::EveryRow,
     effect: None,
     computes: true,
-    rule: |shapes| Rule {
-        sums_over: shapes.layer_inputs.clone(),
-        weight_has_sides: true,
-        ..Rule::default()
-    },
+    rule: EMBED.rule,
 };
 
 impl Checker<'_> {

@@ -161,6 +161,18 @@ impl Pipeline {
         architectures: &[&Architecture],
         options: &Options,
     ) -> Result<Self> {
+        let config = PipelineConfig::open(checkpoint, architectures)?;
+        Self::with_config(config, checkpoint, architectures, options)
+    }
+
+    /// The same, for a caller that has opened the checkpoint's config already.
+    #[doc(hidden)]
+    pub fn with_config(
+        config: PipelineConfig,
+        checkpoint: &Checkpoint,
+        architectures: &[&Architecture],
+        options: &Options,
+    ) -> Result<Self> {
         let source = |checkpoint: Checkpoint, options| {
             let architecture = Architecture::serving(checkpoint.config(), architectures)?.clone();
             Ok::<_, Error>(Source {
@@ -169,10 +181,7 @@ impl Pipeline {
                 options,
             })
         };
-        let (config, launched) = (
-            PipelineConfig::open(checkpoint, architectures)?,
-            launched_rank()?,
-        );
+        let launched = launched_rank()?;
         let mut own = options.clone();
         let prefixes = config
             .inputs()
