@@ -43,8 +43,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce_tokens(PARAMS) {
 
     Totals totals;
     const auto add = [&](int, i64, int, const float (&terms)[LANES]) { totals.add(terms); };
-    UNROLL_BY(4)
-    for (int index = first + own_row; has_column && index < end; index += splits * ROWS_AT_ONCE) {
+    // With a count known ahead, the loads of several turns are under way at once.
+    const int stride = splits * ROWS_AT_ONCE;
+    const int turns = has_column ? ceil_div(end - first - own_row, stride) : 0;
+    UNROLL_BY(4) for (int turn = 0; turn < turns; turn++) {
+        const int index = first + own_row + turn * stride;
         Row<Region, ROW_VECTORS, decltype(add)> row(operands, index, vector, add);
         row.fetch(WEIGHT);
         row.fetch(ACTIVATION);
@@ -55,10 +58,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce_tokens(PARAMS) {
         if (writes) store(partials + i64(number) * WIDTH + column, totals.values);
         if (!arrives_last(counters + column_block, splits)) return;
         totals = Totals();
-        for (int split = own_row; has_column && split < splits; split += ROWS_AT_ONCE) {
+        UNROLL_BY(8)
+        for (int split = has_column ? own_row : splits; split < splits; split += ROWS_AT_ONCE) {
             float terms[LANES];
-            UNROLL for (int lane = 0; lane < LANES; lane++) terms[lane] =
-                __ldcg(partials + i64(split) * WIDTH + column + lane);
+            load(partials + i64(split) * WIDTH + column, terms);
             totals.add(terms);
         }
         totals.join_rows();

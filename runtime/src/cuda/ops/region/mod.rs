@@ -181,14 +181,23 @@ impl Lowering<'_> {
                     )
                 }
                 Storage::Zeros => "fill(0.0f, values)".into(),
-                Storage::Buffer(buffer) if feed == InputFrom::Peers(buffer) => {
-                    match is_uniform(input) {
-                        true => format!("fill(summed({place}), values)"),
-                        false => format!("load_sum({place}, values)"),
+                storage => {
+                    let (one, vector) = match storage {
+                        Storage::Buffer(buffer) if feed == InputFrom::Peers(buffer) => {
+                            ("summed", "load_sum")
+                        }
+                        _ => ("widen_at", "load"),
+                    };
+                    let spans_runs = !is_broadcast(input)
+                        && region.inner.last().is_some_and(|run| run % lanes != 0);
+                    match (is_uniform(input), spans_runs) {
+                        (false, _) => format!("{vector}({place}, values)"),
+                        (true, false) => format!("fill({one}({place}), values)"),
+                        (true, true) => format!(
+                            "each_lane(column, values, [&](int column) {{ return {one}({place}); }})"
+                        ),
                     }
                 }
-                _ if is_uniform(input) => format!("fill(widen(*({place})), values)"),
-                _ => format!("load({place}, values)"),
             };
             let _ = write!(origins, "input == {index} ? {origin} : ");
             let _ = write!(reads, "\n        if (input == {index}) {read};");
@@ -202,11 +211,18 @@ impl Lowering<'_> {
             };
             let _ = write!(writes, "\n        if (output == {index}) {write};");
         }
+        // A condition on the config is 0 or 1. As a constant, it spares the branch that is not taken.
+        let conditions = (region.scalars.iter().enumerate())
+            .filter(|(_, value)| [0, 1f32.to_bits()].contains(&value.to_bits()))
+            .map(|(index, value)| format!("which == {index} ? {value:?}f : "));
+        let conditions = String::from_iter(conditions);
         // An epilogue holds up the tensor cores, and rounding to 16 bits hides what this loses.
         let is_narrow = |output| self.operand(output).1 != Dtype::F32;
         let exp = match matches!(feed, InputFrom::Matmul(_)) && region.outputs.iter().all(is_narrow)
         {
-            true => " const auto expf = rough_exp, tanh_for_gelu = rough_tanh;",
+            true => {
+                " const auto expf = rough_exp, erff = rough_erf, tanhf = rough_tanh, tanh_for_gelu = rough_tanh;"
+            }
             false => "",
         };
         format!(
@@ -214,6 +230,7 @@ impl Lowering<'_> {
     static constexpr int INPUTS = {inputs}, OUTPUTS = {outputs}, SCALARS = {scalars};
     static constexpr int WIDTH = {width}, LANES = {lanes}, STAGE_COUNT = {stages};
     static DEVICE constexpr int origin(int input) {{ return {origins}WEIGHT; }}
+    static DEVICE float scalar(int which, const float* given) {{ return {conditions}given[which]; }}
     static DEVICE void read(int input, const void* base, const Combined& combined, i64 row, int column, float (&values)[LANES]) {{{reads}
     }}
     static DEVICE void write(int output, void* base, i64 row, int column, const float (&values)[LANES]) {{{writes}
@@ -332,7 +349,7 @@ fn is_broadcast(operand: &Operand) -> bool {
     operand.inner_strides.iter().all(|&stride| stride == 0)
 }
 
-/// Whether the operand has one value for each run of a row's last dimension, and so for a vector.
+/// Whether the operand has one value for each run of a row's last dimension.
 fn is_uniform(operand: &Operand) -> bool {
     operand
         .inner_strides
@@ -340,19 +357,15 @@ fn is_uniform(operand: &Operand) -> bool {
         .is_none_or(|&stride| stride == 0)
 }
 
-/// A vector is read at once if it lies within one run of every operand, and starts on a chunk.
+/// A vector is read at once if it lies within one run of every operand, and starts on a chunk. A uniform
+/// input may be read lane by lane, since it is small.
 pub(crate) fn region_lanes(region: &Region) -> usize {
     let mut counts = vec![region.width()];
-    for operand in region
-        .inputs
-        .iter()
+    let inputs = region.inputs.iter().filter(|input| !is_uniform(input));
+    for operand in inputs
         .chain(&region.outputs)
         .filter(|operand| !is_broadcast(operand))
     {
-        if is_uniform(operand) {
-            counts.extend(region.inner.last());
-            continue;
-        }
         counts.extend([operand.offset].iter().chain(&operand.outer_strides));
         if !region.is_contiguous(operand) {
             let ([strides @ .., 1], [.., run]) = (&operand.inner_strides[..], &region.inner[..])

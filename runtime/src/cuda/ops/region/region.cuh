@@ -1,8 +1,8 @@
 // The `row` that a generated region's body works on, wherever the region is placed.
 //
 // The host describes a region as a struct: its counts (INPUTS, OUTPUTS, SCALARS), a row's WIDTH,
-// the LANES that are read at once, `origin`, `read` and `write` for each operand, and the `body`,
-// which runs its stages one after another.
+// the LANES that are read at once, `origin`, `read` and `write` for each operand, each `scalar`,
+// and the `body`, which runs its stages one after another.
 
 // Where an input comes from. Other values number a part of the matmul that the region finishes.
 enum Origin { WEIGHT = -2, ACTIVATION = -1 };
@@ -50,6 +50,12 @@ DEVICE float rough_tanh(float x) {
     return value;
 }
 
+// A minimax fit, whose own error of 4e-5 is far below that of `rough_tanh`.
+DEVICE float rough_erf(float x) {
+    const float square = fminf(x * x, 16.0f);
+    return rough_tanh(x * (1.1281434f + square * (0.1040812f - square * 0.0017865f)));
+}
+
 // A row whose weight is 0 is another rank's, and may hold anything.
 template <class T, int PICKS, int WIDTH, bool PLUS, int LANES>
 DEVICE void load_combined(const Combined& combined, i64 token, int column, float (&sums)[LANES]) {
@@ -67,6 +73,16 @@ DEVICE void load_combined(const Combined& combined, i64 token, int column, float
             sums[lane] += weight != 0 ? weight * terms[lane] : 0.0f;
         }
     }
+}
+
+template <class T>
+DEVICE float widen_at(const T* place) {
+    return widen(*place);
+}
+
+template <int LANES, class Read>
+DEVICE void each_lane(int column, float (&values)[LANES], Read read) {
+    UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = read(column + lane);
 }
 
 // The sum over the ranks, for a region that finishes an all-reduce; see `peers.cuh`.
@@ -134,6 +150,7 @@ struct Row {
         }
     }
 
+    DEVICE float scalar(int which) const { return Region::scalar(which, operands.scalars); }
     DEVICE int column(int turn) const { return (turn * THREADS + thread) * LANES; }
 
   private:
@@ -199,7 +216,7 @@ struct FusedStage {
         row.each([&](const typename Row::Element& at) { visit(Element{at}); });
     }
 
-    DEVICE float scalar(int which) const { return row.operands.scalars[FIRST_SCALAR + which]; }
+    DEVICE float scalar(int which) const { return row.scalar(FIRST_SCALAR + which); }
     DEVICE float sum(float value) const { return row.reduce(value, Sum()); }
     DEVICE float max(float value) const { return row.reduce(value, Largest()); }
 
