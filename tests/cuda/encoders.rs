@@ -21,7 +21,10 @@ const MODELS: &[&Architecture] = &[&banded::ARCHITECTURE, &grid::ARCHITECTURE];
 const ODD_ENCODER: &str = r#"{"model_type": "banded"}"#;
 const USUAL_ENCODER: &str =
     r#"{"model_type": "banded", "hidden_size": 128, "head_width": 64, "band": 70}"#;
+const WIDE_ENCODER: &str = r#"{"model_type": "banded", "head_width": 512, "band": 70}"#;
 const ODD_GRID: &str = r#"{"model_type": "grid", "window": 5}"#;
+/// A vector spans two groups of the norm.
+const NARROW_GROUPS: &str = r#"{"model_type": "grid", "group_count": 6, "inner_size": 4}"#;
 /// More channels than a tile is wide.
 const USUAL_GRID: &str = r#"{"model_type": "grid", "channels": 32, "inner_size": 96}"#;
 
@@ -59,18 +62,22 @@ fn packed_sequences_match_the_cpu() {
         &[1][..],
         &[5, 1, 2],
         &[3; 40],
+        // Several steps, of which two are in flight at once.
+        &[500; 40],
+        &[1500, 601],
         &[300, 7, 128, 129],
         &[129, 128, 6, 299],
     ]
     .map(padded_ids);
-    check(ODD_ENCODER, &batches);
-    check(USUAL_ENCODER, &batches);
+    for config in [ODD_ENCODER, USUAL_ENCODER, WIDE_ENCODER] {
+        check(config, &batches);
+    }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn convolutions_match_the_cpu() {
-    for (config, channels) in [(ODD_GRID, 3), (USUAL_GRID, 32)] {
+    for (config, channels) in [(ODD_GRID, 3), (NARROW_GROUPS, 3), (USUAL_GRID, 32)] {
         // Less than a window; less than a tile; enough for a reduction to be split.
         check(
             config,
@@ -84,13 +91,16 @@ fn convolutions_match_the_cpu() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn compiles_for_encoders_and_grids() {
-    let (encoder, grid) = (
-        ["bidirectional", "running_sum", "reduce_tokens"],
-        ["grouped_gemm", "upsample", "reduce_tokens"],
-    );
+    let encoder = |attention| [attention, "running_sum", "reduce_tokens"];
+    let grid = ["grouped_gemm", "upsample", "reduce_tokens"];
     for (config, dtype, sm, kernels) in [
-        (ODD_ENCODER, Dtype::F32, 80, encoder),
-        (USUAL_ENCODER, Dtype::Bf16, 90, encoder),
+        (ODD_ENCODER, Dtype::F32, 80, encoder("bidirectional")),
+        (
+            WIDE_ENCODER,
+            Dtype::Bf16,
+            90,
+            encoder("hopper_bidirectional"),
+        ),
         (ODD_GRID, Dtype::F32, 80, grid),
         (USUAL_GRID, Dtype::Bf16, 90, grid),
     ] {

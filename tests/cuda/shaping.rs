@@ -12,7 +12,7 @@ const BIASED: &str = shaped!(
     r#""head_width": 128, "score": "table", "sinks": true, "chunk": 200, "rotary": "per_token""#
 );
 const NARROW_VALUES: &str = shaped!(r#""head_width": 192, "value_width": 128, "sinks": true"#);
-const ATTENTIONS: [&str; 8] = [
+const ATTENTIONS: [&str; 9] = [
     BIASED,
     NARROW_VALUES,
     shaped!(r#""head_width": 64, "group_size": 12, "score": "alibi", "chunk": 7, "window": 70"#),
@@ -21,6 +21,7 @@ const ATTENTIONS: [&str; 8] = [
     shaped!(r#""mixer": "shared", "head_width": 64, "window": 9"#),
     shaped!(r#""mixer": "lookup""#),
     shaped!(r#""head_width": 128, "score": "alibi", "sinks": true, "window": 300"#),
+    shaped!(r#""head_width": 512, "score": "alibi", "window": 100"#),
 ];
 const DELTA: &str = shaped!(r#""mixer": "delta", "head_width": 128"#);
 const BY_COLUMN: &str =
@@ -67,7 +68,13 @@ fn wide_values_and_a_shared_cache() {
 #[test]
 #[ignore = "needs a GPU"]
 fn lookups_and_a_linear_bias() {
-    check_all(&ATTENTIONS[6..]);
+    check_all(&ATTENTIONS[6..8]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn heads_wider_than_the_registers() {
+    check_all(&ATTENTIONS[8..]);
 }
 
 #[test]
@@ -112,6 +119,7 @@ fn compiles() {
         ),
         (NARROW_VALUES, Dtype::F16, 80, &["flash", "decode"]),
         (ATTENTIONS[7], Dtype::Bf16, 90, &["hopper_causal"]),
+        (ATTENTIONS[8], Dtype::Bf16, 90, &["hopper_causal"]),
         (ATTENTIONS[6], Dtype::F16, 80, &["lookup"]),
         (
             DELTA,

@@ -1,7 +1,8 @@
 // Causal attention over the paged cache, for any mix of sequences; see `hopper_flash.cuh`.
 
 struct Jobs {
-    static constexpr int BOX_ROWS = PAGE_TOKENS, HEADS = KV_HEADS * GROUP;
+    static constexpr int BOX_ROWS = KEYS < PAGE_TOKENS ? KEYS : PAGE_TOKENS,
+                         HEADS = KV_HEADS * GROUP;
 
     const Tile* tiles;
     const int* page_lists;
@@ -16,8 +17,8 @@ struct Jobs {
     }
 
     DEVICE int row_of(const Job& job, int key) const {
-        const int page = page_lists[job.first_page + min(key, job.end - 1) / PAGE_TOKENS];
-        return cache_row(page, job.head / GROUP, 0);
+        const int page = page_lists[job.source + min(key, job.end - 1) / PAGE_TOKENS];
+        return cache_row(page, job.head / GROUP, key);
     }
 
     DEVICE int column_of(const Job&) const { return 0; }

@@ -5,11 +5,15 @@
 // busy twice over: a warpgroup weighs one step's scores while its last weights mix the values, and
 // the warpgroups take turns at starting matmuls.
 //
-// Given: a 16-bit T, HEAD_WIDTH, KV_HEADS, GROUP, KEYS in a step, STAGES, and whether it
-// MULTIPLIES_BIAS, which is linear, as one more depth of the scores. The kernel has the Jobs.
+// A head whose results are too wide for the registers is several jobs, which each score all keys
+// and mix SLICE_WIDTH of the values' columns.
+//
+// Given: a 16-bit T, HEAD_WIDTH, SLICE_WIDTH, KV_HEADS, GROUP, KEYS in a step, STAGES, and whether
+// it MULTIPLIES_BIAS, which is linear, as one more depth of the scores. The kernel has the Jobs.
 
 constexpr int WARPGROUPS = 2, TILE_ROWS = WARPGROUPS * WARPGROUP_ROWS;
-constexpr int LINE = 8 * PER_CHUNK<T>, STRIPS = HEAD_WIDTH / LINE;
+constexpr int LINE = 8 * PER_CHUNK<T>, STRIPS = HEAD_WIDTH / LINE,
+              SLICES = HEAD_WIDTH / SLICE_WIDTH;
 // The largest score may be out of date by this power of two, which spares most of the rescaling.
 constexpr float SLACK = 8.0f;
 // The results of wider heads leave no registers for the queries, which then stay in shared memory.
@@ -18,11 +22,13 @@ constexpr bool KEEPS_QUERIES = HEAD_WIDTH <= 128;
 constexpr bool GOES_BACKWARDS = IS_LINEAR_BIAS;
 
 using P = Pair<T>;
-using Panel = Line[STRIPS][KEYS];
+using Keys = Line[STRIPS][KEYS];
+using Values = Line[STRIPS / SLICES][KEYS];
 
 struct Shared {
     alignas(1024) Line q[STRIPS][TILE_ROWS];
-    Panel keys[STAGES], values[STAGES];
+    Keys keys[STAGES];
+    Values values[STAGES];
 };
 static_assert(sizeof(Shared) + MULTIPLIES_BIAS * sizeof(Line[KEYS]) == SHARED_BYTES &&
               THREADS == (WARPGROUPS + 1) * WARPGROUP_THREADS);
@@ -48,7 +54,9 @@ struct Rings {
 struct Job {
     int head, first_row, rows;
     int first_key, end;
-    int first_position, first_page;
+    // Where the keys lie: a place in the page lists, or a row.
+    int first_position, source;
+    int first_column;
 
     DEVICE int steps() const { return ceil_div(end - first_key, KEYS); }
 
@@ -60,11 +68,14 @@ struct Job {
 // Blocks take jobs to and fro, which evens out a list that has the longest first.
 template <class Jobs, class Visit>
 DEVICE void each_job(const Jobs& jobs, Visit visit) {
-    for (int round = 0; round * jobs.blocks < jobs.count(); round++) {
+    const int count = jobs.count() * SLICES;
+    for (int round = 0; round * jobs.blocks < count; round++) {
         const int number =
             round * jobs.blocks + (round % 2 ? jobs.blocks - 1 - blockIdx.x : blockIdx.x);
-        if (number >= jobs.count()) return;
-        visit(jobs.at(number));
+        if (number >= count) return;
+        Job job = jobs.at(number / SLICES);
+        job.first_column = number % SLICES * SLICE_WIDTH;
+        if (job.rows > 0) visit(job);
     }
 }
 
@@ -75,21 +86,22 @@ DEVICE void feed(Shared& shared, Rings& rings, const Jobs& jobs, const TensorMap
     Cursor<1> q_at;
     Cursor<STAGES> keys_at, values_at;
     each_job(jobs, [&](const Job& job) {
-        const auto start = [&](const TensorMap& map, Panel* panels, Ring<STAGES>& ring,
+        const auto start = [&](const TensorMap& map, auto* panels, int column, Ring<STAGES>& ring,
                                Cursor<STAGES>& at, int step) {
+            constexpr int STRIPS = sizeof(*panels) / sizeof(Line[KEYS]);
             int rows[KEYS / Jobs::BOX_ROWS];
             UNROLL for (int box = 0; box < KEYS / Jobs::BOX_ROWS; box++) {
                 rows[box] = jobs.row_of(job, job.key_at(step) + box * Jobs::BOX_ROWS);
             }
-            Barrier& barrier = ring.claim(at, sizeof(Panel));
+            Barrier& barrier = ring.claim(at, sizeof(*panels));
             UNROLL for (int index = 0; index < STRIPS * KEYS / Jobs::BOX_ROWS; index++) {
                 const int strip = index % STRIPS, box = index / STRIPS;
                 start_box(&panels[at.stage][strip][box * Jobs::BOX_ROWS], map,
-                          jobs.column_of(job) + strip * LINE, rows[box], barrier);
+                          jobs.column_of(job) + column + strip * LINE, rows[box], barrier);
             }
             at.advance();
         };
-        start(keys, shared.keys, rings.keys, keys_at, 0);
+        start(keys, shared.keys, 0, rings.keys, keys_at, 0);
         Barrier& barrier = rings.q.claim(q_at, sizeof(shared.q));
         UNROLL for (int strip = 0; strip < STRIPS; strip++) {
             start_box(shared.q[strip], q, job.head * HEAD_WIDTH + strip * LINE, job.first_row,
@@ -97,8 +109,8 @@ DEVICE void feed(Shared& shared, Rings& rings, const Jobs& jobs, const TensorMap
         }
         q_at.advance();
         for (int step = 0; step < job.steps(); step++) {
-            if (step + 1 < job.steps()) start(keys, shared.keys, rings.keys, keys_at, step + 1);
-            start(values, shared.values, rings.values, values_at, step);
+            if (step + 1 < job.steps()) start(keys, shared.keys, 0, rings.keys, keys_at, step + 1);
+            start(values, shared.values, job.first_column, rings.values, values_at, step);
         }
     });
 }
@@ -119,7 +131,7 @@ DEVICE void transpose_in_quad(u32 (&words)[4]) {
 
 // A lane's part of its warpgroup's work: two rows, 8 apart, which are its two `side`s.
 struct Queries {
-    float scores[KEYS / 8][4] = {}, mixed[HEAD_WIDTH / 8][4] = {};
+    float scores[KEYS / 8][4] = {}, mixed[SLICE_WIDTH / 8][4] = {};
     P weights[KEYS / 16][4];
     P q[KEEPS_QUERIES ? HEAD_WIDTH / 16 : 1][4], slopes[1][4] = {};
     float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, decay[2];
@@ -153,7 +165,7 @@ struct Queries {
     }
 
     DEVICE void start_scoring(Shared& shared, int stage) {
-        const Panel& keys = shared.keys[stage];
+        const Keys& keys = shared.keys[stage];
         pin(scores);
         if constexpr (KEEPS_QUERIES) pin(q);
         if constexpr (MULTIPLIES_BIAS) pin(slopes);
@@ -174,7 +186,7 @@ struct Queries {
         end_product_group();
     }
 
-    DEVICE void start_mixing(const Panel& values, bool adds) {
+    DEVICE void start_mixing(const Values& values, bool adds) {
         pin(mixed);
         pin(weights);
         begin_products();
@@ -242,7 +254,7 @@ struct Queries {
     DEVICE void rescale() {
         pin(mixed);
         if (__all_sync(ALL_LANES, decay[0] == 1.0f && decay[1] == 1.0f)) return;
-        UNROLL for (int index = 0; index < HEAD_WIDTH / 2; index++) {
+        UNROLL for (int index = 0; index < SLICE_WIDTH / 2; index++) {
             mixed[index / 4][index % 4] *= decay[index % 4 / 2];
         }
     }
@@ -253,8 +265,9 @@ struct Queries {
             const float scale =
                 1.0f / with_sink(shaper, across_lanes<4>(total[side], Sum()), largest[side]);
             const i64 row = job.first_row + row_of(side);
-            T* const head = out + (row * KV_HEADS * GROUP + job.head) * HEAD_WIDTH;
-            UNROLL for (int first = 0; first < HEAD_WIDTH / 8; first += 4) {
+            T* const head =
+                out + (row * KV_HEADS * GROUP + job.head) * HEAD_WIDTH + job.first_column;
+            UNROLL for (int first = 0; first < SLICE_WIDTH / 8; first += 4) {
                 u32 words[4];
                 UNROLL for (int word = 0; word < 4; word++) {
                     const float* sums = &mixed[first + word][2 * side];
@@ -276,8 +289,8 @@ DEVICE void pass_turn(int warpgroup) {
                  : "memory");
 }
 
-// A cache may hold anything past the last position, and a weight of 0 does not undo a NaN.
-DEVICE void clear_from(int count, Panel& values, int warpgroup) {
+// Anything may lie past the last position, and a weight of 0 does not undo a NaN.
+DEVICE void clear_from(int count, Values& values, int warpgroup) {
     for (int at = 8 * count + threadIdx.x % WARPGROUP_THREADS; at < 8 * KEYS;
          at += WARPGROUP_THREADS) {
         UNROLL for (auto& strip : values) store_chunk(&strip[at / 8][at % 8], Chunk{});

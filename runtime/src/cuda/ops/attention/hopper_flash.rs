@@ -16,8 +16,10 @@ use crate::graph::{CacheId, Matrix};
 pub(crate) const PAGED_KEYS: usize = 2 * PAGE_TOKENS;
 const MOST_KEYS: usize = 144;
 const STAGES: usize = 2;
-/// Heads this wide have registers and shared memory for only a page at a time.
-const WIDEST: usize = 256;
+/// Shorter packed sequences spend more on starting each tile here than `bidirectional.cu` takes.
+const LEAST_MEAN_LENGTH: usize = 1024;
+/// The most columns of a head's results that a warpgroup's registers hold.
+const WIDEST_SLICE: usize = 256;
 
 params! {
     struct CausalParams {
@@ -40,6 +42,8 @@ params! {
         keys: TensorMap,
         values: TensorMap,
         out: *mut T,
+        packing: *const f32,
+        tiles: i32,
         query_count: i32,
         key_count: i32,
         shaping: Shaping,
@@ -55,32 +59,34 @@ impl Lowering<'_> {
     }
 
     pub(super) fn suits_hopper_bidirectional(&self, attend: &Attend, keys: DenseKeys) -> bool {
-        // A box of TMA would run on into the next sequence, and into rows that may hold anything.
-        keys.tiles.is_none() && self.suits_hopper(keys.head_width, &[attend.q, keys.k, keys.v])
+        let sequences = keys.tiles.map_or(0, |_| self.shape.bucket.tokens);
+        let pays =
+            keys.head_width >= WIDEST_SLICE || attend.q.rows >= sequences * LEAST_MEAN_LENGTH;
+        pays && self.suits_hopper(keys.head_width, &[attend.q, keys.k, keys.v])
     }
 
     fn suits_hopper(&self, head_width: usize, inputs: &[Matrix]) -> bool {
         self.target.has_wgmma_for(self.record.dtype(inputs[0]))
-            && [64, 128, WIDEST].contains(&head_width)
+            && [64, 128, 256, 512].contains(&head_width)
             && inputs.iter().all(|rows| rows.is_aligned() && rows.rows > 0)
     }
 
-    /// For copying a page of one head of the keys, or of the values.
-    pub(super) fn page_maps(&self, cache: CacheId) -> [TensorMap; 2] {
+    /// For copying one head of the keys, or of the values, at some `positions` of a page.
+    pub(super) fn page_maps(&self, cache: CacheId, positions: usize) -> [TensorMap; 2] {
         let (addresses, widths) = (
             self.addresses.caches[cache],
             self.record.caches[cache].pitches(),
         );
         // The step names only pages that exist.
-        let positions = |stride| Dimension {
+        let rows = |stride| Dimension {
             size: i32::MAX as usize,
             stride,
-            in_box: PAGE_TOKENS,
+            in_box: positions,
         };
         [0, 1].map(|side| TensorMap {
             address: addresses[side],
             width: widths[side],
-            dimensions: vec![positions(widths[side])],
+            dimensions: vec![rows(widths[side])],
         })
     }
 
@@ -92,7 +98,8 @@ impl Lowering<'_> {
     ) -> KernelLaunch {
         let (width, tiles) = (self.record.caches[cache].head_width, self.shape.tiles());
         let at = self.pages_of(Some(cache));
-        let [keys, values] = self.page_maps(cache);
+        let step = keys_of_wide(width).unwrap_or(PAGED_KEYS);
+        let [keys, values] = self.page_maps(cache, step.min(PAGE_TOKENS));
         let params = CausalParams {
             q: self.map(attend.q, TILE_ROWS),
             keys,
@@ -112,11 +119,7 @@ impl Lowering<'_> {
             ),
             attend,
             tiles,
-            if width == WIDEST {
-                PAGE_TOKENS
-            } else {
-                PAGED_KEYS
-            },
+            step,
             params,
         )
     }
@@ -125,32 +128,41 @@ impl Lowering<'_> {
         &self,
         attend: &Attend,
         DenseKeys {
-            k, v, head_width, ..
+            k,
+            v,
+            head_width,
+            tiles: packing,
         }: DenseKeys,
     ) -> KernelLaunch {
         let keys = match self.tactic {
-            _ if head_width == WIDEST => PAGE_TOKENS,
+            _ if let Some(keys) = keys_of_wide(head_width) => keys,
             Tactic::Keys(keys) => keys,
-            _ if k.rows.div_ceil(MOST_KEYS) < k.rows.div_ceil(PAGED_KEYS) => MOST_KEYS,
+            _ if packing.is_none() && k.rows.div_ceil(MOST_KEYS) < k.rows.div_ceil(PAGED_KEYS) => {
+                MOST_KEYS
+            }
             _ => PAGED_KEYS,
         };
+        let tiles = packing.map_or(attend.q.rows.div_ceil(TILE_ROWS), |tiles| tiles.rows);
         let params = BidirectionalParams {
             q: self.map(attend.q, TILE_ROWS),
             keys: self.map(k, keys),
             values: self.map(v, keys),
             out: self.address(attend.out),
+            packing: packing.map_or(0, |tiles| self.address(tiles)),
+            tiles: tiles as i32,
             query_count: attend.q.rows as i32,
             key_count: k.rows as i32,
             shaping: self.shaping(attend),
         };
-        let tiles = attend.q.rows.div_ceil(TILE_ROWS);
-        self.any_hopper(
+        let mut launch = self.any_hopper(
             ("hopper_bidirectional", files!["hopper_bidirectional.cu"]),
             attend,
             tiles,
             keys,
             params,
-        )
+        );
+        launch.source = launch.source.flag("IS_PACKED", packing.is_some());
+        launch
     }
 
     /// A launch of a kernel that follows `hopper_flash.cuh`.
@@ -174,24 +186,32 @@ impl Lowering<'_> {
             TMA,
             "hopper_flash.cuh"
         ];
-        // f16 has too small a range for every slope.
+        // f16 has too small a range for every slope, and the widest heads leave no shared memory.
         let multiplies_bias = attend.shaping.is_linear_bias
             && attend.softmax.soft_cap.is_none()
-            && dtype == Dtype::Bf16;
+            && dtype == Dtype::Bf16
+            && shape.head_width <= WIDEST_SLICE;
         let numbers = usize::from(multiplies_bias) * keys * 128;
+        let (width, slice) = (shape.head_width, shape.head_width.min(WIDEST_SLICE));
         let source = with_cache(Source::new(name, files).then(file).dtype("T", dtype), shape)
-            .wgmma_for(dtype, keys, shape.head_width)
+            .wgmma_for(dtype, keys, slice)
+            .int("SLICE_WIDTH", slice)
             .int("GROUP", heads / shape.heads)
             .int("KEYS", keys)
             .int("STAGES", STAGES)
             .flag("MULTIPLIES_BIAS", multiplies_bias);
-        let blocks = (tiles * heads).min(self.target.multiprocessors);
+        let blocks = (tiles * heads * width / slice).min(self.target.multiprocessors);
         KernelLaunch::new(
             self.with_softmax(source, attend),
             blocks,
             3 * WARPGROUP_THREADS,
             params,
         )
-        .with_shared((TILE_ROWS + 2 * STAGES * keys) * shape.head_width * dtype.size() + numbers)
+        .with_shared((TILE_ROWS * width + STAGES * keys * (width + slice)) * dtype.size() + numbers)
     }
+}
+
+/// The positions in a step, for heads so wide that shared memory decides it.
+fn keys_of_wide(head_width: usize) -> Option<usize> {
+    (head_width >= WIDEST_SLICE).then(|| PAGE_TOKENS * WIDEST_SLICE / head_width)
 }

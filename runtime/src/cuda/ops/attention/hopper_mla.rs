@@ -76,7 +76,7 @@ impl Lowering<'_> {
                 WARPGROUP_ROWS,
             )
         };
-        let [cached_keys, latents] = self.page_maps(keys.cache);
+        let [cached_keys, latents] = self.page_maps(keys.cache, PAGE_TOKENS);
         let at = self.shape.layout();
         let params = HopperMlaParams {
             q: by_head(q),
