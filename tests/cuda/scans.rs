@@ -16,7 +16,11 @@ const APART: &str = recurrent!(
     r#""group_count": 1, "group_size": 77, "head_width": 1, "decays_apart": true, "normed": false"#
 );
 const HYBRID: &str = recurrent!(r#""attends": true"#);
-const SMALL: [&str; 8] = [
+const LOW_RANK: &str =
+    recurrent!(r#""group_count": 1, "group_size": 77, "head_width": 1, "dt_rank": 40"#);
+const SMALL: [&str; 10] = [
+    LOW_RANK,
+    recurrent!(r#""state_size": 40, "dt_rank": 264, "bias": false"#),
     ODD,
     APART,
     HYBRID,
@@ -86,6 +90,7 @@ fn compiles() {
     for (keys, dtype, sm, tp, prefill) in [
         (ODD, Dtype::F32, 90, 1, "chunked_scan"),
         (APART, Dtype::F16, 80, 3, "scan"),
+        (LOW_RANK, Dtype::Bf16, 90, 1, "scan"),
         (REAL, Dtype::Bf16, 80, 3, "chunked_scan"),
         (REAL, Dtype::Bf16, 90, 1, "chunked_scan"),
     ] {

@@ -32,6 +32,7 @@ use crate::graph::ops::{Op, with_op};
 /// Where several fusions would match, the first is taken.
 const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 12] = [
     exchange::fuse,
+    selective_scan::fuse,
     matmul::fuse,
     matmul::fuse_experts,
     matmul::fuse_convolution,
@@ -40,7 +41,6 @@ const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 12] = [
     rotary::fuse,
     routing::fuse,
     attention::fuse,
-    selective_scan::fuse,
     causal_conv::fuse,
     region::fuse,
 ];

@@ -1,7 +1,7 @@
 //! The launches of a selective scan: over many tokens of a sequence, or fused for one.
 
-use super::{ScanInput, ScanUpdate};
-use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
+use super::{ScanInput, ScanUpdate, channel_lanes};
+use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, cuda_struct, files, params};
 use crate::cuda::lower::{Lowering, STATIC_SHARED_BYTES, SequenceRows, THREADS, lanes};
 use crate::cuda::ops::causal_conv::HISTORY;
 use crate::cuda::ops::region::{InputFrom, Operands, region_lanes};
@@ -46,7 +46,16 @@ params! {
         dt: Feed<DtSource>,
         b: Feed<BSource>,
         c: Feed<CSource>,
+        projection: Projection,
         tail: Operands<Tail>,
+    }
+}
+
+cuda_struct! {
+    struct Projection {
+        x: *const T,
+        weight: *const T,
+        bias: *const T,
     }
 }
 
@@ -156,11 +165,16 @@ impl Lowering<'_> {
 
     pub(super) fn scan_update(
         &self,
-        ScanUpdate { scan, feeds, tail }: &ScanUpdate,
+        ScanUpdate {
+            scan,
+            feeds,
+            projection,
+            tail,
+        }: &ScanUpdate,
     ) -> KernelLaunch {
         let tail_lanes = tail.map_or(1, region_lanes);
         let source = Source::new("scan_update", files![HISTORY, "scan.cuh", "scan_update.cu"]);
-        let channel_lanes = scan.state_width().next_power_of_two().clamp(8, 32);
+        let channel_lanes = channel_lanes(scan);
         // A second block on an SM would take the registers of the matmuls around it.
         let channels = (scan.x.width.div_ceil(self.target.multiprocessors))
             .clamp(BLOCK_CHANNELS, 2 * BLOCK_CHANNELS)
@@ -169,6 +183,9 @@ impl Lowering<'_> {
             .with_scan(source, scan)
             .int("CHANNEL_LANES", channel_lanes)
             .int("BLOCK_CHANNELS", channels)
+            .declare::<Projection>()
+            .int("RANK", projection.map_or(0, |it| it.x.width))
+            .int("RANK_PITCH", projection.map_or(0, |it| it.x.pitch))
             .int("RESIDENT_BLOCKS", if tail.is_some() { 2 } else { 3 });
         let mut source = self.with_region(source, "Tail", *tail, tail_lanes, InputFrom::Memory);
         for (
@@ -180,7 +197,10 @@ impl Lowering<'_> {
             },
         ) in ["X", "Dt", "B", "C"].into_iter().zip(feeds)
         {
-            let fed = convolution.map_or(InputFrom::Memory, |op| InputFrom::Matmul(op.out.buffer));
+            let fed = convolution
+                .map(|op| op.out)
+                .or(projection.filter(|_| name == "Dt").map(|it| it.out));
+            let fed = fed.map_or(InputFrom::Memory, |out| InputFrom::Matmul(out.buffer));
             let (dtype, taps) = (self.record.dtype(rows), convolution.map_or(0, |op| op.taps));
             source = self
                 .with_region(source, &format!("{name}Region"), region, 1, fed)
@@ -215,6 +235,11 @@ impl Lowering<'_> {
             dt,
             b,
             c,
+            projection: projection.map_or_else(Projection::default, |it| Projection {
+                x: self.address(it.x),
+                weight: weights(Some(it.weight)),
+                bias: weights(it.bias),
+            }),
             tail: self.operands(*tail),
         };
         let blocks = scan.groups * (scan.x.width / scan.groups).div_ceil(channels);

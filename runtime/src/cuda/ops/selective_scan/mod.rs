@@ -6,17 +6,20 @@ use std::ptr;
 
 use crate::core::Result;
 use crate::cuda::lower::{
-    COUNTERS, Fusion, Launch, Lower, Lowering, Matcher, Resource, TuningCandidate, fused,
+    COUNTERS, Fusion, GEMV_TOKENS, Launch, Lower, Lowering, Matcher, Resource, TuningCandidate,
+    fused,
 };
 use crate::cuda::ops::causal_conv::finishes_convolution;
-use crate::cuda::ops::region::prologue_output;
+use crate::cuda::ops::region::{finishes, prologue_output};
 use crate::graph::Matrix;
-use crate::graph::ops::{CausalConv1d, Op, Region, SelectiveScan};
+use crate::graph::ops::{CausalConv1d, Matmul, Op, Region, SelectiveScan};
 
 /// Every block pays for a tail with a fence. Beyond this many tokens, a kernel of its own is quicker.
 const TAIL_TOKENS: usize = 8;
 /// A convolution and a region for each of a scan's four inputs.
 const MOST_FEEDERS: usize = 8;
+/// What a lane has registers for, of each channel's weights.
+const PROJECTION_BYTES: usize = 32;
 
 /// How a step gets one input of its scan: from memory, then through any convolution and region.
 #[derive(Clone, Copy)]
@@ -31,13 +34,19 @@ pub(crate) struct ScanUpdate<'a> {
     pub scan: &'a SelectiveScan,
     /// Of `x`, `dt`, `b` and `c`.
     pub feeds: [ScanInput<'a>; 4],
+    /// A matmul of low rank that gives `dt`, as in Mamba-1.
+    pub projection: Option<&'a Matmul>,
     /// A reduction over each group's results, such as a gated norm, unless the next matmul takes it.
     pub tail: Option<&'a Region>,
 }
 
 /// A scan, if everything before it does nothing but feed it.
 pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
-    let (ops, readers) = (cx.ops, &cx.readers);
+    let (projection, ops) = match cx.ops {
+        [Op::Matmul(matmul), next @ ..] => (Some(matmul), next),
+        ops => (None, ops),
+    };
+    let readers = &cx.readers;
     let is_feeder = |op: &&Op| matches!(op, Op::CausalConv1d(_) | Op::Fused(_));
     let before = ops.iter().take(MOST_FEEDERS).take_while(is_feeder).count();
     let (feeders, [Op::SelectiveScan(scan), after @ ..]) = ops.split_at(before) else {
@@ -61,9 +70,15 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
         _ => None,
     };
     fused(
-        ScanUpdate { scan, feeds, tail },
-        before + 1 + tail.iter().len(),
+        ScanUpdate {
+            scan,
+            feeds,
+            projection,
+            tail,
+        },
+        projection.iter().len() + before + 1 + tail.iter().len(),
     )
+    .filter(|_| projection.is_none_or(|matmul| projects(cx, matmul, scan, feeds[1])))
     .filter(|_| cx.decodes && feeders.iter().all(is_fed_once))
 }
 
@@ -112,6 +127,32 @@ fn feed<'a>(rows: Matrix, feeders: &'a [Op], readers: &[usize]) -> ScanInput<'a>
         convolution,
         region,
     }
+}
+
+/// Whether the matmul gives only this input, and the lanes of a channel can keep its row of weights.
+fn projects(cx: &Matcher, matmul: &Matmul, scan: &SelectiveScan, dt: ScanInput) -> bool {
+    let (&Matmul { x, out, .. }, weights) = (matmul, &cx.record.weight_buffers[matmul.weight]);
+    let is_read = dt.region.map_or(dt.rows == out, |region| {
+        region.width() == out.width && finishes(region, out)
+    });
+    let row_bytes = x.width * weights.dtype.size();
+    is_read
+        && cx.has_one_reader(out)
+        && [scan.x, scan.b, scan.c]
+            .iter()
+            .all(|other| other.buffer != out.buffer)
+        && dt.convolution.is_none()
+        && matmul.batches == 1
+        && weights.layout().is_none()
+        && x.rows <= GEMV_TOKENS
+        && x.is_aligned()
+        && weights.pitch == x.width
+        && (1..=PROJECTION_BYTES * channel_lanes(scan)).contains(&row_bytes)
+}
+
+/// The lanes of `scan_update.cu` that share a channel.
+fn channel_lanes(scan: &SelectiveScan) -> usize {
+    scan.state_width().next_power_of_two().clamp(8, 32)
 }
 
 /// Whether the region is pointwise, and these rows are all that it writes.

@@ -8,7 +8,8 @@
 //
 // Given: THREADS, RESIDENT_BLOCKS, BLOCK_CHANNELS, the CHANNEL_LANES that share a channel, a Tail,
 // and for each of X, Dt, B and C a Source: its Input type, WIDTH and PITCH, the TAPS of a
-// convolution or 0, and a Region.
+// convolution or 0, and a Region. Unless its RANK is 0, a matmul gives Dt from rows that lie
+// RANK_PITCH apart.
 
 constexpr int GROUP_CHANNELS = CHANNELS / GROUPS;
 constexpr int GROUP_BLOCKS = ceil_div(GROUP_CHANNELS, BLOCK_CHANNELS);
@@ -43,14 +44,19 @@ struct Feed {
 
     // Fetches what can be read early, and returns the function that does the rest.
     DEVICE auto prepare(const SequenceRows& sequence, int column) const {
-        const auto convolve = prepare_convolution(sequence, column);
+        return prepare<(TAPS > 0)>(sequence, column, prepare_convolution(sequence, column));
+    }
+
+    // If the region IS_FED, one of its inputs is what `first` gives.
+    template <bool IS_FED, class First>
+    DEVICE auto prepare(const SequenceRows& sequence, int column, First first) const {
         if constexpr (SAME<Region, NoRegion>) {
-            return convolve;
+            return first;
         } else {
             Row<Region, WIDTH, ToRegister> row(operands, sequence.first_row, column, {});
             row.fetch(WEIGHT);
             return [=]() mutable {
-                const Element element = TAPS > 0 ? convolve() : Element{};
+                const Element element = IS_FED ? first() : Element{};
                 row.fetch(ACTIVATION);
                 UNROLL for (int input = 0; input < Region::INPUTS; input++) {
                     if (Region::origin(input) == 0) row.kept[0][input][0] = element.value;
@@ -88,6 +94,47 @@ struct Feed {
     }
 };
 
+DEVICE int channel_of(int turn) {
+    return turn * (THREADS / CHANNEL_LANES) + threadIdx.x / CHANNEL_LANES;
+}
+
+// Fetches the weights of the block's `channels` from `first` on. The function that it returns
+// gives a thread the sum of the channel that has its number.
+DEVICE auto prepare_projection(const Projection& projection, i64 token, int first, int channels) {
+    constexpr int CHUNK = PER_CHUNK<T>,
+                  CHUNKS = ceil_div(RANK, CHUNK * CHANNEL_LANES) + (RANK == 0);
+    const auto depth_of = [](int chunk) {
+        return (chunk * CHANNEL_LANES + threadIdx.x % CHANNEL_LANES) * CHUNK;
+    };
+    const auto head_of = [=](int channel) { return (first + min(channel, channels - 1)) / DIM; };
+    Chunk weights[TURNS][CHUNKS] = {};
+    UNROLL for (int at = 0; at < TURNS * CHUNKS; at++) {
+        const int turn = at / CHUNKS, depth = depth_of(at % CHUNKS);
+        if (depth < RANK)
+            weights[turn][at % CHUNKS] =
+                load_chunk(projection.weight + head_of(channel_of(turn)) * RANK + depth);
+    }
+    const float bias = projection.bias ? widen(projection.bias[head_of(threadIdx.x)]) : 0.0f;
+    const T* const x = projection.x + token * RANK_PITCH;
+    return [=] {
+        __shared__ float totals[BLOCK_CHANNELS];
+        float sums[TURNS] = {};
+        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            float inputs[CHUNK] = {}, factors[CHUNK];
+            if (depth_of(chunk) < RANK) load(x + depth_of(chunk), inputs);
+            UNROLL for (int turn = 0; turn < TURNS; turn++) {
+                load(reinterpret_cast<const T*>(&weights[turn][chunk]), factors);
+                UNROLL for (int lane = 0; lane < CHUNK; lane++) sums[turn] +=
+                    factors[lane] * inputs[lane];
+            }
+        }
+        UNROLL for (int turn = 0; turn < TURNS; turn++) totals[channel_of(turn)] =
+            across_lanes<CHANNEL_LANES>(sums[turn], Sum());
+        __syncthreads();
+        return Element{totals[min(int(threadIdx.x), channels - 1)] + bias};
+    };
+}
+
 template <class Region>
 DEVICE void run_tail(const Operands<Region>& operands, int index, u32* counters) {
     if constexpr (!SAME<Region, NoRegion>) {
@@ -108,9 +155,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) scan_upda
     const int skipped = blockIdx.x % GROUP_BLOCKS * BLOCK_CHANNELS;
     const int first = group * GROUP_CHANNELS + skipped;
     const int channels = min(BLOCK_CHANNELS, GROUP_CHANNELS - skipped);
-    const auto channel_of = [&](int turn) {
-        return turn * (THREADS / CHANNEL_LANES) + thread / CHANNEL_LANES;
-    };
     const auto element_of = [&](int index) {
         return IN_CHUNKS ? thread % CHANNEL_LANES * ELEMENTS + index
                          : index * CHANNEL_LANES + thread % CHANNEL_LANES;
@@ -136,11 +180,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) scan_upda
     const int element = group * STATE + min(thread, STATE - 1);
     const float skip = widen(d[head]);
     auto read_x = x.prepare(sequence, channel);
-    auto read_dt = dt.prepare(sequence, head);
+    auto read_dt = [&] {
+        if constexpr (RANK > 0) {
+            return dt.prepare<true>(
+                sequence, head,
+                prepare_projection(projection, sequence.first_row, first, channels));
+        } else {
+            return dt.prepare(sequence, head);
+        }
+    }();
     auto read_b = b.prepare(sequence, element);
     auto read_c = c.prepare(sequence, element);
     wait_for_earlier_kernels();
-    const Element own_x = read_x(), own_dt = read_dt(), own_b = read_b(), own_c = read_c();
+    const Element own_x = read_x(), own_b = read_b(), own_c = read_c(), own_dt = read_dt();
 
     __shared__ float steps[BLOCK_CHANNELS], inputs[BLOCK_CHANNELS], skips[BLOCK_CHANNELS];
     __shared__ __align__(16) float shared_b[STATE], shared_c[STATE];
