@@ -126,6 +126,16 @@ fn of_several_alphas_that_fit_a_layer_the_first_in_the_file_counts() {
 }
 
 #[test]
+fn an_adapter_that_selects_no_layer_is_refused() {
+    let adapter = reconfigured(
+        r#""target_modules""#,
+        r#""target_modules": ["nothing"], "unread""#,
+    );
+    let error = engine("llama-uneven", adapter.path(), 1).err().unwrap();
+    assert!(error.to_string().contains("selects none"), "{error}");
+}
+
+#[test]
 fn an_adapter_for_changed_weights_is_refused() {
     let started_with = |init: &str| {
         let key = r#""init_lora_weights""#;

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use support::{json, reference, shardwright, stdout};
 
-use crate::edits::{EXACT, copy, edit_tensors};
+use crate::edits::{EXACT, copy, edit_tensors, filled};
 use crate::encoders::{Case, refuses};
 use crate::{F32_TOLERANCE, relative_error};
 
@@ -66,6 +66,35 @@ fn check_all(flags: &str) {
 fn each_way_to_cut_pool_and_normalise() {
     check_all(EXACT);
     check_all(&format!("{EXACT} --tp 3 --pp 2 --token-budget 16"));
+}
+
+#[test]
+fn an_adapter_that_sentence_transformers_saved_brings_its_modules() {
+    let entry = entries()
+        .0
+        .into_iter()
+        .find(|it| it["files"].get("modules.json").is_some() && it["folders"][0] == "bert")
+        .unwrap();
+    let (saved, base) = (checkpoint(&entry), Case::new("bert"));
+    let config = json!({"peft_type": "LORA", "r": 1, "lora_alpha": 1, "base_model_name_or_path": base.folder.path()});
+    saved.write("adapter_config.json", &config);
+    std::fs::remove_file(saved.path("config.json")).unwrap();
+    let adapter = saved.path("adapter_model.safetensors");
+    std::fs::rename(saved.path("model.safetensors"), &adapter).unwrap();
+    let width = json(&base.path("config.json"))["hidden_size"]
+        .as_u64()
+        .unwrap() as usize;
+    edit_tensors(&adapter, |all| {
+        let name = |factor| {
+            format!("base_model.model.encoder.layer.0.attention.self.query.lora_{factor}.weight")
+        };
+        all.clear();
+        all.extend([
+            (name("A"), filled(&[1, width], 0.0)),
+            (name("B"), filled(&[width, 1], 0.0)),
+        ]);
+    });
+    check(&saved, &entry, EXACT);
 }
 
 #[test]

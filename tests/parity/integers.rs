@@ -81,6 +81,7 @@ impl Packing {
             |row: usize, group: usize| (4 + (row + 3 * group) % 4) as f32 / (16 * levels) as f32;
         let zero = |row: usize, group: usize| match self.is_symmetric {
             true => levels / 2,
+            false if (row + group) % 11 == 0 => 0,
             false => levels / 2 - 2 + ((3 * row + group) % 5) as u32,
         };
         let stored: Vec<bf16> = bytemuck::pod_collect_to_vec(bytes);
@@ -102,11 +103,11 @@ impl Packing {
             };
             (0..per_word)
                 .map(|at| field(first * per_word + place(at)) << (at * self.bits))
-                .sum()
+                .sum::<u32>()
         };
         let mut order = words([length, 1], |column, _| group_of(column) as u32);
         order.1.pop();
-        let less = u32::from(self.maker == Maker::GptqV1);
+        let less = u32::from(self.maker == Maker::GptqV1) * word(0, &|_| 1);
         let mut tensors = vec![
             (
                 "scales",
@@ -115,7 +116,7 @@ impl Packing {
             (
                 "qzeros",
                 words([groups, height / per_word], |group, at| {
-                    word(at, &|row| zero(row, group) - less)
+                    u32::wrapping_sub(word(at, &|row| zero(row, group)), less)
                 }),
             ),
         ];

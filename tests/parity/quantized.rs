@@ -72,6 +72,20 @@ fn inputs_are_rounded_as_each_format_prescribes() {
 }
 
 #[test]
+fn what_else_compressed_tensors_would_round_is_refused() {
+    let int4 = json!({"type": "int", "num_bits": 4});
+    for (object, key, value) in [
+        ("", "format", json!("dense")),
+        ("", "kv_cache_scheme", int4.clone()),
+        ("/config_groups/group_0", "output_activations", int4),
+    ] {
+        let mut scheme = compressed_tensors(json!({"strategy": "tensor"}), Value::Null);
+        scheme.pointer_mut(object).unwrap()[key] = value;
+        Case::new(FP8).with_scheme(scheme).refuses(EXACT, key);
+    }
+}
+
+#[test]
 fn the_layouts_of_compressed_tensors() {
     let by_tensor = json!({"strategy": "tensor", "dynamic": false});
     let case = Case::new(FP8).with_scheme(compressed_tensors(by_tensor.clone(), by_tensor));

@@ -82,11 +82,20 @@ pub struct EmbeddingConfig {
     pub(crate) truncate_dim: Option<usize>,
 }
 
+impl Checkpoint {
+    /// sentence-transformers saves its files beside an adapter, without the base model.
+    fn modules_folder(&self) -> &Path {
+        let own = self.own_adapter.as_deref();
+        own.filter(|it| is_present(&it.join(MODULES)))
+            .unwrap_or(self.folder())
+    }
+}
+
 impl EmbeddingConfig {
     /// Without a `modules.json`, a causal language model gives its last token, and any other the mean.
     pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
         let (folder, config, tokenizer) = (
-            checkpoint.folder(),
+            checkpoint.modules_folder(),
             checkpoint.config(),
             checkpoint.tokenizer()?,
         );
@@ -122,7 +131,7 @@ impl EmbeddingConfig {
 
     /// Whether the checkpoint was saved by sentence-transformers.
     pub fn is_stated(checkpoint: &Checkpoint) -> bool {
-        is_present(&checkpoint.folder().join(MODULES))
+        is_present(&checkpoint.modules_folder().join(MODULES))
     }
 
     /// The most tokens of a text. The rest is cut off.

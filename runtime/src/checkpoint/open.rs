@@ -120,7 +120,10 @@ impl Checkpoint {
         let snapshot = hub.snapshot(id)?;
         snapshot.fetch_settings()?;
         let checkpoint = Self::open_folder(adapter, &snapshot.folder(), Some(&snapshot), hooks)?;
-        snapshot.record().map(|()| checkpoint)
+        if let Err(cause) = snapshot.record() {
+            tracing::info!(%cause, "a read-only cache cannot keep the revision");
+        }
+        Ok(checkpoint)
     }
 
     pub(super) fn open_folder(

@@ -94,6 +94,14 @@ impl Hub {
         let token = first(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
             .or_else(|| read_text(&path(&["HF_TOKEN_PATH"]).unwrap_or(home.join("token"))).ok())
             .filter(|token| !token.trim().is_empty() && !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]));
+        let token = token.filter(|_| {
+            let warn = |_: &_| {
+                tracing::warn!(
+                    "HF_PROFILE is not implemented, so no token is sent; unset it, and set HF_TOKEN"
+                )
+            };
+            variable("HF_PROFILE").inspect(warn).is_none()
+        });
         let client = || {
             let timeouts = Timeouts {
                 metadata: seconds("HF_HUB_ETAG_TIMEOUT", 10),

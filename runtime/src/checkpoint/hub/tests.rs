@@ -350,9 +350,10 @@ fn the_cache_can_be_moved_and_the_token_stays_at_home() {
     let checkpoint = mock.open("owner/model", &variables).unwrap();
     assert!(checkpoint.folder().starts_with(cache.path().join("hub")));
     assert!(mock.take_requests()[0].contains("bearer saved"));
-    mock.open("owner/model", &[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")])
-        .unwrap();
-    assert!(!mock.take_requests()[0].contains("bearer"));
+    for variable in ["HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_PROFILE"] {
+        mock.open("owner/model", &[(variable, "1")]).unwrap();
+        assert!(!mock.take_requests()[0].contains("bearer"));
+    }
 }
 
 #[test]

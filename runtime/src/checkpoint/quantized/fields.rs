@@ -37,6 +37,16 @@ impl Fields<'_> {
         self.at(self.row.of(row) + self.column.of(column))
     }
 
+    /// GPTQModel takes the ones from a whole word, so a field of 0 has borrowed from the next.
+    pub fn plus_one(&self, row: usize, column: usize) -> u8 {
+        let (bit, mask) = (
+            (self.row.of(row) + self.column.of(column)) * self.bits,
+            (1 << self.bits) - 1,
+        );
+        let word = u32::from_le_bytes(self.bytes.as_chunks().0[bit / 32]);
+        (word.wrapping_add(u32::MAX / mask) >> (bit % 32) & mask) as u8
+    }
+
     #[inline(always)]
     pub fn at(&self, place: usize) -> u8 {
         match self.bits {

@@ -158,11 +158,13 @@ impl QuantizedTensor<'_> {
     }
 
     pub fn zero_point(&self, row: usize, group: usize) -> u8 {
-        let (format, Some((_, fields))) = (self.scheme.format, &self.zero_points) else {
+        let Some((_, fields)) = &self.zero_points else {
             return self.scheme.format.middle();
         };
-        let is_less_one = self.scheme.container == Container::Gptq { is_v1: true };
-        fields.get(row, group).wrapping_add(is_less_one.into()) & u8::MAX >> (8 - format.bits())
+        match self.scheme.container {
+            Container::Gptq { is_v1: true } => fields.plus_one(row, group),
+            _ => fields.get(row, group),
+        }
     }
 
     pub fn row_scale(&self, row: usize) -> f32 {

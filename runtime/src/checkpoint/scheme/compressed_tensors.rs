@@ -21,6 +21,10 @@ pub(super) fn read(section: &ConfigFile) -> Result<Scheme> {
     if let Some(sparsity) = section.section("sparsity_config")? {
         expect(&sparsity, "format", &[json!("dense")])?;
     }
+    if let Some(cache) = section.section("kv_cache_scheme")? {
+        expect(&cache, "type", &[json!("float")])?;
+        expect(&cache, "num_bits", &[json!(8)])?;
+    }
     let mut scheme = Scheme::default();
     add_targets(&mut scheme, section, "ignore", None)?;
     let Some(groups) = section.section("config_groups")? else {
@@ -33,8 +37,11 @@ pub(super) fn read(section: &ConfigFile) -> Result<Scheme> {
         let weights = group
             .section("weights")?
             .ok_or_else(|| group.missing("weights", &[]))?;
+        expect(&group, "output_activations", &[Value::Null])?;
         let layer = match layout_of(&group)?.or_else(|| layout.clone()).as_deref() {
             Some(PACKED) => of_integers(&group, &weights),
+            // Its weights are stored whole, and transformers rounds them as it runs.
+            Some("dense") => Err(refusal(section, "format", "compressed-tensors, dense")),
             _ => of_fp8(&group, &weights),
         }?;
         add_targets(&mut scheme, &group, "targets", Some(layer))?;

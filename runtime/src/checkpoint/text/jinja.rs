@@ -23,6 +23,12 @@ impl Template {
         environment.add_test("iterable", |value: &Value| {
             !value.is_none() && value.try_iter().is_ok()
         });
+        environment.add_test("sequence", |value: &Value| {
+            matches!(
+                value.kind(),
+                ValueKind::String | ValueKind::Seq | ValueKind::Map
+            )
+        });
         environment.add_filter("tojson", to_json);
         environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
             Err(failure(message))
@@ -79,6 +85,21 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     style.write(value, 0)
 }
 
+/// Very large and very small floats have an exponent of at least two digits.
+fn python_number(value: &Value) -> String {
+    let float = f64::try_from(value.clone())
+        .ok()
+        .filter(|_| !value.is_integer());
+    let scientific = float.map_or(String::new(), |float| format!("{float:e}"));
+    match scientific
+        .split_once('e')
+        .map(|(digits, exponent)| (digits, exponent.parse::<i32>()))
+    {
+        Some((digits, Ok(exponent @ (..-4 | 16..)))) => format!("{digits}e{exponent:+03}"),
+        _ => value.to_string(),
+    }
+}
+
 struct JsonStyle {
     indent: Option<u8>,
     comma: String,
@@ -97,7 +118,7 @@ impl JsonStyle {
         Ok(match value.kind() {
             ValueKind::None => "null".into(),
             ValueKind::Bool => value.is_true().to_string(),
-            ValueKind::Number => value.to_string(),
+            ValueKind::Number => python_number(value),
             ValueKind::String => self.string(value),
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.map(|item| self.write(&item, depth + 1));
@@ -178,6 +199,14 @@ mod tests {
             (
                 "{{ {'b': [1, 2.0, none], 'a': '<é\n'} | tojson }}",
                 r#"{"b": [1, 2.0, null], "a": "<é\n"}"#,
+            ),
+            (
+                "{{ [0.00001, 0.0001, 1.5e16, 10 ** 16] | tojson }}",
+                "[1e-05, 0.0001, 1.5e+16, 10000000000000000]",
+            ),
+            (
+                "{% if 'a' is sequence and {} is sequence and 1 is not sequence %}yes{% endif %}",
+                "yes",
             ),
             (
                 "{{ {'b': [true], 'a': {}} | tojson(indent=2, sort_keys=true) }}",

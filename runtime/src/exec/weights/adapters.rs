@@ -73,12 +73,12 @@ impl<'w> Targets<'w> {
             }
         }
 
-        let mut stacked = BTreeMap::<_, Vec<_>>::new();
+        let (mut stacked, mut selects_any) = (BTreeMap::<_, Vec<_>>::new(), false);
         // The innermost wrapper, which has the longest name, comes first.
         for (name, lora) in adapter.layers.iter().rev() {
             let list = name.trim_end_matches(WRAPPED);
             match self.layers(adapter, name) {
-                Some(layers) => self.adapt(adapter, name, lora, &layers, binding)?,
+                Some(layers) => selects_any |= self.adapt(adapter, name, lora, &layers, binding)?,
                 None if self.stacks.contains_key(list) => {
                     stacked.entry(list).or_default().push(lora)
                 }
@@ -90,6 +90,7 @@ impl<'w> Targets<'w> {
                 None => strays.extend([&lora.down, &lora.up].map(|it| it.name().to_owned())),
             }
         }
+        selects_any |= !stacked.is_empty();
         for (list, loras) in stacked {
             self.adapt_stacks(adapter, list, &loras, binding)?;
         }
@@ -99,6 +100,12 @@ impl<'w> Targets<'w> {
                 "{count} of its tensors match nothing in the checkpoint, such as `{first}`"
             );
             return Err(Error::file(&adapter.path, cause));
+        }
+        if !selects_any && !adapter.layers.is_empty() {
+            return Err(Error::file(
+                &adapter.path,
+                "its config's `target_modules` selects none of its layers",
+            ));
         }
         binding.changes.digests.push(adapter.digest);
         if adapter.for_text_encoders > 0 {
@@ -133,6 +140,7 @@ impl<'w> Targets<'w> {
         }
     }
 
+    /// Whether the adapter's config selects the layer.
     fn adapt(
         &self,
         adapter: &Adapter,
@@ -140,7 +148,7 @@ impl<'w> Targets<'w> {
         lora: &Lora,
         layers: &[String],
         binding: &mut Binding,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let refuse = |cause: String| Err(Error::file(&adapter.path, cause));
         let weights = layers
             .iter()
@@ -153,7 +161,7 @@ impl<'w> Targets<'w> {
             .target(name)
             .or(is_tied.then(|| name.to_owned()))
         else {
-            return Ok(());
+            return Ok(false);
         };
         let sizes = weights
             .iter()
@@ -213,7 +221,7 @@ impl<'w> Targets<'w> {
             }
             first += outputs;
         }
-        Ok(())
+        Ok(true)
     }
 
     /// `down` has each expert's rows in turn, and in `up` the experts alternate from column to column.
