@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Index;
 
 use shardwright_dsl::Model;
-use shardwright_dsl::model::{AxisId, BlockId, Contents, FieldId, LayerHint, Side, Split};
+use shardwright_dsl::model::{AxisId, Contents, FieldId, LayerHint, Side, Split};
 
 /// Names a split by its outermost axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,9 +26,9 @@ impl Splits {
         for split in &model.splits {
             splits.hint_axes(split.clone());
         }
-        for (id, block) in model.blocks.iter().enumerate() {
-            for (index, field) in block.fields.iter().enumerate() {
-                let id = FieldId(BlockId(id), index);
+        for block in model.reached_blocks() {
+            for (index, field) in model[block].fields.iter().enumerate() {
+                let id = FieldId(block, index);
                 if let Some(hint) = field.hint.clone().filter(|_| field.used) {
                     splits.hint_layer(id, hint);
                 }

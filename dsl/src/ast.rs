@@ -180,7 +180,7 @@ pub enum StatementForm {
 pub struct Entry {
     pub name: Name,
     pub inputs: Vec<Parameter>,
-    /// How a diffusion model's result is stored.
+    /// How a dense model's result is stored.
     pub result: Option<Shape>,
     pub body: Body,
 }

@@ -4,7 +4,7 @@
 pub struct AxisId(pub usize);
 
 impl AxisId {
-    /// The packed tokens of every sequence in a step. In a diffusion model it is `batch`.
+    /// The packed tokens of every sequence in a step. In a dense model it is `batch`.
     pub const TOKENS: AxisId = AxisId(0);
 }
 

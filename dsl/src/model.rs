@@ -282,9 +282,28 @@ impl Model {
             .expect("a place has a root or a step")
     }
 
+    /// The model's own block, and then each that a used layer leads to. Others have only been checked.
+    pub fn reached_blocks(&self) -> Vec<BlockId> {
+        let (mut blocks, mut next) = (vec![self.functions[self.entries[0].function.0].block], 0);
+        while let Some(&block) = blocks.get(next) {
+            for field in self[block].fields.iter().filter(|field| field.used) {
+                if let Contents::Block { block, .. } = field.contents
+                    && !blocks.contains(&block)
+                {
+                    blocks.push(block);
+                }
+            }
+            next += 1;
+        }
+        blocks
+    }
+
     /// The layers of `extern` blocks that the model uses.
     pub fn externs(&self) -> impl Iterator<Item = &Extern> {
-        let fields = self.blocks.iter().flat_map(|block| &block.fields);
+        let fields = self
+            .reached_blocks()
+            .into_iter()
+            .flat_map(|block| &self[block].fields);
         fields.filter_map(|field| match &field.contents {
             Contents::Extern(layer) if field.used => Some(&**layer),
             _ => None,
@@ -297,7 +316,7 @@ impl Model {
         axes.split_at(rows.count())
     }
 
-    /// The one token axis that a tensor of a diffusion model may have.
+    /// The one token axis that a tensor of a dense model may have.
     pub fn token_axis(&self, axes: &[AxisId]) -> Option<AxisId> {
         axes.iter()
             .copied()

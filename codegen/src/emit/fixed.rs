@@ -205,6 +205,18 @@ impl<'a> Scope<'a> {
                 let inner = operand(0, CAST);
                 return (quote!(#inner as i64), CAST);
             }
+            // A list that an arm writes out would not outlive it.
+            Term::If if writes_list(fixed) => {
+                let (condition, [a, b]) = (
+                    self.value(&fixed.operands[0]),
+                    [1, 2].map(|n| self.owned(&fixed.operands[n])),
+                );
+                let view = match fixed.kind {
+                    Kind::Optional(_) => quote!(as_deref),
+                    _ => quote!(as_slice),
+                };
+                quote!((if #condition { #a } else { #b }).#view())
+            }
             Term::If => {
                 let [condition, a, b] = [0, 1, 2].map(|n| self.borrowed(&fixed.operands[n]));
                 return (quote!(if #condition { #a } else { #b }), LOOSEST);
@@ -344,4 +356,13 @@ fn literal(literal: &Literal) -> (TokenStream, u8) {
         tokens(&text),
         if text.starts_with('-') { PREFIX } else { ATOM },
     )
+}
+
+/// Whether its value may be a list that is written out.
+fn writes_list(fixed: &Fixed) -> bool {
+    match fixed.term {
+        Term::If => fixed.operands[1..].iter().any(writes_list),
+        Term::Present => writes_list(&fixed.operands[0]),
+        ref term => *term == Term::List,
+    }
 }

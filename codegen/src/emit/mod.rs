@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, HashMap};
 use proc_macro2::{Ident, TokenStream, TokenTree};
 use quote::{format_ident, quote};
 use shardwright_dsl::Model;
-use shardwright_dsl::model::{BlockId, Contents, FunctionId};
+use shardwright_dsl::model::{BlockId, FunctionId};
 
 use crate::ir::Program;
 use crate::names::Namer;
@@ -132,18 +132,7 @@ impl<'a> Emitter<'a> {
                 .collect(),
             methods: HashMap::new(),
         };
-        let mut blocks = vec![emitter.root()];
-        let mut next = 0;
-        while let Some(&block) = blocks.get(next) {
-            for field in model[block].fields.iter().filter(|field| field.used) {
-                if let Contents::Block { block, .. } = field.contents
-                    && !blocks.contains(&block)
-                {
-                    blocks.push(block);
-                }
-            }
-            next += 1;
-        }
+        let blocks = model.reached_blocks();
         let mut types = Namer::types();
         for &id in &blocks {
             let block = &model[id];

@@ -246,8 +246,14 @@ impl Emitter<'_> {
     fn stacked(&self, FieldId(block, index): FieldId, stack: &str) -> TokenStream {
         let is_part = |field: &&Field| matches!(&field.contents, Contents::Linear { stacked: Some(name), .. } if name == stack);
         let fields = &self.model[block].fields;
-        let [part, parts] = [&fields[..index], fields]
-            .map(|fields| Literal::usize_unsuffixed(fields.iter().filter(is_part).count()));
+        // The two arms of a choice are one part.
+        let mut names = Vec::from_iter(fields.iter().filter(is_part).map(|it| &it.name));
+        names.dedup();
+        let part = names
+            .iter()
+            .take_while(|&&it| *it != fields[index].name)
+            .count();
+        let [part, parts] = [part, names.len()].map(Literal::usize_unsuffixed);
         quote!(stacked(#stack, #part, #parts))
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use shardwright_dsl::Diagnostic;
-use shardwright_dsl::graph::{Op as Written, ValueId};
+use shardwright_dsl::graph::{Element, Op as Written, ValueId};
 use shardwright_dsl::model::{AxisId, FieldId, Side};
 use shardwright_dsl::primitive::Rule;
 
@@ -52,7 +52,11 @@ impl Shard<'_, '_> {
             }
             self.scope.states.insert(old, State::One(output));
             let is_weight = matches!(statement.op, Op::Written(Written::Weight(_)));
-            if kept.is_some_and(|split| self.program.splits.is_for_layers(split)) && !is_weight {
+            let is_cache = self.program[old].ty.element == Element::Cache;
+            if kept.is_some_and(|split| self.program.splits.is_for_layers(split))
+                && !is_weight
+                && !is_cache
+            {
                 let whole = self.moved(old, None);
                 self.scope.states.insert(old, State::One(whole));
             }

@@ -212,15 +212,6 @@ impl<'a> Checker<'a> {
                 }
             }
         }
-        let key = Fixed::new(kind.clone(), Term::Key(self.model.keys.len()), []);
-        if let KindForm::Only(literal) = &written.form {
-            let operands = [key.clone(), literal.clone().into()];
-            self.model.requirements.push(match literal {
-                Literal::Bool(true) => key.clone(),
-                Literal::Bool(false) => key.clone().not(),
-                _ => Fixed::new(Kind::Bool, Term::Binary(Operator::Equal), operands),
-            });
-        }
         let default = default.map(|(fixed, _)| fixed);
         let default = default.or(is_stored.then(|| Literal::Bool(false).into()));
         let section = section.filter(|_| !is_stored);
@@ -242,14 +233,20 @@ impl<'a> Checker<'a> {
             null_is_false,
             span: name.span,
         };
-        if let Some(imported) = self.give_default(&declared) {
-            return Ok(Item::Fixed(Fixed::new(
-                declared.kind,
-                Term::Key(imported),
-                [],
-            )));
+        let kind = declared.kind.clone();
+        let index = self.give_default(&declared).unwrap_or_else(|| {
+            self.model.keys.push(declared);
+            self.model.keys.len() - 1
+        });
+        let key = Fixed::new(kind, Term::Key(index), []);
+        if let KindForm::Only(literal) = &written.form {
+            let operands = [key.clone(), literal.clone().into()];
+            self.model.requirements.push(match literal {
+                Literal::Bool(true) => key.clone(),
+                Literal::Bool(false) => key.clone().not(),
+                _ => Fixed::new(Kind::Bool, Term::Binary(Operator::Equal), operands),
+            });
         }
-        self.model.keys.push(declared);
         Ok(Item::Fixed(key))
     }
 

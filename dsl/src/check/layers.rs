@@ -145,7 +145,10 @@ impl Checker<'_> {
                         Item::Fixed(Fixed::new(Kind::Int, Term::Variable(variable), [])),
                     );
                 }
+                // What the arguments declared would have no place in a list.
+                let owner = self.frame.owner.take();
                 let declared = self.declared(item, shard);
+                self.frame.owner = owner;
                 self.frame.bindings.truncate(scope);
                 let each = Each {
                     index: variable,
@@ -189,7 +192,10 @@ impl Checker<'_> {
                 return self.error(field.name.span, message);
             }
             let extend = |path: &String| {
-                let join = |choice| format!("{path}.{choice}").trim_matches('.').to_owned();
+                let join = |choice: &String| match choice.starts_with('/') {
+                    true => choice.clone(),
+                    false => format!("{path}.{choice}").trim_matches('.').to_owned(),
+                };
                 Vec::from_iter(choices.iter().map(join))
             };
             paths = paths.iter().flat_map(extend).collect();

@@ -82,7 +82,7 @@ pub fn check(
 pub struct Checker<'a> {
     pub model: Model,
     primitives: &'static [Function],
-    /// `None` in a file that models of either kind may import.
+    /// `None` in a file that models of any kind may import.
     pub batching: Option<Batching>,
     errors: Vec<Diagnostic>,
     /// The top-level names of each file.

@@ -19,7 +19,7 @@ pub enum Sought {
 const FOREIGN: [(&str, &str); 14] = [
     (
         "scaled_dot_product_attention",
-        "attention is `causal_attention(q, k, v)`, or `attention(q, k, v)` in a `diffusion` model",
+        "attention is `causal_attention(q, k, v)`, or `attention(q, k, v)` outside a `causal_lm`",
     ),
     (
         "apply_rotary_pos_emb",
@@ -27,7 +27,7 @@ const FOREIGN: [(&str, &str); 14] = [
     ),
     (
         "arange position_ids",
-        "each token's position is `positions(ids)`",
+        "each token's position is `position(tokens)`",
     ),
     ("cat concat join", "`a | b` joins tensors"),
     (
@@ -49,7 +49,7 @@ const FOREIGN: [(&str, &str); 14] = [
     ),
     (
         "gather scatter topk",
-        "there are no indices: `top(x, axis, k)` is 1 for the largest elements, and 0 for the rest",
+        "`lookup(table, axis, index)` reads by index; `top(x, axis, k)` is 1 for the largest elements, and 0 for the rest",
     ),
     ("ModuleList", "a list of layers is `[Block; count]`"),
     (

@@ -41,11 +41,13 @@ impl Checker<'_> {
             last_sigma: None,
             mu: None,
         };
+        let owner = self.frame.owner.take();
         let outcome = every(
             arguments
                 .iter()
                 .map(|argument| self.schedule_entry(argument, &mut schedule)),
         );
+        self.frame.owner = owner;
         self.frame.bindings.truncate(scope);
         self.model.schedule = Some(schedule);
         outcome.map(|_| Item::Nothing)

@@ -3,7 +3,7 @@
 use crate::check::{Arguments, Checker, Function, Item, Layer, ONLY_ROUTED, Operand, Outcome};
 use crate::diagnostic::Diagnostic;
 use crate::fixed::Kind;
-use crate::graph::{Element, Op, Statement, Type};
+use crate::graph::{Element, Loop, Op, Statement, Type};
 use crate::model::{AxisId, BlockId, Contents, FieldId, FunctionId};
 use crate::primitive::Reads;
 use crate::source::Span;
@@ -75,6 +75,10 @@ fn expert_result(cx: &mut Checker, function: FunctionId, span: Span) -> Outcome<
 fn beyond_experts(cx: &Checker, function: FunctionId) -> Option<Span> {
     let beyond = |statement: &Statement| match statement.op {
         Op::Call(_, callee) => beyond_experts(cx, callee),
+        Op::For(Loop {
+            pipeline: Some(hint),
+            ..
+        }) => Some(hint),
         _ => (statement.op.reads() > Reads::AnyRow).then_some(statement.origin.span),
     };
     let body = &cx.model.functions[function.0].body;

@@ -1,5 +1,6 @@
 //! The message for each kind of mistake in a model.
 
+mod corners;
 mod dense;
 mod limits;
 
