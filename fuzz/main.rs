@@ -74,7 +74,7 @@ fn config(text: &str) -> shardwright_runtime::Result<()> {
     checkpoint.stop_tokens()?;
     let sample = Denoising::new(1, 64, 64);
     let planner = match Architecture::serving(checkpoint.config(), models)?.is_dense() {
-        true => Planner::for_sample(&checkpoint, models, &options, &sample, 8)?,
+        true => Planner::for_sample(&checkpoint, models, &options, &sample, Some(8))?,
         false => Planner::new(&checkpoint, models, &options, (1, 1, None))?,
     };
     let outcome = planner.plan(&split);

@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::Args;
 use shardwright::{EmbeddingConfig, Options};
-use shardwright_runtime::launched_rank;
 
-use super::load::{Load, room_for};
+use super::load::{Load, is_later_rank, room_for};
 use super::prompt;
 
 #[derive(Args)]
@@ -31,7 +30,7 @@ impl Embed {
         let checkpoint = self
             .load
             .trained_checkpoint(|checkpoint| EmbeddingConfig::open(checkpoint).map(drop))?;
-        if launched_rank()?.is_some_and(|rank| rank > 0) {
+        if is_later_rank()? {
             return Ok(self
                 .load
                 .embedder(&checkpoint, room_for(1, usize::MAX))
@@ -45,6 +44,12 @@ impl Embed {
                 .with_context(|| format!("text {number}"))
         };
         let sequences: Vec<_> = texts.iter().zip(1..).map(encode).collect::<Result<_>>()?;
+        let most = config.max_tokens();
+        if let full @ 1.. = sequences.iter().filter(|it| it.len() == most).count() {
+            note!(
+                "warning: the model reads only the first {most} tokens of a text, and {full} of these have as many or more"
+            );
+        }
         let longest = sequences.iter().map(Vec::len).max().unwrap_or(1);
         let mut embedder = self.load.embedder(
             &checkpoint,

@@ -10,8 +10,9 @@ use shardwright::{Checkpoint, Finish, LogitsProcessors, Options, Request};
 use shardwright_runtime::LayerOutput;
 
 use super::load::{Load, is_dense, room_for};
+use super::overflow::refuse_overflow;
 use super::processors::ProcessorFlags;
-use super::work::{acceptance, refuse_overflow};
+use super::work::acceptance;
 use super::{arrays, output};
 
 #[derive(Args)]

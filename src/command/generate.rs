@@ -3,9 +3,9 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::Args;
 use shardwright::{Request, Sampling, Tokenizer};
-use shardwright_runtime::{launched_rank, while_busy};
+use shardwright_runtime::while_busy;
 
-use super::load::{Load, is_diffusion, room_for};
+use super::load::{Load, is_diffusion, is_later_rank, room_for};
 use super::picture::PictureFlags;
 use super::prompt::Prompt;
 use super::reply::{Reply, ReplyFlags, stream_reply};
@@ -31,7 +31,7 @@ pub struct Generate {
 impl Generate {
     pub fn run(self) -> Result<()> {
         // A launcher gives standard input to rank 0 alone, and the prompt's file may lie only there.
-        let is_first = launched_rank()?.is_none_or(|rank| rank == 0);
+        let is_first = !is_later_rank()?;
         let prompt = is_first
             .then(|| while_busy(|| self.prompt.text()))
             .transpose()?;

@@ -98,7 +98,7 @@ impl Load {
         checkpoint: &Checkpoint,
         given: impl IntoIterator<Item = PathBuf>,
     ) -> anyhow::Result<()> {
-        if launched_rank()?.is_some_and(|rank| rank > 0) {
+        if is_later_rank()? {
             return Ok(());
         }
         let mut inputs = checkpoint.files(self.lora.iter().map(|(path, _)| path.as_path()));
@@ -195,4 +195,9 @@ pub fn room_for(sequences: usize, length: usize) -> Options {
     (options.max_batch, options.max_length) = (sequences, Some(length));
     options.warm_up = false;
     options
+}
+
+/// Whether a launcher has started this process as any rank but the first.
+pub fn is_later_rank() -> shardwright::Result<bool> {
+    Ok(launched_rank()?.is_some_and(|rank| rank > 0))
 }

@@ -29,6 +29,7 @@ mod load;
 mod lsp;
 mod mapping;
 mod output;
+mod overflow;
 mod picture;
 mod plan;
 mod processors;

@@ -96,6 +96,9 @@ impl Target {
     /// `None` for a pipe or a device, which is written to and not replaced.
     fn of(path: &Path) -> io::Result<Option<Self>> {
         match path.metadata() {
+            _ if path.to_string_lossy().ends_with(std::path::is_separator) => {
+                Err(ErrorKind::IsADirectory.into())
+            }
             Ok(old) if old.is_dir() => Err(ErrorKind::IsADirectory.into()),
             Ok(old) if old.permissions().readonly() => Err(ErrorKind::PermissionDenied.into()),
             Ok(old) if !old.is_file() => Ok(None),
@@ -121,8 +124,15 @@ impl Target {
 
 /// The file need not exist, but its folder must.
 fn resolved(path: &Path) -> io::Result<PathBuf> {
-    path.canonicalize().or_else(|_| {
+    path.canonicalize().or_else(|cause| {
         let path = std::path::absolute(path)?;
+        // A circle of links fails in another way.
+        if let Ok(linked) = path.read_link() {
+            return match cause.kind() {
+                ErrorKind::NotFound => resolved(&path.with_file_name("").join(linked)),
+                _ => Err(cause),
+            };
+        }
         let name = path.file_name().ok_or(ErrorKind::IsADirectory)?;
         Ok(path.with_file_name("").canonicalize()?.join(name))
     })

@@ -39,7 +39,7 @@ pub struct ProcessorFlags {
     sequence_bias: Option<Biases>,
     /// Take only the end tokens from the checkpoint
     #[arg(long)]
-    pub no_generation_config: bool,
+    no_generation_config: bool,
 }
 
 impl ProcessorFlags {

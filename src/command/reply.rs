@@ -9,8 +9,8 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use shardwright::{Engine, Finish, GenerationConfig, Request, Sampling, TextStream, Tokenizer};
 
+use super::overflow::refuse_overflow;
 use super::processors::ProcessorFlags;
-use super::work::refuse_overflow;
 
 #[derive(Args, Default, PartialEq)]
 pub struct ReplyFlags {

@@ -4,10 +4,15 @@ use std::num::NonZero;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use shardwright::Denoising;
+use shardwright::{Denoising, Summary};
+use shardwright_runtime::plan::USUAL_PROMPT_TOKENS;
 
-/// The length to which the pipelines of Flux and Wan pad a prompt.
-pub const PROMPT_TOKENS: usize = 512;
+/// The tokens of a dense model's text.
+pub fn prompt_tokens(given: Option<NonZero<u32>>, summary: &Summary) -> usize {
+    given.map_or(USUAL_PROMPT_TOKENS.min(summary.context), |it| {
+        it.get() as usize
+    })
+}
 
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Diffusion")]

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use shardwright::{Device, Options, Strategy, Tuned, Tuning};
 
 use super::load::{Load, is_dense};
-use super::resolution::{PROMPT_TOKENS, Resolution};
+use super::resolution::{Resolution, prompt_tokens};
 
 #[derive(Args)]
 pub struct Tune {
@@ -45,14 +45,17 @@ impl Tune {
                 self.max_batch.is_none(),
                 "--max-batch is for language models"
             );
-            let context = (self.context).map_or(PROMPT_TOKENS, |context| context.get() as usize);
             let denoising = self.resolution.denoising(Resolution::USUAL_SIDE);
             let mut denoiser = self.load.denoiser(&checkpoint, options)?;
+            let context = prompt_tokens(self.context, denoiser.summary());
             let (device, started) = (denoiser.summary().device, Instant::now());
             (device, started, denoiser.tune(&denoising, context, tuning)?)
         } else {
             self.resolution.refuse_for_language()?;
-            ensure!(self.context.is_none(), "--context is for diffusion models");
+            ensure!(
+                self.context.is_none(),
+                "--context is for diffusion models and encoders"
+            );
             options.max_batch = self
                 .max_batch
                 .map_or(options.max_batch, |it| it.get().into());

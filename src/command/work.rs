@@ -4,8 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use shardwright::{Acceptance, Dtype, Event, Finish, Summary};
+use shardwright::{Acceptance, Summary};
 
 pub struct Rate {
     pub ms: f64,
@@ -69,16 +68,4 @@ pub fn acceptance(
 pub fn median(times: &mut [Duration]) -> Option<Duration> {
     times.sort_unstable();
     times.get(times.len() / 2).copied()
-}
-
-pub fn refuse_overflow(event: &Event, dtype: Dtype) -> Result<()> {
-    match (event.finish, dtype) {
-        (Some(Finish::Overflow), Dtype::F16) => {
-            bail!("the logits are not finite: f16 overflows above 65504, so try --dtype bf16")
-        }
-        (Some(Finish::Overflow), _) => {
-            bail!("the logits are not finite: the weights or the config are damaged")
-        }
-        _ => Ok(()),
-    }
 }

@@ -113,6 +113,11 @@ fn a_result_takes_the_place_of_what_a_link_names_and_keeps_its_permissions() {
     assert!(link.is_symlink() && fs::read(&old).unwrap() == fs::read(&new).unwrap());
     assert_eq!(folder.path().read_dir().unwrap().count(), 4);
 
+    fs::remove_file(&old).unwrap();
+    stdout(&mut forward(&link));
+    assert!(link.is_symlink() && old.is_file());
+    assert_fails(&mut forward(&usual.join("")), 1, &["is a directory"]);
+
     symlink("/dev/stdout", folder.path().join("piped")).unwrap();
     let piped = forward(&folder.path().join("piped")).output().unwrap();
     assert!(piped.stdout == fs::read(&new).unwrap());

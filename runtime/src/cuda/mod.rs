@@ -31,7 +31,7 @@ use self::ops::utility::{begin, stamp};
 use self::sampler::{Sampler, Shard};
 use self::state::{DeviceState, Needs};
 use self::sys::{Blas, Cudnn, DeviceSlice, Function, Gpu, Graph, Memory, Target, blas};
-use self::transfers::{Uploads, download};
+use self::transfers::{Transfers, download};
 use crate::core::{AllReduce, Error, Result};
 use crate::exec::tune::Choices;
 use crate::exec::{Backend, CacheCapacity, Channel, Job, Reply, Step};
@@ -79,9 +79,7 @@ struct Plan {
     /// If this rank reports them.
     logits: Option<Shard>,
     taps: Vec<(TapPlace, DeviceSlice)>,
-    uploads: Option<Uploads>,
-    /// A dense model's, if this rank reports them.
-    results: Vec<(&'static str, DeviceSlice)>,
+    transfers: Transfers,
     /// If it is profiled.
     stamps: Option<Memory>,
 }
@@ -278,22 +276,24 @@ impl Cuda {
             Op::HostInput(given) => Some((given.clone(), lowering.slice(given.out))),
             _ => None,
         });
-        let uploads = Uploads::new(&self.gpu, given.collect())?;
         let results = record.outputs.iter().filter(|_| tp_rank == 0);
-        let results = results
-            .map(|port| (port.name, lowering.slice(port.rows)))
-            .collect();
+        let transfers = Transfers {
+            given: given.collect(),
+            results: results
+                .map(|port| (port.name, lowering.slice(port.rows)))
+                .collect(),
+        };
         tracing::debug!(?shape, launches = launches.len(), "capturing");
         // Side by side with the rest, and before ranks that wait for each other are under way.
         let sampling = lowering.sampler_kernels();
         self.load_kernels(launches.iter().chain(&sampling))?;
+        self.state.staging.reserve(transfers.bytes())?;
         Ok(Plan {
             graph: self.capture(&launches)?,
             used: 0,
             logits,
             taps,
-            uploads,
-            results,
+            transfers,
             stamps,
         })
     }
@@ -336,17 +336,19 @@ impl Cuda {
         {
             comm.meet()?;
         }
-        if let Some(uploads) = &mut plan.uploads {
-            uploads.start(step)?;
-        }
         let (group, to) = (self.program.rank.group, self.state.addresses.step);
         let staging = &mut self.state.staging;
-        let follows_sampling = staging.started > staging.collected;
+        let half = staging.started % 2;
+        plan.transfers
+            .start_uploads(step, &mut staging.tensors[half])?;
+        let follows_sampling = staging.started > staging.collected && step.sample.is_none();
         let begin = staging.describe(step, shape, group, to, self.sampler.sampled_ids.address);
         self.start_kernel(&begin, self.gpu.stream, follows_sampling)?;
         self.copy_states(step, SequenceChunk::restored)?;
         plan.graph.launch()?;
         self.copy_states(step, SequenceChunk::saved)?;
+        plan.transfers
+            .start_downloads(&mut self.state.staging.tensors[half])?;
         self.state.staging.started += 1;
         plan.used = self.state.staging.started;
         Ok(())
@@ -394,9 +396,9 @@ impl Cuda {
         for (place, run) in &plan.taps {
             reply.taps.push((place.clone(), download(&self.gpu, *run)?));
         }
-        for &(name, run) in &plan.results {
-            reply.results.insert(name.into(), download(&self.gpu, run)?);
-        }
+        reply
+            .results
+            .extend(plan.transfers.results(&self.state.staging.tensors[half]));
         if let Some(stamps) = &plan.stamps {
             reply.timings = self.timings(step, shape, stamps)?;
         }
@@ -414,7 +416,7 @@ impl Backend for Cuda {
     }
 
     fn start(&mut self, step: &Step) -> Result<()> {
-        if !step.only_samples() {
+        if !step.can_be_followed() {
             return Ok(());
         }
         self.gpu.bind()?;
@@ -430,7 +432,7 @@ impl Backend for Cuda {
     }
 
     fn sample(&mut self, step: &Step) -> Result<()> {
-        if !step.only_samples() {
+        if !step.can_be_followed() {
             return Ok(());
         }
         self.gpu.bind()?;
@@ -445,7 +447,12 @@ impl Backend for Cuda {
         match step.tuning {
             _ if step.warms_up => self.warm_up().map(|()| Reply::default()),
             Some(tuning) => self.tune(step, shape, tuning),
-            None => self.with_plan(shape, |cuda, plan| cuda.execute(plan, step, shape)),
+            None => {
+                let number = self.state.staging.collected;
+                let outcome = self.with_plan(shape, |cuda, plan| cuda.execute(plan, step, shape));
+                // A step that fails must not leave its results to the next.
+                outcome.inspect_err(|_| self.state.staging.give_up(number))
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The host's memory that a step is described in. There are two, so that a step can be on its way
+//! The host's memory for a step's description and tensors. There are two of each, so that a step can be on its way
 //! before the one ahead of it has been read.
 
 use std::sync::Arc;
@@ -13,6 +13,8 @@ use crate::exec::Step;
 pub(crate) struct StepStaging {
     gpu: Arc<Gpu>,
     descriptions: [Pinned; 2],
+    /// For [`Transfers`](super::transfers::Transfers).
+    pub tensors: [Pinned; 2],
     ends: [Event; 2],
     /// The last logit row of each chunk of the last step, within its group.
     last_rows: Vec<u32>,
@@ -29,12 +31,27 @@ impl StepStaging {
         Ok(Self {
             gpu: gpu.clone(),
             descriptions: [description()?, description()?],
+            tensors: [Pinned::zeroed(gpu, 0)?, Pinned::zeroed(gpu, 0)?],
             ends: [Event::new(gpu)?, Event::new(gpu)?],
             last_rows: Vec::new(),
             started: 0,
             submitted: 0,
             collected: 0,
         })
+    }
+
+    /// Makes room for tensors. A step in flight keeps its results.
+    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
+        for old in &mut self.tensors {
+            let kept = old.as_mut::<u8>().len();
+            if bytes > kept {
+                let mut new = Pinned::zeroed(&self.gpu, bytes)?;
+                self.gpu.synchronize()?;
+                new.as_mut::<u8>()[..kept].copy_from_slice(old.as_mut());
+                *old = new;
+            }
+        }
+        Ok(())
     }
 
     /// Describes the next step, and gives the launch that takes that `to` the GPU.
@@ -68,6 +85,13 @@ impl StepStaging {
         self.ends[self.submitted % 2].mark(self.gpu.stream)?;
         self.submitted += 1;
         Ok(())
+    }
+
+    /// Counts a step as collected if it was started, whatever has become of it.
+    pub fn give_up(&mut self, step: usize) {
+        if self.started > step {
+            (self.submitted, self.collected) = (self.submitted.max(step + 1), step + 1);
+        }
     }
 
     /// Waits for the oldest step, and says which half it had.

@@ -1,6 +1,6 @@
 //! What the host gives a step, on its way to the GPU, and what it reads back.
 
-use std::sync::Arc;
+use std::ops::Range;
 
 use rayon::prelude::*;
 
@@ -12,35 +12,66 @@ use crate::graph::ops::HostInput;
 /// The fewest elements that are worth handing to another thread.
 const TASK_ELEMENTS: usize = 1 << 16;
 
-pub(crate) struct Uploads {
-    given: Vec<(HostInput, DeviceSlice)>,
-    staging: Pinned,
+/// They pass through page-locked memory: first the results, and then the inputs.
+pub(crate) struct Transfers {
+    pub given: Vec<(HostInput, DeviceSlice)>,
+    /// A dense model's, in f32, if this rank reports them.
+    pub results: Vec<(&'static str, DeviceSlice)>,
 }
 
-impl Uploads {
-    /// `None` if there is nothing to upload.
-    pub fn new(gpu: &Arc<Gpu>, given: Vec<(HostInput, DeviceSlice)>) -> Result<Option<Self>> {
-        let bytes = given.iter().map(|(_, run)| run.bytes()).sum();
-        let staging = (bytes > 0)
-            .then(|| Pinned::zeroed(gpu, bytes))
-            .transpose()?;
-        Ok(staging.map(|staging| Self { given, staging }))
+impl Transfers {
+    fn places(&self) -> impl Iterator<Item = Range<usize>> {
+        let runs = self
+            .results
+            .iter()
+            .map(|it| it.1)
+            .chain(self.given.iter().map(|it| it.1));
+        runs.scan(0, |end, run| {
+            *end += run.bytes();
+            Some(*end - run.bytes()..*end)
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.places().last().map_or(0, |place| place.end)
     }
 
     /// Each copy runs while the next is being rounded.
-    pub fn start(&mut self, step: &Step) -> Result<()> {
-        let mut end = 0;
-        for (given, run) in &self.given {
-            let bytes = end..end + run.bytes();
-            end = bytes.end;
+    pub fn start_uploads(&self, step: &Step, staging: &mut Pinned) -> Result<()> {
+        for ((given, run), place) in self
+            .given
+            .iter()
+            .zip(self.places().skip(self.results.len()))
+        {
             let values = given.values(step);
-            let tasks = self.staging.as_mut()[bytes.clone()]
-                .par_chunks_mut(TASK_ELEMENTS * run.dtype.size());
+            let tasks =
+                staging.as_mut()[place.clone()].par_chunks_mut(TASK_ELEMENTS * run.dtype.size());
             (tasks.zip(values.par_chunks(TASK_ELEMENTS)))
                 .for_each(|(out, values)| run.dtype.encode_all(values, out));
-            self.staging.start_upload(bytes, run.address)?;
+            // An input that only passes through to a later stage is left out.
+            if !values.is_empty() {
+                staging.start_upload(place, run.address)?;
+            }
         }
         Ok(())
+    }
+
+    pub fn start_downloads(&self, staging: &mut Pinned) -> Result<()> {
+        let mut results = self.results.iter().zip(self.places());
+        results.try_for_each(|((_, run), place)| staging.start_download(run.address, place))
+    }
+
+    /// Once the step has ended.
+    pub fn results(&self, staging: &Pinned) -> impl Iterator<Item = (String, Floats)> {
+        self.results
+            .iter()
+            .zip(self.places())
+            .map(|(&(name, run), place)| {
+                (
+                    name.into(),
+                    Floats(staging.read(place.start / size_of::<f32>(), run.len)),
+                )
+            })
     }
 }
 

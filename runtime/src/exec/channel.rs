@@ -120,10 +120,6 @@ impl Channel {
         (0..world).map(|rank| router.channel(rank)).collect()
     }
 
-    pub fn address(&self) -> usize {
-        self.address
-    }
-
     /// Stops every rank, and blames this one.
     pub fn fail(&self, cause: impl Display) {
         self.router.fail(&format!("rank {}: {cause}", self.address));

@@ -64,13 +64,10 @@ impl Step {
         }
     }
 
-    /// Whether nothing but sampled tokens and logprobs come back, so that the next step may use all its memory.
-    pub fn only_samples(&self) -> bool {
-        let asks_more = self.traced
-            || self.profiled
-            || self.warms_up
-            || self.tuning.is_some()
-            || self.sample.is_some();
+    /// Whether only sampled tokens, logprobs and a dense model's results come back. They leave the device as
+    /// part of the step, so the next may use all its memory.
+    pub fn can_be_followed(&self) -> bool {
+        let asks_more = self.traced || self.profiled || self.warms_up || self.tuning.is_some();
         !asks_more && !self.chunks.iter().any(|chunk| chunk.logits)
     }
 

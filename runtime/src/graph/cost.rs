@@ -14,7 +14,7 @@ pub struct StepSize {
     pub tokens: usize,
     /// Positions in each sequence, the new ones included.
     pub context: usize,
-    /// For a diffusion model, the height, width and frames of its one sample. `context` is then the length of its prompt.
+    /// For a diffusion model or a VAE, the height, width and frames of its one sample. `context` is then the length of its prompt.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[serde(rename = "canvas")]
     pub resolution: Option<[usize; 3]>,

@@ -26,7 +26,7 @@ pub(crate) type StateId = usize;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Bucket {
     pub entry: Entry,
-    /// In each group of ranks. For a dense model, the samples.
+    /// In each group of ranks. For a dense model 1, or an encoder's sequences, up to a power of two.
     pub tokens: usize,
     /// How many rows reach the head; `None` when all do.
     pub logit_rows: Option<usize>,

@@ -27,7 +27,7 @@ pub(crate) struct TapPlace {
     /// Where its columns lie among the `width` of all ranks and parts.
     pub columns: Vec<usize>,
     pub width: usize,
-    /// The token axis of a diffusion model's layer, if it has one.
+    /// The token axis of a dense model's layer, if it has one.
     pub tokens: Option<String>,
 }
 

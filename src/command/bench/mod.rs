@@ -16,7 +16,7 @@ use self::mixed::Mix;
 use self::profile::Profile;
 use self::traffic::{Features, TOO_LARGE, Traffic};
 use super::load::{Load, room_for};
-use super::resolution::{PROMPT_TOKENS, Resolution};
+use super::resolution::{Resolution, prompt_tokens};
 use super::work::{Rate, acceptance, median};
 
 const DECODE_STEPS: usize = 128;
@@ -195,10 +195,10 @@ impl Bench {
             self.batch(),
             self.resolution.denoising(Resolution::USUAL_SIDE),
         );
-        let context = (self.context).map_or(PROMPT_TOKENS, |context| context.get() as usize);
         let mut options = Options::default();
         options.only_rank = self.rank;
         let mut denoiser = self.load.denoiser(&self.load.checkpoint()?, options)?;
+        let context = prompt_tokens(self.context, denoiser.summary());
         let mut trial = denoiser.trial(&denoising, batch, context)?;
         let mut times = repeat(REPEATS, || Ok(denoiser.run_trial(&trial).map(drop)?))?;
         let seconds = median(&mut times)
@@ -236,9 +236,12 @@ impl Bench {
             .to_string()
         } else {
             let alone = self.alone();
-            format!(
-                "step, batch {batch}, {width} x {height} x {frames}, context {context}, {device} {dtype}: {rate}{alone}"
-            )
+            let size = if trial.is_of_text() {
+                String::new()
+            } else {
+                format!(" {width} x {height} x {frames},")
+            };
+            format!("step, batch {batch},{size} context {context}, {device} {dtype}: {rate}{alone}")
         };
         self.print(&line, &profile)
     }

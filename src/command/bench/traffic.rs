@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::Serialize;
 use shardwright::{Engine, Event, Finish, LogitsProcessors, Request, SequenceId};
 
-use crate::command::work::refuse_overflow;
+use crate::command::overflow::refuse_overflow;
 
 pub const TOO_LARGE: &str = "the batch does not fit in a step, the cache or the model's context";
 

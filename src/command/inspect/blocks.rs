@@ -234,7 +234,10 @@ impl<'k> Blocks<'k> {
             && !self.is_diffusion
             && self.keys.size_of("vocab").is_none_or(|size| size == rows);
         let is_head = has_vocab && is_named(&HEADS);
-        let is_table = is_named(&TABLES) && !is_head && !self.is_diffusion && bias.is_none();
+        let is_table = (is_named(&TABLES) || name.ends_with("shared"))
+            && !is_head
+            && !self.is_diffusion
+            && bias.is_none();
         let first = if is_head || is_table {
             self.keys.rows(rows)
         } else {

@@ -25,7 +25,7 @@ use super::build::ModelFlag;
 use super::load::is_dense;
 use super::mapping::MappingFlags;
 use super::output;
-use super::resolution::{PROMPT_TOKENS, Resolution};
+use super::resolution::Resolution;
 use super::types::TypeFlags;
 
 #[derive(Args)]
@@ -87,12 +87,9 @@ impl Plan {
         let planner = if is_dense(&checkpoint)? {
             ensure!(
                 matches!(step, (1, 1, _)),
-                "--batch and --tokens are for language models: a diffusion model runs a sample at a time"
+                "--batch and --tokens are for language models: any other is planned for one sample"
             );
-            let (denoising, context) = (
-                self.resolution.denoising(Resolution::USUAL_SIDE),
-                context.unwrap_or(PROMPT_TOKENS),
-            );
+            let denoising = self.resolution.denoising(Resolution::USUAL_SIDE);
             Planner::for_sample(
                 &checkpoint,
                 super::architectures(),

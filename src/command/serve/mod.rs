@@ -9,12 +9,11 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use shardwright::server::{Access, Limits, Model, ModelSettings, Server};
 use shardwright::{
-    Checkpoint, EmbeddingConfig, Options, PipelineConfig, TemplateVariables, Tokenizer,
+    Checkpoint, EmbeddingConfig, Error, Options, PipelineConfig, TemplateVariables, Tokenizer,
 };
-use shardwright_runtime::launched_rank;
 
 use super::interrupt::on_first_signal;
-use super::load::{Load, is_dense, is_diffusion};
+use super::load::{Load, is_dense, is_diffusion, is_later_rank};
 use super::processors::ProcessorFlags;
 
 /// The second is vLLM's. To ignore it would leave open a server that its owner takes for guarded.
@@ -98,7 +97,7 @@ impl Serve {
         (options.gpu_memory_utilization, options.cache_tokens) =
             (self.gpu_memory_utilization, self.cache_tokens);
         limits.max_sequences = options.max_batch + self.max_queue as usize;
-        if launched_rank()?.is_some_and(|rank| rank > 0) {
+        if is_later_rank()? {
             let checkpoint = self.checkpoint()?;
             outlast_first_signal();
             return Ok(match self.task(&checkpoint)? {
@@ -141,14 +140,23 @@ impl Serve {
     }
 
     fn task(&self, checkpoint: &Checkpoint) -> shardwright::Result<Task> {
-        Ok(match self.runner {
+        let task = match self.runner {
             Some(Runner::Pooling) => Task::Embeddings,
-            _ if is_diffusion(checkpoint)? => Task::Images,
+            None if is_diffusion(checkpoint)? => Task::Images,
             None if is_dense(checkpoint)? || EmbeddingConfig::is_stated(checkpoint) => {
                 Task::Embeddings
             }
-            _ => Task::Text,
-        })
+            _ => return Ok(Task::Text),
+        };
+        let has_text_flags = self.chat_template.is_some()
+            || self.chat_template_kwargs.is_some()
+            || self.tool_call_parser.is_some()
+            || self.reasoning_parser.is_some()
+            || self.processors != ProcessorFlags::default();
+        match has_text_flags {
+            true => Err(Error::Request("the chat template, the parsers and the generation settings are for generating text".into())),
+            false => Ok(task),
+        }
     }
 
     fn names(&self) -> Vec<String> {
@@ -199,9 +207,7 @@ impl Serve {
         let mut settings = ModelSettings::new(&self.load.checkpoint);
         settings.names = self.names();
         settings.generation = self.processors.applied_to(checkpoint)?;
-        if !self.processors.no_generation_config {
-            settings.sampling = checkpoint.sampling()?;
-        }
+        settings.sampling = self.processors.usual_sampling(checkpoint)?;
         settings.chat_template.clone_from(&self.chat_template);
         settings.chat_template_kwargs = self.chat_template_kwargs.clone().unwrap_or_default();
         settings.tool_call_parser.clone_from(&self.tool_call_parser);

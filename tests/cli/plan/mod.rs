@@ -83,6 +83,19 @@ fn a_sliding_window_plans_only_its_own_pages_and_those_of_two_steps() {
 }
 
 #[test]
+fn an_encoder_is_planned_for_a_text_that_it_can_read() {
+    let table = stdout(&mut shardwright(
+        "plan",
+        shape("").with_file_name("clip-l.json"),
+        "",
+    ));
+    assert!(
+        table.contains("context 77") && !table.contains("frame"),
+        "{table}"
+    );
+}
+
+#[test]
 fn the_last_layer_of_a_prompt_ends_on_one_row() {
     let flops = |flags| {
         let plan = plan(shape("3.2-1b"), flags);

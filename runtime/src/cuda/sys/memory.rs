@@ -144,6 +144,13 @@ impl Pinned {
             Ok(result::memcpy_htod_async(to, &all[bytes], self.gpu.stream)?)
         }
     }
+
+    /// Starts to fill these bytes from the device.
+    pub fn start_download(&mut self, from: Address, bytes: Range<usize>) -> Result<()> {
+        let stream = self.gpu.stream;
+        // SAFETY: as for `start_upload`.
+        Ok(unsafe { result::memcpy_dtoh_async(&mut self.as_mut::<u8>()[bytes], from, stream) }?)
+    }
 }
 
 impl Drop for Pinned {

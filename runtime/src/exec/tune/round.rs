@@ -49,7 +49,7 @@ pub(crate) fn tune(
         Some(channel) => channel.gather(channel.world(), &listing)?,
         None => vec![listing],
     };
-    let (rank, mut report) = (channel.map_or(0, Channel::address), Vec::new());
+    let (rank, mut report) = (channel.map_or(0, |it| it.address), Vec::new());
     for task in Task::all(&listings, strategy) {
         if !task.ranks.contains(&rank) {
             continue;

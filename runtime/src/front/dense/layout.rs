@@ -88,7 +88,7 @@ impl Port {
         if let Some(count) = self.ids_below
             && let Some(id) = values
                 .iter()
-                .find(|id| id.fract() != 0.0 || !(0.0..count as f32).contains(id))
+                .find(|id| **id as u32 as f32 != **id || **id >= count as f32)
         {
             let (name, last) = (self.name, count - 1);
             return Err(Error::Request(format!(

@@ -5,7 +5,8 @@ mod layout;
 mod packing;
 mod signature;
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
 
 use itertools::Itertools;
 
@@ -18,7 +19,7 @@ use crate::front::load::start_ranks;
 use crate::front::summary::Summary;
 use crate::graph::model::{Axis, Tokens};
 use crate::graph::ops::{Pooled, Port};
-use crate::graph::{Architecture, Program, TapPlace};
+use crate::graph::{Architecture, Entry, Program, TapPlace};
 
 pub(crate) use self::layout::reorder;
 pub(crate) use self::packing::{INPUT_IDS, Sequence};
@@ -46,6 +47,8 @@ pub struct Runner {
     pub(crate) tokens: Tokens,
     pub(crate) checkpoint: Checkpoint,
     pub(crate) stages: usize,
+    /// Each takes a recording of the whole model.
+    signatures: RefCell<HashMap<(Entry, Option<Pooled>), Signature>>,
     token_budget: usize,
     summary: Summary,
 }
@@ -76,16 +79,16 @@ impl Runner {
             return Err(Error::Request("only a language model can draft".into()));
         }
         let (executor, summary, _) = start_ranks(checkpoint, architectures, options)?;
-        let Mapping { sp, pp, .. } = options.mapping;
         Ok(Self {
             executor,
             whole: Program::for_ranks(checkpoint, architectures, &alone)?.remove(0),
             tokens: Tokens {
                 axes,
-                sp,
+                sp: options.mapping.sp,
                 ..Tokens::default()
             },
-            stages: pp,
+            stages: options.micro_batches(),
+            signatures: RefCell::default(),
             token_budget: options.step_limits(summary.device).tokens,
             summary,
             checkpoint: checkpoint.clone(),
@@ -168,8 +171,14 @@ impl Runner {
     }
 
     pub(crate) fn signature(&self, entry: &str, pooled: Option<Pooled>) -> Result<Signature> {
-        Signature::of(&self.whole, entry, pooled)
-            .map_err(|error| error.sized_by(self.checkpoint.config().path()))
+        let key = (self.whole.entry(entry)?, pooled);
+        if let Some(known) = self.signatures.borrow().get(&key) {
+            return Ok(known.clone());
+        }
+        let signature = Signature::of(&self.whole, entry, pooled)
+            .map_err(|error| error.sized_by(self.checkpoint.config().path()))?;
+        self.signatures.borrow_mut().insert(key, signature.clone());
+        Ok(signature)
     }
 
     /// One result of each sample, as the caller holds it.
@@ -183,16 +192,26 @@ impl Runner {
         self.samples(steps, &mut replies, result, tokens)
     }
 
+    /// Every stage has a step to run, and the first has its next.
     fn replies(&mut self, steps: &[Step]) -> Result<Vec<Vec<Reply>>> {
         let (mut all, mut started) = (Vec::new(), 0);
         for (done, step) in steps.iter().enumerate() {
-            while started < steps.len().min(done + self.stages) {
-                self.executor.start(&steps[started])?;
+            while started < steps.len().min(done + self.stages + 1) {
+                let outcome = self.executor.start(&steps[started]);
+                outcome.inspect_err(|_| self.abandon(&steps[done..started]))?;
                 started += 1;
             }
-            all.push(self.executor.finish(step)?);
+            let outcome = self.executor.finish(step);
+            all.push(outcome.inspect_err(|_| self.abandon(&steps[done + 1..started]))?);
         }
         Ok(all)
+    }
+
+    /// So that no later step gets their replies.
+    fn abandon(&mut self, started: &[Step]) {
+        started
+            .iter()
+            .for_each(|step| drop(self.executor.finish(step)));
     }
 
     /// Takes one result out of the replies. An encoder's has no padding.
@@ -215,13 +234,12 @@ impl Runner {
                 samples.push(self.assemble(values, result, tokens)?);
                 continue;
             }
-            let mut rest = values.into_iter();
+            let mut rest = &values[..];
             for &length in step.sample.iter().flat_map(|it| &it.sequences) {
                 let tokens = self.with_length(length as usize)?;
-                let own = rest
-                    .by_ref()
-                    .take(result.shape(1, &tokens)?.iter().product());
-                samples.push(self.assemble(own.collect(), result, &tokens)?);
+                let count = result.shape(1, &tokens)?.iter().product();
+                let own = rest.split_off(..count).unwrap_or_default();
+                samples.push(self.assemble(own.to_vec(), result, &tokens)?);
             }
         }
         Ok(samples)

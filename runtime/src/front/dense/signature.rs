@@ -21,6 +21,7 @@ pub(crate) fn named(inputs: &Inputs) -> Named<'_> {
         .collect()
 }
 
+#[derive(Clone)]
 pub(crate) struct Signature {
     pub entry: Entry,
     pub inputs: Vec<Port>,

@@ -4,6 +4,7 @@ mod denoise;
 mod parts;
 mod picture;
 mod pipeline;
+mod pipeline_config;
 mod scheduler;
 mod trial;
 mod unipc;
@@ -17,7 +18,8 @@ use crate::graph::Architecture;
 
 pub use self::denoise::Denoising;
 pub use self::picture::Picture;
-pub use self::pipeline::{Pipeline, PipelineConfig};
+pub use self::pipeline::Pipeline;
+pub use self::pipeline_config::PipelineConfig;
 pub use self::trial::Trial;
 pub(crate) use self::trial::sample_like;
 

@@ -3,146 +3,25 @@
 use std::iter::{empty, once};
 use std::path::PathBuf;
 
-use super::denoise::{GUIDANCE, LATENTS, NEGATIVE, takes_guidance};
+use super::denoise::{LATENTS, NEGATIVE};
 use super::parts::{Loaded, Residents, Source};
-use super::{DECODE, Denoising, Picture, VELOCITY};
-use crate::checkpoint::pipeline::{Conditioning, Padded, Wiring};
-use crate::checkpoint::text::{Tokenizer, check_text};
-use crate::checkpoint::{Checkpoint, ConfigFile};
+use super::pipeline_config::{PipelineConfig, VAE_FOLDER};
+use super::{DECODE, Denoising, Picture};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::pipeline::{Conditioning, Padded};
+use crate::checkpoint::text::Tokenizer;
 use crate::core::mapping::Mapping;
 use crate::core::{AdaptedPart, Device, Error, Options, Result};
 use crate::cuda::has_gpu;
-use crate::front::dense::{Array, INPUT_IDS, Inputs, Signature};
+use crate::front::dense::{Array, INPUT_IDS, Inputs};
 use crate::front::load::Checked;
 use crate::front::ranks::launched_rank;
-use crate::graph::model::Tokens;
 use crate::graph::ops::{Keys, Op};
 use crate::graph::{Architecture, Program, is_path_of};
 
-const MOST_SIDE: usize = 4096;
-const MOST_PIXELS: usize = 1 << 23;
 /// Their places among the parts. The text encoders follow.
 const TRANSFORMER: usize = 0;
 const VAE: usize = 1;
-const VAE_FOLDER: &str = "vae";
-
-/// All that is known of a pipeline without its weights.
-#[derive(Clone)]
-pub struct PipelineConfig {
-    index: ConfigFile,
-    wiring: Wiring,
-    /// One for each of the wiring's inputs.
-    tokenizers: Vec<Tokenizer>,
-    /// On one rank.
-    transformer: Program,
-}
-
-impl PipelineConfig {
-    /// `checkpoint` is the pipeline's transformer. Of a model on the hub, only the small files are downloaded.
-    pub fn open(checkpoint: &Checkpoint, architectures: &[&Architecture]) -> Result<Self> {
-        let expect = |part: &Checkpoint, kinds: &[&str], complaint| {
-            Architecture::serving(part.config(), architectures)?.expect_kind(
-                part.config(),
-                kinds,
-                complaint,
-            )?;
-            Architecture::check_config(part, architectures)
-        };
-        expect(checkpoint, &["diffusion"], "makes no pictures")?;
-        let ((index, wiring), mut tokenizers) = (checkpoint.wiring()?, Vec::new());
-        expect(
-            &checkpoint.part(&index, VAE_FOLDER, false)?,
-            &["vae"],
-            "decodes no latents",
-        )?;
-        for input in wiring.inputs.values() {
-            let encoder = checkpoint.part(&index, &input.encoder, false)?;
-            match input.layers.is_empty() {
-                true => expect(&encoder, &["encoder"], "has no results for a pipeline")?,
-                false => expect(&encoder, &["causal_lm"], "gives no `layers`")?,
-            }
-            for (key, &least) in &input.at_least {
-                encoder.config().ensure(
-                    encoder.config().get(key)?.is_none_or(|it: i64| it >= least),
-                    &format!("{key} >= {least}"),
-                )?;
-            }
-            tokenizers.push(checkpoint.part_tokenizer(&index, &input.tokenizer)?);
-        }
-        let transformer =
-            Program::for_ranks(checkpoint, architectures, &Options::default())?.remove(0);
-        Ok(Self {
-            index,
-            wiring,
-            tokenizers,
-            transformer,
-        })
-    }
-
-    /// The steps, guidance and size that diffusers has for this pipeline.
-    pub fn defaults(&self) -> Denoising {
-        let Wiring {
-            steps,
-            guidance,
-            size,
-            ..
-        } = self.wiring;
-        Denoising {
-            guidance,
-            ..Denoising::new(steps, size, size)
-        }
-    }
-
-    /// Refuses what [`Pipeline::generate`] would: a side over 4,096, more than 2^23 pixels, or a prompt over 1 MiB.
-    pub fn check(&self, prompt: &str, denoising: &Denoising) -> Result<()> {
-        let Denoising {
-            height,
-            width,
-            frames,
-            ..
-        } = *denoising;
-        if height.max(width) > MOST_SIDE || height * width > MOST_PIXELS || frames != 1 {
-            return Err(Error::Request(format!(
-                "a picture is one frame with sides of at most {MOST_SIDE} and at most {MOST_PIXELS} pixels, not {width} x {height}"
-            )));
-        }
-        check_text(prompt)?;
-        self.lengths(denoising)?;
-        self.guided(denoising).map(drop)
-    }
-
-    fn lengths(&self, denoising: &Denoising) -> Result<Tokens> {
-        let mut tokens = self.transformer.tokens.unwrap_or_default();
-        denoising
-            .schedule(&self.transformer, &mut tokens)
-            .map(|_| tokens)
-    }
-
-    /// What the pipeline makes of its guidance, and whether that needs the empty prompt too.
-    fn guided(&self, denoising: &Denoising) -> Result<(Denoising, bool)> {
-        let (signature, mut denoising) = (
-            Signature::of(&self.transformer, VELOCITY, None)?,
-            *denoising,
-        );
-        if self.wiring.classifier_free {
-            if signature.input(GUIDANCE).is_some() {
-                return Err(Error::file(
-                    self.index.path(),
-                    "this pipeline gives no guidance to its transformer, which needs it",
-                ));
-            }
-            if self.index.is_set("is_distilled") {
-                denoising.guidance = denoising.guidance.min(1.0);
-            }
-            denoising.true_cfg = takes_guidance(&signature).then_some(denoising.guidance);
-        }
-        Ok((denoising, denoising.classifier_free(&signature)?.is_some()))
-    }
-
-    fn inputs(&self) -> impl Iterator<Item = ((&String, &Conditioning), &Tokenizer)> {
-        self.wiring.inputs.iter().zip(&self.tokenizers)
-    }
-}
 
 /// A diffusers pipeline that makes pictures from text.
 pub struct Pipeline {
@@ -321,7 +200,7 @@ impl Pipeline {
         config.check(prompt, denoising)?;
         let ((denoising, has_negative), tokens) =
             (config.guided(denoising)?, config.lengths(denoising)?);
-        let signature = Signature::of(&config.transformer, VELOCITY, None)?;
+        let signature = &config.signature;
         if let Some((port, latents)) = signature.input(LATENTS).zip(latents)
             && port.measure(latents, &mut tokens.clone())? > 1
         {
@@ -332,9 +211,11 @@ impl Pipeline {
 
         let mut inputs =
             Inputs::from_iter(latents.map(|latents| (LATENTS.into(), latents.clone())));
+        let mut fills_all = true;
         for (((name, input), tokenizer), part) in config.inputs().zip(VAE + 1..) {
             for (prefix, text) in once(("", prompt)).chain(has_negative.then_some((NEGATIVE, ""))) {
                 let padded = input.encode(tokenizer, text)?;
+                fills_all &= !prefix.is_empty() || padded.1 == padded.0.len();
                 let encoded = residents.run(
                     part,
                     || sources[part].load(),
@@ -342,6 +223,9 @@ impl Pipeline {
                 )?;
                 inputs.insert(format!("{prefix}{name}"), encoded);
             }
+        }
+        if fills_all {
+            tracing::warn!("the prompt fills every text encoder, and any more of it is left out");
         }
         let mut latents = residents.run(
             TRANSFORMER,

@@ -22,6 +22,13 @@ pub struct Trial {
     pub flops: f64,
 }
 
+impl Trial {
+    /// Whether it is an encoder's, and so has no resolution.
+    pub fn is_of_text(&self) -> bool {
+        self.tokens.ragged().is_some()
+    }
+}
+
 /// The entry that a pipeline would run, or else `forward`. Any token axis that `denoising` does not size
 /// gets the length `context`.
 pub(crate) fn sample_like(

@@ -133,10 +133,10 @@ fn match_moments(places: &[f64], moments: Vec<f64>) -> Vec<f64> {
     let weight = |own: usize| {
         let others = (0..places.len()).filter(|&other| other != own);
         let applied = others.fold(moments.clone(), |moments, other| {
-            let (root, chunk) = (places[other], places[own] - places[other]);
+            let (root, span) = (places[other], places[own] - places[other]);
             moments
                 .windows(2)
-                .map(|pair| (pair[1] - root * pair[0]) / chunk)
+                .map(|pair| (pair[1] - root * pair[0]) / span)
                 .collect()
         });
         applied[0]

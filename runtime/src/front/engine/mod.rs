@@ -147,7 +147,7 @@ impl Engine {
             .under_way
             .front()
             .expect("the oldest sequence can always run");
-        let runs_ahead = oldest.step.only_samples() && self.replies.is_empty();
+        let runs_ahead = oldest.step.can_be_followed() && self.replies.is_empty();
         let mut ahead = runs_ahead
             .then(|| self.scheduler.schedule(Some(oldest.number)))
             .flatten();

@@ -92,7 +92,7 @@ impl Call<'_> {
 
 impl Subject for Block {
     fn model(&self, config: &ConfigFile, at: Loader) -> Result<Box<dyn Model>> {
-        Ok(Box::new(SingleRankExecutor {
+        Ok(Box::new(BlockModel {
             block: self.clone(),
             config: config.clone(),
             at,
@@ -100,13 +100,13 @@ impl Subject for Block {
     }
 }
 
-struct SingleRankExecutor {
+struct BlockModel {
     block: Block,
     config: ConfigFile,
     at: Loader,
 }
 
-impl Model for SingleRankExecutor {
+impl Model for BlockModel {
     fn record(&self, _: &str, cx: &Recorder) -> Result<()> {
         let call = Call {
             cx,

@@ -3,10 +3,10 @@
 mod section;
 
 use std::collections::HashSet;
-use std::hash::Hash;
 use std::ops::Range;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -28,6 +28,8 @@ pub use crate::graph::{Call, Collective, Packing, StepSize};
 
 /// The context that is planned for unless one is stated, or the model's is shorter.
 const USUAL_CONTEXT: usize = 4096;
+/// The length to which the pipelines of Flux and Wan pad a prompt.
+pub const USUAL_PROMPT_TOKENS: usize = 512;
 
 #[derive(Debug, Serialize)]
 pub struct Plan {
@@ -79,7 +81,7 @@ pub struct Slice {
 pub struct Planner<'a> {
     family: Family<'a>,
     step: StepSize,
-    /// What a diffusion model runs.
+    /// What a dense model runs.
     sample: Option<(Entry, Tokens)>,
 }
 
@@ -120,22 +122,30 @@ impl<'a> Planner<'a> {
         Err(Error::Request(refusal))
     }
 
-    /// For a diffusion model: one run of it, for one sample.
+    /// For a dense model: one run of it, for one sample.
     pub fn for_sample(
         checkpoint: &'a Checkpoint,
         architectures: &[&'a Architecture],
         options: &Options,
         denoising: &Denoising,
-        context: usize,
+        context: Option<usize>,
     ) -> Result<Self> {
-        let mut planner = Self::new(checkpoint, architectures, options, (1, 1, Some(context)))?;
+        let mut planner = Self::new(checkpoint, architectures, options, (1, 1, context))?;
+        let context = context.unwrap_or(planner.step.context.min(USUAL_PROMPT_TOKENS));
         let whole = planner
             .family
             .program(Mapping::default().ranks()?.remove(0))?;
         let (signature, tokens) =
             sample_like(&whole, whole.tokens.unwrap_or_default(), denoising, context)?;
         planner.sample = Some((signature.entry, tokens));
-        planner.step.resolution = Some([denoising.height, denoising.width, denoising.frames]);
+        planner.step.context = context;
+        match tokens.ragged() {
+            Some(_) => planner.step.tokens = context,
+            None => {
+                planner.step.resolution =
+                    Some([denoising.height, denoising.width, denoising.frames])
+            }
+        }
         Ok(planner)
     }
 
@@ -323,7 +333,10 @@ impl Plan {
     /// The name and the size of each axis in the ranks' slices.
     pub fn split_axes(&self) -> Vec<(&'static str, usize)> {
         let slices = self.ranks.iter().flat_map(|rank| &rank.slices);
-        distinct(slices.map(|slice| (slice.axis, slice.size)))
+        slices
+            .map(|slice| (slice.axis, slice.size))
+            .unique()
+            .collect()
     }
 }
 
@@ -375,11 +388,8 @@ fn weight_axes(record: &Record, with_experts: bool) -> Vec<Axis> {
     let weights = weights.filter(|weight| with_experts || weight.experts.is_none());
     let axes =
         weights.flat_map(|weight| weight.experts.iter().chain(weight.shape.iter().flatten()));
-    distinct(axes.copied().filter(|axis| axis.dealt || axis.divided))
-}
-
-/// In the order in which they first appear.
-fn distinct<T: Copy + Eq + Hash>(items: impl Iterator<Item = T>) -> Vec<T> {
-    let mut seen = HashSet::new();
-    items.filter(|&item| seen.insert(item)).collect()
+    axes.copied()
+        .filter(|axis| axis.dealt || axis.divided)
+        .unique()
+        .collect()
 }

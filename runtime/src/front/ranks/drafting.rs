@@ -112,11 +112,11 @@ fn first_draft(chunk: &SequenceChunk, answer: &ChunkOutput) -> Option<SequenceCh
     let kept = answer.kept(chunk);
     let next = answer.tokens.last().copied().or(chunk.next);
     let tokens = Vec::from_iter(chunk.tokens[1..kept].iter().copied().chain(next));
-    let samplings = chunk.drafts > 0 && !answer.tokens.is_empty();
+    let samples = chunk.drafts > 0 && !answer.tokens.is_empty();
     let position = chunk.start + kept + 1;
     (!tokens.is_empty()).then(|| SequenceChunk {
         tokens,
-        sampled: position..position + usize::from(samplings),
+        sampled: position..position + usize::from(samples),
         group: chunk.group,
         start: chunk.start,
         block_tables: chunk.block_tables.clone(),

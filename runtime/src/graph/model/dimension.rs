@@ -21,7 +21,7 @@ pub(super) struct Part {
 }
 
 impl Dimension {
-    pub(super) fn matmul(factors: impl IntoIterator<Item = impl Into<Self>>) -> Self {
+    pub(super) fn product(factors: impl IntoIterator<Item = impl Into<Self>>) -> Self {
         let one = Self {
             size: 1,
             parts: vec![Part::default()],

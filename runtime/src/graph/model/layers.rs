@@ -117,7 +117,7 @@ pub struct CausalConv {
 impl CausalConv {
     /// Names `weight`, which is stored as `[channels, 1, taps]`, and `bias` if there is one.
     pub fn load(at: &Loader, channels: &[Axis], taps: i64, bias: bool) -> Result<Self> {
-        let channels = Dimension::matmul(channels.iter().copied());
+        let channels = Dimension::product(channels.iter().copied());
         Ok(Joined::<Self>::load(at, channels, taps, bias)?.0.remove(0))
     }
 }

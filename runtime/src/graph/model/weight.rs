@@ -65,7 +65,7 @@ impl Weight {
     pub fn load(at: &Loader, shape: &[&[Axis]]) -> Result<Self> {
         let shape = shape
             .iter()
-            .map(|axes| Dimension::matmul(axes.iter().copied()));
+            .map(|axes| Dimension::product(axes.iter().copied()));
         Ok(Joined::<Self>::load(at, &Vec::from_iter(shape))?
             .0
             .remove(0))
@@ -193,9 +193,7 @@ impl Weight {
     /// The same elements as a matrix. Its columns are the axes named like `columns`, and its rows
     /// those named like `batch`, then the rest.
     pub(crate) fn as_matrix(&self, batch: &[Axis], columns: &[Axis]) -> Self {
-        let place = |comm_group: &[Axis], axis: &Axis| {
-            comm_group.iter().position(|one| one.name == axis.name)
-        };
+        let place = |axes: &[Axis], axis: &Axis| axes.iter().position(|one| one.name == axis.name);
         let mut axes = Vec::from_iter(self.shape.concat().into_iter().zip(self.strides.clone()));
         axes.sort_by_key(|(axis, _)| {
             (
@@ -244,7 +242,7 @@ fn places(offset: usize, axes: &[Axis], strides: &[usize]) -> Vec<usize> {
 impl Joined<Weight> {
     pub fn load(at: &Loader, shape: &[Dimension]) -> Result<Self> {
         let stored_names = at.spellings()?;
-        let (name, whole) = (&stored_names[0], Dimension::matmul(shape.iter().cloned()));
+        let (name, whole) = (&stored_names[0], Dimension::product(shape.iter().cloned()));
         let stored_shape = Vec::from_iter(shape.iter().map(|dimension| dimension.size));
         let elements = (whole.size).saturating_mul(at.experts.map_or(1, |experts| experts.whole));
         if stored_shape.iter().any(|&size| size > MAX_SIZE) || elements > MAX_ELEMENTS {
