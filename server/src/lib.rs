@@ -36,6 +36,9 @@ use self::served::{Queue, Served, Task};
 use self::service::Service;
 use self::worker::{Job, Worker, work};
 
+/// llguidance recurses as deep as a schema is long. This holds the longest, and only what is used takes memory.
+const STACK_BYTES: usize = 256 << 20;
+
 /// After a failure, how long clients have to read their errors.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
@@ -81,6 +84,7 @@ impl Server {
             .worker_threads((cores / 4).clamp(2, 8))
             .max_blocking_threads((cores / 2).clamp(4, 16))
             .thread_name("http")
+            .thread_stack_size(STACK_BYTES)
             .enable_all()
             .build()
             .map_err(cannot_listen)?;
@@ -156,8 +160,12 @@ impl Server {
             .max_length
             .min(config.max_tokens())
             .min(limits.max_length.unwrap_or(usize::MAX));
+        let tokenizing = rayon::ThreadPoolBuilder::new()
+            .build()
+            .map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
         let task = |jobs| {
             Task::Embeddings(Embeddings {
+                tokenizing,
                 config,
                 summary,
                 dimensions,

@@ -1,8 +1,8 @@
 //! What the requests to a language model share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
 
 use shardwright_runtime::{Error, Summary};
 
@@ -16,6 +16,9 @@ use crate::served::Queue;
 /// A tokenizer may drop white space, or put one token for a whole unknown word.
 const LEAST_TOKEN_BYTES: usize = 32;
 
+/// Tokenizing takes some 300 times the memory of a text, so longer ones take turns.
+pub const LONG_TEXT_BYTES: usize = 1 << 20;
+
 pub struct Service {
     pub model: Model,
     pub summary: Summary,
@@ -25,6 +28,7 @@ pub struct Service {
     pub queue: Queue,
     commands: Sender<Command>,
     requests: AtomicU64,
+    long_text: Mutex<()>,
 }
 
 impl Service {
@@ -51,6 +55,7 @@ impl Service {
             metrics: Metrics::new(model.name(), max_length).into(),
             queue: Queue::new(limits.max_sequences),
             requests: AtomicU64::new(0),
+            long_text: Mutex::default(),
             model,
             summary,
             max_length,
@@ -85,6 +90,7 @@ impl Service {
     }
 
     pub fn encode(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<u32>> {
+        let _turn = (text.len() > LONG_TEXT_BYTES).then(|| self.long_text.lock());
         Ok(match adds_special_tokens {
             true => self.model.tokenizer.encode(text)?,
             false => self.model.tokenizer.encode_without_special_tokens(text)?,

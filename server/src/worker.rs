@@ -149,7 +149,7 @@ impl Worker for Pipeline {
         1
     }
 
-    /// A picture that does not fit in memory fails by itself, since the part is loaded again for the next.
+    /// A picture that does not fit in memory fails by itself. The device has failed if a small one fails too.
     fn run(&mut self, jobs: &[Job<Self>]) -> Result<Vec<Result<Self::Output>>> {
         let pictures = |Job {
                             input: (prompt, pictures),
@@ -161,6 +161,15 @@ impl Worker for Pipeline {
                 .map(|it| self.generate_while(prompt, it, None, &|| !answer.is_closed()))
                 .collect()
         };
-        Ok(jobs.iter().map(pictures).collect())
+        let outcomes: Vec<Result<_>> = jobs.iter().map(pictures).collect();
+        if outcomes
+            .iter()
+            .any(|it| matches!(it, Err(Error::Device(_))))
+        {
+            let mut small = self.config().defaults();
+            (small.steps, small.height, small.width) = (1, 256, 256);
+            self.generate("", &small, None)?;
+        }
+        Ok(outcomes)
     }
 }

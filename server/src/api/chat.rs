@@ -54,6 +54,7 @@ pub fn chat(
     let includes_reasoning = fields.flag("include_reasoning", true)?;
     let returns_ids = fields.flag("return_token_ids", false)?;
     fields.ignore_if("echo", false);
+    fields.ignore_if("functions", Value::Array(Vec::new()));
     fields.ignore_if("modalities", ["text"]);
     fields.ignore_if("verbosity", "medium");
     fields.finish()?;
@@ -61,13 +62,14 @@ pub fn chat(
     params.admit(1, &mut places, service)?;
     let (earlier_calls, adds_special_tokens) =
         (conversation.calls(), conversation.adds_special_tokens);
+    let continued = conversation.continued();
     let text = conversation.render(model)?;
     let prompts = [service.encode_prompt("messages", &text, adds_special_tokens)?];
     let parser = Parser {
         reasoning: model
             .reasoning
             .as_ref()
-            .map(|format| ReasoningParser::new(format, &text)),
+            .map(|format| ReasoningParser::new(format, &text).continuing(&continued)),
         tool_calls: tools.as_ref().map(Tools::parser),
     };
     if parser.reasoning.is_some() || parser.tool_calls.is_some() {

@@ -1,11 +1,11 @@
 //! `/v1/completions`.
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::answer::{Envelope, Streaming, Writer};
 use super::logprobs::Spelling;
+use super::prompt::Prompt;
 use super::sampling::{MAX_TOP_LOGPROBS, SamplingParams, check_vocabulary};
 use super::structured::take_constraint;
 use super::{Answer, Fields};
@@ -21,32 +21,6 @@ const ENVELOPE: Envelope = Envelope {
     whole: "text_completion",
     chunk: "text_completion",
 };
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-pub(super) enum Prompt {
-    Text(String),
-    Tokens(Vec<u32>),
-}
-
-#[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "expected a string, a list of token ids, or a list of either"
-)]
-pub(super) enum Prompts {
-    One(Prompt),
-    Many(Vec<Prompt>),
-}
-
-impl Prompts {
-    pub fn into_list(self) -> Vec<Prompt> {
-        match self {
-            Self::One(prompt) => vec![prompt],
-            Self::Many(prompts) => prompts,
-        }
-    }
-}
 
 struct Completions {
     /// The tokens of each prompt, and what is echoed of it.
@@ -64,7 +38,7 @@ pub fn completions(
     mut fields: Fields,
     mut places: OwnedSemaphorePermit,
 ) -> Result<Answer> {
-    let given = fields.require::<Prompts>("prompt")?.into_list();
+    let given = Prompt::take_all(&mut fields, "prompt")?;
     let mut params = SamplingParams::take(&mut fields, service)?;
     let (echo, top) = (
         fields.flag("echo", false)?,

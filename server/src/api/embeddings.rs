@@ -3,12 +3,14 @@
 use std::sync::mpsc::Sender;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use rayon::ThreadPool;
+use rayon::prelude::*;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use shardwright_runtime::{Embedder, EmbeddingConfig, Request, Summary, normalize};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::completions::{Prompt, Prompts};
+use super::prompt::Prompt;
 use super::{Fields, Pending};
 use crate::error::{ApiError, Result};
 use crate::served::{Served, Task};
@@ -17,11 +19,15 @@ use crate::worker::{Job, submit};
 /// For one request, as OpenAI has them.
 const MAX_INPUTS: usize = 2048;
 const MAX_TOKENS: usize = 300_000;
+/// So many are tokenized in parallel before the limits are checked again.
+const TEXTS_AT_ONCE: usize = 64;
 
 pub struct Embeddings {
     pub config: EmbeddingConfig,
     pub summary: Summary,
     pub dimensions: usize,
+    /// Threads of its own, so that the model's never wait for a text.
+    pub tokenizing: ThreadPool,
     pub jobs: Sender<Job<Embedder>>,
 }
 
@@ -40,7 +46,7 @@ pub fn embeddings(
     let Task::Embeddings(model) = &served.task else {
         return Err(served.wrong_path());
     };
-    let inputs = fields.require::<Prompts>("input")?.into_list();
+    let inputs = Prompt::take_all(&mut fields, "input")?;
     let format = fields.take("encoding_format")?.unwrap_or(Format::Float);
     let dimensions = fields.within("dimensions", 1..=model.dimensions)?;
     fields.ignore(&["user"]);
@@ -56,14 +62,17 @@ pub fn embeddings(
     places.merge(served.queue.admit(inputs.len().saturating_sub(1))?);
 
     let (mut sequences, mut total) = (Vec::new(), 0);
-    for input in inputs {
-        let tokens = match input {
-            Prompt::Text(text) => model
-                .config
-                .encode(&text)
-                .map_err(|cause| ApiError::from(cause).param("input"))?,
-            Prompt::Tokens(tokens) => tokens,
-        };
+    let encode = |input: &Prompt| match input {
+        Prompt::Text(text) => model.config.encode(text),
+        Prompt::Tokens(tokens) => Ok(tokens.clone()),
+    };
+    let encode_all = |batch: &[Prompt]| -> Vec<_> {
+        model
+            .tokenizing
+            .install(|| batch.par_iter().map(encode).collect())
+    };
+    for tokens in inputs.chunks(TEXTS_AT_ONCE).flat_map(encode_all) {
+        let tokens = tokens.map_err(|cause| ApiError::from(cause).param("input"))?;
         let (length, most) = (tokens.len(), served.max_length.unwrap_or(usize::MAX));
         total += length;
         if length > most {
@@ -93,19 +102,21 @@ pub fn embeddings(
                 normalize(&mut vector);
             }
         }
-        let embedding = match format {
-            Format::Float => json!(vector),
-            Format::Base64 => json!(BASE64_STANDARD.encode(Vec::from_iter(
-                vector.into_iter().flat_map(f32::to_le_bytes)
-            ))),
+        let mut item = json!({"object": "embedding", "index": index});
+        item["embedding"] = match format {
+            Format::Float => vector.into(),
+            Format::Base64 => {
+                let bytes = Vec::from_iter(vector.into_iter().map(f32::to_le_bytes));
+                BASE64_STANDARD.encode(bytes.as_flattened()).into()
+            }
         };
-        json!({"object": "embedding", "index": index, "embedding": embedding})
+        item
     };
+    // `json!` would copy the vectors.
     let write = move |vectors: Vec<_>| {
-        let data = Value::from_iter(vectors.into_iter().enumerate().map(item));
-        Ok(
-            json!({"object": "list", "data": data, "model": name, "usage": {"prompt_tokens": total, "total_tokens": total}}),
-        )
+        let mut list = json!({"object": "list", "data": [], "model": name, "usage": {"prompt_tokens": total, "total_tokens": total}});
+        list["data"] = vectors.into_iter().enumerate().map(item).collect();
+        Ok(list)
     };
     Ok(Pending {
         answer: submit(&model.jobs, sequences),

@@ -12,6 +12,8 @@ pub struct Fields {
     map: Map<String, Value>,
     /// Of the object within the request.
     path: String,
+    /// Which of the server's keys came with the request.
+    pub api_key: Option<usize>,
 }
 
 impl Fields {
@@ -22,12 +24,17 @@ impl Fields {
         Ok(Self {
             map,
             path: String::new(),
+            api_key: None,
         })
     }
 
     pub fn of(value: Value, path: String) -> Result<Self> {
         match value {
-            Value::Object(map) => Ok(Self { map, path }),
+            Value::Object(map) => Ok(Self {
+                map,
+                path,
+                api_key: None,
+            }),
             _ => Err(ApiError::at(&path, "must be an object")),
         }
     }

@@ -49,6 +49,7 @@ pub fn images(
     for (name, neutral) in [
         ("response_format", "b64_json"),
         ("output_format", "png"),
+        ("moderation", "auto"),
         ("quality", "auto"),
         ("quality", "standard"),
         ("background", "auto"),
@@ -57,7 +58,9 @@ pub fn images(
         fields.ignore_if(name, neutral);
     }
     fields.ignore_if("stream", false);
-    fields.ignore(&["user"]);
+    fields.ignore_if("output_compression", 100);
+    fields.ignore_if("partial_images", 0);
+    fields.ignore(&["safety_identifier", "user"]);
     fields.finish()?;
     model.config.check(&prompt, &denoising)?;
     places.merge(served.queue.admit(count - 1)?);

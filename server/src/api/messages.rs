@@ -86,6 +86,14 @@ impl Conversation {
             .sum()
     }
 
+    /// The text that the answer goes on from.
+    pub fn continued(&self) -> String {
+        let last = self.messages.last().filter(|_| self.continues);
+        last.and_then(|it| it["content"].as_str())
+            .unwrap_or_default()
+            .into()
+    }
+
     pub fn render(mut self, model: &Model) -> Result<String> {
         if let Some(Value::String(text)) = self
             .messages

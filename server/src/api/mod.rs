@@ -9,6 +9,7 @@ mod images;
 mod logprobs;
 mod messages;
 mod pending;
+mod prompt;
 mod sampling;
 mod structured;
 mod tokenize;

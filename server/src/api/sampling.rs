@@ -84,6 +84,10 @@ impl SamplingParams {
                 format!("must have 1 to {MAX_STRING_BYTES} bytes"),
             ));
         }
+        // Otherwise the prefix cache would tell one key's owner what another has sent.
+        if let Some(key) = fields.api_key {
+            request.cache_salt = Some(format!("{key} {}", request.cache_salt.unwrap_or_default()));
+        }
         Ok(Self {
             choices: fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1),
             seed: fields

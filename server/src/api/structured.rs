@@ -22,6 +22,7 @@ pub fn take_constraint(fields: &mut Fields) -> Result<Option<Constraint>> {
         all.extend(outputs.flag("json_object", false)?.then(any_object));
         all.extend(outputs.take("regex")?.map(Constraint::Regex));
         all.extend(outputs.take("choice")?.map(Constraint::Choice));
+        outputs.ignore_if("disable_additional_properties", false);
         outputs.finish()?;
     }
     match all.len() {

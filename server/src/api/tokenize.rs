@@ -7,9 +7,9 @@ use super::messages::Conversation;
 use super::sampling::check_vocabulary;
 use super::{Answer, Fields};
 use crate::error::Result;
-use crate::service::Service;
+use crate::service::{LONG_TEXT_BYTES, Service};
 
-/// The text may be longer than the context: finding that out is what this is for.
+/// Up to 1 MiB, the text may be far longer than the context: finding that out is what this is for.
 pub fn tokenize(service: &Service, mut fields: Fields, _: OwnedSemaphorePermit) -> Result<Answer> {
     let (adds_special_tokens, text) = match fields.take::<String>("prompt")? {
         Some(text) => (fields.flag("add_special_tokens", true)?, text),
@@ -23,7 +23,10 @@ pub fn tokenize(service: &Service, mut fields: Fields, _: OwnedSemaphorePermit) 
     };
     let spells = fields.flag("return_token_strs", false)?;
     fields.finish()?;
-    let tokens = service.encode(&text, adds_special_tokens)?;
+    let tokens = match text.len() > LONG_TEXT_BYTES {
+        true => service.encode_prompt("prompt", &text, adds_special_tokens),
+        false => service.encode(&text, adds_special_tokens),
+    }?;
     let spelled = spells.then(|| {
         Value::from_iter(
             tokens

@@ -6,6 +6,8 @@ use crate::error::{ApiError, Result};
 use crate::parsers::{Part, Reasoning, ReasoningParser, Schemas, ToolCallFormat, parts};
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+/// A regular expression can take memory by the square of its length, so the squares of all add up to this one's.
+const MAX_REGEX_BYTES: usize = 8 << 10;
 /// Without a bound, a model that has nothing to say fills its answer with white space.
 const JSON_SPACE: &str = r"[ \t\n]{1,40}";
 
@@ -39,11 +41,12 @@ impl Grammar<'_> {
             (None, Some(_)) => "content",
             (Some(calls), _) if calls.are_required => "calls",
             (Some(_), Some(_)) => "content | calls",
-            (Some(_), None) => "TEXT | calls",
+            (Some(_), None) => "FREE | calls",
         };
+        self.check_regexes()?;
         let mut rules = vec![format!("answer: {answer}"), "TEXT: /(?s:.*)/".into()];
         match self.reasoning.filter(|it| it.state != Reasoning::Ended) {
-            None => rules.push("start: answer".into()),
+            None => rules.extend(["start: answer".into(), "FREE: TEXT".into()]),
             Some(ReasoningParser { format, state, .. }) => {
                 let (start, count) = match state {
                     Reasoning::Started => (String::new(), ""),
@@ -53,6 +56,8 @@ impl Grammar<'_> {
                     "" => r"/\n{1,2}/?".into(),
                     text => literal(text),
                 };
+                // Or else the reasoning would count as text before a call.
+                rules.push(format!("FREE: TEXT & ~({} TEXT)", literal(&format.start)));
                 rules.push(format!("start: (reasoning {after}){count} answer"));
                 rules.push(format!(
                     "reasoning[lazy]: {start} TEXT {}",
@@ -62,16 +67,16 @@ impl Grammar<'_> {
         }
         if let Some(content) = &self.content {
             let header = self.reasoning.map_or("", |it| &it.format.before_content);
-            rules.push(format!(
-                "content: {} ({})",
-                literal(header),
-                content.rule()?
-            ));
+            // As one terminal, any number of choices is one item for the parser.
+            let name = match content {
+                Constraint::Choice(_) => "CHOICE",
+                _ => "constrained",
+            };
+            rules.push(format!("content: {} {name}", literal(header)));
+            rules.push(format!("{name}: {}", content.rule()?));
         }
         if let Some(calls) = &self.calls {
-            let may_follow_text =
-                !calls.are_required && self.content.is_none() && !calls.format.leads;
-            rules.extend(calls.rules(may_follow_text)?);
+            rules.extend(calls.rules(self.content.is_some())?);
         }
         let lark = rules.join("\n");
         if lark.len() > MAX_GRAMMAR_BYTES {
@@ -81,6 +86,38 @@ impl Grammar<'_> {
             )));
         }
         Ok(Some(lark))
+    }
+
+    fn check_regexes(&self) -> Result<()> {
+        let of_content = match &self.content {
+            Some(Constraint::Regex(regex)) => regex.len().pow(2),
+            Some(Constraint::Json(schema)) => squared_patterns(schema),
+            _ => 0,
+        };
+        let schemas = self.calls.iter().flat_map(|calls| calls.schemas.values());
+        if of_content + schemas.map(squared_patterns).sum::<usize>() > MAX_REGEX_BYTES.pow(2) {
+            return Err(ApiError::bad(format!(
+                "a regular expression may take up to {} KiB, or less beside other long ones",
+                MAX_REGEX_BYTES >> 10
+            )));
+        }
+        Ok(())
+    }
+}
+
+fn squared_patterns(schema: &Value) -> usize {
+    let of_keyword = |(keyword, value): (&String, &Value)| {
+        let own = match (&**keyword, value) {
+            ("pattern", Value::String(regex)) => regex.len().pow(2),
+            ("patternProperties", Value::Object(all)) => all.keys().map(|it| it.len().pow(2)).sum(),
+            _ => 0,
+        };
+        own + squared_patterns(value)
+    };
+    match schema {
+        Value::Object(keywords) => keywords.iter().map(of_keyword).sum(),
+        Value::Array(items) => items.iter().map(squared_patterns).sum(),
+        _ => 0,
     }
 }
 
@@ -108,12 +145,34 @@ impl Constraint {
 }
 
 impl Calls<'_> {
-    fn rules(&self, may_follow_text: bool) -> Result<Vec<String>> {
-        let (format, opening) = (self.format, self.format.opening());
-        let text = if may_follow_text { "TEXT" } else { "" };
-        let mut rules = vec![format!("opening[lazy]: {text} {}", literal(opening))];
+    fn rules(&self, is_beside_content: bool) -> Result<Vec<String>> {
+        let format = self.format;
+        if format.leads && is_beside_content && !self.are_required {
+            return Err(ApiError::at(
+                "tool_choice",
+                "is auto, but no marker would tell this model's calls from constrained content",
+            ));
+        }
+        let mut openings = format.openings();
+        openings.truncate(if self.are_required { 1 } else { usize::MAX });
+        let lexeme = |opening: &str| match (self.are_required || is_beside_content, format.leads) {
+            (true, _) => literal(opening),
+            (false, false) => format!("FREE {}", literal(opening)),
+            // The parser takes any white space in a call.
+            (false, true) => {
+                let letters = opening
+                    .chars()
+                    .filter(|it| !it.is_whitespace())
+                    .map(|it| format!(r"\s*\x{{{:x}}}", u32::from(it)));
+                format!("/{}/", String::from_iter(letters))
+            }
+        };
+        let mut rules =
+            Vec::from_iter((0..).zip(&openings).map(|(index, (opening, _))| {
+                format!("opening_{index}[lazy]: {}", lexeme(opening))
+            }));
         if !format.has_json_arguments() {
-            rules.push("calls: opening TEXT".into());
+            rules.push("calls: opening_0 TEXT".into());
             return Ok(rules);
         }
         let any_call = |pattern: &str| {
@@ -124,13 +183,16 @@ impl Calls<'_> {
                 .map(|(index, name)| call(pattern, name, index));
             format!("({})", Vec::from_iter(calls).join(" | "))
         };
-        let first = any_call(&(format.start.clone() + &format.calls[0])[opening.len()..]);
+        let firsts = (0..)
+            .zip(&openings)
+            .map(|(index, (_, rest))| format!("opening_{index} {}", any_call(rest)));
+        let first = Vec::from_iter(firsts).join(" | ");
         let others = match self.may_be_several {
             true => any_call(&(format.separator.clone() + &format.calls[0])) + "*",
             false => String::new(),
         };
         rules.push(format!(
-            "calls: opening {first} {others} {}",
+            "calls: ({first}) {others} {}",
             literal(&format.end)
         ));
         for (index, schema) in self.schemas.values().enumerate() {

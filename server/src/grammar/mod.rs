@@ -14,6 +14,9 @@ use shardwright_runtime::TokenMask;
 pub use self::lark::{Calls, Constraint, Grammar};
 use crate::error::{ApiError, Result};
 
+/// An optional property takes four. The default of 2,000 would fail usual schemas in mid-answer.
+const MOST_ITEMS_IN_ROW: usize = 100_000;
+
 /// Compiles grammars for one vocabulary.
 pub struct Compiler(Result<ParserFactory, String>);
 
@@ -49,6 +52,7 @@ impl Compiler {
         let factory = ParserFactory::new_simple(&vocabulary).map(|mut factory| {
             // Either would quote the request.
             factory.quiet().limits_mut().verbose_errors = false;
+            factory.limits_mut().max_items_in_row = MOST_ITEMS_IN_ROW;
             factory
         });
         Self(factory.map_err(|cause| cause.to_string()))

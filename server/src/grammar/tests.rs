@@ -235,3 +235,83 @@ fn a_model_that_chooses_may_give_content_or_a_call() {
         [true, false, true, false, false]
     );
 }
+
+/// One strict tool, under `auto`.
+fn strict(when: &str) -> Grammar<'static> {
+    let mut formats = BUILT_IN.tool_calls.iter().map(|it| &it.format);
+    let schema = json!({"type": "object", "properties": {"a": {"type": "integer"}}});
+    Grammar {
+        calls: Some(Calls {
+            format: formats
+                .find(|it| it.has_json_arguments() && it.calls[0].contains(when))
+                .unwrap(),
+            schemas: Schemas::from_iter([("f".into(), schema)]),
+            are_required: false,
+            may_be_several: true,
+        }),
+        ..Grammar::default()
+    }
+}
+
+#[test]
+fn a_strict_call_fits_its_schema_however_it_opens() {
+    for (when, call) in [
+        ("parameters", r#"{"name": "f", "parameters": "#),
+        ("parameters", r#" { "name": "f", "parameters": "#),
+        (
+            "parameters",
+            r#"{"type": "function", "name": "f", "parameters": "#,
+        ),
+        (
+            "commentary",
+            "<|channel|>commentary to=functions.f <|constrain|>json<|message|>",
+        ),
+        (
+            "commentary",
+            " to=functions.f<|channel|>commentary <|constrain|>json<|message|>",
+        ),
+    ] {
+        let guide = &mut guide(&strict(when));
+        let end = if when == "parameters" { "}" } else { "" };
+        let verdicts =
+            [r#"{"a": 1}"#, r#"{"a": "1"}"#].map(|it| accepts(guide, &[call, it, end].concat()));
+        assert_eq!(verdicts, [true, false], "{call}");
+    }
+    assert!(accepts(
+        &mut guide(&strict("parameters")),
+        r#"{"type": "cat"}"#
+    ));
+    assert!(accepts(
+        &mut guide(&strict("commentary")),
+        "<|channel|>commentary<|message|>Let me see"
+    ));
+    let beside = Grammar {
+        content: Some(Constraint::Json(json!({}))),
+        ..strict("parameters")
+    };
+    assert!(beside.lark().is_err());
+}
+
+#[test]
+fn reasoning_may_speak_of_a_call() {
+    let reasoning = ReasoningParser::new(&BUILT_IN.reasoning[0].format, "");
+    let guide = &mut guide(&Grammar {
+        reasoning: Some(&reasoning),
+        ..strict("<tool_call>")
+    });
+    assert!(accepts(guide, "<think>no <tool_call> yet</think>hi"));
+    assert!(!accepts(guide, "<think></think>hi <tool_call> no"));
+}
+
+#[test]
+fn many_choices_work_and_long_patterns_are_refused() {
+    let choices = Constraint::Choice((0..3000).map(|n| format!("city {n}")).collect());
+    assert!(accepts(&mut guide(&content(choices)), "city 2999"));
+    let long = "a?".repeat(5000);
+    for constraint in [
+        Constraint::Json(json!({"items": {"pattern": long}})),
+        Constraint::Regex(long),
+    ] {
+        assert!(content(constraint).lark().is_err());
+    }
+}

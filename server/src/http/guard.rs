@@ -61,23 +61,21 @@ impl Access {
 
 impl Guard {
     pub fn check(&self, headers: &HeaderMap) -> Result<()> {
-        match self.keys.is_empty() {
-            true => self.check_site(headers),
-            false => self.check_key(headers),
-        }
-    }
-
-    fn check_key(&self, headers: &HeaderMap) -> Result<()> {
-        let value = headers
-            .get(AUTHORIZATION)
-            .map_or(&[][..], |it| it.as_bytes());
-        let (scheme, given) = value.split_at_checked("bearer ".len()).unwrap_or_default();
-        let is_given = |key: &String| key.as_bytes().ct_eq(given.trim_ascii()).into();
-        if scheme.eq_ignore_ascii_case(b"bearer ") && self.keys.iter().any(is_given) {
-            return Ok(());
+        if self.keys.is_empty() {
+            return self.check_site(headers);
         }
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-        Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"))
+        let refusal = || ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key");
+        self.key_of(headers).map(drop).ok_or_else(refusal)
+    }
+
+    /// Which of the keys a request has.
+    pub fn key_of(&self, headers: &HeaderMap) -> Option<usize> {
+        let value = headers.get(AUTHORIZATION)?.as_bytes();
+        let (scheme, given) = value.split_at_checked("bearer ".len())?;
+        let is_given = |key: &String| key.as_bytes().ct_eq(given.trim_ascii()).into();
+        let found = self.keys.iter().position(is_given);
+        found.filter(|_| scheme.eq_ignore_ascii_case(b"bearer "))
     }
 
     /// A browser names the page that makes a request. Under DNS rebinding that page is its own host too.

@@ -50,7 +50,11 @@ impl Shared {
 }
 
 pub fn json_response(body: &Value) -> Response {
-    ([(CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+    (
+        [(CONTENT_TYPE, "application/json")],
+        serde_json::to_vec(body).expect("a value has only text for keys"),
+    )
+        .into_response()
 }
 
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {

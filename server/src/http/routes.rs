@@ -144,8 +144,10 @@ async fn prepared<T: Send + 'static>(
     check_type(headers)?;
     let served = shared.ready()?.clone();
     let place = served.queue.admit(1)?;
+    let api_key = shared.guard.key_of(headers);
     let prepared = tokio::task::spawn_blocking(move || {
         let mut fields = Fields::parse(&body)?;
+        fields.api_key = api_key;
         if let Some(name) = fields
             .take::<String>("model")?
             .filter(|name| !name.is_empty())

@@ -1,5 +1,6 @@
 //! Finds the end of a call's arguments, and turns them into JSON where a model writes them otherwise.
 
+use std::cell::Cell;
 use std::mem;
 use std::sync::Arc;
 
@@ -7,6 +8,8 @@ use serde_json::{Map, Value};
 
 use super::formats::ToolCallFormat;
 use super::literal::Literal;
+
+const MOST_REFERENCES: usize = 32;
 
 /// The JSON schema of each tool's arguments, by the tool's name.
 pub type Schemas = Map<String, Value>;
@@ -128,7 +131,7 @@ impl Tagged {
                 let schema = self
                     .schemas
                     .get(tool)
-                    .and_then(|it| it["properties"].get(&self.key));
+                    .and_then(|root| Some((property(root, &self.key)?, root)));
                 let comma = if json.len() > 1 { ", " } else { "" };
                 *json += &format!(
                     "{comma}{}: {}",
@@ -143,7 +146,13 @@ impl Tagged {
     }
 }
 
-fn typed(text: &str, schema: Option<&Value>) -> Value {
+fn property<'a>(root: &'a Value, key: &str) -> Option<&'a Value> {
+    let others = root.get("additionalProperties").filter(|it| it.is_object());
+    root["properties"].get(key).or(others)
+}
+
+/// `schema` comes with the root that its references start from.
+fn typed(text: &str, schema: Option<(&Value, &Value)>) -> Value {
     let value = match text.trim() {
         // Templates print these as Python does.
         "True" => Some(true.into()),
@@ -151,13 +160,26 @@ fn typed(text: &str, schema: Option<&Value>) -> Value {
         "None" => Some(Value::Null),
         json => serde_json::from_str(json).ok(),
     };
-    let fits =
-        |value: &Value| !value.is_string() && schema.is_some_and(|schema| allows(schema, value));
+    let fits = |value: &Value| {
+        !value.is_string()
+            && schema.is_some_and(|(schema, root)| {
+                allows(schema, root, value, &Cell::new(MOST_REFERENCES))
+            })
+    };
     value.filter(fits).unwrap_or_else(|| text.into())
 }
 
-/// Goes by the type alone.
-fn allows(schema: &Value, value: &Value) -> bool {
+/// Goes by the type alone. `references` counts down, since they may form circles.
+fn allows(schema: &Value, root: &Value, value: &Value, references: &Cell<usize>) -> bool {
+    let is_allowed = |schema| allows(schema, root, value, references);
+    if let Some(pointer) = schema["$ref"].as_str().and_then(|it| it.strip_prefix('#')) {
+        let has_more = references.replace(references.get().saturating_sub(1)) > 0;
+        return has_more && root.pointer(pointer).is_some_and(is_allowed);
+    } else if let Some(all) = schema["allOf"].as_array() {
+        return all.iter().all(is_allowed);
+    } else if let Some(only) = schema.get("const") {
+        return only == value;
+    }
     let is_type = |name: &Value| match name.as_str() {
         Some("null") => value.is_null(),
         Some("boolean") => value.is_boolean(),
@@ -169,8 +191,30 @@ fn allows(schema: &Value, value: &Value) -> bool {
     let alternatives = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
     match (&schema["type"], alternatives, schema["enum"].as_array()) {
         (Value::Array(names), ..) => names.iter().any(is_type),
-        (Value::Null, Some(schemas), _) => schemas.iter().any(|schema| allows(schema, value)),
+        (Value::Null, Some(schemas), _) => schemas.iter().any(is_allowed),
         (Value::Null, None, values) => values.is_none_or(|values| values.contains(value)),
         (name, ..) => is_type(name),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_value_has_the_type_that_its_schema_leads_to() {
+        let root = json!({
+            "$defs": {"year": {"type": "string"}, "count": {"type": "integer"}, "circle": {"$ref": "#/$defs/circle"}},
+            "properties": {
+                "a": {"$ref": "#/$defs/year"}, "b": {"const": "7"}, "c": {"allOf": [{"type": "string"}]},
+                "d": {"$ref": "#/$defs/circle"}, "e": {"$ref": "#/$defs/count"},
+            },
+            "additionalProperties": {"type": "integer"},
+        });
+        let found = ["a", "b", "c", "d", "e", "f"]
+            .map(|key| typed("7", property(&root, key).zip(Some(&root))));
+        assert_eq!(json!(found), json!(["7", "7", "7", "7", 7, 7]));
     }
 }

@@ -67,6 +67,8 @@ pub struct ToolCallFormat {
     pub start: String,
     /// The ways to write one call. A grammar asks for the first.
     pub calls: Vec<String>,
+    /// What commits a model to a call, if that is not just the first word.
+    openings: Vec<String>,
     pub separator: String,
     pub end: String,
     /// Whether calls count only at the start of an answer, since no marker tells them from other JSON.
@@ -133,8 +135,10 @@ impl Format for ToolCallFormat {
             .any(|it| it.contains('$'))
         {
             Err("only `calls` and `id` may hold a `$`")
-        } else if self.opening().is_empty() {
-            Err("`start`, or else the first of `calls`, must begin with a marker")
+        } else if self.openings().len() < self.openings.len().max(1) {
+            Err(
+                "`start`, or else the first of `calls`, must begin with a marker, and each of `openings` must begin a call",
+            )
         } else if !self.argument_markers().all(|it| is_marker(it)) {
             Err(
                 "each part of `parameter`, `before_value` and `quotes` needs text, with no white space around it",
@@ -162,15 +166,28 @@ impl ToolCallFormat {
         }
     }
 
-    /// The text with which a model commits itself to a call.
-    pub fn opening(&self) -> &str {
-        let first = [&self.start, &self.calls[0]]
-            .into_iter()
-            .find(|it| !it.is_empty());
-        let mut words = first
-            .map_or("", String::as_str)
-            .split(|it: char| it.is_whitespace() || it == '$');
-        words.next().unwrap_or_default()
+    /// Each text with which a model commits itself to a call, and the rest of the first spelling that starts so.
+    pub fn openings(&self) -> Vec<(String, String)> {
+        let spellings = Vec::from_iter(self.calls.iter().map(|call| self.start.clone() + call));
+        let first = if self.start.is_empty() {
+            &self.calls[0]
+        } else {
+            &self.start
+        };
+        let word = first
+            .split(|it: char| it.is_whitespace() || it == '$')
+            .take(1);
+        let given = self.openings.iter().map(String::as_str);
+        let split = |opening: &str| {
+            let rest = spellings.iter().find_map(|it| it.strip_prefix(opening))?;
+            let is_whole =
+                !opening.is_empty() && !opening.contains('$') && rest.contains("$arguments");
+            is_whole.then(|| (opening.to_owned(), rest.to_owned()))
+        };
+        given
+            .chain(word.filter(|_| self.openings.is_empty()))
+            .filter_map(split)
+            .collect()
     }
 
     pub fn texts(&self) -> impl Iterator<Item = &String> {

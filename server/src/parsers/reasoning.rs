@@ -35,6 +35,14 @@ impl ReasoningParser {
         }
     }
 
+    /// For an answer that goes on from a message, which may have left its reasoning open.
+    pub fn continuing(mut self, message: &str) -> Self {
+        if message.rfind(&self.format.start) > message.rfind(&self.format.end) {
+            self.state = Reasoning::Started;
+        }
+        self
+    }
+
     /// Adds to `reasoning`, and returns what belongs to the answer.
     pub fn push(&mut self, text: &str, is_last: bool, reasoning: &mut String) -> String {
         self.held += text;

@@ -224,6 +224,16 @@ fn the_prompt_says_whether_reasoning_has_started() {
 }
 
 #[test]
+fn a_continued_message_may_have_left_its_reasoning_open() {
+    let new = || ReasoningParser::new(&BUILT_IN.reasoning[0].format, "");
+    let states = ["<think>so", "<think></think>so", "so"].map(|it| new().continuing(it).state);
+    assert_eq!(
+        states.map(|it| it == Reasoning::Started),
+        [true, false, false]
+    );
+}
+
+#[test]
 fn channels_are_told_apart() {
     let template = "<|channel|>analysis <|channel|>commentary to=functions.";
     let (thought, next) = (

@@ -219,6 +219,18 @@ impl Server {
         )
     }
 
+    pub fn post_with_key(&self, key: &str, path: &str, body: &Value) -> Value {
+        let request = self
+            .agent
+            .post(self.url(path))
+            .header("Authorization", format!("Bearer {key}"));
+        let mut response = request
+            .content_type("application/json")
+            .send(body.to_string())
+            .unwrap();
+        serde_json::from_reader(response.body_mut().as_reader()).unwrap()
+    }
+
     pub fn try_post(&self, path: &str, body: &Value) -> (u16, String) {
         self.send(path, "application/json", body.to_string().as_bytes())
     }

@@ -200,6 +200,26 @@ fn biases_and_penalties_reach_the_sampler() {
 }
 
 #[test]
+fn api_keys_share_no_prefix() {
+    let folder = checkpoint("");
+    let server = Server::new(&folder, "--api-key a b");
+    let body = json!({"prompt": "0123456789abcdef".repeat(8), "max_tokens": 1});
+    let cached = ["a", "b", "a"].map(|key| server.post_with_key(key, COMPLETIONS, &body)["usage"]["prompt_tokens_details"]["cached_tokens"].take());
+    assert_eq!(cached, [0, 0, 64]);
+}
+
+#[test]
+fn a_long_chain_of_references_overflows_no_stack() {
+    let folder = checkpoint("");
+    let mut links = serde_json::Map::from_iter(
+        (0..3000).map(|n| (n.to_string(), json!({"$ref": format!("#/$defs/{}", n + 1)}))),
+    );
+    links.insert("3000".into(), json!({"const": 7}));
+    let body = json!({"prompt": "a", "structured_outputs": {"json": {"$ref": "#/$defs/0", "$defs": links}}});
+    assert_eq!(text_of(&Server::new(&folder, ""), body), "7");
+}
+
+#[test]
 fn a_cached_prompt_still_has_every_logprob_and_a_salt_shares_nothing() {
     let (folder, prompt) = (checkpoint(""), "0123456789abcdef".repeat(8));
     let server = Server::new(&folder, "");
