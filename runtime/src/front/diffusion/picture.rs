@@ -1,5 +1,7 @@
 //! What a pipeline makes.
 
+use rayon::prelude::*;
+
 use crate::core::{Error, Result};
 use crate::front::dense::Array;
 
@@ -27,7 +29,7 @@ impl Picture {
         Ok(Self {
             height,
             width,
-            pixels: values.into_iter().map(level).collect(),
+            pixels: values.into_par_iter().map(level).collect(),
         })
     }
 
