@@ -2,7 +2,8 @@
 """Times a whole Flux.1-dev picture, its VAE and BERT-base beside their compiled peers, on one GPU.
 
 Pictures and vectors come from `serve`. A picture's time includes HTTP and the PNG, and BERT's is
-given with and without HTTP. The weights are random, and take 35 GB in the temporary folder.
+given with and without HTTP. A picture that misses its target is timed again after `tune`.
+The weights are random, and take 35 GB in the temporary folder.
 Exits 0 if every result agrees with the peer's and every target is met. Needs torch, diffusers,
 transformers, Pillow and nvidia-smi.
 """
@@ -52,7 +53,8 @@ def inference_seconds(port: int) -> float:
 
 def report(name: str, agrees: bool, theirs: float, ours: float) -> bool:
     cells = ["yes" if agrees else "NO", f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x"]
-    return row(name, *cells, f"{TARGETS[name]}x", is_met=agrees and theirs / ours >= TARGETS[name])
+    target = TARGETS[name.partition(",")[0]]
+    return row(name, *cells, f"{target}x", is_met=agrees and theirs / ours >= target)
 
 
 def distance(first: Path, second: Path) -> float:
@@ -68,27 +70,33 @@ def pictures(binary: Path, folder: Path) -> list[bool]:
     pipeline, sizes = folder / "pipeline", [f"--height={SIZE}", f"--width={SIZE}"]
     ours = bench(binary, pipeline / "vae", Job("step", 1, 1), *sizes)["ms"]
     agrees = passes_cases(binary, str(folder), "--dtype", "bf16")
-    verdicts, extra = [report("VAE", agrees, theirs["vae_ms"], ours)], []
+    verdicts, extra = [report("VAE", agrees, theirs["vae_ms"], ours)], list[int]()
 
     # As for the reference cases, twice diffusers' own error. FP8 has 4 bits fewer than bf16.
     rounding = max(distance(folder / "wide.png", folder / "narrow.png"), 0.5)
-    for name, flags, slack in [("picture", [], 2), ("picture in FP8", ["--quantize=fp8"], 16)]:
+    body = dict(prompt=PROMPT, size=f"{SIZE}x{SIZE}", num_inference_steps=STEPS)
+
+    def meets(name: str, slack: int, flags: list[str]) -> bool:
         files = ["--inputs", folder / "noise.safetensors", "--output", folder / "ours.png"]
         output_of(binary, "generate", pipeline, *job, *sizes, *files, *ON_GPU, *flags)
         error = distance(folder / "wide.png", folder / "ours.png")
-        print(
-            f"{name}: off by {error:.2f} of 255, and diffusers by {rounding:.2f}", file=sys.stderr
-        )
+        print(f"Off by {error:.2f} of 255, and diffusers by {rounding:.2f}", file=sys.stderr)
         idle = int(query_gpu("memory.used"))
         with served(binary, pipeline, *ON_GPU, *flags) as port:
-            body = dict(prompt=PROMPT, size=f"{SIZE}x{SIZE}", num_inference_steps=STEPS)
             _, ours = post(port, "images/generations", body, 3)
-            verdicts.append(report(name, error <= slack * rounding, theirs["picture_ms"], ours))
-            for side in [] if flags else [SIZE, 2 * SIZE]:
+            for side in [] if extra else [SIZE, 2 * SIZE]:
                 brief = dict(body, size=f"{side}x{side}", num_inference_steps=1)
                 post(port, "images/generations", brief, 1)
                 weights = sum(file.stat().st_size for file in pipeline.glob("*/*.safetensors"))
                 extra.append(((int(query_gpu("memory.used")) - idle) << 20) - weights)
+        return report(name, error <= slack * rounding, theirs["picture_ms"], ours)
+
+    for name, slack, flags in [("picture", 2, []), ("picture in FP8", 16, ["--quantize=fp8"])]:
+        is_met = meets(name, slack, [*flags, "--no-tuning"])
+        if not is_met:
+            output_of(binary, "tune", pipeline, *sizes, *ON_GPU, *flags)
+            is_met = meets(f"{name}, tuned", slack, flags)
+        verdicts.append(is_met)
     print(f"Beyond the weights: {extra[0] / GIB:.2f} GiB, or {extra[1] / GIB:.2f} at 4x the pixels")
     return [*verdicts, extra[0] < MAX_EXTRA_MEMORY, extra[1] <= 4 * extra[0]]
 

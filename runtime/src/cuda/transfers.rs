@@ -61,16 +61,15 @@ impl Transfers {
         results.try_for_each(|((_, run), place)| staging.start_download(run.address, place))
     }
 
-    /// Once the step has ended.
+    /// Once the step has ended. Most of the time goes into faulting in new pages, which threads can share.
     pub fn results(&self, staging: &Pinned) -> impl Iterator<Item = (String, Floats)> {
         self.results
             .iter()
             .zip(self.places())
             .map(|(&(name, run), place)| {
-                (
-                    name.into(),
-                    Floats(staging.read(place.start / size_of::<f32>(), run.len)),
-                )
+                let values: &[f32] = staging.read(place.start / size_of::<f32>(), run.len);
+                let copy = values.par_iter().with_min_len(4 * TASK_ELEMENTS).copied();
+                (name.into(), Floats(copy.collect()))
             })
     }
 }

@@ -70,11 +70,18 @@ pub fn images(
         denoising
     };
     let write = |pictures: Vec<Picture>| {
-        let item =
-            |picture: &Picture| Ok(json!({"b64_json": BASE64_STANDARD.encode(picture.to_png()?)}));
+        // `json!` would copy the files.
+        let item = |picture: &Picture| {
+            Ok(Value::from_iter([(
+                "b64_json",
+                BASE64_STANDARD.encode(picture.to_png()?),
+            )]))
+        };
         let size = format!("{}x{}", pictures[0].width, pictures[0].height);
-        let data: Value = pictures.iter().map(item).collect::<Result<_>>()?;
-        Ok(json!({"created": unix_time(), "data": data, "output_format": "png", "size": size}))
+        let mut answer =
+            json!({"created": unix_time(), "data": [], "output_format": "png", "size": size});
+        answer["data"] = pictures.iter().map(item).collect::<Result<_>>()?;
+        Ok(answer)
     };
     Ok(Pending {
         answer: submit(&model.jobs, (prompt, (0..count).map(seeded).collect())),

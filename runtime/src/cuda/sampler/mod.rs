@@ -181,7 +181,7 @@ impl Sampler {
             chunks.iter().map(SequenceChunk::logit_rows).sum(),
             shard.first_row.len,
         );
-        let results: Vec<RowResult> = self.results.read(half * MAX_LOGIT_ROWS, count);
+        let results: &[RowResult] = self.results.read(half * MAX_LOGIT_ROWS, count);
         let candidate = |Token { id, logit }| {
             Some(Candidate {
                 id: id.try_into().ok()?,
@@ -213,7 +213,7 @@ impl Sampler {
                     let top = self
                         .top_tokens
                         .read((half * MAX_LOGIT_ROWS + row) * MAX_TOP_LOGPROBS, top);
-                    let top = top.into_iter().filter_map(candidate).collect();
+                    let top = top.iter().copied().filter_map(candidate).collect();
                     ShardLogprobs {
                         log_sum_exp,
                         top,

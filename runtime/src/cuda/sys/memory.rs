@@ -119,13 +119,11 @@ impl Pinned {
     }
 
     /// Some of its elements. The GPU may meanwhile write others.
-    pub fn read<T: bytemuck::Pod>(&self, first: usize, count: usize) -> Vec<T> {
+    pub fn read<T: bytemuck::Pod>(&self, first: usize, count: usize) -> &[T] {
         let [first, count] = [first, count].map(|elements| elements * size_of::<T>());
         assert!(first + count <= self.bytes);
         // SAFETY: the bytes are initialised, and within the allocation.
-        bytemuck::pod_collect_to_vec(unsafe {
-            std::slice::from_raw_parts(self.pointer.add(first), count)
-        })
+        bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.pointer.add(first), count) })
     }
 
     /// The first word, which kernels may read and write while the host does.

@@ -2,6 +2,8 @@
 
 use std::f32::consts::TAU;
 
+use rayon::prelude::*;
+
 use super::scheduler::Scheduler;
 use super::{Denoiser, VELOCITY};
 use crate::core::{Error, Result, uniform};
@@ -249,9 +251,13 @@ pub(super) fn noise(shape: &[usize], seed: u64) -> Result<Vec<f32>> {
         ))
     };
     let mut values = bytemuck::allocation::try_zeroed_vec::<f32>(len).map_err(refuse)?;
-    for (index, value) in (0..).step_by(2).zip(&mut values) {
-        *value = (-2.0 * uniform(seed, index).ln()).sqrt() * (TAU * uniform(seed, index + 1)).cos();
-    }
+    values
+        .par_iter_mut()
+        .enumerate()
+        .for_each(|(index, value)| {
+            let [radius, angle] = [0, 1].map(|half| uniform(seed, (2 * index + half) as _));
+            *value = (-2.0 * radius.ln()).sqrt() * (TAU * angle).cos();
+        });
     Ok(values)
 }
 

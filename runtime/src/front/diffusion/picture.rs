@@ -39,6 +39,8 @@ impl Picture {
         let mut encoder = png::Encoder::new(&mut file, self.width as u32, self.height as u32);
         encoder.set_color(png::ColorType::Rgb);
         encoder.set_compression(png::Compression::Fast);
+        // Trying every filter on each row takes longer than all the rest.
+        encoder.set_filter(png::Filter::Paeth);
         let written = encoder
             .write_header()
             .and_then(|mut writer| writer.write_image_data(&self.pixels).and(writer.finish()));
