@@ -81,7 +81,7 @@ impl Packing {
             |row: usize, group: usize| (4 + (row + 3 * group) % 4) as f32 / (16 * levels) as f32;
         let zero = |row: usize, group: usize| match self.is_symmetric {
             true => levels / 2,
-            false if (row + group) % 11 == 0 => 0,
+            false if (row + group).is_multiple_of(11) => 0,
             false => levels / 2 - 2 + ((3 * row + group) % 5) as u32,
         };
         let stored: Vec<bf16> = bytemuck::pod_collect_to_vec(bytes);
