@@ -14,7 +14,7 @@ mod softmax;
 mod state;
 #[cfg(test)]
 mod tests;
-pub(crate) mod tiles;
+mod tiles;
 mod weights;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -56,11 +56,11 @@ impl Cpu {
             .iter()
             .map(|weight_buffer| Weights::load(weight_buffer, &source));
         // A lone sequence is in one stage at a time, so each stage may use every core.
-        let tp_size = channel
+        let stage_size = channel
             .as_ref()
             .map_or(1, |_| program.rank.mapping.stage_size());
         let workers = ThreadPoolBuilder::new()
-            .num_threads((rayon::current_num_threads() / tp_size).max(1))
+            .num_threads((rayon::current_num_threads() / stage_size).max(1))
             .build()
             .map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
         Ok(Self {

@@ -1,7 +1,7 @@
 //! Which GPU each rank gets.
 
 use crate::core::{AllReduce, Error, Options, Result};
-use crate::cuda::sys::driver::{self};
+use crate::cuda::sys::driver;
 use crate::cuda::sys::{Card, nccl};
 
 pub(crate) fn has_gpu() -> bool {

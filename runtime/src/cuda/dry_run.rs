@@ -37,7 +37,7 @@ pub fn compile_kernels(
     })
 }
 
-/// Compiles the kernels that tuning and utility kernels add to those, and returns each operation with each of its
+/// Compiles the utility kernels and those that tuning adds, and returns each operation with each of its
 /// tactics and any hint.
 pub fn compile_tactics(
     checkpoint: &Checkpoint,

@@ -1,4 +1,4 @@
-//! The CUDA back end. Each shape of step is placed, lowered and captured once, as one graph.
+//! The CUDA back end. Each shape of step is scheduled, lowered and captured once, as one graph.
 
 mod capture;
 mod cards;

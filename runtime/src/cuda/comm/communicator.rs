@@ -12,7 +12,7 @@ use crate::core::mapping::Rank;
 use crate::core::{AllReduce, Error, Options, Result};
 use crate::cuda::lower::PeerMemory;
 use crate::cuda::state::Needs;
-use crate::cuda::sys::nccl::{self};
+use crate::cuda::sys::nccl;
 use crate::cuda::sys::{DeviceSlice, Gpu, MOST_PEERS, Nccl, Simulated, nvml, one_shot_bytes};
 use crate::exec::{CacheCapacity, CapacityBounds, Channel, Collectives};
 use crate::graph::Record;
@@ -137,7 +137,7 @@ impl Communicator {
                 Ok(None)
             }
             Err(cause) => Err(Error::Device(format!(
-                "the stage's ranks cannot share memory: {cause}"
+                "the group's ranks cannot share memory: {cause}"
             ))),
         }
     }
@@ -213,7 +213,10 @@ impl Communicator {
     }
 
     pub fn between_peers(&self, exchange: Exchange<DeviceSlice>) -> Result<()> {
-        let peers = self.peers.as_ref().expect("placement has checked");
+        let peers = self
+            .peers
+            .as_ref()
+            .expect("without peers, no collective is one-shot");
         peers.exchange(exchange, identity, identity)
     }
 

@@ -190,5 +190,5 @@ impl Collectives<DeviceSlice, DeviceSlice> for Peers {
 }
 
 fn within_a_stage() -> Error {
-    Error::Device("peers share memory only within a stage".into())
+    Error::Device("peers share memory only within a group".into())
 }

@@ -164,7 +164,7 @@ impl Source {
     }
 }
 
-/// It changes with any kernel, and with how any is launched.
+/// It changes with the kernel of any operation, and with how any is launched.
 pub(crate) fn kernels_digest() -> u64 {
     static FOLDERS: [Dir; 2] = [
         include_dir!("$CARGO_MANIFEST_DIR/src/cuda/compile"),

@@ -93,9 +93,9 @@ impl Arena {
     }
 }
 
-/// A stack's parts are written into it, unless one has another place or would start off a chunk.
+/// A stack's parts are written into it, unless one has another place, holds parts itself, or would start off a chunk.
 fn homes(record: &Record, slots: &[Option<usize>]) -> Vec<Option<(BufferId, usize)>> {
-    let mut homes = vec![None; record.buffers.len()];
+    let mut homes: Vec<Option<(BufferId, usize)>> = vec![None; record.buffers.len()];
     for op in &record.ops {
         let Op::Stack(Stack { parts, out }) = op else {
             continue;
@@ -109,6 +109,7 @@ fn homes(record: &Record, slots: &[Option<usize>]) -> Vec<Option<(BufferId, usiz
         let is_free = |n: usize| {
             let part = parts[n];
             homes[part].is_none()
+                && !homes.iter().flatten().any(|&(stack, _)| stack == part)
                 && slots[part].is_none()
                 && !parts[..n].contains(&part)
                 && start(n) % CHUNK_BYTES == 0
@@ -118,4 +119,37 @@ fn homes(record: &Record, slots: &[Option<usize>]) -> Vec<Option<(BufferId, usiz
         }
     }
     homes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::Dtype;
+    use crate::graph::Buffer;
+
+    #[test]
+    fn a_stack_that_holds_its_parts_is_copied_into_another() {
+        let buffer = |len| Buffer {
+            len,
+            dtype: Dtype::F32,
+            overlaps: false,
+            strategy: None,
+            line: "",
+        };
+        let stack = |parts: [BufferId; 2], out| {
+            Op::Stack(Stack {
+                parts: parts.into(),
+                out,
+            })
+        };
+        let record = Record {
+            buffers: [4, 4, 8, 4, 12].map(buffer).into(),
+            ops: vec![stack([0, 1], 2), stack([3, 2], 4)],
+            ..Record::default()
+        };
+        assert_eq!(
+            homes(&record, &[None; 5]),
+            [Some((2, 0)), Some((2, 16)), None, None, None]
+        );
+    }
 }

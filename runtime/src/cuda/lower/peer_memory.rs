@@ -5,7 +5,7 @@ use crate::cuda::sys::Address;
 /// The room for `Meetings`, before the slots.
 pub(crate) const HEAD_BYTES: usize = 4096;
 
-/// The memory that the ranks of a stage share, as one of them sees it.
+/// The memory that the ranks of a group share, as one of them sees it.
 #[derive(Clone, Default)]
 pub(crate) struct PeerMemory {
     pub of_rank: Vec<Address>,

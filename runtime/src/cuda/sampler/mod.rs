@@ -114,7 +114,7 @@ impl Sampler {
             top_tokens: self.top_tokens.address()
                 + (first_row * MAX_TOP_LOGPROBS * size_of::<Token>()) as u64,
             sampled_ids: self.sampled_ids.address,
-            ..shard.rows(count, self.gpu.card.target)
+            ..shard.rows(count, self.gpu.card.target.as_simulated())
         };
         let has_logprobs = asked()
             .flat_map(SequenceChunk::rows)

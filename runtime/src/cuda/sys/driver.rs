@@ -245,7 +245,7 @@ pub(crate) struct Graph {
 unsafe impl Send for Graph {}
 
 impl Graph {
-    /// Spares its first launch from that.
+    /// Puts it on the GPU now, so that its first launch need not.
     pub fn upload(&self) -> Result<()> {
         // SAFETY: the graph and the stream are alive.
         Ok(unsafe { sys::cuGraphUpload(self.executable, self.gpu.stream) }.result()?)

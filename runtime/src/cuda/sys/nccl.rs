@@ -108,7 +108,7 @@ pub(crate) struct Nccl {
     gpu: Arc<Gpu>,
     rank: Rank,
     channel: Channel,
-    /// That of all ranks, then that of the stage if it is another.
+    /// That of all ranks, then that of each kind of group that needs its own.
     comms: Vec<Comm>,
     /// Which of those serves each kind of [`CommGroup`].
     places: [usize; 2],

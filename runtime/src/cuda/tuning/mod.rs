@@ -14,7 +14,7 @@ use crate::cuda::comm::Communicator;
 use crate::cuda::compile::kernels_digest;
 use crate::cuda::lower::Shape;
 use crate::cuda::ops::schedule_record;
-use crate::cuda::sys::driver::{self};
+use crate::cuda::sys::driver;
 use crate::cuda::sys::{Gpu, blas, cudnn, nccl, nvrtc};
 use crate::exec::tune::{Platform, tune};
 use crate::exec::{Reply, Step};

@@ -128,8 +128,8 @@ impl Lowering<'_> {
             ..
         } = self.gemm(matmul);
         let weight_buffer = &self.record.weight_buffers[matmul.weight];
-        let mut staging =
-            Staging::of(matmul, weight_buffer, self.target).expect("placement has checked");
+        let mut staging = Staging::of(matmul, weight_buffer, self.target)
+            .expect("it is chosen only where it fits");
         if let Tactic::Stages(stages) = self.tactic {
             staging.stages = stages;
         }

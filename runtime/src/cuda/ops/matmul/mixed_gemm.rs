@@ -86,7 +86,7 @@ impl Lowering<'_> {
     fn tiled(&self, matmul: &Matmul) -> Tiled {
         self.record.weight_buffers[matmul.weight]
             .tiled()
-            .expect("placement has checked")
+            .expect("it is chosen only for 4-bit weights")
     }
 
     fn uses_wgmma(&self, weights: Tiled) -> bool {

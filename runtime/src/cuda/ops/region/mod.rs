@@ -71,7 +71,7 @@ impl From<Operands> for Argument {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum InputFrom {
     Memory,
-    /// It comes from the sums of the matmul that the region finishes.
+    /// It comes from the sums of the matmul or convolution that the region finishes.
     Matmul(BufferId),
     /// It is the sum of what lies at its place on each rank.
     Peers(BufferId),
@@ -244,7 +244,7 @@ impl Lowering<'_> {
             scalars = region.scalars.len(),
             width = region.width(),
             stages = region.stages.len(),
-body = String::from_iter(region.stages.iter().map(call)),
+            body = String::from_iter(region.stages.iter().map(call)),
         )
     }
 
