@@ -8,11 +8,10 @@ shapes that are timed. Exits 0 if that and every target holds.
 import argparse
 import json
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from measure import SCRIPTS, Job, bench, conforms, output_of, query_gpu
+from measure import SCRIPTS, Job, bench, conforms, output_of, query_gpu, written
 
 DELTA, SINKS = (SCRIPTS / f"shapes/{name}.json" for name in ["qwen3.5-35b-a3b", "gpt-oss-20b"])
 DELTA_JOBS = [
@@ -38,10 +37,7 @@ def pairs() -> dict[str, list[dict[str, Any]]]:
 
 
 def kernel_time(binary: Path, config: dict[str, Any], job: Job, kernel: str) -> float:
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        json.dump(config, file)
-        file.flush()
-        rows = bench(binary, Path(file.name), job, "--profile")["profile"]
+    rows = bench(binary, written("config", config), job, "--profile")["profile"]
     return float(next(row["microseconds"] for row in rows if kernel in row["kernel"]))
 
 
@@ -63,7 +59,7 @@ def main() -> None:
 
     passed = arguments.unchecked or all(
         conforms(binary, config, ["bf16"], "--layers", 4, "--vocab", 4096)
-        for config in [DELTA, SINKS]
+        for config in [DELTA, SINKS, written("bloom", BLOOM)]
     )
     print(f"{query_gpu('name')}\n\n| Kernel | Job | Ours, us | The other, us | Ratio |")
     print("| --- " * 5 + "|")

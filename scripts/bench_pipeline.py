@@ -2,8 +2,7 @@
 """Times a whole Flux.1-dev picture, its VAE and BERT-base beside their compiled peers, on one GPU.
 
 Pictures and vectors come from `serve`. A picture's time includes HTTP and the PNG, and BERT's is
-given with and without HTTP. A picture that misses its target is timed again after `tune`.
-The weights are random, and take 35 GB in the temporary folder.
+given with and without HTTP. The weights are random, and take 35 GB in the temporary folder.
 Exits 0 if every result agrees with the peer's and every target is met. Needs torch, diffusers,
 transformers, Pillow and nvidia-smi.
 """
@@ -22,7 +21,18 @@ from pathlib import Path
 from typing import Any
 
 from conformance import read_picture
-from measure import GIB, ON_GPU, SCRIPTS, Job, bench, output_of, passes_cases, query_gpu, row
+from measure import (
+    GIB,
+    ON_GPU,
+    SCRIPTS,
+    UNTUNED,
+    Job,
+    bench,
+    output_of,
+    passes_cases,
+    query_gpu,
+    row,
+)
 from serving import served
 
 PICTURE_SHAPES = ["flux.1-dev", "clip-l", "t5-xxl", "flux.1-vae"]
@@ -53,7 +63,7 @@ def inference_seconds(port: int) -> float:
 
 def report(name: str, agrees: bool, theirs: float, ours: float) -> bool:
     cells = ["yes" if agrees else "NO", f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.2f}x"]
-    target = TARGETS[name.partition(",")[0]]
+    target = TARGETS[name]
     return row(name, *cells, f"{target}x", is_met=agrees and theirs / ours >= target)
 
 
@@ -68,15 +78,15 @@ def pictures(binary: Path, folder: Path) -> list[bool]:
     peer = [sys.executable, SCRIPTS / "peers/diffusers_picture.py", folder, *configs]
     theirs = json.loads(output_of(*peer, *job, f"--size={SIZE}"))
     pipeline, sizes = folder / "pipeline", [f"--height={SIZE}", f"--width={SIZE}"]
-    ours = bench(binary, pipeline / "vae", Job("step", 1, 1), *sizes)["ms"]
+    ours = bench(binary, pipeline / "vae", Job("step", 1, 1), UNTUNED, *sizes)["ms"]
     agrees = passes_cases(binary, str(folder), "--dtype", "bf16")
     verdicts, extra = [report("VAE", agrees, theirs["vae_ms"], ours)], list[int]()
 
-    # As for the reference cases, twice diffusers' own error. FP8 has 4 bits fewer than bf16.
+    # As for the reference cases, twice diffusers' own error.
     rounding = max(distance(folder / "wide.png", folder / "narrow.png"), 0.5)
     body = dict(prompt=PROMPT, size=f"{SIZE}x{SIZE}", num_inference_steps=STEPS)
 
-    def meets(name: str, slack: int, flags: list[str]) -> bool:
+    def meets(name: str, *flags: str) -> bool:
         files = ["--inputs", folder / "noise.safetensors", "--output", folder / "ours.png"]
         output_of(binary, "generate", pipeline, *job, *sizes, *files, *ON_GPU, *flags)
         error = distance(folder / "wide.png", folder / "ours.png")
@@ -89,22 +99,24 @@ def pictures(binary: Path, folder: Path) -> list[bool]:
                 post(port, "images/generations", brief, 1)
                 weights = sum(file.stat().st_size for file in pipeline.glob("*/*.safetensors"))
                 extra.append(((int(query_gpu("memory.used")) - idle) << 20) - weights)
-        return report(name, error <= slack * rounding, theirs["picture_ms"], ours)
+        return report(name, error <= 2 * rounding, theirs["picture_ms"], ours)
 
-    for name, slack, flags in [("picture", 2, []), ("picture in FP8", 16, ["--quantize=fp8"])]:
-        is_met = meets(name, slack, [*flags, "--no-tuning"])
-        if not is_met:
-            output_of(binary, "tune", pipeline, *sizes, *ON_GPU, *flags)
-            is_met = meets(f"{name}, tuned", slack, flags)
-        verdicts.append(is_met)
-    print(f"Beyond the weights: {extra[0] / GIB:.2f} GiB, or {extra[1] / GIB:.2f} at 4x the pixels")
-    return [*verdicts, extra[0] < MAX_EXTRA_MEMORY, extra[1] <= 4 * extra[0]]
+    verdicts.append(meets("picture", UNTUNED))
+    verdicts.append(meets("picture in FP8", UNTUNED, "--quantize=fp8"))
+    for side, used, most in [
+        (SIZE, extra[0], MAX_EXTRA_MEMORY),
+        (2 * SIZE, extra[1], 4 * extra[0]),
+    ]:
+        name = f"GiB beyond the weights, at {side} x {side}"
+        cells = [name, "", "", f"{used / GIB:.2f}", "", f"{most / GIB:.2f}"]
+        verdicts.append(row(*cells, is_met=used <= most))
+    return verdicts
 
 
 def vectors(binary: Path, folder: Path) -> list[bool]:
     peer = [sys.executable, SCRIPTS / "peers/transformers_bert.py", folder]
     theirs = json.loads(output_of(*peer, SCRIPTS / "shapes/bert-base.json", f"--texts={TEXTS}"))
-    with served(binary, folder, *ON_GPU) as port:
+    with served(binary, folder, *ON_GPU, UNTUNED) as port:
         body = dict(input=theirs["tokens"], encoding_format="base64")
         post(port, "embeddings", body, 1)
         before = inference_seconds(port)

@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
 
-    passed = arguments.unchecked or matmuls_match(arguments.tests)
+    passed = arguments.unchecked or matmuls_match(arguments.tests, "llama_8b")
     print(query_gpu("name") + ("" if passed else "; the matmuls DO NOT MATCH"))
     for name in arguments.parts:
         print(flush=True)

@@ -38,8 +38,7 @@ SCHEMA = {"type": "array", "items": PERSON, "minItems": 100}
 
 
 class Load:
-    def __init__(self, port: int, tokenizer: Path) -> None:
-        vocabulary = json.loads(tokenizer.read_text())["model"]["vocab"]
+    def __init__(self, port: int, vocabulary: dict[str, int]) -> None:
         # Each is one token, so a prompt has a known length.
         self.words = [f" {word[1:]}" for word in vocabulary if re.fullmatch("Ġ[a-z]+", word)]
         self.port = port
@@ -97,6 +96,7 @@ def report(what: str, rate: float, baseline: float, least: float) -> bool:
 
 def main() -> None:
     binary, config, flags = Path(sys.argv[1]), Path(sys.argv[2]), [*ON_GPU, *sys.argv[3:]]
+    vocabulary = json.loads(config.with_name("tokenizer.json").read_text())["model"]["vocab"]
 
     def bench(batch: int, requests: int) -> float:
         job = ["--job=throughput", f"--batch={batch}", f"--requests={requests}", "--json"]
@@ -108,7 +108,7 @@ def main() -> None:
     print(query_gpu("name"))
     busy, alone = bench(CLIENTS, REQUESTS), bench(1, ALONE_REQUESTS)
     with served(binary, config, "--random-weights", *flags) as port:
-        load = Load(port, config.with_name("tokenizer.json"))
+        load = Load(port, vocabulary)
         greedy = {"temperature": 0, "ignore_eos": True}
         met = report("1 client", load.run(1, ALONE_REQUESTS, OUTPUT, **greedy)[0], alone, 1 / 1.03)
         met &= report(

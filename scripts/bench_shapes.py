@@ -6,6 +6,7 @@ matmuls are compared with the CPU's. Exits 0 if that passes and every target is 
 """
 
 import argparse
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from bench_quantized import FP8_BLOCKS
 from measure import (
     DECODE,
     PREFILL,
+    UNTUNED,
     Job,
     bench,
     ceiling_gb_per_s,
@@ -78,7 +80,10 @@ def is_right(binary: Path, name: str) -> bool:
 
 def meets(binary: Path, model: Model, job: Job) -> bool:
     flags = model.flags.split() + (THROUGHPUT_FLAGS if job == THROUGHPUT else [])
-    result = bench(binary, shape(model.name, **model.changes), job, *flags)
+    try:
+        result = bench(binary, shape(model.name, **model.changes), job, UNTUNED, *flags)
+    except subprocess.CalledProcessError:
+        return row(model, job, "", "FAILED", "", is_met=False)
     if job == THROUGHPUT:
         rate, unit = result["output_tokens_per_s"], " tokens/s"
     elif job == PREFILL:
@@ -104,9 +109,9 @@ def main() -> None:
     if not arguments.unchecked:
         with ThreadPoolExecutor(4) as pool:
             checks = pool.map(lambda name: is_right(binary, name), arguments.shapes)
-            passed = all([matmuls_match(arguments.tests), *checks])
-    print(f"{query_gpu('name')}, which reads {ceiling_gb_per_s(binary):.0f} GB/s")
-    print("" if passed else "A CHECK FAILS\n")
+            if not all([matmuls_match(arguments.tests, "an_expert", "the_layers"), *checks]):
+                sys.exit("a check fails")
+    print(f"{query_gpu('name')}, which reads {ceiling_gb_per_s(binary):.0f} GB/s\n")
     print("| Shape | Job | ms | Rate | Target |\n" + "| --- " * 5 + "|")
     for model in MODELS:
         for job in model.targets if model.name in arguments.shapes else []:

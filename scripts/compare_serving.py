@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from measure import ON_GPU, SCRIPTS, bench_steps, output_of, query_gpu, row
+from measure import ON_GPU, SCRIPTS, UNTUNED, bench_steps, output_of, query_gpu, row
 
 CONFIG = SCRIPTS / "shapes/llama-3.1-8b.json"
 FP8 = ["--quantize", "fp8", "--kv-dtype", "fp8"]
@@ -45,11 +45,11 @@ def results(*command: object) -> list[dict[str, Any]]:
 
 
 def bench(binary: Path, job: str, *flags: object) -> list[dict[str, Any]]:
-    return results(binary, "bench", CONFIG, *ON_GPU, "--json", "--job", job, *flags)
+    return results(binary, "bench", CONFIG, *ON_GPU, UNTUNED, "--json", "--job", job, *flags)
 
 
 def step_times(binary: Path, steps: Iterable[str], *flags: object) -> list[float]:
-    return [it["ms"] for it in bench_steps(binary, CONFIG, steps, *flags)]
+    return [it["ms"] for it in bench_steps(binary, CONFIG, steps, UNTUNED, *flags)]
 
 
 def conforms(binary: Path) -> bool:

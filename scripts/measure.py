@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 SCRIPTS = Path(__file__).parent
+SCRATCH = tempfile.TemporaryDirectory()
 ON_GPU = ["--device", "cuda", "--dtype", "bf16"]
+UNTUNED = "--no-tuning"
 GIB = 1 << 30
 MAX_EXTRA_MEMORY = 2 * GIB
 
@@ -35,17 +37,16 @@ DECODE, BATCH_DECODE, PREFILL = (
 )
 
 
-@cache
-def scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory()
+def written(name: str, config: dict[str, Any]) -> Path:
+    path = Path(tempfile.mkdtemp(dir=SCRATCH.name)) / f"{name}.json"
+    path.write_text(json.dumps(config))
+    return path
 
 
 def shape(name: str, **changes: object) -> Path:
     """A copy of a config in `shapes/` with some keys changed. `None` removes one."""
     keys = json.loads((SCRIPTS / "shapes" / f"{name}.json").read_text()) | changes
-    path = Path(tempfile.mkdtemp(dir=scratch().name)) / f"{name}.json"
-    path.write_text(json.dumps({key: value for key, value in keys.items() if value is not None}))
-    return path
+    return written(name, {key: value for key, value in keys.items() if value is not None})
 
 
 def row(*cells: object, is_met: bool) -> bool:
@@ -78,11 +79,14 @@ def conforms(binary: Path, config: Path, dtypes: list[str], *case_flags: object)
         return passes_cases(binary, cases, "--dtype", *dtypes, *mappings)
 
 
-def matmuls_match(tests: Path | None) -> bool:
-    """Compares quantised matmuls with the CPU's at real shapes, by a build of tests/cuda."""
+def matmuls_match(tests: Path | None, *models: str) -> bool:
+    """Compares the quantised matmuls of these models with the CPU's, by a build of tests/cuda."""
     cargo = ["cargo", "test", "--release", "--test=cuda", "--"]
-    command = [*([str(tests)] if tests else cargo), "--ignored", "each_matmul_of"]
-    return subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0
+    command = [*([str(tests)] if tests else cargo), "--ignored"]
+    command += [f"each_matmul_of_{model}" for model in models]
+    report = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True).stdout
+    print(report, file=sys.stderr)
+    return "test result: ok" in report and " 0 passed" not in report
 
 
 def bench_steps(

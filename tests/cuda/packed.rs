@@ -156,6 +156,22 @@ fn each_matmul_of_an_expert_of_qwen3_30b() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn each_matmul_of_the_layers_around_those_experts() {
+    let deepseek_v3 = [
+        [7168, 2112],
+        [1536, 24576],
+        [16384, 7168],
+        [7168, 4096],
+        [2048, 7168],
+    ];
+    let qwen3_30b = [[2048, 5120], [4096, 2048]];
+    for shape in deepseek_v3.into_iter().chain(qwen3_30b) {
+        check_matmul(FP8_BLOCKS, shape, &[1, 16], |_| ());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn packed_dense_layers_keep_their_prologues_and_epilogues() {
     for format in [STATIC_FP8, FP8_BLOCKS, NVFP4] {
         check(&format!("{DENSE}, {format}"), WHOLE, &[&[1], &[20], &[150]]);
