@@ -23,7 +23,9 @@ pub use crate::core::{
 #[doc(hidden)]
 pub use crate::core::{AtomicFile, cache_folder};
 #[doc(hidden)]
-pub use crate::cuda::{Ceilings, Finding, compile_kernels, compile_tactics, doctor};
+pub use crate::cuda::{
+    Ceilings, Finding, compile_every_step, compile_kernels, compile_tactics, doctor,
+};
 #[doc(hidden)]
 pub use crate::exec::tune::check_tuning_cache;
 pub use crate::front::dense::{Array, Inputs, Outputs, Runner};

@@ -2,6 +2,7 @@
 //!
 //! `cargo test --test cuda -- --ignored` runs these on a GPU. `compiles` needs only NVRTC.
 
+mod cards;
 mod diffusion;
 mod encoders;
 mod experts;

@@ -100,20 +100,27 @@ impl Cuda {
     }
 }
 
-fn key(source: &Source) -> SourceKey {
+pub(super) fn key(source: &Source) -> SourceKey {
     (source.name, source.given.clone())
 }
 
-pub(crate) fn distinct_sources<'a>(
+pub(super) fn distinct_sources<'a>(
     launches: impl IntoIterator<Item = &'a Launch>,
 ) -> HashMap<SourceKey, &'a Source> {
-    let sources = flattened(launches)
+    kernels(launches)
+        .map(|kernel| (key(&kernel.source), &kernel.source))
+        .collect()
+}
+
+pub(super) fn kernels<'a>(
+    launches: impl IntoIterator<Item = &'a Launch>,
+) -> impl Iterator<Item = &'a KernelLaunch> {
+    flattened(launches)
         .into_iter()
         .filter_map(|launch| match launch {
-            Launch::Kernel(kernel) | Launch::Attention(_, kernel) => Some(&kernel.source),
+            Launch::Kernel(kernel) | Launch::Attention(_, kernel) => Some(kernel),
             _ => None,
-        });
-    sources.map(|source| (key(source), source)).collect()
+        })
 }
 
 /// Those of both streams.

@@ -41,7 +41,7 @@ use crate::graph::{Program, Record, TapPlace};
 pub(crate) use self::cards::{check_devices, has_gpu};
 pub use self::ceilings::Ceilings;
 pub use self::doctor::{Finding, doctor};
-pub use self::dry_run::{compile_kernels, compile_tactics};
+pub use self::dry_run::{compile_every_step, compile_kernels, compile_tactics};
 pub(crate) use self::preview::Preview;
 
 use self::compile::KernelLaunch;

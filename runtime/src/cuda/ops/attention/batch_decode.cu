@@ -248,8 +248,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) batch_decode(PARAMS) {
 
     const int total = ends[MOST_SEQUENCES - 1] * UNITS;
     const int each = max(LEAST_STEPS, ceil_div(total, blocks * WARPS));
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0),
-              number = warp * blocks + blockIdx.x;
+    const int warp = own_warp(), number = warp * blocks + blockIdx.x;
     int step = number * each;
     const int end = min(total, step + each);
     if (step >= end) return;
