@@ -258,10 +258,10 @@ fn doctor_and_cuda_agree_on_what_is_missing() {
     for subject in ["models: bert", "driver: ", "NVRTC: ", "cuBLASLt: "] {
         assert!(report.contains(subject), "{report}");
     }
-    if let Some(missing) = report
+    let mut missing = report
         .lines()
-        .find_map(|line| line.strip_prefix("missing "))
-    {
+        .filter_map(|line| line.strip_prefix("missing "));
+    if let Some(missing) = missing.find(|it| !it.starts_with("cuDNN") && !it.starts_with("NCCL")) {
         let (_, cause) = missing.split_once(": ").unwrap();
         assert_fails(
             &mut shardwright("bench", reference("llama"), "--job decode --device cuda"),

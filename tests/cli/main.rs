@@ -10,10 +10,9 @@ mod prompts;
 mod serve;
 
 use std::fs;
-use std::process::Command;
 
 use serde_json::{Value, json};
-use support::{reference, shardwright, stdout, tensor};
+use support::{assert_fails, reference, shardwright, stdout, tensor};
 use tempfile::TempDir;
 
 const LLAMA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/models/llama.model");
@@ -52,14 +51,4 @@ fn words(file: &str, name: &str) -> Vec<String> {
 fn generate(folder: &TempDir, flags: &str) -> String {
     let prompt = words("inputs.safetensors", "input_ids").join(" ");
     stdout(shardwright("generate", folder, flags).args(["--dtype", "f32", "--prompt", &prompt]))
-}
-
-fn assert_fails(command: &mut Command, status: i32, causes: &[&str]) {
-    let output = command.output().unwrap();
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(output.status.code(), Some(status), "{command:?}: {message}");
-    assert!(output.stdout.is_empty());
-    for cause in causes {
-        assert!(message.contains(cause), "{cause:?} is not in: {message}");
-    }
 }

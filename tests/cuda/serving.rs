@@ -120,7 +120,7 @@ fn the_same_over_an_fp8_cache() {
     let _shared = DEVICE.read();
     for (keys, dtype) in HEADS
         .into_iter()
-        .zip([Dtype::Bf16, Dtype::F16, Dtype::Bf16, Dtype::F16])
+        .zip([Dtype::Bf16, Dtype::F16].into_iter().cycle())
     {
         let exact = exact(keys);
         let [gpu, cpu] = [Device::Cuda, Device::Cpu].map(|device| {

@@ -1,8 +1,9 @@
 //! The kernels of shaped and sparse attention, of the delta rule and of lookups.
 
 use shardwright_runtime::{Device, Dtype, Engine, Request, compile_kernels};
+use support::{events_of, tokens_of};
 
-use super::{DEVICE, MODEL, WHOLE, check, checkpoint, options, options_on, prompts, run};
+use super::{DEVICE, MODEL, WHOLE, check, checkpoint, options, options_on, prompts};
 
 macro_rules! shaped {
     ($($keys:literal),*) => { concat!(r#""model_type": "shaped""#, $(", ", $keys),*) };
@@ -97,14 +98,14 @@ fn a_snapshot_gives_the_tokens_that_the_whole_prompt_gives() {
         let mut options = options_on(device, Dtype::F32, WHOLE, 1);
         options.prefix_caching = device == Device::Cuda;
         let mut engine = Engine::load(&checkpoint(BY_COLUMN), MODEL, &options).unwrap();
-        [[70, 200], [150, 270], [193, 257]].map(|lengths| {
-            run(
-                &mut engine,
-                prompts(&lengths).map(|prompt| Request::new(prompt, 12)),
-            )
-        })
+        let events = [[70, 200], [150, 270], [193, 257]].map(|lengths| {
+            let requests = prompts(&lengths).map(|prompt| Request::new(prompt, 12));
+            events_of(&mut engine, &Vec::from_iter(requests)).concat()
+        });
+        events.concat()
     });
-    assert_eq!(gpu, cpu);
+    assert!(gpu.iter().any(|event| event.cached_tokens > 0));
+    assert_eq!(tokens_of(&gpu), tokens_of(&cpu));
 }
 
 #[test]

@@ -80,13 +80,7 @@ impl Case {
 
     #[track_caller]
     pub fn refuses(&self, flags: &str, cause: &str) {
-        let output = self
-            .command(&format!("--device cpu {flags}"))
-            .output()
-            .unwrap();
-        let error = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(1), "{cause}: {error}");
-        assert!(error.contains(cause), "{cause}: {error}");
+        support::refuses(&mut self.command(&format!("--device cpu {flags}")), cause);
         assert!(!self.path("found").exists());
     }
 }

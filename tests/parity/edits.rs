@@ -92,14 +92,7 @@ impl Case {
     pub fn refuses(&self, flags: &str, cause: &str) {
         let mut command = shardwright("forward", &self.folder, flags);
         let files = ["--inputs", "inputs.safetensors", "--output", "found"];
-        let output = command
-            .current_dir(&self.folder)
-            .args(files)
-            .output()
-            .unwrap();
-        let error = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(1), "{cause}: {error}");
-        assert!(error.contains(cause), "{cause}: {error}");
+        support::refuses(command.current_dir(&self.folder).args(files), cause);
     }
 }
 

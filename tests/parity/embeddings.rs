@@ -1,10 +1,10 @@
 //! `embed` against sentence-transformers.
 
 use serde_json::{Value, json};
-use support::{json, reference, shardwright, stdout};
+use support::{json, reference, refuses, shardwright, stdout};
 
 use crate::edits::{EXACT, copy, edit_tensors, filled};
-use crate::encoders::{Case, refuses};
+use crate::encoders::Case;
 use crate::{F32_TOLERANCE, relative_error};
 
 fn entries() -> (Vec<Value>, Vec<String>) {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
-use support::{json, reference, shardwright, stdout, tensor};
+use support::{json, reference, refuses, shardwright, stdout, tensor};
 use tempfile::TempDir;
 
 use crate::edits::{EXACT, Tensors, copy, edit_tensors};
@@ -96,14 +96,6 @@ impl Case {
             );
         }
     }
-}
-
-#[track_caller]
-pub fn refuses(command: &mut Command, cause: &str) {
-    let output = command.output().unwrap();
-    let error = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(output.status.code(), Some(1), "{cause}: {error}");
-    assert!(error.contains(cause), "{cause}: {error}");
 }
 
 fn check(device: &str, mappings: &[&str]) {

@@ -108,9 +108,12 @@ fn flags_stand_in_for_them() {
 #[test]
 #[ignore = "needs a GPU"]
 fn they_apply_on_the_gpu() {
-    check_engine("cuda", |_| {});
-    check_engine("cuda", |options| {
-        (options.mapping.tp, options.all_reduce) = (3, shardwright::AllReduce::Streams);
+    // Ranks on streams need that.
+    support::in_own_process(|| {
+        check_engine("cuda", |_| {});
+        check_engine("cuda", |options| {
+            (options.mapping.tp, options.all_reduce) = (3, shardwright::AllReduce::Streams);
+        });
+        check_forward("--device cuda");
     });
-    check_forward("--device cuda");
 }

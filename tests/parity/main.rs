@@ -15,9 +15,9 @@ mod tutorial;
 use std::path::Path;
 
 use serde_json::{Value, json};
+use shardwright::testing::relative_error;
 use shardwright::{Checkpoint, Engine, Message, Request, Tokenizer};
-use support::remaining_tokens;
-use support::{json, reference, shardwright, stdout, tensor};
+use support::{json, reference, refuses, remaining_tokens, shardwright, stdout, tensor};
 use tempfile::TempDir;
 
 const F32_TOLERANCE: f64 = 1e-4;
@@ -44,13 +44,6 @@ fn small_cases() -> impl Iterator<Item = String> {
 fn cases_with_experts() -> impl Iterator<Item = String> {
     let index = index();
     cases().filter(move |name| index[name]["experts"] != 0)
-}
-
-fn relative_error(found: &[f32], wanted: &[f32]) -> f64 {
-    assert_eq!(found.len(), wanted.len());
-    let square = |value: f32| f64::from(value).powi(2);
-    let distance: f64 = found.iter().zip(wanted).map(|(a, b)| square(a - b)).sum();
-    (distance / wanted.iter().copied().map(square).sum::<f64>()).sqrt()
 }
 
 /// Runs a checkpoint on a case's inputs, and returns the file of results.
@@ -291,10 +284,7 @@ fn what_is_not_implemented_is_refused() {
         let mut config = json(&reference(case).join("config.json"));
         config[key] = value;
         let checkpoint = reconfigured(case, &config);
-        let output = shardwright("plan", checkpoint.path(), "").output().unwrap();
-        let error = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(1), "{case}, {key}: {error}");
-        assert!(error.contains(cause), "{case}, {key}: {error}");
+        refuses(&mut shardwright("plan", checkpoint.path(), ""), cause);
     }
 }
 
@@ -333,7 +323,7 @@ fn split_on_one_gpu() {
 fn compiles_for_the_gpu() {
     let mut options = support::options();
     options.dtype = Some(shardwright::Dtype::Bf16);
-    // What differs between the two lies in our own kernels, which `tests/cuda.rs` compiles for both.
+    // What differs between the two lies in our own kernels, which `tests/cuda/` compiles for both.
     let names = small_cases().chain(["llama", "mamba2"].map(String::from));
     for (name, sm) in names.zip([80, 90].into_iter().cycle()) {
         let checkpoint = Checkpoint::open(reference(&name).to_str().unwrap()).unwrap();

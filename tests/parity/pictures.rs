@@ -5,10 +5,10 @@ use std::io::BufReader;
 use std::process::Command;
 
 use serde_json::json;
-use support::{stdout, tensor};
+use support::{refuses, stdout, tensor};
 
 use crate::edits::{EXACT, edit_tensors, filled};
-use crate::encoders::{Case, refuses};
+use crate::encoders::Case;
 
 const PIPELINES: [&str; 2] = ["flux-picture", "klein-picture"];
 const NOISE: &str = "--inputs inputs.safetensors";

@@ -39,11 +39,7 @@ fn exchanges(section: &Value, collective: &str) -> Vec<u64> {
 
 #[track_caller]
 fn assert_refused(subcommand: &str, path: impl AsRef<Path>, flags: &str, status: i32, cause: &str) {
-    let output = shardwright(subcommand, path, flags).output().unwrap();
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(output.status.code(), Some(status), "{flags}: {message}");
-    assert!(output.stdout.is_empty());
-    assert!(message.contains(cause), "{cause:?} is not in: {message}");
+    support::assert_fails(&mut shardwright(subcommand, path, flags), status, &[cause]);
 }
 
 #[test]

@@ -133,7 +133,6 @@ fn experts_in_mxfp4_stay_packed() {
 fn norms_activations_and_all_reduces_quantise_their_results() {
     const SUMMED: &str = "all-reduce + region + quantize";
     const FUSED: &str = "region + quantize";
-    // Our own matmuls have the activation as their epilogue.
     // The last layer ends on one row, which only `always` quantises.
     for (scheme, when, alone_end, split_end) in [
         (blocks(), "auto", &[FUSED][..], &[SUMMED, "quantize"][..]),
@@ -149,7 +148,8 @@ fn norms_activations_and_all_reduces_quantise_their_results() {
             let flags = format!("--tokens 64 --quantize-activations {when} {flags}");
             plan(&config, &flags)["ranks"].take()
         };
-        // So its result takes a launch of its own, as attention's does.
+        // Our own matmuls have the activation as their epilogue, so its result is quantised by a
+        // launch of its own, as attention's is.
         let (alone, split) = (
             [FUSED, "quantize", FUSED, "quantize"],
             [SUMMED, "quantize", SUMMED, "quantize"],

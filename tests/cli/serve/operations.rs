@@ -1,7 +1,7 @@
 //! Clients that stall or vanish, a full queue, signals, and ranks that fail.
 
 use std::io::Read;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 
 use serde_json::json;
 use shardwright::server;
@@ -85,11 +85,7 @@ fn health_waits_for_the_engine() {
 
 /// Rank 0 and rank 1, as under torchrun.
 fn launch(folder: &TempDir, flags: &str) -> (Server, Process) {
-    let port = TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port();
+    let port = support::free_port();
     let [mut first, mut second] = ["0", "1"].map(|rank| {
         let mut command = serve(folder, &format!("--tp 2 {flags}"));
         command.envs([

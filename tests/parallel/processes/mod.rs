@@ -6,13 +6,12 @@
 mod joining;
 
 use std::io::{BufRead, BufReader, Read};
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use support::{json, reference, shardwright, stdout, tensor};
+use support::{free_port, json, reference, shardwright, stdout, tensor};
 
 /// Far longer than any stated deadline. It only keeps a hang from hanging the tests.
 const HANG: Duration = Duration::from_secs(100);
@@ -73,14 +72,6 @@ impl Rank {
 /// Starts the first of `world` processes, as torchrun would.
 fn launch(world: usize, commands: impl IntoIterator<Item = Command>) -> Vec<Rank> {
     launch_at(free_port(), world, commands.into_iter().enumerate())
-}
-
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
 }
 
 /// Unless a command has a home of its own, they get a key, and so write none into the user's.

@@ -21,8 +21,8 @@ mod linted {
     }
 
     built!(deepseek_v3 gpt_neox llama mamba mamba2 mistral nemotron_h qwen2 qwen3 qwen3_moe);
-    built!(bloom deepseek_v32 gemma4 qwen3_next xlm_roberta flux2_vae);
-    built!(shaped auto dense maths nested routed stored);
+    built!(bloom deepseek_v32 gemma4 qwen3_next xlm_roberta flux2_vae flux flux2 wan);
+    built!(canvas shaped auto dense maths nested routed stored);
 }
 
 macro_rules! seeds {

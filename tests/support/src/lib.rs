@@ -4,6 +4,7 @@ pub mod built;
 pub mod random;
 
 use std::env;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
@@ -41,6 +42,28 @@ pub fn stdout(command: &mut Command) -> String {
         String::from_utf8_lossy(&stderr)
     );
     String::from_utf8(stdout).unwrap()
+}
+
+/// A run that must print no result, end with `status`, and name each cause.
+#[track_caller]
+pub fn assert_fails(command: &mut Command, status: i32, causes: &[&str]) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{command:?}: {message}");
+    assert!(output.stdout.is_empty());
+    for cause in causes {
+        assert!(message.contains(cause), "{cause:?} is not in: {message}");
+    }
+}
+
+#[track_caller]
+pub fn refuses(command: &mut Command, cause: &str) {
+    assert_fails(command, 1, &[cause]);
+}
+
+pub fn free_port() -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap().port()
 }
 
 /// The defaults, but for warm-up: a test runs few of the shapes that it would compile.

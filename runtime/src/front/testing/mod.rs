@@ -118,9 +118,12 @@ impl Check {
     }
 }
 
-/// In the L2 norm.
+/// In the L2 norm. It is infinite where the lengths differ.
 #[doc(hidden)]
 pub fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
+    if found.len() != expected.len() {
+        return f64::INFINITY;
+    }
     let square = |value: f32| f64::from(value).powi(2);
     let distance: f64 = found.iter().zip(expected).map(|(a, b)| square(a - b)).sum();
     let size: f64 = expected.iter().copied().map(square).sum();
