@@ -7,8 +7,8 @@ use serde_json::json;
 use shardwright::{Checkpoint, Device, Dtype, Engine, Request};
 use tempfile::TempDir;
 
-use crate::diffusion::{Case, EXACT};
-use crate::edits::{Tensors, copy, edit_tensors, filled};
+use crate::diffusion::Case;
+use crate::edits::{EXACT, Tensors, copy, copy_of, edit_tensors, filled};
 use crate::{F32_TOLERANCE, forward, relative_error, tutorial};
 use support::{json, reference, tensor};
 
@@ -45,8 +45,7 @@ fn assert_matches_peft(case: &str, adapter: &Path, tp: usize) {
 
 /// The adapter of `llama-uneven`, with one change to the text of its config.
 fn reconfigured(from: &str, to: &str) -> TempDir {
-    let folder = TempDir::new().unwrap();
-    copy(&reference("adapters/llama-uneven"), folder.path());
+    let folder = copy_of("adapters/llama-uneven");
     let path = folder.path().join("adapter_config.json");
     let text = std::fs::read_to_string(&path).unwrap();
     assert!(text.contains(from));

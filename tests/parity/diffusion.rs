@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::edits::{copy, edit_tensors, filled};
+use crate::edits::{EXACT, copy_of, edit_tensors, filled};
 use crate::{F32_TOLERANCE, relative_error};
 use support::{json, reference, shardwright, stdout, tensor};
 
@@ -23,8 +23,7 @@ fn names() -> Vec<String> {
 
 impl Case {
     pub fn new(name: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        copy(&reference("diffusion").join(name), folder.path());
+        let folder = copy_of(&format!("diffusion/{name}"));
         let facts = json(&reference("diffusion/cases.json"))[name].clone();
         Self { facts, folder }
     }
@@ -100,8 +99,6 @@ fn check(device: &str, dtype: &str, flags: &str) {
         );
     }
 }
-
-pub const EXACT: &str = "--device cpu --dtype f32";
 
 #[test]
 fn on_one_rank() {

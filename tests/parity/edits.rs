@@ -21,6 +21,12 @@ pub fn copy(from: &Path, to: &Path) {
     }
 }
 
+pub fn copy_of(case: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    copy(&reference(case), folder.path());
+    folder
+}
+
 pub type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
 pub fn edit_tensors(path: &Path, edit: impl FnOnce(&mut Tensors)) {
@@ -57,8 +63,7 @@ pub struct Case {
 
 impl Case {
     pub fn new(name: &'static str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        copy(&reference(name), folder.path());
+        let folder = copy_of(name);
         Self { name, folder }
     }
 

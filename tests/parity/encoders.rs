@@ -8,7 +8,7 @@ use serde_json::Value;
 use support::{json, reference, refuses, shardwright, stdout, tensor};
 use tempfile::TempDir;
 
-use crate::edits::{EXACT, Tensors, copy, edit_tensors};
+use crate::edits::{EXACT, Tensors, copy_of, edit_tensors};
 use crate::{F32_TOLERANCE, relative_error};
 
 const ENCODERS: [&str; 4] = ["bert", "xlm-roberta", "t5", "clip-text"];
@@ -21,11 +21,9 @@ pub struct Case {
 
 impl Case {
     pub fn new(name: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        copy(&reference("encoders").join(name), folder.path());
         Self {
             facts: json(&reference("encoders/cases.json"))[name].clone(),
-            folder,
+            folder: copy_of(&format!("encoders/{name}")),
         }
     }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use shardwright::{Checkpoint, Dtype, Engine, Options, Request};
 use tempfile::TempDir;
 
-use crate::edits::copy;
+use crate::edits::copy_of;
 use crate::forward;
 use support::remaining_tokens;
 use support::{json, reference, tensor};
@@ -18,8 +18,8 @@ fn cases() -> impl Iterator<Item = (TempDir, String, Value)> {
         .unwrap()
         .clone();
     all.into_iter().map(|case| {
-        let (folder, name) = (TempDir::new().unwrap(), case["case"].as_str().unwrap());
-        copy(&reference(name), folder.path());
+        let name = case["case"].as_str().unwrap();
+        let folder = copy_of(name);
         let file = folder.path().join("generation_config.json");
         std::fs::write(file, case["settings"].to_string()).unwrap();
         (folder, name.to_owned(), case)

@@ -162,8 +162,8 @@ fn under_other_configs() {
 #[test]
 fn absent_null_and_mixed_keys_mean_what_they_do_in_python() {
     for entry in json(&reference("defaults.json")).as_array().unwrap() {
-        let (case, folder) = (entry["case"].as_str().unwrap(), TempDir::new().unwrap());
-        edits::copy(&reference(case), folder.path());
+        let case = entry["case"].as_str().unwrap();
+        let folder = edits::copy_of(case);
         // Python writes what JSON has no word for.
         let text = std::fs::read_to_string(reference(case).join("config.json")).unwrap();
         let mut config: Value = text.replace(" Infinity", " 1e300").parse().unwrap();
