@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use shardwright::{
     AllReduce, Architecture, Checkpoint, Denoiser, Device, Embedder, Engine, Mapping, Options,
-    Pipeline, Result, Runner, Summary,
+    Result, Runner, Summary,
 };
 use shardwright_runtime::{check_launcher, launched_rank};
 
@@ -136,10 +136,6 @@ impl Load {
         let embedder = Embedder::load(checkpoint, super::architectures(), &options)?;
         self.comment(embedder.summary(), &options);
         Ok(embedder)
-    }
-
-    pub fn pipeline(&self, checkpoint: &Checkpoint, options: Options) -> Result<Pipeline> {
-        Pipeline::load(checkpoint, &super::with_built_in(), &self.options(options)?)
     }
 
     pub fn options(&self, options: Options) -> Result<Options> {

@@ -9,7 +9,8 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use shardwright::server::{Access, Limits, Model, ModelSettings, Server};
 use shardwright::{
-    Checkpoint, EmbeddingConfig, Error, Options, PipelineConfig, TemplateVariables, Tokenizer,
+    Checkpoint, EmbeddingConfig, Error, Options, Pipeline, PipelineConfig, TemplateVariables,
+    Tokenizer,
 };
 
 use super::interrupt::on_first_signal;
@@ -103,7 +104,7 @@ impl Serve {
             return Ok(match self.task(&checkpoint)? {
                 Task::Text => self.load.engine(&checkpoint, options).map(drop),
                 Task::Embeddings => self.load.embedder(&checkpoint, options).map(drop),
-                Task::Images => self.load.pipeline(&checkpoint, options).map(drop),
+                Task::Images => self.pipeline(&checkpoint, options).map(drop),
             }?);
         }
 
@@ -132,11 +133,16 @@ impl Serve {
             ),
             Task::Images => server.run_pipeline(
                 self.names(),
-                &mut self.load.pipeline(&checkpoint, options)?,
+                &mut self.pipeline(&checkpoint, options)?,
                 &limits,
                 on_ready,
             ),
         }?)
+    }
+
+    fn pipeline(&self, checkpoint: &Checkpoint, options: Options) -> shardwright::Result<Pipeline> {
+        let options = self.load.options(options)?;
+        Pipeline::load(checkpoint, &super::with_built_in(), &options)
     }
 
     fn task(&self, checkpoint: &Checkpoint) -> shardwright::Result<Task> {
