@@ -20,6 +20,8 @@ use shardwright::{Checkpoint, Engine, Message, Request, Tokenizer};
 use support::{json, reference, refuses, remaining_tokens, shardwright, stdout, tensor};
 use tempfile::TempDir;
 
+use crate::edits::EXACT;
+
 const F32_TOLERANCE: f64 = 1e-4;
 
 /// What is known of each language model's case, by its folder.
@@ -149,7 +151,7 @@ fn under_other_configs() {
         let variants = json(&reference(&case).join("variants.json"));
         for (name, config) in variants.as_object().unwrap() {
             let checkpoint = reconfigured(&case, config);
-            let output = forward(checkpoint.path(), &case, "--device cpu --dtype f32 --tp 2");
+            let output = forward(checkpoint.path(), &case, &format!("{EXACT} --tp 2"));
             let (shape, logits) = tensor::<f32>(&output, "logits");
             let sequences = logits.chunks(shape[1] * shape[2]);
             let last = Vec::from_iter(sequences.map(|rows| &rows[rows.len() - shape[2]..]));
@@ -181,7 +183,7 @@ fn absent_null_and_mixed_keys_mean_what_they_do_in_python() {
         keys("null").for_each(|key| config[key] = Value::Null);
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
 
-        let output = forward(folder.path(), case, "--device cpu --dtype f32");
+        let output = forward(folder.path(), case, EXACT);
         let name = if case.starts_with("diffusion") {
             "sample"
         } else {
@@ -199,11 +201,7 @@ fn kimi_k2_is_deepseek_v3() {
     let case = "deepseek-v3";
     let mut config = json(&reference(case).join("config.json"));
     config["model_type"] = json!("kimi_k2");
-    let output = forward(
-        reconfigured(case, &config).path(),
-        case,
-        "--device cpu --dtype f32",
-    );
+    let output = forward(reconfigured(case, &config).path(), case, EXACT);
     let [found, wanted] =
         [&*output, &reference(case).join("expected.safetensors")].map(|it| tensor(it, "logits").1);
     assert!(relative_error(&found, &wanted) < F32_TOLERANCE);
