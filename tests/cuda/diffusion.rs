@@ -50,8 +50,16 @@ fn a_step_matches_the_cpu() {
             (options.device, options.dtype) = (Some(device), Some(dtype));
             let mut model =
                 Denoiser::load(&checkpoint(keys), &[&canvas::ARCHITECTURE], &options).unwrap();
-            // Few tokens; more than a tile, so that the arena grows; few again; enough for cuDNN.
-            [(1, 3, 2), (9, 15, 33), (1, 3, 2), (31, 33, 20)].map(|(rows, columns, context)| {
+            // Few tokens; more than a tile, so that the arena grows; few again; enough for cuDNN, in
+            // an odd number of tiles and in pairs.
+            let sizes = [
+                (1, 3, 2),
+                (9, 15, 33),
+                (1, 3, 2),
+                (31, 33, 20),
+                (31, 33, 130),
+            ];
+            sizes.map(|(rows, columns, context)| {
                 let trial = model
                     .trial(&Denoising::new(1, 16 * rows, 16 * columns), 2, context)
                     .unwrap();

@@ -94,8 +94,9 @@ struct Ring {
 
     DEVICE void wait(Cursor<STAGES> at) { filled[at.stage].wait(at.lap); }
 
+    template <int BLOCKS = 1>
     DEVICE void release(Cursor<STAGES>& at) {
-        emptied[at.stage].arrive();
+        emptied[at.stage].template arrive<BLOCKS>();
         at.advance();
     }
 };

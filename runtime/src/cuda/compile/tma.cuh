@@ -10,12 +10,22 @@ struct alignas(64) TensorMap {
 using OptionalMap = TensorMap;
 
 // Starts to copy the box whose corner is at `column` and `row`. What lies outside becomes zeros.
+// It arrives at the same place in each of the cluster's first `BLOCKS`.
+template <int BLOCKS = 1>
 DEVICE void start_box(Line* to, const TensorMap& map, int column, int row, Barrier& barrier) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
-        : "memory");
+#define COPY(multicast, mask)                                                                   \
+    asm volatile(                                                                               \
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+        " [%0], [%1, {%2, %3}], [%4]" mask ";" ::"r"(shared_address(to)),                       \
+        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)),                        \
+        "h"(u16((1 << BLOCKS) - 1))                                                             \
+        : "memory")
+    if constexpr (BLOCKS > 1) {
+        COPY(".multicast::cluster", ", %5");
+    } else {
+        COPY("", "");
+    }
+#undef COPY
 }
 
 // The same for a run of bytes.

@@ -4,7 +4,7 @@
 // sequence's start and length.
 
 struct Jobs {
-    static constexpr int BOX_ROWS = KEYS, HEADS = KV_HEADS * GROUP;
+    static constexpr int BOX_ROWS = KEYS / MULTICAST, HEADS = KV_HEADS * GROUP;
 
     const float* packing;
     int tiles, query_count, key_count, blocks;

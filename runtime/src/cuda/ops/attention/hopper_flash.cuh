@@ -10,6 +10,7 @@
 //
 // Given: a 16-bit T, HEAD_WIDTH, SLICE_WIDTH, KV_HEADS, GROUP, KEYS in a step, STAGES, and whether
 // it MULTIPLIES_BIAS, which is linear, as one more depth of the scores. The kernel has the Jobs.
+// The blocks of a cluster MULTICAST the same keys and values, each fetching a part for all.
 
 constexpr int WARPGROUPS = 2, TILE_ROWS = WARPGROUPS * WARPGROUP_ROWS;
 constexpr int LINE = 8 * PER_CHUNK<T>, STRIPS = HEAD_WIDTH / LINE,
@@ -89,15 +90,18 @@ DEVICE void feed(Shared& shared, Rings& rings, const Jobs& jobs, const TensorMap
         const auto start = [&](const TensorMap& map, auto* panels, int column, Ring<STAGES>& ring,
                                Cursor<STAGES>& at, int step) {
             constexpr int STRIPS = sizeof(*panels) / sizeof(Line[KEYS]);
-            int rows[KEYS / Jobs::BOX_ROWS];
-            UNROLL for (int box = 0; box < KEYS / Jobs::BOX_ROWS; box++) {
-                rows[box] = jobs.row_of(job, job.key_at(step) + box * Jobs::BOX_ROWS);
+            constexpr int BOXES = KEYS / MULTICAST / Jobs::BOX_ROWS;
+            const int first = blockIdx.x % MULTICAST * (KEYS / MULTICAST);
+            int rows[BOXES];
+            UNROLL for (int box = 0; box < BOXES; box++) {
+                rows[box] = jobs.row_of(job, job.key_at(step) + first + box * Jobs::BOX_ROWS);
             }
             Barrier& barrier = ring.claim(at, sizeof(*panels));
-            UNROLL for (int index = 0; index < STRIPS * KEYS / Jobs::BOX_ROWS; index++) {
+            UNROLL for (int index = 0; index < STRIPS * BOXES; index++) {
                 const int strip = index % STRIPS, box = index / STRIPS;
-                start_box(&panels[at.stage][strip][box * Jobs::BOX_ROWS], map,
-                          jobs.column_of(job) + column + strip * LINE, rows[box], barrier);
+                start_box<MULTICAST>(&panels[at.stage][strip][first + box * Jobs::BOX_ROWS], map,
+                                     jobs.column_of(job) + column + strip * LINE, rows[box],
+                                     barrier);
             }
             at.advance();
         };
@@ -317,7 +321,7 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
         pass_turn(warpgroup);
         wait_for_products<0>();
         if constexpr (KEEPS_QUERIES) rings.q.release(q_at);
-        rings.keys.release(keys_at);
+        rings.keys.release<MULTICAST>(keys_at);
         queries.weigh(jobs, job, head, job.key_at(0));
         queries.round_weights();
         const auto clear_end = [&] {
@@ -335,14 +339,14 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
             queries.start_mixing(shared.values[values_at.stage], step > 1);
             pass_turn(warpgroup);
             wait_for_products<1>();
-            rings.keys.release(keys_at);
+            rings.keys.release<MULTICAST>(keys_at);
             queries.weigh(jobs, job, head, job.key_at(step));
             // This has long ended. It is a loop, which keeps the compiler from waiting for the
             // matmuls ahead of the exponentials.
             rings.values.wait(values_at);
             wait_for_products<0>();
             pin(queries.weights);
-            rings.values.release(values_at);
+            rings.values.release<MULTICAST>(values_at);
             queries.round_weights();
             queries.rescale();
         }
@@ -351,7 +355,7 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
         GOES_BACKWARDS ? rings.values.wait(values_at) : clear_end();
         queries.start_mixing(shared.values[values_at.stage], job.steps() > 1);
         wait_for_products<0>();
-        rings.values.release(values_at);
+        rings.values.release<MULTICAST>(values_at);
         queries.write(out, job, head);
     });
 }
@@ -366,9 +370,10 @@ DEVICE void run_jobs(const Jobs& jobs, const TensorMap& q, const TensorMap& keys
         q.prefetch(), keys.prefetch(), values.prefetch();
     if constexpr (MULTIPLIES_BIAS) write_key_numbers(aligned_shared[0]);
     rings.q.set_up(4 * WARPGROUPS);
-    rings.keys.set_up(4 * WARPGROUPS);
-    rings.values.set_up(4 * WARPGROUPS);
+    rings.keys.set_up(4 * WARPGROUPS * MULTICAST);
+    rings.values.set_up(4 * WARPGROUPS * MULTICAST);
     __syncthreads();
+    if constexpr (MULTICAST > 1) meet_cluster<false>();
     wait_for_earlier_kernels();
 
     const int warpgroup = own_warpgroup();
@@ -378,5 +383,7 @@ DEVICE void run_jobs(const Jobs& jobs, const TensorMap& q, const TensorMap& keys
     } else {
         take_registers();
         attend(aligned_shared[0], rings, jobs, warpgroup, out, shaping);
+        // Others may still be arriving at this block's barriers.
+        if constexpr (MULTICAST > 1) meet_cluster<false>();
     }
 }

@@ -118,7 +118,7 @@ impl Lowering<'_> {
                 files!["side_by_side.cuh", "hopper_causal.cu"],
             ),
             attend,
-            tiles,
+            (tiles, 1),
             step,
             params,
         )
@@ -143,10 +143,13 @@ impl Lowering<'_> {
             _ => PAGED_KEYS,
         };
         let tiles = packing.map_or(attend.q.rows.div_ceil(TILE_ROWS), |tiles| tiles.rows);
+        // Two blocks with tiles of one head fetch its keys once. That saves power, which limits a long run.
+        let is_paired = packing.is_none() && head_width <= WIDEST_SLICE && tiles.is_multiple_of(2);
+        let multicast = if is_paired { 2 } else { 1 };
         let params = BidirectionalParams {
             q: self.map(attend.q, TILE_ROWS),
-            keys: self.map(k, keys),
-            values: self.map(v, keys),
+            keys: self.map(k, keys / multicast),
+            values: self.map(v, keys / multicast),
             out: self.address(attend.out),
             packing: packing.map_or(0, |tiles| self.address(tiles)),
             tiles: tiles as i32,
@@ -157,7 +160,7 @@ impl Lowering<'_> {
         let mut launch = self.any_hopper(
             ("hopper_bidirectional", files!["hopper_bidirectional.cu"]),
             attend,
-            tiles,
+            (tiles, multicast),
             keys,
             params,
         );
@@ -170,7 +173,7 @@ impl Lowering<'_> {
         &self,
         (name, file): (&'static str, &[File]),
         attend: &Attend,
-        tiles: usize,
+        (tiles, multicast): (usize, usize),
         keys: usize,
         params: impl Params,
     ) -> KernelLaunch {
@@ -199,14 +202,16 @@ impl Lowering<'_> {
             .int("GROUP", heads / shape.heads)
             .int("KEYS", keys)
             .int("STAGES", STAGES)
+            .int("MULTICAST", multicast)
             .flag("MULTIPLIES_BIAS", multiplies_bias);
         let blocks = (tiles * heads * width / slice).min(self.target.multiprocessors);
         KernelLaunch::new(
             self.with_softmax(source, attend),
-            blocks,
+            blocks / multicast * multicast,
             3 * WARPGROUP_THREADS,
             params,
         )
+        .with_cluster(multicast)
         .with_shared((TILE_ROWS * width + STAGES * keys * (width + slice)) * dtype.size() + numbers)
     }
 }
