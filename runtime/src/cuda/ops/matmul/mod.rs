@@ -21,6 +21,7 @@ use crate::cuda::lower::{
     Fusion, Launch, Lower, Lowering, Matcher, Resource, Tactic, TuningCandidate, WARPGROUP_ROWS,
     fused,
 };
+use crate::cuda::ops::quantize::quantizes;
 use crate::cuda::ops::region::{PROLOGUE_TOKENS, prologue_output, reads_from};
 use crate::cuda::sys::MOST_ALGORITHMS;
 use crate::graph::ops::{Matmul, Op, Region};
@@ -100,7 +101,8 @@ pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
             _ => choose(Choice::BatchedGemv, None).filter(|_| has_few_rows(matmul)),
         };
     }
-    let tiled_epilogue = epilogue.filter(|&region| suits(Some(region)));
+    let tiled_epilogue = epilogue
+        .filter(|&region| suits(Some(region)) && !is_free_later(cx, matmul, region, &next[1..]));
     if suits(tiled_epilogue) {
         return choose(Choice::Hopper, tiled_epilogue);
     }
@@ -119,6 +121,14 @@ fn epilogue_of<'a>(cx: &Matcher<'a>, matmul: &Matmul, next: &'a [Op]) -> Option<
     let is_tiled = cx.record.weight_buffers[matmul.weight].tiled().is_some();
     cx.epilogue(matmul.out, next)
         .filter(|region| !is_tiled || suits_strips(matmul, region))
+}
+
+/// Whether the launch that quantises the region's result could run it with no more bytes to move. In an
+/// epilogue it would hold up the tensor cores.
+fn is_free_later(cx: &Matcher, matmul: &Matmul, region: &Region, later: &[Op]) -> bool {
+    matmul.x.rows > WARPGROUP_ROWS
+        && (region.width(), region.outputs.len()) == (matmul.out.width, 1)
+        && quantizes(region, later).is_some_and(|op| cx.has_one_reader(op.x))
 }
 
 impl Lower for Matmul {
