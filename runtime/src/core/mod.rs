@@ -3,6 +3,7 @@
 pub(crate) mod as_bytes;
 pub(crate) mod atomic;
 mod cache_folder;
+mod copy;
 mod dtype;
 mod error;
 mod format;
@@ -23,6 +24,7 @@ pub(crate) mod tuning;
 
 pub use self::atomic::AtomicFile;
 pub use self::cache_folder::cache_folder;
+pub(crate) use self::copy::{COPY_TASK_ELEMENTS, copy_of};
 pub use self::dtype::Dtype;
 pub use self::error::{Error, Result};
 pub(crate) use self::format::{Element, Format, Scale};

@@ -340,7 +340,7 @@ impl Cuda {
         let staging = &mut self.state.staging;
         let half = staging.started % 2;
         plan.transfers
-            .start_uploads(step, &mut staging.tensors[half])?;
+            .start_uploads(step, shape, &mut staging.tensors[half])?;
         let follows_sampling = staging.started > staging.collected && step.sample.is_none();
         let begin = staging.describe(step, shape, group, to, self.sampler.sampled_ids.address);
         self.start_kernel(&begin, self.gpu.stream, follows_sampling)?;

@@ -8,13 +8,13 @@ use crate::cuda::compile::KernelLaunch;
 use crate::cuda::lower::Shape;
 use crate::cuda::ops::utility::begin;
 use crate::cuda::sys::{Address, Event, Gpu, Pinned};
+use crate::cuda::transfers::Staged;
 use crate::exec::Step;
 
 pub(crate) struct StepStaging {
     gpu: Arc<Gpu>,
     descriptions: [Pinned; 2],
-    /// For [`Transfers`](super::transfers::Transfers).
-    pub tensors: [Pinned; 2],
+    pub tensors: [Staged; 2],
     ends: [Event; 2],
     /// The last logit row of each chunk of the last step, within its group.
     last_rows: Vec<u32>,
@@ -31,7 +31,7 @@ impl StepStaging {
         Ok(Self {
             gpu: gpu.clone(),
             descriptions: [description()?, description()?],
-            tensors: [Pinned::zeroed(gpu, 0)?, Pinned::zeroed(gpu, 0)?],
+            tensors: [Staged::empty(gpu)?, Staged::empty(gpu)?],
             ends: [Event::new(gpu)?, Event::new(gpu)?],
             last_rows: Vec::new(),
             started: 0,
@@ -42,7 +42,7 @@ impl StepStaging {
 
     /// Makes room for tensors. A step in flight keeps its results.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
-        for old in &mut self.tensors {
+        for Staged { memory: old, .. } in &mut self.tensors {
             let kept = old.as_mut::<u8>().len();
             if bytes > kept {
                 let mut new = Pinned::zeroed(&self.gpu, bytes)?;

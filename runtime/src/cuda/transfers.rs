@@ -1,18 +1,32 @@
 //! What the host gives a step, on its way to the GPU, and what it reads back.
 
 use std::ops::Range;
+use std::sync::{Arc, Weak};
 
 use rayon::prelude::*;
 
-use crate::core::{Dtype, Result};
+use crate::core::{COPY_TASK_ELEMENTS, Dtype, Result, copy_of};
+use crate::cuda::lower::Shape;
 use crate::cuda::sys::{DeviceSlice, Gpu, Pinned};
 use crate::exec::{Floats, Step};
 use crate::graph::ops::HostInput;
 
-/// The fewest elements that are worth handing to another thread.
-const TASK_ELEMENTS: usize = 1 << 16;
+/// Page-locked memory for a step's tensors: first the results, and then the inputs.
+pub(crate) struct Staged {
+    pub memory: Pinned,
+    /// The shape of the last step that used it, and where each of its inputs came from.
+    last: Option<(Shape, Vec<Option<Weak<Floats>>>)>,
+}
 
-/// They pass through page-locked memory: first the results, and then the inputs.
+impl Staged {
+    pub fn empty(gpu: &Arc<Gpu>) -> Result<Self> {
+        Ok(Self {
+            memory: Pinned::zeroed(gpu, 0)?,
+            last: None,
+        })
+    }
+}
+
 pub(crate) struct Transfers {
     pub given: Vec<(HostInput, DeviceSlice)>,
     /// A dense model's, in f32, if this rank reports them.
@@ -36,40 +50,47 @@ impl Transfers {
         self.places().last().map_or(0, |place| place.end)
     }
 
-    /// Each copy runs while the next is being rounded.
-    pub fn start_uploads(&self, step: &Step, staging: &mut Pinned) -> Result<()> {
-        for ((given, run), place) in self
-            .given
-            .iter()
-            .zip(self.places().skip(self.results.len()))
-        {
+    /// Each copy runs while the next is being rounded. A sampling loop gives most inputs again, which
+    /// `staging` then has already.
+    pub fn start_uploads(&self, step: &Step, shape: Shape, staging: &mut Staged) -> Result<()> {
+        let last = staging.last.take().filter(|last| last.0 == shape);
+        let wholes = self.given.iter().map(|it| it.0.whole(step));
+        let wholes = Vec::from_iter(wholes.map(|whole| whole.map(Arc::downgrade)));
+        let is_staged = |index: usize| {
+            let before = last.as_ref().and_then(|last| last.1[index].as_ref());
+            (before.zip(wholes[index].as_ref())).is_some_and(|(before, now)| before.ptr_eq(now))
+        };
+        let places = self.places().skip(self.results.len());
+        for (index, ((given, run), place)) in self.given.iter().zip(places).enumerate() {
             let values = given.values(step);
-            let tasks =
-                staging.as_mut()[place.clone()].par_chunks_mut(TASK_ELEMENTS * run.dtype.size());
-            (tasks.zip(values.par_chunks(TASK_ELEMENTS)))
-                .for_each(|(out, values)| run.dtype.encode_all(values, out));
+            if !is_staged(index) {
+                let bytes = &mut staging.memory.as_mut()[place.clone()];
+                let tasks = bytes.par_chunks_mut(COPY_TASK_ELEMENTS * run.dtype.size());
+                (tasks.zip(values.par_chunks(COPY_TASK_ELEMENTS)))
+                    .for_each(|(out, values)| run.dtype.encode_all(values, out));
+            }
             // An input that only passes through to a later stage is left out.
             if !values.is_empty() {
-                staging.start_upload(place, run.address)?;
+                staging.memory.start_upload(place, run.address)?;
             }
         }
+        staging.last = Some((shape, wholes));
         Ok(())
     }
 
-    pub fn start_downloads(&self, staging: &mut Pinned) -> Result<()> {
+    pub fn start_downloads(&self, staging: &mut Staged) -> Result<()> {
         let mut results = self.results.iter().zip(self.places());
-        results.try_for_each(|((_, run), place)| staging.start_download(run.address, place))
+        results.try_for_each(|((_, run), place)| staging.memory.start_download(run.address, place))
     }
 
-    /// Once the step has ended. Most of the time goes into faulting in new pages, which threads can share.
-    pub fn results(&self, staging: &Pinned) -> impl Iterator<Item = (String, Floats)> {
+    /// Once the step has ended.
+    pub fn results(&self, staging: &Staged) -> impl Iterator<Item = (String, Floats)> {
         self.results
             .iter()
             .zip(self.places())
             .map(|(&(name, run), place)| {
-                let values: &[f32] = staging.read(place.start / size_of::<f32>(), run.len);
-                let copy = values.par_iter().with_min_len(4 * TASK_ELEMENTS).copied();
-                (name.into(), Floats(copy.collect()))
+                let values = staging.memory.read(place.start / size_of::<f32>(), run.len);
+                (name.into(), Floats(copy_of(values)))
             })
     }
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -92,20 +93,28 @@ impl Step {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Sample {
     pub lengths: Lengths,
-    /// Each whole, and with its axes in the model's order.
-    pub inputs: BTreeMap<String, Floats>,
+    /// Each whole, and with its axes in the model's order. A back end knows one that it has seen by its address.
+    pub inputs: BTreeMap<String, Arc<Floats>>,
     /// The length of each of those sequences.
     pub sequences: Vec<u32>,
     pub pooled: Option<Pooled>,
 }
 
 impl HostInput {
+    /// The sample's input that this is a part of.
+    pub fn whole<'a>(&self, step: &'a Step) -> Option<&'a Arc<Floats>> {
+        let InputSource::Input(name, _) = self.source else {
+            return None;
+        };
+        step.sample.as_ref()?.inputs.get(name)
+    }
+
     /// Empty for an input that is left out, since it only passes through to a later stage.
     pub fn values<'a>(&'a self, step: &'a Step) -> Cow<'a, [f32]> {
         let sample = step.sample.as_ref();
         match self.source {
             InputSource::Constant(ref values) => values.into(),
-            InputSource::Input(name, first) => match sample.and_then(|it| it.inputs.get(name)) {
+            InputSource::Input(_, first) => match self.whole(step) {
                 Some(input) => input.0[first..][..self.out.elements()].into(),
                 None => Cow::default(),
             },

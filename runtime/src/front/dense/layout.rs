@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use rayon::prelude::*;
 
 use super::Array;
-use crate::core::{Error, Result, strided};
+use crate::core::{Error, Result, copy_of, strided};
 use crate::graph::TOKENS as BATCH;
 use crate::graph::model::{Axis, Tokens};
 use crate::graph::ops::Port;
@@ -124,7 +124,10 @@ fn size(axis: Axis, tokens: &Tokens) -> usize {
 pub(crate) fn reorder(values: Cow<[f32]>, from: &[Axis], to: &[Axis], tokens: &Tokens) -> Vec<f32> {
     let [from, to] = [from, to].map(|axes| plain_axes(axes, tokens));
     if from == to {
-        return values.into_owned();
+        return match values {
+            Cow::Borrowed(values) => copy_of(values),
+            Cow::Owned(values) => values,
+        };
     }
     let stride = |name| {
         let inner = from.iter().skip_while(|(other, _)| *other != name).skip(1);

@@ -129,7 +129,7 @@ impl Runner {
                 .next()
                 .map_or(sequences.len().next_power_of_two(), |_| rows);
             values.resize(rows * port.rows.width, 0.0);
-            inputs.insert(port.name.to_owned(), Floats(values));
+            inputs.insert(port.name.to_owned(), Floats(values).into());
         }
         Ok(signature.step_of(Sample {
             lengths: self.with_length(rows)?.lengths,

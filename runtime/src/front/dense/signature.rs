@@ -121,7 +121,7 @@ impl Signature {
                 .get(port.name)
                 .map(|input| one_sample(port, input, sample));
             if let Some(values) = port.prepare(values, tokens)? {
-                inputs.insert(port.name.to_owned(), Floats(values));
+                inputs.insert(port.name.to_owned(), Floats(values).into());
             }
         }
         Ok(self.step_of(Sample {

@@ -263,7 +263,7 @@ pub(super) fn noise(shape: &[usize], seed: u64) -> Result<Vec<f32>> {
 
 fn give(step: &mut Step, name: &str, values: Vec<f32>) {
     if let Some(sample) = &mut step.sample {
-        sample.inputs.insert(name.to_owned(), Floats(values));
+        sample.inputs.insert(name.to_owned(), Floats(values).into());
     }
 }
 
