@@ -30,7 +30,7 @@ use crate::graph::Record;
 use crate::graph::ops::{Op, with_op};
 
 /// Where several fusions would match, the first is taken.
-const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 12] = [
+const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 13] = [
     exchange::fuse,
     selective_scan::fuse,
     matmul::fuse,
@@ -41,6 +41,7 @@ const FUSIONS: [for<'a> fn(&Matcher<'a>) -> Fusion<'a>; 12] = [
     rotary::fuse,
     routing::fuse,
     attention::fuse,
+    attention::fuse_last_wave,
     causal_conv::fuse,
     region::fuse,
 ];

@@ -1,5 +1,6 @@
 //! Folds a step's launches, so that layers which do the same appear once.
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::cuda::Preview;
@@ -75,7 +76,11 @@ impl Section {
 }
 
 fn first_weight<'a>(ops: &[Op], record: &'a Record) -> Option<&'a str> {
-    let buffers = ops.iter().flat_map(|op| op.fixed_cost(record).weights);
+    // The GEMVs that follow attention in its launch are a later layer's.
+    let own = ops
+        .iter()
+        .take_while_inclusive(|op| !matches!(op, Op::Attend(_)));
+    let buffers = own.flat_map(|op| op.fixed_cost(record).weights);
     let mut weights = buffers.flat_map(|(id, _)| record.weight_buffers[id].weights());
     weights.next().map(|weight| weight.name.as_str())
 }

@@ -2,6 +2,7 @@
 
 mod fuse_combine;
 mod fuse_regions;
+mod hoist_gemvs;
 mod hoist_inputs;
 mod logit_rows;
 mod quantize_inputs;
@@ -26,13 +27,14 @@ pub(crate) struct Context<'a> {
 type Pass = fn(&mut Record, &Context);
 
 /// In the order in which they run. The first stands for the record as the model wrote it.
-pub(crate) const PASSES: [(&str, Pass); 7] = [
+pub(crate) const PASSES: [(&str, Pass); 8] = [
     ("record", |_, _| {}),
     ("scatter-boundary", scatter_boundary::run),
     ("fuse-combine", fuse_combine::run),
     ("logit-rows", logit_rows::run),
     ("hoist-inputs", hoist_inputs::run),
     ("fuse-regions", fuse_regions::run),
+    ("hoist-gemvs", hoist_gemvs::run),
     ("quantize-inputs", quantize_inputs::run),
 ];
 

@@ -34,6 +34,7 @@ struct Jobs {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_causal(PARAMS) {
+    let_next_kernel_start();
     const int skipped = skips_decoding * work->decoding;
     const int blocks = is_beside ? blocks_for_prompts(*work) : gridDim.x;
     if (blockIdx.x >= blocks) return;

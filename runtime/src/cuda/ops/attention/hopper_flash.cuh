@@ -363,7 +363,6 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
 template <class Jobs>
 DEVICE void run_jobs(const Jobs& jobs, const TensorMap& q, const TensorMap& keys,
                      const TensorMap& values, T* out, const Shaping& shaping) {
-    let_next_kernel_start();
     extern __shared__ Shared aligned_shared[];
     __shared__ Rings rings;
     if (threadIdx.x == WARPGROUPS * WARPGROUP_THREADS)
@@ -375,6 +374,8 @@ DEVICE void run_jobs(const Jobs& jobs, const TensorMap& q, const TensorMap& keys
     __syncthreads();
     if constexpr (MULTICAST > 1) meet_cluster<false>();
     wait_for_earlier_kernels();
+    // No sooner, so that the GEMVs of `last_wave.rs` need not wait.
+    let_next_kernel_start();
 
     const int warpgroup = own_warpgroup();
     if (warpgroup == WARPGROUPS) {

@@ -5,6 +5,7 @@ mod decode;
 mod flash;
 mod hopper_flash;
 mod hopper_mla;
+mod last_wave;
 mod mla;
 mod shaping;
 
@@ -19,6 +20,8 @@ use crate::cuda::ops::kv_cache::Tokens;
 use crate::cuda::sys::Target;
 use crate::graph::Matrix;
 use crate::graph::ops::{Attend, CacheShape, Keys, KvWrite, Mask, Op};
+
+pub(crate) use self::last_wave::fuse as fuse_last_wave;
 
 pub(crate) const MAX_HEAD_WIDTH: usize = 512;
 

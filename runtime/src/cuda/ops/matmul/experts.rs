@@ -1,6 +1,6 @@
 //! Chooses the kernel and the tiles for the matmuls of the experts that tokens chose.
 
-use super::gemv::{Staging, StreamedPicks};
+use super::gemv::{Gemv, Staging, StreamedPicks};
 use super::grouped::{FEW_ROWS, MANY_ROWS};
 use super::hopper_gemm::suits_tiles;
 use super::{Tiles, epilogue_of};
@@ -199,7 +199,12 @@ impl Lowering<'_> {
                 slots_per_row: slots / matmul.x.rows,
                 are_ready,
             };
-            return self.gemv(None, &of_one_slot(matmul), epilogue, Some(picks));
+            let gemv = Gemv {
+                prologue: None,
+                matmul: &of_one_slot(matmul),
+                epilogue,
+            };
+            return self.gemv(gemv, Some(picks), false);
         }
         let ((rows, count), (slots, experts)) =
             (self.expert_tiles(routing), routing.expected_load());

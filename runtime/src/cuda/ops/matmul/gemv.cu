@@ -9,7 +9,8 @@
 // Given: a Stream and its Fragments, T, BLOCKS, THREADS, STAGES of the ring, STEPS_IN_L2 after
 // those, ROUND_TILES, TOKENS, DEPTH, X_PITCH, X_LANES, STAGED_PITCH, and a Prologue whose output
 // FEED is `x`. With experts, there are SLOTS of one token each, SLOTS_PER_ROW of `x`, and
-// PICKS_ARE_READY if they can be read early.
+// PICKS_ARE_READY if they can be read early. One that IS_INDEPENDENT of the kernels that may still
+// run does not wait for them.
 
 struct Shared {
     Stage rings[WARPS][STAGES];
@@ -53,7 +54,7 @@ DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands
         }
     }
     if constexpr (SAME<Region, NoRegion>) {
-        wait_for_earlier_kernels();
+        if constexpr (!IS_INDEPENDENT) wait_for_earlier_kernels();
         UNROLL_BY(8) for (int first = 0; first < TOKENS * DEPTH; first += THREADS * X_LANES) {
             const int element = first + threadIdx.x * X_LANES;
             const int token = element / DEPTH, depth = element % DEPTH;
@@ -68,7 +69,7 @@ DEVICE void stage_x(Shared& shared, const T* x, const Operands<Region>& operands
         UNROLL for (int token = 0; token < TOKENS; token++) {
             Row<Region, THREADS, decltype(write)> row(operands, token, threadIdx.x, write);
             row.fetch(WEIGHT);
-            if (token == 0) wait_for_earlier_kernels();
+            if (token == 0 && !IS_INDEPENDENT) wait_for_earlier_kernels();
             row.fetch(ACTIVATION);
             Region::body(row);
         }
@@ -162,8 +163,9 @@ extern "C" __global__ void __launch_bounds__(THREADS * 3 / 2, 2) gemv(PARAMS) {
         }
         __syncthreads();
         result.write(shared, out, epilogue);
-        if (column >= share.end) return;
+        if (column >= share.end) break;
         result = Result(share, column, matrix, bias, epilogue);
         __syncthreads();
     }
+    if constexpr (IS_INDEPENDENT) leave_early();
 }

@@ -2,12 +2,17 @@
 
 use std::ops::RangeInclusive;
 
+use super::epilogue_of;
 use crate::core::{Layout, Tiled};
 use crate::cuda::compile::{KernelLaunch, Source, TENSOR_CORES, files, params};
-use crate::cuda::lower::{GEMV_TOKENS, Lowering, STATIC_SHARED_BYTES, THREADS, Tactic, lanes};
-use crate::cuda::ops::region::{EPILOGUE, InputFrom, Operands, prologue_output, region_lanes};
+use crate::cuda::lower::{
+    GEMV_TOKENS, Lowering, Matcher, STATIC_SHARED_BYTES, THREADS, Tactic, lanes,
+};
+use crate::cuda::ops::region::{
+    EPILOGUE, InputFrom, Operands, prologue_output, reads_from, region_lanes,
+};
 use crate::cuda::sys::{Address, Gemm, Target};
-use crate::graph::ops::{Matmul, Region};
+use crate::graph::ops::{Matmul, Op, Region};
 use crate::graph::{Matrix, WeightBuffer};
 
 const TILE_ROWS: usize = 16;
@@ -36,9 +41,42 @@ params! {
     }
 }
 
+/// A matmul of few tokens, with the regions that its kernel runs before and after it.
+#[derive(Clone, Copy)]
+pub(crate) struct Gemv<'a> {
+    pub prologue: Option<&'a Region>,
+    pub matmul: &'a Matmul,
+    pub epilogue: Option<&'a Region>,
+}
+
+impl<'a> Gemv<'a> {
+    pub fn at_start_of(cx: &Matcher<'a>, ops: &'a [Op]) -> Option<Self> {
+        let (prologue, matmul, next) = match ops {
+            [Op::Fused(region), Op::Matmul(matmul), next @ ..] => {
+                prologue_output(region, matmul.x)?;
+                (Some(region), matmul, next)
+            }
+            [Op::Matmul(matmul), next @ ..] => (None, matmul, next),
+            _ => return None,
+        };
+        Staging::of(matmul, &cx.record.weight_buffers[matmul.weight], cx.target)?;
+        let epilogue = epilogue_of(cx, matmul, next)
+            .filter(|region| !prologue.is_some_and(|first| reads_from(region, first)));
+        (matmul.batches == 1).then_some(Self {
+            prologue,
+            matmul,
+            epilogue,
+        })
+    }
+
+    pub fn ops(self) -> usize {
+        1 + self.prologue.iter().chain(&self.epilogue).count()
+    }
+}
+
 /// The list from which the streaming kernel reads each slot's expert.
 #[derive(Clone, Copy)]
-pub(super) struct StreamedPicks {
+pub(crate) struct StreamedPicks {
     pub address: Address,
     pub slots: usize,
     pub slots_per_row: usize,
@@ -113,12 +151,16 @@ fn staged_pitch(x: Matrix, weight_buffer: &WeightBuffer) -> usize {
 }
 
 impl Lowering<'_> {
-    pub(super) fn gemv(
+    /// It `is_independent` if no kernel that may still run uses its buffers, other than to read its inputs.
+    pub(crate) fn gemv(
         &self,
-        prologue: Option<&Region>,
-        matmul: &Matmul,
-        epilogue: Option<&Region>,
+        Gemv {
+            prologue,
+            matmul,
+            epilogue,
+        }: Gemv,
         picks: Option<StreamedPicks>,
+        is_independent: bool,
     ) -> KernelLaunch {
         let Gemm {
             x,
@@ -166,6 +208,7 @@ impl Lowering<'_> {
                 "PICKS_ARE_READY",
                 picks.is_some_and(|picks| picks.are_ready),
             )
+            .flag("IS_INDEPENDENT", is_independent)
             .int(
                 "FEED",
                 prologue

@@ -22,12 +22,13 @@ use crate::cuda::lower::{
     fused,
 };
 use crate::cuda::ops::quantize::quantizes;
-use crate::cuda::ops::region::{PROLOGUE_TOKENS, prologue_output, reads_from};
+use crate::cuda::ops::region::PROLOGUE_TOKENS;
 use crate::cuda::sys::MOST_ALGORITHMS;
 use crate::graph::ops::{Matmul, Op, Region};
 
 pub(crate) use self::convolution::fuse as fuse_convolution;
 pub(crate) use self::experts::fuse as fuse_experts;
+pub(crate) use self::gemv::Gemv;
 
 pub(crate) const ROUTING: File = files!["routing.cuh"][0];
 /// Where our own kernel is the default, the likeliest few of the others are enough to challenge it.
@@ -59,36 +60,34 @@ enum Choice<'a> {
 
 /// What it leaves runs on cuBLASLt.
 pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
-    let (prologue, matmul, next) = match cx.ops {
-        [Op::Fused(region), Op::Matmul(matmul), next @ ..] => {
-            prologue_output(region, matmul.x)?;
-            (Some(region), matmul, next)
-        }
-        [Op::Matmul(matmul), next @ ..] => (None, matmul, next),
-        _ => return None,
-    };
-    let choose = |kernel, epilogue: Option<&'a Region>| {
+    let choose = |matmul, kernel, epilogue, ops| {
         fused(
             FusedMatmul {
                 matmul,
                 kernel,
                 epilogue,
             },
-            1 + prologue.iter().chain(&epilogue).count(),
+            ops,
+        )
+    };
+    if let Some(it) = Gemv::at_start_of(cx, cx.ops) {
+        return choose(it.matmul, Choice::Gemv(it.prologue), it.epilogue, it.ops());
+    }
+    let [Op::Matmul(matmul), next @ ..] = cx.ops else {
+        return None;
+    };
+    let choose = |kernel, epilogue: Option<&'a Region>| {
+        choose(
+            matmul,
+            kernel,
+            epilogue,
+            1 + usize::from(epilogue.is_some()),
         )
     };
     let (weights, epilogue) = (
         &cx.record.weight_buffers[matmul.weight],
         epilogue_of(cx, matmul, next),
     );
-    if matmul.batches == 1 && Staging::of(matmul, weights, cx.target).is_some() {
-        let epilogue =
-            epilogue.filter(|region| !prologue.is_some_and(|first| reads_from(region, first)));
-        return choose(Choice::Gemv(prologue), epilogue);
-    }
-    if prologue.is_some() {
-        return None;
-    }
     if weights.tiled().is_some() {
         return choose(Choice::Mixed, epilogue);
     }
@@ -164,7 +163,15 @@ impl Lower for FusedMatmul<'_> {
         Ok(match (kernel, cx.tactic) {
             (Choice::Gelu, _) | (_, Tactic::Library(_)) => cx.by_library(matmul, epilogue),
             (Choice::Gemv(prologue), _) => {
-                vec![Launch::Kernel(cx.gemv(prologue, matmul, epilogue, None))]
+                vec![Launch::Kernel(cx.gemv(
+                    Gemv {
+                        prologue,
+                        matmul,
+                        epilogue,
+                    },
+                    None,
+                    false,
+                ))]
             }
             (Choice::BatchedGemv | Choice::Packed, _) => {
                 vec![Launch::Kernel(cx.unrouted(matmul, epilogue))]
