@@ -333,6 +333,23 @@ fn a_model_that_does_not_fit_is_refused() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn a_deep_model_runs_with_a_cache_that_fills_the_gpu() {
+    let _alone = DEVICE.write();
+    // Allocated one by one, these weights would take 2 GiB more than their size.
+    let keys = r#""layer_count": 300, "hidden_size": 1032, "inner_size": 1032, "kv_heads": 4,
+        "head_width": 128, "self_gated": true, "max_position_embeddings": 65536"#;
+    let mut options = options(Dtype::Bf16, 1);
+    options.device = Some(Device::Cuda);
+    let mut engine = Engine::load(&checkpoint(keys), MODEL, &options).unwrap();
+    let results = run(
+        &mut engine,
+        prompts(&[5]).map(|prompt| Request::new(prompt, 3)),
+    );
+    assert_eq!(results[0].1.len(), 3);
+}
+
+#[test]
 #[ignore = "needs NVRTC"]
 fn compiles() {
     let cases = [

@@ -48,15 +48,14 @@ use self::compile::KernelLaunch;
 use self::ops::utility::copy_states;
 use crate::exec::SequenceChunk;
 
-/// A sample can have any size and graphs take memory, so past this many the least recently used goes.
-const MAX_SAMPLE_PLANS: usize = 128;
-
 pub(crate) struct Cuda {
     program: Program,
     target: Target,
     shapes: Shapes,
     /// Whether every shape of step should have its plan.
     is_warm: bool,
+    /// Past this many plans, the least recently used goes.
+    most_plans: usize,
     choices: Choices,
     // Dropped before the communicators, the kernels and the memory that their graphs name.
     plans: HashMap<Shape, Plan>,
@@ -147,9 +146,10 @@ impl Cuda {
             .fold(0, usize::max);
         let is_warm = job.options.warm_up && program.tokens.is_none();
         let arena_bytes = schedule_record(&largest, false, target).arena.bytes;
-        let graph_bytes = match is_warm {
-            true => warm_up::fit_graphs(&mut shapes, operations),
-            false => 0,
+        let (graph_bytes, most_plans) = match (is_warm, program.tokens) {
+            (true, _) => (warm_up::fit_graphs(&mut shapes, operations), usize::MAX),
+            (false, Some(_)) => (0, warm_up::MOST_SAMPLE_GRAPHS),
+            (false, None) => (0, warm_up::most_cold_graphs(operations)),
         };
         let sampler = Sampler::new(&gpu)?;
         let needs = Needs::of(job, &largest, program.dtype, arena_bytes + graph_bytes);
@@ -172,6 +172,7 @@ impl Cuda {
             target,
             shapes,
             is_warm,
+            most_plans,
             choices,
             plans: HashMap::new(),
             comm,
@@ -314,7 +315,7 @@ impl Cuda {
         let mut plan = match self.plans.remove(&shape) {
             Some(plan) => plan,
             None => {
-                if self.program.tokens.is_some() && self.plans.len() == MAX_SAMPLE_PLANS {
+                if self.plans.len() == self.most_plans {
                     let oldest = self.plans.values().map(|plan| plan.used).min();
                     self.plans.retain(|_, plan| Some(plan.used) != oldest);
                 }

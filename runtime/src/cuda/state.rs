@@ -10,7 +10,7 @@ use super::staging::StepStaging;
 use crate::core::{Dtype, Error, MAX_STEP_TOKENS, PAGE_TOKENS, Result};
 use crate::cuda::lower::{Addresses, COUNTERS, MAX_GATHERED_PAGES, PeerMemory, Shapes};
 use crate::cuda::ops::attention::partial_results_bytes;
-use crate::cuda::sys::{Gpu, Memory, Pinned};
+use crate::cuda::sys::{Address, Gpu, Memory, Pinned};
 use crate::exec::weights::WeightSource;
 use crate::exec::{CacheCapacity, CacheCosts, CapacityBounds, Job};
 use crate::graph::ops::CacheShape;
@@ -18,8 +18,10 @@ use crate::graph::{Program, Record, WeightBuffer};
 
 use super::ops::utility::STATE_ALIGNMENT;
 
-/// Left free for graphs, kernels, and what the driver adds to each allocation.
+/// Left free for kernels, and for graphs that no warm-up has captured.
 pub(crate) const SPARE_BYTES: usize = 1 << 30;
+/// As the driver aligns an allocation.
+const ALIGNMENT: usize = 512;
 const STAGING_BYTES: usize = 64 << 20;
 
 /// The bytes that one or more ranks need on a GPU.
@@ -116,53 +118,43 @@ impl DeviceState {
         peers: PeerMemory,
     ) -> Result<Self> {
         let (dtype, groups, mut owned) = (program.dtype, &job.cache_groups, Vec::new());
-        let mut allocate = |bytes| -> Result<_> {
-            owned.push(Memory::zeroed(gpu, bytes)?);
-            Ok(owned[owned.len() - 1].address)
+        // The driver rounds each large allocation up to 2 MiB, which over a deep model's weights is a GiB.
+        let mut allocate = |sizes: &[usize]| -> Result<Vec<Address>> {
+            let memory = Memory::zeroed(gpu, sizes.iter().sum())?;
+            let starts = sizes.iter().scan(memory.address, |next, &bytes| {
+                Some(std::mem::replace(next, *next + bytes as u64))
+            });
+            owned.push(memory);
+            Ok(starts.collect())
         };
+        let aligned = |bytes: usize| bytes.next_multiple_of(ALIGNMENT);
         let step_bytes = step_bytes(job, program, capacity);
         let kept_bytes = |width| MAX_STEP_TOKENS * width * dtype.size();
         let partial_bytes = partial_results_bytes(gpu.card.target);
         let counter_bytes = gpu.card.target.multiprocessors.max(COUNTERS) * size_of::<u32>();
         let arena = Memory::zeroed(gpu, arena_bytes)?;
         let staging = StepStaging::new(gpu, step_bytes)?;
+        let weight_sizes = outline.weight_buffers.iter().map(|it| aligned(it.bytes()));
+        let cache_sizes = outline.caches.iter().flat_map(|&shape| {
+            let pages = groups.of(shape).pages(capacity);
+            page_bytes(shape, dtype).map(|bytes| aligned(pages * bytes))
+        });
+        let state_sizes = (outline.states.iter())
+            .map(|len| (capacity.slots * len).next_multiple_of(STATE_ALIGNMENT) * size_of::<f32>());
         let addresses = Addresses {
-            weight_buffers: outline
-                .weight_buffers
-                .iter()
-                .map(|weight_buffer| allocate(weight_buffer.bytes()))
-                .collect::<Result<_>>()?,
-            caches: (outline
-                .caches
-                .iter()
-                .map(|&shape| (groups.of(shape).pages(capacity), page_bytes(shape, dtype))))
-            .map(|(pages, [keys, values])| Ok([allocate(pages * keys)?, allocate(pages * values)?]))
-            .collect::<Result<_>>()?,
+            weight_buffers: allocate(&Vec::from_iter(weight_sizes))?,
+            caches: allocate(&Vec::from_iter(cache_sizes))?.as_chunks().0.into(),
             cache_groups: outline
                 .caches
                 .iter()
                 .map(|&shape| groups.index_of(shape))
                 .collect(),
             arena: arena.address,
-            step: allocate(step_bytes)?,
-            states: {
-                let sizes = outline.states.iter().map(|len| {
-                    (capacity.slots * len).next_multiple_of(STATE_ALIGNMENT) * size_of::<f32>()
-                });
-                let first = if outline.states.is_empty() {
-                    0
-                } else {
-                    allocate(sizes.clone().sum())?
-                };
-                sizes
-                    .scan(first, |next, bytes| {
-                        Some(std::mem::replace(next, *next + bytes as u64))
-                    })
-                    .collect()
-            },
-            hidden: (outline.kept_width.map(kept_bytes)).map_or(Ok(0), &mut allocate)?,
-            partials: allocate(partial_bytes)?,
-            counters: allocate(counter_bytes)?,
+            step: allocate(&[step_bytes])?[0],
+            states: allocate(&Vec::from_iter(state_sizes))?,
+            hidden: allocate(&[outline.kept_width.map_or(0, kept_bytes)])?[0],
+            partials: allocate(&[partial_bytes])?[0],
+            counters: allocate(&[counter_bytes])?[0],
             peers,
         };
         let started = Instant::now();

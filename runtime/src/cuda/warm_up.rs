@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::Cuda;
 use super::capture::distinct_sources;
+use super::state::SPARE_BYTES;
 use crate::core::Result;
 use crate::cuda::lower::{ChosenTactics, Lowering, Shape, Shapes, Tactic};
 use crate::cuda::ops::schedule_record;
@@ -17,6 +18,15 @@ const GRAPH_BYTES_PER_OP: usize = 5 << 10;
 
 /// Past this, prompts are padded further so that there are fewer graphs.
 const USUAL_GRAPH_BYTES: usize = 4 << 30;
+
+/// A sample can have any size, and graphs take memory.
+pub(super) const MOST_SAMPLE_GRAPHS: usize = 128;
+
+/// How many graphs of so many operations fit in the memory that is spare without a warm-up.
+pub(super) fn most_cold_graphs(operations: usize) -> usize {
+    // Those of the steps in flight stay.
+    (SPARE_BYTES / 2 / (operations.max(1) * GRAPH_BYTES_PER_OP)).max(4)
+}
 
 /// Settles the shapes for graphs of so many operations, and returns the memory that those take.
 pub(super) fn fit_graphs(shapes: &mut Shapes, operations: usize) -> usize {
