@@ -107,7 +107,7 @@ def main() -> None:
     binary, passed = arguments.binary, True
 
     if not arguments.unchecked:
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(len(names)) as pool:
             checks = pool.map(lambda name: is_right(binary, name), arguments.shapes)
             if not all([matmuls_match(arguments.tests, "an_expert", "the_layers"), *checks]):
                 sys.exit("a check fails")
