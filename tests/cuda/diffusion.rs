@@ -1,8 +1,10 @@
-//! Bidirectional attention, rotation by tables, joined tokens and GELU in a matmul.
+//! Bidirectional attention, the GEMVs beside it, rotation by tables, joined tokens and GELU in a matmul.
 
 use std::collections::BTreeSet;
 
-use shardwright_runtime::{Array, Checkpoint, Denoiser, Denoising, Device, Dtype, compile_kernels};
+use shardwright_runtime::{
+    Architecture, Array, Checkpoint, Denoiser, Denoising, Device, Dtype, compile_kernels,
+};
 
 use crate::{DEVICE, TOLERANCES, options, relative_error};
 
@@ -28,6 +30,42 @@ mod gated {
     }
 }
 
+mod modulated {
+    shardwright_macros::model! {
+        #![runtime = shardwright_runtime]
+        model Modulated: diffusion for "canvas"
+        axis row, column
+        axis image = (row, column)
+        axis hidden = 128
+        axis heads = 2
+        axis dim = 64
+
+        block Layer(x, t) {
+            layer shift, gate: Linear[hidden -> out: hidden]
+            layer q, k, v: Linear[hidden -> heads, dim]
+            layer o: Linear[heads, dim -> hidden]
+            let by, times = shift(silu(t)), gate(tanh(t))
+            let n = layer_norm(x, hidden, 1e-6) + by
+            x + times * o(attention(q(n), k(n), v(n)))
+        }
+
+        block Modulated {
+            layer time: Linear[hidden -> out: hidden]
+            layer layers: [Layer; 4]
+            entry forward(x: [batch, image, hidden]) -> [batch, image, hidden] { time(x) }
+            entry velocity(
+                latents: [batch, image, hidden],
+                timestep: f32[batch],
+            ) -> [batch, image, hidden] {
+                schedule(row: height / 16, column: width / 16)
+                let x, t = latents, time(cos(timestep * position(hidden)))
+                for each in layers { x = each(x, t) }
+                x
+            }
+        }
+    }
+}
+
 const ODD: &str = r#""hidden_size": 21, "head_width": 7"#;
 const USUAL: &str = r#""hidden_size": 64, "inner_size": 136, "head_width": 128, "kv_heads": 2,
     "group_size": 1, "turned": [16, 112], "interleaved": true"#;
@@ -40,40 +78,50 @@ fn checkpoint(keys: &str) -> Checkpoint {
     Checkpoint::random(&format!(r#"{{"model_type": "canvas", {keys}}}"#)).unwrap()
 }
 
+fn check_steps(checkpoint: &Checkpoint, architectures: &[&Architecture], name: &str) {
+    let _shared = DEVICE.read();
+    let run = |device, dtype| {
+        let mut options = support::options();
+        (options.device, options.dtype) = (Some(device), Some(dtype));
+        let mut model = Denoiser::load(checkpoint, architectures, &options).unwrap();
+        // Few tokens; more than a tile, so that the arena grows; few again; enough for cuDNN, in
+        // an odd number of tiles and in pairs.
+        let sizes = [
+            (1, 3, 2),
+            (9, 15, 33),
+            (1, 3, 2),
+            (31, 33, 20),
+            (31, 33, 130),
+        ];
+        sizes.map(|(rows, columns, context)| {
+            let trial = model
+                .trial(&Denoising::new(1, 16 * rows, 16 * columns), 2, context)
+                .unwrap();
+            model.run_trial(&trial).unwrap()
+        })
+    };
+    let expected = run(Device::Cpu, Dtype::F32);
+    for (dtype, tolerance) in TOLERANCES {
+        for (found, expected) in run(Device::Cuda, dtype).iter().zip(&expected) {
+            let error = relative_error(found, expected);
+            assert!(error < tolerance, "{name} in {dtype}: {error:.1e}");
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_step_matches_the_cpu() {
-    let _shared = DEVICE.read();
     for keys in [ODD, USUAL, PARTLY_TURNED, FOR_CUDNN] {
-        let run = |device, dtype| {
-            let mut options = support::options();
-            (options.device, options.dtype) = (Some(device), Some(dtype));
-            let mut model =
-                Denoiser::load(&checkpoint(keys), &[&canvas::ARCHITECTURE], &options).unwrap();
-            // Few tokens; more than a tile, so that the arena grows; few again; enough for cuDNN, in
-            // an odd number of tiles and in pairs.
-            let sizes = [
-                (1, 3, 2),
-                (9, 15, 33),
-                (1, 3, 2),
-                (31, 33, 20),
-                (31, 33, 130),
-            ];
-            sizes.map(|(rows, columns, context)| {
-                let trial = model
-                    .trial(&Denoising::new(1, 16 * rows, 16 * columns), 2, context)
-                    .unwrap();
-                model.run_trial(&trial).unwrap()
-            })
-        };
-        let expected = run(Device::Cpu, Dtype::F32);
-        for (dtype, tolerance) in TOLERANCES {
-            for (found, expected) in run(Device::Cuda, dtype).iter().zip(&expected) {
-                let error = relative_error(found, expected);
-                assert!(error < tolerance, "{keys} in {dtype}: {error:.1e}");
-            }
-        }
+        check_steps(&checkpoint(keys), &[&canvas::ARCHITECTURE], keys);
     }
+}
+
+/// With few tokens, SMs are free for them from the start.
+#[test]
+#[ignore = "needs a GPU"]
+fn gemvs_beside_attention_match_the_cpu() {
+    check_steps(&checkpoint(USUAL), &[&modulated::ARCHITECTURE], "adaLN");
 }
 
 #[test]

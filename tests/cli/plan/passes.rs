@@ -12,7 +12,7 @@ fn work_for(pass: &str) -> (&'static str, &'static str) {
         "scatter-boundary" => ("llama", "--tp 2 --pp 2 --pp-boundary reduce-scatter"),
         "fuse-combine" => ("qwen3-moe", ""),
         "logit-rows" => ("llama", "--tokens 64"),
-        "hoist-inputs" => ("diffusion/flux", "--height 32"),
+        "hoist-inputs" | "hoist-gemvs" => ("diffusion/flux", "--height 32"),
         "fuse-regions" => ("mamba2", ""),
         "quantize-inputs" => ("llama", "--tokens 16 --quantize fp8"),
         _ => panic!("`{pass}` needs a case"),
