@@ -42,8 +42,8 @@ struct FusedMatmul<'a> {
 
 #[derive(Clone, Copy)]
 enum Choice<'a> {
-    /// For few tokens, with any prologue.
-    Gemv(Option<&'a Region>),
+    /// For few tokens.
+    Gemv(Gemv<'a>),
     /// For few tokens and a matrix for each head.
     BatchedGemv,
     /// For a batch and a matrix for each head, on Hopper.
@@ -60,28 +60,25 @@ enum Choice<'a> {
 
 /// What it leaves runs on cuBLASLt.
 pub(super) fn fuse<'a>(cx: &Matcher<'a>) -> Fusion<'a> {
-    let choose = |matmul, kernel, epilogue, ops| {
+    if let Some(gemv) = Gemv::at_start_of(cx, cx.ops) {
+        let kernels = FusedMatmul {
+            matmul: gemv.matmul,
+            kernel: Choice::Gemv(gemv),
+            epilogue: gemv.epilogue,
+        };
+        return fused(kernels, gemv.ops());
+    }
+    let [Op::Matmul(matmul), next @ ..] = cx.ops else {
+        return None;
+    };
+    let choose = |kernel, epilogue: Option<&'a Region>| {
         fused(
             FusedMatmul {
                 matmul,
                 kernel,
                 epilogue,
             },
-            ops,
-        )
-    };
-    if let Some(it) = Gemv::at_start_of(cx, cx.ops) {
-        return choose(it.matmul, Choice::Gemv(it.prologue), it.epilogue, it.ops());
-    }
-    let [Op::Matmul(matmul), next @ ..] = cx.ops else {
-        return None;
-    };
-    let choose = |kernel, epilogue: Option<&'a Region>| {
-        choose(
-            matmul,
-            kernel,
-            epilogue,
-            1 + usize::from(epilogue.is_some()),
+            1 + epilogue.iter().len(),
         )
     };
     let (weights, epilogue) = (
@@ -162,17 +159,7 @@ impl Lower for FusedMatmul<'_> {
         } = *self;
         Ok(match (kernel, cx.tactic) {
             (Choice::Gelu, _) | (_, Tactic::Library(_)) => cx.by_library(matmul, epilogue),
-            (Choice::Gemv(prologue), _) => {
-                vec![Launch::Kernel(cx.gemv(
-                    Gemv {
-                        prologue,
-                        matmul,
-                        epilogue,
-                    },
-                    None,
-                    false,
-                ))]
-            }
+            (Choice::Gemv(gemv), _) => vec![Launch::Kernel(cx.gemv(gemv, None, false))],
             (Choice::BatchedGemv | Choice::Packed, _) => {
                 vec![Launch::Kernel(cx.unrouted(matmul, epilogue))]
             }
@@ -236,7 +223,9 @@ impl Lower for FusedMatmul<'_> {
             Choice::Gelu => other_algorithms().collect(),
         };
         let mut shape = cx.matmul_shape(matmul);
-        shape.extend(matches!(kernel, Choice::Gemv(Some(_))).then_some(", prologue"));
+        shape.extend(
+            matches!(kernel, Choice::Gemv(it) if it.prologue.is_some()).then_some(", prologue"),
+        );
         shape.extend(epilogue.map(|_| match kernel {
             Choice::Gelu => ", gelu",
             _ => ", epilogue",
