@@ -22,15 +22,19 @@ const USUAL_GRAPH_BYTES: usize = 4 << 30;
 /// A sample can have any size, and graphs take memory.
 pub(super) const MOST_SAMPLE_GRAPHS: usize = 128;
 
+fn graph_bytes(operations: usize) -> usize {
+    operations.max(1) * GRAPH_BYTES_PER_OP
+}
+
 /// How many graphs of so many operations fit in the memory that is spare without a warm-up.
 pub(super) fn most_cold_graphs(operations: usize) -> usize {
     // Those of the steps in flight stay.
-    (SPARE_BYTES / 2 / (operations.max(1) * GRAPH_BYTES_PER_OP)).max(4)
+    (SPARE_BYTES / 2 / graph_bytes(operations)).max(4)
 }
 
 /// Settles the shapes for graphs of so many operations, and returns the memory that those take.
 pub(super) fn fit_graphs(shapes: &mut Shapes, operations: usize) -> usize {
-    let each = operations.max(1) * GRAPH_BYTES_PER_OP;
+    let each = graph_bytes(operations);
     shapes.thin_out(USUAL_GRAPH_BYTES / each);
     shapes.all(Entry::default()).len() * each
 }

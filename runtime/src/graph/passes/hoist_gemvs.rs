@@ -6,27 +6,32 @@ use crate::graph::Record;
 use crate::graph::ops::{Keys, Op};
 
 pub(super) fn run(record: &mut Record, _: &Context) {
-    let mut ops = Vec::with_capacity(record.ops.len());
+    let Some(first) = record.ops.iter().position(is_dense_attention) else {
+        return;
+    };
     // What comes after the last attention, and stays there.
-    let mut later: Option<Vec<Op>> = None;
+    let mut later = Vec::new();
     let mut is_late = vec![false; record.buffers.len()];
-    for op in record.ops.drain(..) {
-        let is_attention = matches!(&op, Op::Attend(it) if matches!(it.keys, Keys::Dense(_)));
+    for op in record.ops.split_off(first) {
+        let is_attention = is_dense_attention(&op);
         if is_attention {
-            ops.extend(later.replace(Vec::new()).into_iter().flatten());
+            record.ops.append(&mut later);
             is_late.fill(false);
         }
         let stays = !has_one_row(&op) || op.reads().into_iter().any(|buffer| is_late[buffer]);
         for buffer in op.writes() {
             is_late[buffer] = stays;
         }
-        match &mut later {
-            Some(later) if stays && !is_attention => later.push(op),
-            _ => ops.push(op),
+        match stays && !is_attention {
+            true => later.push(op),
+            false => record.ops.push(op),
         }
     }
-    ops.extend(later.into_iter().flatten());
-    record.ops = ops;
+    record.ops.append(&mut later);
+}
+
+fn is_dense_attention(op: &Op) -> bool {
+    matches!(op, Op::Attend(attend) if matches!(attend.keys, Keys::Dense(_)))
 }
 
 fn has_one_row(op: &Op) -> bool {

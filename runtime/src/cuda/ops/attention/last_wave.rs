@@ -34,8 +34,10 @@ impl Lower for WithGemvs<'_> {
     fn lower(&self, cx: &Lowering) -> Result<Vec<Launch>> {
         let Self(attend, keys, ref gemvs) = *self;
         // Only that kernel lets the next start after its own wait.
-        let is_ready = cx.suits_hopper_bidirectional(attend, keys);
-        let gemvs = gemvs.iter().map(|&gemv| cx.gemv(gemv, None, is_ready));
+        let is_independent = cx.suits_hopper_bidirectional(attend, keys);
+        let gemvs = gemvs
+            .iter()
+            .map(|&gemv| cx.gemv(gemv, None, is_independent));
         let mut launches = attend.lower(cx)?;
         launches.extend(gemvs.map(Launch::Kernel));
         Ok(launches)
