@@ -117,6 +117,71 @@ fn a_step_matches_the_cpu() {
     }
 }
 
+/// Each jump in the scores overflows one 16-bit type, for a few queries. Every input is exact in all types.
+#[test]
+#[ignore = "needs a GPU"]
+fn late_keys_may_score_far_above_the_first() {
+    const TOKENS: usize = 1000;
+    let _shared = DEVICE.read();
+    let heads = |seed: usize, first: fn(usize) -> f32| {
+        let value = |at: usize| match at % 128 {
+            0 => first(at / 256),
+            _ => (at * at / seed % 17) as f32 / 8.0 - 0.5,
+        };
+        Array {
+            shape: vec![TOKENS, 2, 128],
+            values: (0..TOKENS * 256).map(value).collect(),
+        }
+    };
+    let mut q = heads(3, |query| f32::from(query % 97 == 5));
+    q.shape.insert(2, 1);
+    let k = heads(5, |key| [0.0, 256.0, 1536.0, 0.0][key / 300]);
+    let places = Array {
+        shape: vec![TOKENS, 2],
+        values: vec![0.0; 2 * TOKENS],
+    };
+    let inputs = [
+        ("q", q),
+        ("k", k),
+        ("v", heads(7, |key| (key / 100) as f32)),
+        ("places", places),
+    ];
+    let inputs = inputs.map(|(name, array)| (name.into(), array)).into();
+    let attend = |device, dtype| {
+        let mut options = options(dtype, 1);
+        options.device = Some(device);
+        let model = Denoiser::load(&checkpoint(USUAL), &[&canvas::ARCHITECTURE], &options);
+        model.unwrap().forward(&inputs).unwrap().values
+    };
+    let expected = attend(Device::Cpu, Dtype::F32);
+    for (dtype, tolerance) in TOLERANCES {
+        let found = attend(Device::Cuda, dtype);
+        for (query, (found, expected)) in found.chunks(256).zip(expected.chunks(256)).enumerate() {
+            let error = relative_error(found, expected);
+            assert!(error < tolerance, "query {query} in {dtype}: {error:.1e}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_size_whose_graph_was_evicted_gives_the_same_again() {
+    let _shared = DEVICE.read();
+    let mut options = options(Dtype::Bf16, 1);
+    options.device = Some(Device::Cuda);
+    let mut model =
+        Denoiser::load(&checkpoint(ODD), &[&modulated::ARCHITECTURE], &options).unwrap();
+    let mut run = |rows: usize| {
+        let trial = model
+            .trial(&Denoising::new(1, 16 * rows, 16), 1, 1)
+            .unwrap();
+        model.run_trial(&trial).unwrap()
+    };
+    // More than are kept, and the largest first, since an arena that grows drops every graph.
+    let [first, again] = [(); 2].map(|()| Vec::from_iter((70..210).rev().map(&mut run)));
+    assert!(first == again);
+}
+
 /// With few tokens, SMs are free for them from the start.
 #[test]
 #[ignore = "needs a GPU"]

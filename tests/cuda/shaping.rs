@@ -72,6 +72,16 @@ fn lookups_and_a_linear_bias() {
     check_all(&ATTENTIONS[6..8]);
 }
 
+/// On Hopper, each step's weights then overflow against the largest score of the step before.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_linear_bias_that_grows_with_distance() {
+    let keys = shaped!(
+        r#""head_width": 64, "score": "alibi", "sinks": true, "slopes": [-3.75, 0.5, 0.25]"#
+    );
+    check(keys, WHOLE, &[&[400]]);
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn heads_wider_than_the_registers() {

@@ -129,3 +129,19 @@ template <int THREADS>
 DEVICE void meet_at(int barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
+
+// The same, with a vote.
+template <int THREADS>
+DEVICE bool holds_for_all(int barrier, bool own) {
+    int all;
+    asm volatile(
+        "{ .reg .pred vote;\n"
+        "setp.ne.s32 vote, %1, 0;\n"
+        "bar.red.and.pred vote, %2, %3, vote;\n"
+        "selp.s32 %0, 1, 0, vote; }"
+        : "=r"(all)
+        : "r"(int(own)), "r"(barrier), "n"(THREADS)
+        : "memory");
+    // The compiler then knows that it is the same for the whole warp.
+    return __all_sync(ALL_LANES, all);
+}

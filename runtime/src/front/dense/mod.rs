@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use crate::checkpoint::Checkpoint;
 use crate::core::mapping::Mapping;
-use crate::core::{Error, Options, Result};
+use crate::core::{Error, Options, Result, copy_of};
 use crate::exec::{Executor, Reply, Step};
 use crate::front::layer_outputs::{LayerOutput, layer_outputs};
 use crate::front::load::start_ranks;
@@ -239,7 +239,7 @@ impl Runner {
                 let tokens = self.with_length(length as usize)?;
                 let count = result.shape(1, &tokens)?.iter().product();
                 let own = rest.split_off(..count).unwrap_or_default();
-                samples.push(self.assemble(own.to_vec(), result, &tokens)?);
+                samples.push(self.assemble(copy_of(own), result, &tokens)?);
             }
         }
         Ok(samples)

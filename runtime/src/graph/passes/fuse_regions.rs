@@ -4,15 +4,15 @@
 //! loops, and only the all-reduces that its mapping needs.
 
 use super::Context;
-use crate::graph::Record;
-use crate::graph::ops::{FusedStage, Op, Operand, Region, Storage};
+use crate::graph::ops::{Angles, FusedStage, Op, Operand, Region, Storage};
+use crate::graph::{BufferId, Record};
 
 const MOST_STAGES: usize = 4;
 /// A block keeps a chained row's inputs in registers, and has room for about this many elements.
 const MOST_ELEMENTS: usize = 40 << 10;
 
 /// Moves each region down into its first reader, where that is a region over the same elements. Where it is a
-/// dispatch, the region is put right before it, so that a back end can make one launch of the two.
+/// dispatch or RoPE by tables, the region is put right before it, so that a back end can make one launch of the two.
 pub(super) fn run(record: &mut Record, _: &Context) {
     let readers = record.readers();
     // For each buffer, the region that wrote it, while none of that region's results has been read.
@@ -31,9 +31,9 @@ pub(super) fn run(record: &mut Record, _: &Context) {
                 && let Some(both) = chain(first, then, &readers)
             {
                 (*earlier, op) = (None, Op::Fused(both));
-            } else if matches!(op, Op::Dispatch(_)) {
-                let gates = earlier.take();
-                ops.push(gates);
+            } else if follows_region(&op, buffer) {
+                let region = earlier.take();
+                ops.push(region);
             }
         }
         if matches!(op, Op::Fused(_)) {
@@ -44,6 +44,13 @@ pub(super) fn run(record: &mut Record, _: &Context) {
         ops.push(Some(op));
     }
     record.ops = ops.into_iter().flatten().collect();
+}
+
+fn follows_region(op: &Op, input: BufferId) -> bool {
+    match op {
+        Op::Rotary(it) => it.x.buffer == input && matches!(it.angles, Angles::Tables(_)),
+        _ => matches!(op, Op::Dispatch(_)),
+    }
 }
 
 fn chain(first: &Region, then: &Region, readers: &[usize]) -> Option<Region> {

@@ -5,6 +5,9 @@
 // busy twice over: a warpgroup weighs one step's scores while its last weights mix the values, and
 // the warpgroups take turns at starting matmuls.
 //
+// Most steps do not look for their largest score, but weigh against that of earlier steps. Floats
+// are as exact at any size, so only weights that come near overflow need the step to be done again.
+//
 // A head whose results are too wide for the registers is several jobs, which each score all keys
 // and mix SLICE_WIDTH of the values' columns.
 //
@@ -15,11 +18,11 @@
 constexpr int WARPGROUPS = 2, TILE_ROWS = WARPGROUPS * WARPGROUP_ROWS;
 constexpr int LINE = 8 * PER_CHUNK<T>, STRIPS = HEAD_WIDTH / LINE,
               SLICES = HEAD_WIDTH / SLICE_WIDTH;
-// The largest score may be out of date by this power of two, which spares most of the rescaling.
-constexpr float SLACK = 8.0f;
+// The most that a lane's weights of one step may add up to. It leaves the mixed values room in f32.
+constexpr float MOST_WEIGHT = SAME<T, f16> ? 0x1p15f : 0x1p60f;
 // The results of wider heads leave no registers for the queries, which then stay in shared memory.
 constexpr bool KEEPS_QUERIES = HEAD_WIDTH <= 128;
-// A bias such as ALiBi grows towards the query, so that going forwards would rescale at every step.
+// A bias such as ALiBi grows towards the query, so going forwards would do many steps twice.
 constexpr bool GOES_BACKWARDS = IS_LINEAR_BIAS;
 
 using P = Pair<T>;
@@ -133,6 +136,9 @@ DEVICE void transpose_in_quad(u32 (&words)[4]) {
     }
 }
 
+// Those before it are for taking turns.
+DEVICE int own_barrier(int warpgroup) { return 1 + WARPGROUPS + warpgroup; }
+
 // A lane's part of its warpgroup's work: two rows, 8 apart, which are its two `side`s.
 struct Queries {
     float scores[KEYS / 8][4] = {}, mixed[SLICE_WIDTH / 8][4] = {};
@@ -201,23 +207,52 @@ struct Queries {
         end_product_group();
     }
 
-    // Turns the scores of the positions from `key` on into weights, still in f32.
-    template <class Jobs>
-    DEVICE void weigh(const Jobs& jobs, const Job& job, const Head& head, int key) {
+    // For the positions from `key` on. `base` is the rest of a bias that the tensor cores have
+    // added.
+    DEVICE void shape(const Job& job, const Head& head, int key, float (&base)[2]) {
         pin(scores);
         // Converting each position would keep the unit busy that the exponentials need.
         const float first_query = job.first_position + row_of(0),
                     first_key = key + threadIdx.x % 4 * 2;
-        // The rest of a bias that the tensor cores have added goes to the largest score, and so to
-        // all.
-        float base[2] = {};
-        UNROLL for (int side = 0; side < 2 && MULTIPLIES_BIAS; side++) base[side] =
-            linear_bias(head, first_query + 8 * side, key);
+        UNROLL for (int side = 0; side < 2; side++) base[side] =
+            MULTIPLIES_BIAS ? linear_bias(head, first_query + 8 * side, key) : 0.0f;
         UNROLL for (int index = 0; index < KEYS / 2 && !MULTIPLIES_BIAS; index++) {
             float& score = scores[index / 4][index % 4];
             score = score_of(head, score, first_query + index % 4 / 2 * 8,
                              first_key + (index / 4 * 8 + index % 2));
         }
+    }
+
+    // Turns scores into weights, still in f32.
+    DEVICE void exponentiate(const float (&base)[2], float (&sums)[2]) {
+        UNROLL for (int index = 0; index < KEYS / 2; index++) {
+            const int side = index % 4 / 2;
+            float& score = scores[index / 4][index % 4];
+            const float shift = MULTIPLIES_BIAS ? base[side] - largest[side] : -largest[side];
+            score = power_of_two(fmaf(score, TO_EXPONENT, shift * TO_EXPONENT));
+            sums[side] += score;
+        }
+        pin(scores);
+    }
+
+    // For a step that hides nothing. If it fails for any of the warpgroup, the scores are lost.
+    DEVICE bool try_weighing(const Job& job, const Head& head, int key, int warpgroup) {
+        float base[2], sums[2] = {};
+        shape(job, head, key, base);
+        exponentiate(base, sums);
+        if (!holds_for_all<WARPGROUP_THREADS>(own_barrier(warpgroup),
+                                              sums[0] + sums[1] <= MOST_WEIGHT)) {
+            return false;
+        }
+        UNROLL for (int side = 0; side < 2; side++) total[side] += sums[side];
+        return true;
+    }
+
+    // Raises the largest score first, so the mixed values must then be rescaled.
+    template <class Jobs>
+    DEVICE void weigh(const Jobs& jobs, const Job& job, const Head& head, int key) {
+        float base[2];
+        shape(job, head, key, base);
         if (jobs.hides_some(job, key)) {
             UNROLL for (int index = 0; index < KEYS / 2; index++) {
                 const int seen = key + index / 4 * 8 + threadIdx.x % 4 * 2 + index % 2;
@@ -227,25 +262,16 @@ struct Queries {
             }
         }
         UNROLL for (int side = 0; side < 2; side++) {
-            float raised = MULTIPLIES_BIAS ? NO_SCORE : largest[side];
+            float raised = NO_SCORE;
             UNROLL for (int index = 0; index < KEYS / 4; index++) {
                 raised = fmaxf(raised, scores[index / 2][2 * side + index % 2]);
             }
-            if constexpr (MULTIPLIES_BIAS) raised = fmaxf(raised + base[side], largest[side]);
-            raised = across_lanes<4>(raised, Largest());
-            if ((raised - largest[side]) * TO_EXPONENT <= SLACK) raised = largest[side];
+            raised = across_lanes<4>(fmaxf(raised + base[side], largest[side]), Largest());
             decay[side] = weight_of(largest[side], raised);
             largest[side] = raised;
             total[side] *= decay[side];
         }
-        UNROLL for (int index = 0; index < KEYS / 2; index++) {
-            const int side = index % 4 / 2;
-            float& score = scores[index / 4][index % 4];
-            const float shift = MULTIPLIES_BIAS ? base[side] - largest[side] : -largest[side];
-            score = power_of_two(fmaf(score, TO_EXPONENT, shift * TO_EXPONENT));
-            total[side] += score;
-        }
-        pin(scores);
+        exponentiate(base, total);
     }
 
     DEVICE void round_weights() {
@@ -257,7 +283,6 @@ struct Queries {
 
     DEVICE void rescale() {
         pin(mixed);
-        if (__all_sync(ALL_LANES, decay[0] == 1.0f && decay[1] == 1.0f)) return;
         UNROLL for (int index = 0; index < SLICE_WIDTH / 2; index++) {
             mixed[index / 4][index % 4] *= decay[index % 4 / 2];
         }
@@ -300,7 +325,7 @@ DEVICE void clear_from(int count, Values& values, int warpgroup) {
         UNROLL for (auto& strip : values) store_chunk(&strip[at / 8][at % 8], Chunk{});
     }
     publish_to_tensor_cores();
-    meet_at<WARPGROUP_THREADS>(1 + WARPGROUPS + warpgroup);
+    meet_at<WARPGROUP_THREADS>(own_barrier(warpgroup));
 }
 
 template <class Jobs>
@@ -339,16 +364,20 @@ DEVICE void attend(Shared& shared, Rings& rings, const Jobs& jobs, int warpgroup
             queries.start_mixing(shared.values[values_at.stage], step > 1);
             pass_turn(warpgroup);
             wait_for_products<1>();
+            const int key = job.key_at(step);
+            bool raises = jobs.hides_some(job, key);
+            if (!raises && !queries.try_weighing(job, head, key, warpgroup)) {
+                queries.start_scoring(shared, keys_at.stage);
+                wait_for_products<0>();
+                raises = true;
+            }
             rings.keys.release<MULTICAST>(keys_at);
-            queries.weigh(jobs, job, head, job.key_at(step));
-            // This has long ended. It is a loop, which keeps the compiler from waiting for the
-            // matmuls ahead of the exponentials.
-            rings.values.wait(values_at);
+            if (raises) queries.weigh(jobs, job, head, key);
             wait_for_products<0>();
             pin(queries.weights);
             rings.values.release<MULTICAST>(values_at);
             queries.round_weights();
-            queries.rescale();
+            if (raises) queries.rescale();
         }
 
         if constexpr (!KEEPS_QUERIES) rings.q.release(q_at);

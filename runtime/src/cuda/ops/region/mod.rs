@@ -19,7 +19,7 @@ pub(crate) use self::horizontal::fuse;
 const WARP_TURNS: usize = 2;
 const MOST_ROW_THREADS: usize = 512;
 const MANY_ROWS: usize = 1024;
-const MOST_KEPT_VALUES: usize = 96;
+const MOST_KEPT_VALUES: usize = 128;
 /// With up to this many narrow rows, a region takes as long as one thread takes to fetch and run its
 /// instructions. So each thread gets single elements, and no vectors.
 const FEW_ROWS: usize = 32;
@@ -217,12 +217,9 @@ impl Lowering<'_> {
             .map(|(index, value)| format!("which == {index} ? {value:?}f : "));
         let conditions = String::from_iter(conditions);
         // An epilogue holds up the tensor cores, and rounding to 16 bits hides what this loses.
-        let is_narrow = |output| self.operand(output).1 != Dtype::F32;
-        let exp = match matches!(feed, InputFrom::Matmul(_)) && region.outputs.iter().all(is_narrow)
-        {
-            true => {
-                " const auto expf = rough_exp, erff = rough_erf, tanhf = rough_tanh, tanh_for_gelu = rough_tanh;"
-            }
+        let is_narrow = (region.outputs.iter()).all(|output| self.operand(output).1 != Dtype::F32);
+        let exp = match matches!(feed, InputFrom::Matmul(_)) && is_narrow {
+            true => " const auto expf = rough_exp, erff = rough_erf, tanhf = rough_tanh;",
             false => "",
         };
         format!(
@@ -244,7 +241,7 @@ impl Lowering<'_> {
             scalars = region.scalars.len(),
             width = region.width(),
             stages = region.stages.len(),
-            body = String::from_iter(region.stages.iter().map(call)),
+            body = String::from_iter(region.stages.iter().map(|stage| call(stage, is_narrow))),
         )
     }
 
@@ -301,7 +298,7 @@ fn threads_within_warp(vectors: usize) -> Option<usize> {
 }
 
 /// A stage's kernel, in a scope where `row` has its operands.
-fn call(stage: &FusedStage) -> String {
+fn call(stage: &FusedStage, is_narrow: bool) -> String {
     let list = |places: Vec<Option<usize>>| {
         let place = |place: Option<usize>| place.map_or("NOWHERE".into(), |n| n.to_string());
         format!(
@@ -311,8 +308,9 @@ fn call(stage: &FusedStage) -> String {
     };
     let inputs = stage.inputs.iter().copied().map(Some).collect();
     let lists = [inputs, stage.stored.clone(), stage.carried.clone()].map(list);
-    let tanh = match stage.kernel.is_gelu {
-        true => " const auto tanhf = tanh_for_gelu;",
+    // As in an epilogue. With the exact `tanh`, GELU would leave memory idle.
+    let tanh = match stage.kernel.is_gelu && is_narrow {
+        true => " const auto tanhf = rough_tanh;",
         false => "",
     };
     format!(

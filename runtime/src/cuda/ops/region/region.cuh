@@ -34,12 +34,6 @@ DEVICE float divide(float dividend, float divisor) {
     return quotient;
 }
 
-// Near 0 its error is small only beside 1, which is what GELU adds to it. It is a third as long as
-// `tanhf`, which would leave memory idle.
-DEVICE float tanh_for_gelu(float x) {
-    return 1.0f - __fdividef(2.0f, 1.0f + power_of_two(2.0f * LOG2_E * x));
-}
-
 // Its relative error grows with the exponent, to about 1e-5.
 DEVICE float rough_exp(float x) { return power_of_two(LOG2_E * x); }
 
@@ -295,11 +289,16 @@ template <class Region, int THREADS, int ROW_THREADS, class Writer>
 DEVICE void run_region(const Operands<Region>& operands, i64 rows, Writer write,
                        int first_block = 0) {
     let_next_kernel_start();
-    const i64 thread = i64(blockIdx.x - first_block) * THREADS + threadIdx.x;
+    // The bound and the unsigned types spare a short region most of its 64-bit arithmetic.
+    __builtin_assume(threadIdx.x < THREADS);
+    const u64 block = blockIdx.x - first_block, thread = block * THREADS + threadIdx.x;
     if (thread / 32 * 32 >= rows * ROW_THREADS) return;
+    constexpr bool HAS_WHOLE_ROWS = THREADS % ROW_THREADS == 0;
+    const u64 index = HAS_WHOLE_ROWS ? block * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS
+                                     : thread / ROW_THREADS;
+    const int place = (HAS_WHOLE_ROWS ? threadIdx.x : thread) % ROW_THREADS;
     // A warp stays whole for its shuffles, so its spare lanes do the last row again.
-    Row<Region, ROW_THREADS, Writer> row(operands, min(thread / ROW_THREADS, rows - 1),
-                                         thread % ROW_THREADS, write);
+    Row<Region, ROW_THREADS, Writer> row(operands, min(index, u64(rows - 1)), place, write);
     row.fetch(WEIGHT);
     wait_for_earlier_kernels();
     row.fetch(ACTIVATION);
