@@ -78,6 +78,12 @@ fn checkpoint(keys: &str) -> Checkpoint {
     Checkpoint::random(&format!(r#"{{"model_type": "canvas", {keys}}}"#)).unwrap()
 }
 
+fn load(keys: &str, architecture: &Architecture, device: Device, dtype: Dtype) -> Denoiser {
+    let mut options = options(dtype, 1);
+    options.device = Some(device);
+    Denoiser::load(&checkpoint(keys), &[architecture], &options).unwrap()
+}
+
 fn check_steps(checkpoint: &Checkpoint, architectures: &[&Architecture], name: &str) {
     let _shared = DEVICE.read();
     let run = |device, dtype| {
@@ -148,10 +154,8 @@ fn late_keys_may_score_far_above_the_first() {
     ];
     let inputs = inputs.map(|(name, array)| (name.into(), array)).into();
     let attend = |device, dtype| {
-        let mut options = options(dtype, 1);
-        options.device = Some(device);
-        let model = Denoiser::load(&checkpoint(USUAL), &[&canvas::ARCHITECTURE], &options);
-        model.unwrap().forward(&inputs).unwrap().values
+        let mut model = load(USUAL, &canvas::ARCHITECTURE, device, dtype);
+        model.forward(&inputs).unwrap().values
     };
     let expected = attend(Device::Cpu, Dtype::F32);
     for (dtype, tolerance) in TOLERANCES {
@@ -167,10 +171,7 @@ fn late_keys_may_score_far_above_the_first() {
 #[ignore = "needs a GPU"]
 fn a_size_whose_graph_was_evicted_gives_the_same_again() {
     let _shared = DEVICE.read();
-    let mut options = options(Dtype::Bf16, 1);
-    options.device = Some(Device::Cuda);
-    let mut model =
-        Denoiser::load(&checkpoint(ODD), &[&modulated::ARCHITECTURE], &options).unwrap();
+    let mut model = load(ODD, &modulated::ARCHITECTURE, Device::Cuda, Dtype::Bf16);
     let mut run = |rows: usize| {
         let trial = model
             .trial(&Denoising::new(1, 16 * rows, 16), 1, 1)
@@ -194,9 +195,7 @@ fn gemvs_beside_attention_match_the_cpu() {
 fn the_last_row_of_more_than_two_billion_elements_is_right() {
     let _alone = DEVICE.write();
     let last_row = |device, dtype, rows: usize| {
-        let mut options = options(dtype, 1);
-        options.device = Some(device);
-        let model = Denoiser::load(&checkpoint(ODD), &[&gated::ARCHITECTURE], &options);
+        let mut model = load(ODD, &gated::ARCHITECTURE, device, dtype);
         let values = (0..rows * 64).rev().map(|at| (at as f32).sin()).collect();
         let inputs = [(
             "x".into(),
@@ -205,7 +204,7 @@ fn the_last_row_of_more_than_two_billion_elements_is_right() {
                 values,
             },
         )];
-        let mut result = model.unwrap().forward(&inputs.into()).unwrap();
+        let mut result = model.forward(&inputs.into()).unwrap();
         result.values.split_off((rows - 1) * 64)
     };
     let expected = last_row(Device::Cpu, Dtype::F32, 1);
