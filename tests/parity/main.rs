@@ -12,8 +12,12 @@ mod quantized;
 mod text;
 mod tutorial;
 
+use std::iter::once;
+use std::panic::catch_unwind;
 use std::path::Path;
 
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
 use serde_json::{Value, json};
 use shardwright::testing::relative_error;
 use shardwright::{Checkpoint, Engine, Message, Request, Tokenizer};
@@ -121,7 +125,7 @@ fn split_over_ranks() {
         let heads = index[&name]["heads"].as_u64().filter(|&heads| heads > 0);
         let tp = heads.map_or(5, |heads| heads.min(5));
         let flags = format!("--tp {tp} --pp 4 --chunk 7");
-        check([name].into_iter(), "cpu", "f32", &flags);
+        check(once(name), "cpu", "f32", &flags);
     }
 }
 
@@ -286,34 +290,54 @@ fn what_is_not_implemented_is_refused() {
     }
 }
 
+/// Runs each case in each type and with each of the flags. Starting a process takes most of a run,
+/// so several go at once, and one that fails stops no other.
+fn check_on_gpu(names: impl Iterator<Item = String>, dtypes: &[&str], all_flags: &[&str]) {
+    let mut runs = Vec::new();
+    for name in names {
+        for dtype in dtypes {
+            runs.extend(all_flags.iter().map(|flags| (name.clone(), dtype, flags)));
+        }
+    }
+    let pool = ThreadPoolBuilder::new().num_threads(4).build().unwrap();
+    let failed: Vec<_> = pool.install(|| {
+        runs.par_iter()
+            .filter(|(name, dtype, flags)| {
+                catch_unwind(|| check(once(name.clone()), "cuda", dtype, flags)).is_err()
+            })
+            .collect()
+    });
+    assert!(failed.is_empty(), "{failed:?}");
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn on_the_gpu() {
-    for dtype in ["f32", "bf16", "f16"] {
-        for flags in ["", "--chunk 1", "--chunk 7", "--max-batch 1"] {
-            check(cases(), "cuda", dtype, flags);
-        }
-    }
+    let flags = ["", "--chunk 1", "--chunk 7", "--max-batch 1"];
+    check_on_gpu(cases(), &["f32", "bf16", "f16"], &flags);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn split_on_one_gpu() {
-    for flags in [
+    let flags = [
         "--tp 2 --devices 0,0",
         "--tp 3 --devices 0,0,0 --all-reduce peer --chunk 7",
         "--tp 2 --pp 2 --devices 0,0,0,0 --pp-boundary reduce-scatter --all-reduce peer",
         "--pp 4 --devices 0,0,0,0",
         "--shares 2,1,1 --all-reduce streams --chunk 1",
-    ] {
-        check(cases(), "cuda", "f32", flags);
-    }
-    for flags in [
+    ];
+    check_on_gpu(cases(), &["f32"], &flags);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_split_on_one_gpu() {
+    let flags = [
         "--tp 4 --ep 4 --devices 0,0,0,0",
         "--tp 3 --ep 3 --attention-dp --devices 0,0,0",
-    ] {
-        check(cases_with_experts(), "cuda", "f32", flags);
-    }
+    ];
+    check_on_gpu(cases_with_experts(), &["f32"], &flags);
 }
 
 #[test]

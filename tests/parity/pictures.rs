@@ -236,4 +236,6 @@ fn what_cannot_work_is_refused_before_any_picture() {
 #[ignore = "needs a GPU"]
 fn on_the_gpu() {
     check("cuda", &["--tp 3 --devices 0,0,0"]);
+    let flags = "--device cuda --dtype f32 --lora lora.safetensors";
+    matches(&Case::new("flux-picture"), flags, "lora");
 }
