@@ -146,6 +146,8 @@ fn token_by_token() {
 fn in_narrow_types() {
     check(small_cases(), "cpu", "bf16", "");
     check(small_cases(), "cpu", "f16", "--chunk 7");
+    // Another order of sums changes other routes.
+    check(cases_with_experts(), "cpu", "bf16", "--tp 2");
 }
 
 #[test]

@@ -32,6 +32,8 @@ class Case:
     stacked: bool = False
     # The checkpoint holds a multi-token-prediction layer.
     drafts: bool = False
+    # These go before the `DISTRIBUTIONS` that all cases share.
+    distributions: list[tuple[str, float, float]] = field(default_factory=list)
 
 
 DECODER = dict(

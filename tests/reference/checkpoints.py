@@ -47,8 +47,9 @@ def seeded(*labels: object) -> torch.Generator:
     return torch.Generator().manual_seed(zlib.crc32(repr(labels).encode()))
 
 
-def draw(name: str, shape: torch.Size, rng: torch.Generator) -> torch.Tensor:
-    mean, deviation = next(rule[1:] for rule in DISTRIBUTIONS if re.search(rule[0], name))
+def draw(case: Case, name: str, shape: torch.Size, rng: torch.Generator) -> torch.Tensor:
+    rules = case.distributions + DISTRIBUTIONS
+    mean, deviation = next(rule[1:] for rule in rules if re.search(rule[0], name))
     fan_in = shape[-1] if len(shape) > 1 and "A_log" not in name else 1
     return mean + deviation / math.sqrt(fan_in) * torch.randn(shape, generator=rng)
 
@@ -80,7 +81,7 @@ def write_checkpoint(case: Case, folder: Path) -> None:
     for file in folder.glob("*.safetensors"):
         shapes = {name: tensor.shape for name, tensor in load_file(file).items()}
         tensors = {
-            name: draw(name, shape, seeded(folder.name, name)).to(storage(name))
+            name: draw(case, name, shape, seeded(folder.name, name)).to(storage(name))
             for name, shape in (shapes | draft_shapes(case)).items()
         }
         tensors |= {name: tensors[source].clone() for name, source in draft_copies(case).items()}

@@ -205,6 +205,12 @@ ALL_CASES = CASES | {
             max_position_embeddings=131072,
         ),
         dict(steeper=dict(swiglu_alpha=3.0)),
+        # With larger experts, one changed route puts transformers' own bfloat16 past the tolerance.
+        distributions=[
+            (r"experts\.down_proj$", 0.0, 0.03),
+            (r"gate_up_proj_bias", 0.0, 1.0),
+            (r"router\.bias", 0.0, 0.5),
+        ],
     ),
     "llama4": case(
         "llama4_text",
