@@ -66,6 +66,8 @@ NEMOTRON = dict(
     chunk_size=16,
 )
 LONGROPE = dict(type="longrope", short_factor=[1.0, 1.2, 2.0], long_factor=[1.1, 3.0, 9.0])
+# For cases where one changed route would otherwise outweigh the rounding of bfloat16.
+SMALL_EXPERTS = [(r"\.experts\.\d+\.(down_proj|w2)", 0.0, 0.008)]
 
 
 def case(
@@ -205,7 +207,7 @@ ALL_CASES = CASES | {
             max_position_embeddings=131072,
         ),
         dict(steeper=dict(swiglu_alpha=3.0)),
-        # With larger experts, one changed route puts transformers' own bfloat16 past the tolerance.
+        # Small experts, and biases that still matter in them.
         distributions=[
             (r"experts\.down_proj$", 0.0, 0.03),
             (r"gate_up_proj_bias", 0.0, 1.0),
@@ -263,6 +265,7 @@ ALL_CASES = CASES | {
         "experts under the names w1, w2 and w3",
         dict(GQA, intermediate_size=11, num_local_experts=4),
         dict(sliding=dict(sliding_window=21)),
+        distributions=SMALL_EXPERTS,
     ),
     "nemotron-h-moe": case(
         "nemotron_h",
@@ -276,6 +279,7 @@ ALL_CASES = CASES | {
         dict(NEMOTRON, moe_latent_size=14),
         dict(grouped=dict(n_group=2)),
         verbatim=True,
+        distributions=SMALL_EXPERTS,
     ),
     "phi3": case(
         "phi3",
@@ -297,6 +301,8 @@ ALL_CASES = CASES | {
         dict(DELTA, **GATED, mlp_only_layers=[1]),
         dict(plain=dict(norm_topk_prob=False)),
         verbatim=True,
+        # The gated norm magnifies the rounding of small states.
+        distributions=[(r"linear_attn\.out_proj", 0.0, 0.03)],
     ),
     "qwen3.5": case(
         "qwen3_5_text",

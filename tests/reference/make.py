@@ -24,6 +24,7 @@ MIN_LOGIT_MARGIN = 5e-3
 MIN_ROUTING_MARGIN = 1e-4
 MIN_TENSOR_EFFECT = 2e-3
 F32_TOLERANCE = 1e-4
+ROUNDINGS = 200
 
 
 def forward(model: Any, input_ids: torch.Tensor) -> torch.Tensor:
@@ -107,6 +108,19 @@ def weakest_tensor_effect(module: Any, run: Callable[[], torch.Tensor]) -> float
     return effect
 
 
+def worst_rounding(rounded: Any, prompt: torch.Tensor, logits: torch.Tensor) -> float:
+    """The largest error when linear layers round otherwise, and so change other routes."""
+    rng = seeded("rounding")
+
+    def perturb(_layer: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return (output * (1 + 2**-9 * torch.randn(output.shape, generator=rng))).to(output.dtype)
+
+    for layer in rounded.modules():
+        if type(layer) is torch.nn.Linear:
+            layer.register_forward_hook(perturb)
+    return max(relative_error(forward(rounded, prompt), logits) for _ in range(ROUNDINGS))
+
+
 def write_variants(case: Case, folder: Path, prompt: torch.Tensor) -> None:
     """Writes each variant's config, and its logits at the last token."""
     base = json.loads((folder / "config.json").read_text())
@@ -164,6 +178,9 @@ def make_case(case: Case, folder: Path) -> dict[str, Any]:
         measured["draft_bf16_error"] = relative_error(drafted, expected["draft_logits"])
         effects.append(weakest_tensor_effect(drafter, lambda: drafter(model, prompt)))
     measured["bf16_error"] = relative_error(forward(rounded, prompt), expected["logits"])
+    if sizes(model)["experts"]:
+        worst = worst_rounding(rounded, prompt, expected["logits"])
+        assert worst < 2 * measured["bf16_error"], f"another rounding gives an error of {worst:.1e}"
     measured["weakest_tensor_effect"] = min(effects)
     save_file(dict(input_ids=prompt), folder / "inputs.safetensors")
     save_file(expected, folder / "expected.safetensors")
