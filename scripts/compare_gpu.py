@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the table of other shapes in docs/performance.md: our speed in bf16, against each target.
+"""Times several shapes in bf16, beside PyTorch, diffusers or the card's ceiling, against targets.
 
 Every shape is tuned, in a cache of its own, and the same binary then passes conformance at its real
 widths, so the kernels that are timed are the kernels that were checked. Exits 0 if every check
