@@ -301,7 +301,7 @@ ALL_CASES = CASES | {
         dict(DELTA, **GATED, mlp_only_layers=[1]),
         dict(plain=dict(norm_topk_prob=False)),
         verbatim=True,
-        # The gated norm magnifies the rounding of small states.
+        # Here the delta rule's layers, and not the routes, magnify the rounding.
         distributions=[(r"linear_attn\.out_proj", 0.0, 0.03)],
     ),
     "qwen3.5": case(
