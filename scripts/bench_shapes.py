@@ -57,7 +57,7 @@ MODELS = [
         flags="--tp 32 --ep 32 --attention-dp --rank 0",
     ),
     Model("qwen3.5-35b-a3b", {DECODE: 55, BATCH: 70}),
-    # 11,557 is what TensorRT-LLM publishes for an H100.
+    # 11,557 is what TensorRT-LLM publishes for an H100, with more requests.
     Model(
         "gpt-oss-20b", {DECODE: 55, BATCH: 70, THROUGHPUT: 11557}, dict(quantization_config=MXFP4)
     ),

@@ -33,8 +33,9 @@ FP8_STEPS = {
     "decode:256x1152": 1.3,
     "decode:1016x197+prefill:8x128": 1.2,
 }
-# Prompt tokens, output tokens and requests, with what TensorRT-LLM publishes for an H100.
-THROUGHPUT = {(128, 128, 3072): 28312, (1000, 1000, 512): 15220, (2048, 128, 256): 3450}
+# Prompt tokens, output tokens and requests, with what TensorRT-LLM publishes for them on an H100.
+# Fewer requests would never fill the KV cache, and give other rates.
+THROUGHPUT = {(128, 128, 30000): 28312, (1000, 1000, 3000): 15220, (2048, 128, 3000): 3450}
 LEAST_OF_PUBLISHED = 0.95
 CACHED_SPEED_UP = 5
 SAMPLER_STEP, MOST_SAMPLER_COST = "decode:256x1152", 0.03
