@@ -34,7 +34,7 @@ FP8_STEPS = {
     "decode:1016x197+prefill:8x128": 1.2,
 }
 # Prompt tokens, output tokens and requests, with what TensorRT-LLM publishes for them on an H100.
-# Fewer requests would never fill the KV cache, and give other rates.
+# The rate depends on the requests: with few, the KV cache never fills at 1000/1000.
 THROUGHPUT = {(128, 128, 30000): 28312, (1000, 1000, 3000): 15220, (2048, 128, 3000): 3450}
 LEAST_OF_PUBLISHED = 0.95
 CACHED_SPEED_UP = 5

@@ -16,6 +16,7 @@ use std::iter::once;
 use std::panic::catch_unwind;
 use std::path::Path;
 
+use itertools::iproduct;
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -295,12 +296,7 @@ fn what_is_not_implemented_is_refused() {
 /// Runs each case in each type and with each of the flags. Starting a process takes most of a run,
 /// so several go at once, and one that fails stops no other.
 fn check_on_gpu(names: impl Iterator<Item = String>, dtypes: &[&str], all_flags: &[&str]) {
-    let mut runs = Vec::new();
-    for name in names {
-        for dtype in dtypes {
-            runs.extend(all_flags.iter().map(|flags| (name.clone(), dtype, flags)));
-        }
-    }
+    let runs = Vec::from_iter(iproduct!(names, dtypes, all_flags));
     let pool = ThreadPoolBuilder::new().num_threads(4).build().unwrap();
     let failed: Vec<_> = pool.install(|| {
         runs.par_iter()
